@@ -1,0 +1,111 @@
+//! File contents on disk, at `blobs/XX/HASH`, where `XX` is the start of the hash.
+//!
+//! A blob is read-only, arrives by a rename, and shares its inode with nothing. It is not synced to disk; instead
+//! each process checks a blob before its first use, which covers a power cut and every other damage alike.
+
+use std::fs::{File, Permissions};
+use std::io::{self, Read};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use crate::{Digest, Error, Result, Signature, Store};
+
+impl Store {
+    pub fn add_bytes(&self, bytes: &[u8]) -> Result<Digest> {
+        self.add_reader(bytes)
+    }
+
+    pub fn add_reader(&self, mut reader: impl Read) -> Result<Digest> {
+        let mut temporary = tempfile::NamedTempFile::new_in(self.scratch_root()?)?;
+        io::copy(&mut reader, temporary.as_file_mut())?;
+        self.add_file(temporary.path())
+    }
+
+    /// Takes a file from a scratch folder, to which nothing writes any more.
+    pub fn add_file(&self, path: &Path) -> Result<Digest> {
+        fs_err::set_permissions(path, Permissions::from_mode(0o444))?;
+        let file = fs_err::File::open(path)?;
+        if file.metadata()?.nlink() > 1 {
+            return self.add_reader(file);
+        }
+        let digest = Digest::of_reader(file)?;
+        if !self.sound_blobs.lock().contains(&digest) {
+            // A blob that is there already is replaced, since it may be a damaged one.
+            let destination = self.blob_path(&digest);
+            if std::fs::rename(path, &destination).is_err() {
+                fs_err::create_dir_all(destination.parent().unwrap_or(&self.root))?;
+                fs_err::rename(path, &destination)?;
+            }
+            self.sound_blobs.lock().insert(digest);
+        }
+        Ok(digest)
+    }
+
+    /// Gives [`Error::Lost`] unless the blob is there and has the right bytes.
+    pub fn check_blob(&self, digest: &Digest) -> Result<()> {
+        if self.sound_blobs.lock().contains(digest) {
+            return Ok(());
+        }
+        let path = self.blob_path(digest);
+        let found = match path.metadata() {
+            Ok(metadata) if metadata.is_file() => self.digest_of_file(&path, &Signature::of(&metadata)),
+            _ => return Err(Error::Lost(*digest)),
+        };
+        match found {
+            Ok(found) if found == *digest => drop(self.sound_blobs.lock().insert(found)),
+            Ok(_) => return Err(Error::Lost(*digest)),
+            // Another process has just put its own copy there.
+            Err(Error::Changed(_)) => return self.check_blob(digest),
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    pub fn open_blob(&self, digest: &Digest) -> Result<File> {
+        self.check_blob(digest)?;
+        match fs_err::File::open(self.blob_path(digest)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(Error::Lost(*digest)),
+            opened => Ok(opened?.into()),
+        }
+    }
+
+    pub fn read_blob(&self, digest: &Digest) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.open_blob(digest)?.read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    fn blob_path(&self, digest: &Digest) -> PathBuf {
+        let name = digest.hash.to_string();
+        self.root.join("blobs").join(&name[..2]).join(name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_damaged_blob_is_lost_until_it_is_added_again() {
+        let folder = tempfile::tempdir().unwrap();
+        let digest = Store::open(folder.path()).unwrap().add_bytes(b"right").unwrap();
+        let store = Store::open(folder.path()).unwrap();
+        std::fs::remove_file(store.blob_path(&digest)).unwrap();
+        assert!(matches!(store.read_blob(&digest), Err(Error::Lost(_))));
+        std::fs::write(store.blob_path(&digest), b"wrong").unwrap();
+        assert!(matches!(store.read_blob(&digest), Err(Error::Lost(_))));
+        store.add_bytes(b"right").unwrap();
+        assert_eq!(Store::open(folder.path()).unwrap().read_blob(&digest).unwrap(), b"right");
+    }
+
+    #[test]
+    fn a_file_with_a_second_name_is_copied() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path()).unwrap();
+        let (first, second) = (folder.path().join("first"), folder.path().join("second"));
+        std::fs::write(&first, b"bytes").unwrap();
+        std::fs::hard_link(&first, &second).unwrap();
+        let digest = store.add_file(&first).unwrap();
+        assert_eq!(store.open_blob(&digest).unwrap().metadata().unwrap().nlink(), 1);
+    }
+}

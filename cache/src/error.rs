@@ -1,0 +1,24 @@
+//! What can go wrong in the cache.
+
+use std::io;
+use std::path::PathBuf;
+
+use crate::Digest;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// Something that an entry refers to is missing or damaged. Running its producer again replaces it.
+    #[error("the cache has lost {0}")]
+    Lost(Digest),
+    /// The index was damaged and has been set aside. A new [`crate::Store`] starts an empty one.
+    #[error("the cache's index was damaged")]
+    DamagedIndex,
+    #[error("{} changed while forge was reading it", .0.display())]
+    Changed(PathBuf),
+    #[error("cannot use the cache's index {}: {source}", path.display())]
+    Index { path: PathBuf, source: rusqlite::Error },
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,0 +1,74 @@
+//! A folder that lasts as long as its process, however that process ends.
+
+use std::fs::{File, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+pub(crate) struct Scratch {
+    pub path: PathBuf,
+    /// The kernel drops the lock when the process dies, which tells others that the folder is abandoned.
+    _in_use: File,
+}
+
+impl Scratch {
+    /// Makes a folder under `parent`, and removes the abandoned ones there.
+    pub fn claim(parent: &Path) -> io::Result<Self> {
+        fs_err::create_dir_all(parent)?;
+        // Held so that nobody finds a folder between its creation and its lock.
+        let claiming = fs_err::File::open(parent)?;
+        claiming.file().lock()?;
+        for entry in fs_err::read_dir(parent)? {
+            let path = entry?.path();
+            if File::open(&path).is_ok_and(|folder| folder.try_lock().is_ok()) {
+                // What cannot be removed now costs only space, and the next process tries again.
+                remove_tree(&path).ok();
+            }
+        }
+        let path = tempfile::Builder::new().prefix("").tempdir_in(parent)?.keep();
+        let in_use = File::open(&path)?;
+        in_use.lock()?;
+        Ok(Self { path, _in_use: in_use })
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        remove_tree(&self.path).ok();
+    }
+}
+
+/// Removes a folder, including the folders in it that their owner may not enter or write.
+pub fn remove_tree(root: &Path) -> io::Result<()> {
+    match fs_err::remove_dir_all(root) {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
+        outcome => return outcome,
+    }
+    let mut folders = vec![root.to_owned()];
+    while let Some(folder) = folders.pop() {
+        fs_err::set_permissions(&folder, Permissions::from_mode(0o700))?;
+        for entry in fs_err::read_dir(&folder)? {
+            let entry = entry?;
+            if entry.file_type()?.is_dir() {
+                folders.push(entry.path());
+            }
+        }
+    }
+    fs_err::remove_dir_all(root)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn abandoned_folders_are_removed_and_those_in_use_are_kept() {
+        let parent = tempfile::tempdir().unwrap();
+        let in_use = Scratch::claim(parent.path()).unwrap();
+        let abandoned = parent.path().join("abandoned");
+        std::fs::create_dir_all(abandoned.join("inner")).unwrap();
+        let _next = Scratch::claim(parent.path()).unwrap();
+        assert!(in_use.path.exists());
+        assert!(!abandoned.exists());
+    }
+}

@@ -1,0 +1,193 @@
+//! Trees of files, stored as the `Directory` messages of the Remote Execution API, one record for each folder.
+//!
+//! Those messages hold names as UTF-8, and Linux allows any bytes. A byte that is not UTF-8 is stored as the
+//! private-use character U+10FF00 plus its value; such a character in a real name is stored as its four bytes.
+
+use std::collections::BTreeMap;
+
+use bazel_remote_apis::build::bazel::remote::execution::v2 as reapi;
+use bstr::{BString, ByteSlice, ByteVec};
+use prost::Message;
+use serde::{Deserialize, Serialize};
+
+use crate::{Batch, Digest, Error, Index, Key, Result};
+
+const FIRST_ESCAPE: u32 = 0x10_FF00;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Entry {
+    Folder,
+    File { digest: Digest, executable: bool },
+    Link(BString),
+}
+
+/// Entries by relative path. Every folder above an entry is an entry too.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tree(BTreeMap<BString, Entry>);
+
+impl Tree {
+    /// Adds an entry and the folders above it. An entry in the way of those folders becomes one.
+    pub fn insert(&mut self, path: &[u8], entry: Entry) {
+        for slash in path.rfind_iter("/") {
+            if self.0.insert(path[..slash].into(), Entry::Folder) == Some(Entry::Folder) {
+                break;
+            }
+        }
+        if entry != Entry::Folder && self.get(path) == Some(&Entry::Folder) {
+            let inside = [path, b"/"].concat();
+            self.0.retain(|other, _| !other.starts_with(&inside));
+        }
+        self.0.insert(path.into(), entry);
+    }
+
+    pub fn get(&self, path: &[u8]) -> Option<&Entry> {
+        self.0.get(path.as_bstr())
+    }
+
+    /// Each folder comes before its entries.
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = (&BString, &Entry)> {
+        self.0.iter()
+    }
+
+    pub fn blobs(&self) -> impl Iterator<Item = &Digest> {
+        self.0.values().filter_map(|entry| match entry {
+            Entry::File { digest, .. } => Some(digest),
+            _ => None,
+        })
+    }
+
+    /// Adds the tree's folders to `batch`, and gives the digest of the top one.
+    pub fn save(&self, batch: &mut Batch) -> Digest {
+        let mut unfinished: BTreeMap<&[u8], reapi::Directory> = BTreeMap::new();
+        for (path, entry) in self.iter().rev() {
+            let (parent, name) = path.rsplit_once_str("/").unwrap_or((b"", path));
+            let name = escape(name);
+            match entry {
+                Entry::Folder => {
+                    let digest = save_folder(unfinished.remove(path.as_slice()).unwrap_or_default(), batch);
+                    let node = reapi::DirectoryNode { name, digest: Some(to_message(&digest)) };
+                    unfinished.entry(parent).or_default().directories.push(node);
+                }
+                Entry::File { digest, executable } => {
+                    let digest = Some(to_message(digest));
+                    let node = reapi::FileNode { name, digest, is_executable: *executable, node_properties: None };
+                    unfinished.entry(parent).or_default().files.push(node);
+                }
+                Entry::Link(target) => {
+                    let node = reapi::SymlinkNode { name, target: escape(target), node_properties: None };
+                    unfinished.entry(parent).or_default().symlinks.push(node);
+                }
+            }
+        }
+        save_folder(unfinished.remove(b"".as_slice()).unwrap_or_default(), batch)
+    }
+
+    pub fn load(index: &Index, top: &Digest) -> Result<Self> {
+        let mut entries = BTreeMap::new();
+        let mut folders = vec![(BString::default(), *top)];
+        while let Some((prefix, digest)) = folders.pop() {
+            let lost = || Error::Lost(digest);
+            let folder = reapi::Directory::decode(index.record(&digest)?.as_slice()).map_err(|_| lost())?;
+            let path_of = |name: &str| match unescape(name) {
+                name if matches!(name.as_slice(), b"" | b"." | b"..") || name.find_byteset("/\0").is_some() => {
+                    Err(lost())
+                }
+                name => Ok(BString::from([prefix.as_slice(), &name].concat())),
+            };
+            for file in folder.files {
+                let digest = from_message(file.digest).ok_or_else(lost)?;
+                entries.insert(path_of(&file.name)?, Entry::File { digest, executable: file.is_executable });
+            }
+            for link in folder.symlinks {
+                entries.insert(path_of(&link.name)?, Entry::Link(unescape(&link.target)));
+            }
+            for inner in folder.directories {
+                let mut path = path_of(&inner.name)?;
+                entries.insert(path.clone(), Entry::Folder);
+                path.push(b'/');
+                folders.push((path, from_message(inner.digest).ok_or_else(lost)?));
+            }
+        }
+        Ok(Self(entries))
+    }
+}
+
+fn save_folder(mut folder: reapi::Directory, batch: &mut Batch) -> Digest {
+    folder.files.sort_by(|a, b| a.name.cmp(&b.name));
+    folder.directories.sort_by(|a, b| a.name.cmp(&b.name));
+    folder.symlinks.sort_by(|a, b| a.name.cmp(&b.name));
+    batch.add_record(&folder.encode_to_vec())
+}
+
+fn to_message(digest: &Digest) -> reapi::Digest {
+    reapi::Digest { hash: digest.hash.to_string(), size_bytes: digest.size.cast_signed() }
+}
+
+fn from_message(digest: Option<reapi::Digest>) -> Option<Digest> {
+    let digest = digest?;
+    Some(Digest { hash: Key::from_hex(&digest.hash)?, size: digest.size_bytes.try_into().ok()? })
+}
+
+fn escape(bytes: &[u8]) -> String {
+    let mut text = String::with_capacity(bytes.len());
+    for (start, end, character) in bytes.char_indices() {
+        if u32::from(character) < FIRST_ESCAPE && bytes[start..end].is_utf8() {
+            text.push(character);
+        } else {
+            text.extend(bytes[start..end].iter().filter_map(|&byte| char::from_u32(FIRST_ESCAPE + u32::from(byte))));
+        }
+    }
+    text
+}
+
+fn unescape(text: &str) -> BString {
+    let mut bytes = Vec::with_capacity(text.len());
+    for character in text.chars() {
+        match u32::from(character).checked_sub(FIRST_ESCAPE) {
+            Some(byte) => bytes.push(byte as u8),
+            None => bytes.push_char(character),
+        }
+    }
+    bytes.into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Store;
+
+    fn file(content: &str) -> Entry {
+        Entry::File { digest: Digest::of(content.as_bytes()), executable: content.starts_with("#!") }
+    }
+
+    #[test]
+    fn a_tree_comes_back_whole_whatever_its_names() {
+        let mut tree = Tree::default();
+        tree.insert(b"a/b/tool", file("#!"));
+        tree.insert(b"a-b", file("sorts between a and a/b"));
+        tree.insert(b"a/empty", Entry::Folder);
+        tree.insert(b"latin1-\xe9/\xff", Entry::Link(b"../\xfe".into()));
+        tree.insert("é \u{10FFE9} \u{FFFD}".as_bytes(), file(""));
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path()).unwrap();
+        let mut batch = Batch::default();
+        let digest = tree.save(&mut batch);
+        store.index.write(batch).unwrap();
+        assert_eq!(Tree::load(&store.index, &digest).unwrap(), tree);
+    }
+
+    #[test]
+    fn the_empty_tree_is_the_empty_blob() {
+        assert_eq!(Tree::default().save(&mut Batch::default()), Digest::of(b""));
+    }
+
+    #[test]
+    fn nothing_is_ever_inside_a_link() {
+        let mut tree = Tree::default();
+        tree.insert(b"a", Entry::Link("/etc".into()));
+        tree.insert(b"a/passwd", file(""));
+        assert_eq!(tree.get(b"a"), Some(&Entry::Folder));
+        tree.insert(b"a", Entry::Link("/etc".into()));
+        assert_eq!(tree.get(b"a/passwd"), None);
+    }
+}

@@ -1,0 +1,136 @@
+//! The sandbox that serves the view through FUSE, under an overlay that catches what is written.
+
+mod recorder;
+mod server;
+mod upper;
+
+use std::io::{self, PipeReader, Read};
+use std::net::Shutdown;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use forge_cache::Store;
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, poll};
+
+use self::recorder::Recorder;
+use crate::helper::{self, Report, channel};
+use crate::output::Output;
+use crate::{Command, Error, Exit, Run, Sandbox, View};
+
+/// How often a running command is checked against its timeout and the wish to stop, in milliseconds.
+const CHECK_INTERVAL: u8 = 50;
+
+/// Starts the running program again as its helper, so `main` must hand [`crate::HELPER_NAME`] to
+/// [`crate::helper_main`].
+pub struct FuseSandbox;
+
+impl Sandbox for FuseSandbox {
+    fn run(&self, command: &Command, view: Arc<dyn View>, store: &Store, stop: &AtomicBool) -> Result<Run, Error> {
+        let scratch = store.scratch()?.keep();
+        let run = run_in(&scratch, command, view, store, stop);
+        forge_cache::remove_tree(&scratch)?;
+        run
+    }
+}
+
+fn run_in(
+    scratch: &Path,
+    command: &Command,
+    view: Arc<dyn View>,
+    store: &Store,
+    stop: &AtomicBool,
+) -> Result<Run, Error> {
+    for folder in helper::SCRATCH_FOLDERS {
+        fs_err::create_dir(scratch.join(folder))?;
+    }
+    let upper = scratch.join(helper::UPPER);
+    upper::prepare(&upper, command)?;
+
+    let recorder = Arc::new(Recorder::new(view));
+    let (helper, pipe) = Helper::start(scratch)?;
+    channel::send(&helper.socket, command)?;
+    let server = match channel::receive_descriptor(&helper.socket)? {
+        Some(device) => Some(server::start(device, recorder.clone(), command.exact_sizes)?),
+        None => None,
+    };
+    let (output, cut_short) = helper.watch(pipe, command, stop)?;
+    let report = channel::receive::<Report>(&helper.socket);
+    drop(helper);
+    if let Some(server) = server {
+        server.join()?;
+    }
+
+    if stop.load(Ordering::Relaxed) && cut_short {
+        return Err(Error::Stopped);
+    }
+    // A command that was served an error may still exit with 0, and its result must not be believed.
+    recorder.take_error().map_or(Ok(()), Err)?;
+    let (exit, peak_memory) = match (report, command.timeout) {
+        (Ok(Report::Ended { exit, peak_memory }), _) => (exit, peak_memory),
+        (Ok(Report::Unavailable { cause, cure }), _) => return Err(Error::Unavailable { cause, cure }),
+        (Err(_), Some(limit)) if cut_short => (Exit::TimedOut(limit), 0),
+        (Err(_), _) => return Err(io::Error::other("the sandbox's helper was killed").into()),
+    };
+    let layer = upper::collect(&upper, command, &recorder, store)?;
+    Ok(Run { exit, output, footprint: recorder.footprint(), layer, peak_memory })
+}
+
+/// The helper ends its sandbox when its socket closes, so not even `kill -9` of forge leaves a process behind.
+struct Helper {
+    process: process::Child,
+    socket: UnixStream,
+}
+
+impl Helper {
+    fn start(scratch: &Path) -> io::Result<(Self, PipeReader)> {
+        let (socket, their_socket) = UnixStream::pair()?;
+        let (pipe, their_pipe) = io::pipe()?;
+        let process = process::Command::new("/proc/self/exe")
+            .arg0(helper::HELPER_NAME)
+            .env_clear()
+            .current_dir(scratch)
+            .stdin(OwnedFd::from(their_socket))
+            .stdout(their_pipe.try_clone()?)
+            .stderr(their_pipe)
+            // Ctrl-C goes to forge alone, so that no action is blamed for dying of it.
+            .process_group(0)
+            .spawn()?;
+        Ok((Self { process, socket }, pipe))
+    }
+
+    /// Reads the output until the last process has ended. Also says whether the command had to be cut short.
+    fn watch(&self, mut pipe: PipeReader, command: &Command, stop: &AtomicBool) -> io::Result<(Vec<u8>, bool)> {
+        let started = Instant::now();
+        let (mut output, mut cut_short) = (Output::default(), false);
+        let mut buffer = vec![0; 64 * 1024];
+        loop {
+            let overdue = command.timeout.is_some_and(|limit| started.elapsed() > limit);
+            if !cut_short && (overdue || stop.load(Ordering::Relaxed)) {
+                cut_short = true;
+                self.socket.shutdown(Shutdown::Write)?;
+            }
+            match poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], CHECK_INTERVAL) {
+                Ok(0) | Err(Errno::EINTR) => continue,
+                ready => ready?,
+            };
+            match pipe.read(&mut buffer)? {
+                0 => return Ok((output.finish(), cut_short)),
+                length => output.push(&buffer[..length]),
+            }
+        }
+    }
+}
+
+impl Drop for Helper {
+    fn drop(&mut self) {
+        self.socket.shutdown(Shutdown::Both).ok();
+        self.process.wait().ok();
+    }
+}

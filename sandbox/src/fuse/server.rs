@@ -1,0 +1,249 @@
+//! Answers the kernel's FUSE requests from the view.
+//!
+//! The kernel may cache every answer for the life of the mount, since each action has a mount of its own. There is
+//! no READDIRPLUS: after it, a `stat` would never reach the server, and so would be missing from the footprint.
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use bstr::BString;
+use forge_cache::Key;
+use fuser::{
+    BackgroundSession, Config, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo,
+    LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen, Request, Session,
+    SessionACL,
+};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::recorder::Recorder;
+use crate::{Ask, Content, FIXED_TIME, Item, Kind, USER_ID, ViewPath};
+
+const FOREVER: Duration = Duration::from_secs(1 << 30);
+const FOLDER_SIZE: u64 = 4096;
+
+/// Serves `device` until its mount is gone.
+pub(super) fn start(device: OwnedFd, recorder: Arc<Recorder>, exact_sizes: bool) -> io::Result<BackgroundSession> {
+    let mut state = State::default();
+    state.inodes.insert(INodeNo::ROOT, (ViewPath::root(), Item::Folder));
+    let server = Server { recorder, exact_sizes, state: Mutex::new(state) };
+    // The kernel already admits only the sandbox's user, whose id here is not the one it has inside.
+    Session::from_fd(server, device, SessionACL::All, Config::default())?.spawn()
+}
+
+struct Server {
+    recorder: Arc<Recorder>,
+    exact_sizes: bool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    inodes: FxHashMap<INodeNo, (ViewPath, Item)>,
+    open_files: FxHashMap<u64, Content>,
+    last_handle: u64,
+    /// A long listing takes several requests.
+    listings: FxHashMap<INodeNo, Vec<(BString, Kind)>>,
+    buffer: Vec<u8>,
+}
+
+impl Server {
+    fn inode(&self, number: INodeNo) -> Result<(ViewPath, Item), Errno> {
+        self.state.lock().inodes.get(&number).cloned().ok_or(Errno::ESTALE)
+    }
+
+    /// For how long the kernel may keep the attributes, and so answer `stat` without asking.
+    fn attribute_lifetime(&self, path: &ViewPath, item: &Item) -> Duration {
+        let is_file = item.kind() == Kind::File;
+        if is_file && self.exact_sizes && path.under_forge().is_some() {
+            return Duration::ZERO;
+        }
+        if is_file {
+            self.recorder.note(path, Ask::Size);
+        }
+        FOREVER
+    }
+
+    fn look_up(&self, parent: INodeNo, name: &OsStr) -> Result<(FileAttr, Duration), Errno> {
+        let path = self.inode(parent)?.0.join(name.as_bytes());
+        let Some(item) = self.recorder.look_up(&path).map_err(|error| self.recorder.fail(error))? else {
+            // Unlike ENOENT, inode 0 lets the kernel remember the absence.
+            return Ok((attributes(INodeNo(0), &Item::Folder), FOREVER));
+        };
+        let number = inode_number(&path);
+        let answer = (attributes(number, &item), self.attribute_lifetime(&path, &item));
+        self.state.lock().inodes.insert(number, (path, item));
+        Ok(answer)
+    }
+
+    fn open_file(&self, number: INodeNo) -> Result<FileHandle, Errno> {
+        let content = self.recorder.open(&self.inode(number)?.0).map_err(|error| self.recorder.fail(error))?;
+        let state = &mut *self.state.lock();
+        state.last_handle += 1;
+        state.open_files.insert(state.last_handle, content);
+        Ok(FileHandle(state.last_handle))
+    }
+
+    fn fill_listing(&self, number: INodeNo, offset: u64, reply: &mut ReplyDirectory) -> Result<(), Errno> {
+        let (folder, _) = self.inode(number)?;
+        let listings = &mut self.state.lock().listings;
+        if !listings.contains_key(&number) {
+            let mut names = vec![(".".into(), Kind::Folder), ("..".into(), Kind::Folder)];
+            names.extend(self.recorder.list(&folder).map_err(|error| self.recorder.fail(error))?);
+            listings.insert(number, names);
+        }
+        for (position, (name, kind)) in listings[&number].iter().enumerate().skip(offset as usize) {
+            let next = position as u64 + 1;
+            if reply.add(inode_number(&folder.join(name)), next, file_type(*kind), OsStr::from_bytes(name)) {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Filesystem for Server {
+    fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        match self.look_up(parent, name) {
+            Ok((attributes, lifetime)) => reply.entry_with_ttls(&lifetime, &FOREVER, &attributes, Generation(0)),
+            Err(errno) => reply.error(errno),
+        }
+    }
+
+    fn getattr(&self, _: &Request, number: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        match self.inode(number) {
+            Ok((path, item)) => {
+                if item.kind() == Kind::File {
+                    self.recorder.note(&path, Ask::Size);
+                }
+                reply.attr(&FOREVER, &attributes(number, &item));
+            }
+            Err(errno) => reply.error(errno),
+        }
+    }
+
+    fn readlink(&self, _: &Request, number: INodeNo, reply: ReplyData) {
+        match self.inode(number) {
+            Ok((_, Item::Link(target))) => reply.data(&target),
+            _ => reply.error(Errno::EINVAL),
+        }
+    }
+
+    fn open(&self, _: &Request, number: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
+        match self.open_file(number) {
+            Ok(handle) => reply.opened(handle, FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_NOFLUSH),
+            Err(errno) => reply.error(errno),
+        }
+    }
+
+    fn read(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        size: u32,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
+        let State { open_files, buffer, .. } = &mut *self.state.lock();
+        match open_files.get(&handle.0) {
+            Some(Content::Bytes(bytes)) => {
+                let rest = bytes.get(offset as usize..).unwrap_or_default();
+                reply.data(&rest[..rest.len().min(size as usize)]);
+            }
+            Some(Content::File(file)) => {
+                buffer.resize(buffer.len().max(size as usize), 0);
+                match read_fully(file, &mut buffer[..size as usize], offset) {
+                    Ok(length) => reply.data(&buffer[..length]),
+                    Err(error) => reply.error(self.recorder.fail(error.into())),
+                }
+            }
+            None => reply.error(Errno::EBADF),
+        }
+    }
+
+    fn release(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.state.lock().open_files.remove(&handle.0);
+        reply.ok();
+    }
+
+    // Opening a folder is not listing it: the overlay opens one to copy it up.
+    fn readdir(&self, _: &Request, number: INodeNo, _: FileHandle, offset: u64, mut reply: ReplyDirectory) {
+        match self.fill_listing(number, offset, &mut reply) {
+            Ok(()) => reply.ok(),
+            Err(errno) => reply.error(errno),
+        }
+    }
+}
+
+/// The kernel takes a short read for the end of the file.
+fn read_fully(file: &std::fs::File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+    let mut filled = 0;
+    while filled < buffer.len() {
+        match file.read_at(&mut buffer[filled..], offset + filled as u64)? {
+            0 => break,
+            length => filled += length,
+        }
+    }
+    Ok(filled)
+}
+
+/// A function of the path, so that it does not depend on the order of the questions.
+fn inode_number(path: &ViewPath) -> INodeNo {
+    if path.is_root() {
+        return INodeNo::ROOT;
+    }
+    let hash = Key::of(path).0.iter().take(8).fold(0, |number, &byte| number << 8 | u64::from(byte));
+    // The overlay keeps the top bits for itself, and 0 and 1 are taken.
+    INodeNo((hash >> 4).max(2))
+}
+
+fn file_type(kind: Kind) -> FileType {
+    match kind {
+        Kind::Folder => FileType::Directory,
+        Kind::File => FileType::RegularFile,
+        Kind::Link => FileType::Symlink,
+    }
+}
+
+fn attributes(number: INodeNo, item: &Item) -> FileAttr {
+    let (perm, size, modified) = match item {
+        Item::Folder => (0o755, FOLDER_SIZE, FIXED_TIME),
+        Item::File { executable, size, modified } => (if *executable { 0o755 } else { 0o644 }, *size, *modified),
+        Item::Link(target) => (0o777, target.len() as u64, FIXED_TIME),
+    };
+    let time = UNIX_EPOCH + Duration::from_secs(modified);
+    FileAttr {
+        ino: number,
+        size,
+        blocks: size.div_ceil(512),
+        atime: time,
+        mtime: time,
+        ctime: time,
+        crtime: time,
+        kind: file_type(item.kind()),
+        perm,
+        nlink: 1,
+        uid: USER_ID,
+        gid: USER_ID,
+        rdev: 0,
+        blksize: 4096,
+        flags: 0,
+    }
+}

@@ -1,0 +1,118 @@
+//! The process that builds a sandbox around one command.
+//!
+//! It is forge's own program started again, because only a process with one thread can enter a user namespace. Its
+//! standard input is a socket to forge, and its working folder is the action's scratch folder. It forks once: the
+//! child is process 1 of the sandbox, and when that exits the kernel kills all the rest, whatever they did to hide.
+
+pub(crate) mod channel;
+mod mounts;
+mod system_calls;
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::process::{self, Stdio};
+
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::resource::{Resource, UsageWho, getrusage, setrlimit};
+use nix::sys::stat::{Mode, umask};
+use nix::sys::{prctl, wait};
+use nix::unistd::{self, ForkResult};
+use serde::{Deserialize, Serialize};
+
+use crate::{Command, Exit};
+
+/// The `argv[0]` that makes the program a helper.
+pub const HELPER_NAME: &str = "forge-sandbox";
+/// The user and the group of every action.
+pub const USER_ID: u32 = 1000;
+
+pub(crate) const UPPER: &str = "upper";
+pub(crate) const SCRATCH_FOLDERS: [&str; 4] = ["root", UPPER, "work", "tmp"];
+
+const NAMESPACE_CURE: &str = "forge needs user namespaces. In Docker, add `--security-opt seccomp=unconfined \
+    --security-opt apparmor=unconfined --security-opt systempaths=unconfined`; on Ubuntu 24.04, set the sysctl \
+    `kernel.apparmor_restrict_unprivileged_userns=0`; anywhere, `user.max_user_namespaces` must be above 0";
+
+/// The helper's last words.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Report {
+    Ended { exit: Exit, peak_memory: u64 },
+    Unavailable { cause: String, cure: String },
+}
+
+/// Explains a step that failed.
+fn unavailable<E: Into<io::Error>>(step: &str, cure: &str) -> impl FnOnce(E) -> Report {
+    move |error| Report::Unavailable { cause: format!("cannot {step}: {}", error.into()), cure: cure.to_owned() }
+}
+
+pub fn helper_main() -> ! {
+    system_calls::forget_the_caller();
+    let served = io::stdin().as_fd().try_clone_to_owned().map(UnixStream::from).and_then(|socket| serve(&socket));
+    process::exit(i32::from(served.is_err()))
+}
+
+fn serve(socket: &UnixStream) -> io::Result<()> {
+    let command: Command = channel::receive(socket)?;
+    if let Err(report) = enter_namespaces(&command).and_then(|()| mounts::mount_view(socket)) {
+        channel::send_descriptor(socket, None)?;
+        return channel::send(socket, &report);
+    }
+    if let ForkResult::Parent { child } = system_calls::fork()? {
+        wait::waitpid(child, None)?;
+        return Ok(());
+    }
+    let lifeline = socket.try_clone()?;
+    std::thread::spawn(move || {
+        io::copy(&mut &lifeline, &mut io::sink()).ok();
+        process::exit(1)
+    });
+    let report = mounts::enter_view().and_then(|()| run(&command).map_err(unavailable("start", NAMESPACE_CURE)));
+    channel::send(socket, &report.unwrap_or_else(|report| report))
+}
+
+fn enter_namespaces(command: &Command) -> Result<(), Report> {
+    let (user, group) = (unistd::geteuid(), unistd::getegid());
+    let mut namespaces = CloneFlags::CLONE_NEWUSER
+        | CloneFlags::CLONE_NEWNS
+        | CloneFlags::CLONE_NEWPID
+        | CloneFlags::CLONE_NEWIPC
+        | CloneFlags::CLONE_NEWUTS;
+    namespaces.set(CloneFlags::CLONE_NEWNET, !command.network);
+    let enter = || -> io::Result<()> {
+        unshare(namespaces)?;
+        fs_err::write("/proc/self/setgroups", "deny")?;
+        fs_err::write("/proc/self/uid_map", format!("{USER_ID} {user} 1"))?;
+        fs_err::write("/proc/self/gid_map", format!("{USER_ID} {group} 1"))?;
+        unistd::sethostname("forge")?;
+        if command.network { Ok(()) } else { system_calls::raise_loopback() }
+    };
+    enter().map_err(unavailable("enter new namespaces", NAMESPACE_CURE))
+}
+
+/// Runs the command as a child of process 1, and reaps the orphans until it has ended.
+fn run(command: &Command) -> io::Result<Report> {
+    unistd::setsid()?;
+    umask(Mode::from_bits_truncate(0o022));
+    setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
+    prctl::set_no_new_privs()?;
+    let mut arguments = command.arguments.iter().map(|argument| OsStr::from_bytes(argument));
+    let program = arguments.next().unwrap_or_default();
+    let child = process::Command::new(program)
+        .args(arguments)
+        .envs(&command.environment)
+        .current_dir(command.working_folder.as_path())
+        .stdin(Stdio::null())
+        .spawn();
+    let exit = match child {
+        Ok(child) => system_calls::reap_until(child.id())?,
+        Err(error) => {
+            eprintln!("cannot run {} in {}: {error}", program.display(), command.working_folder);
+            Exit::Status(127)
+        }
+    };
+    let kilobytes = getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss();
+    Ok(Report::Ended { exit, peak_memory: kilobytes.cast_unsigned() * 1024 })
+}

@@ -1,0 +1,86 @@
+//! The system calls that have no safe wrapper.
+#![allow(unsafe_code)]
+
+use std::ffi::CString;
+use std::io::{self, IoSliceMut};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+use nix::errno::Errno;
+use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
+use nix::sys::socket::{AddressFamily, ControlMessageOwned, MsgFlags, SockFlag, SockType, recvmsg, socket};
+use nix::unistd::ForkResult;
+
+use crate::Exit;
+
+/// Drops what a process inherits through `exec`: open files, and ignored or blocked signals.
+pub(super) fn forget_the_caller() {
+    // SAFETY: this is the first thing that the helper does, so nothing in it owns a descriptor above 2.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, 0) };
+    for each in Signal::iterator().filter(|each| *each != Signal::SIGPIPE) {
+        // SAFETY: the default action runs no code of ours. SIGKILL and SIGSTOP refuse, and need no reset.
+        unsafe { signal(each, SigHandler::SigDfl) }.ok();
+    }
+    SigSet::empty().thread_set_mask().ok();
+}
+
+pub(super) fn fork() -> nix::Result<ForkResult> {
+    // SAFETY: the helper has one thread, or it could not have entered its user namespace.
+    unsafe { nix::unistd::fork() }
+}
+
+/// Reaps every child until `process` has ended. Unlike `nix`'s, it copes with death by a real-time signal.
+pub(super) fn reap_until(process: u32) -> io::Result<Exit> {
+    loop {
+        let mut status = 0;
+        // SAFETY: `status` outlives the call.
+        if Errno::result(unsafe { libc::wait(&raw mut status) })?.cast_unsigned() == process {
+            let status = ExitStatus::from_raw(status);
+            return Ok(status.signal().map_or(Exit::Status(status.code().unwrap_or(1)), Exit::Signal));
+        }
+    }
+}
+
+/// A new network namespace has its loopback down, and tests often talk to themselves over it.
+pub(super) fn raise_loopback() -> io::Result<()> {
+    let socket = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+    let mut name = [0; libc::IFNAMSIZ];
+    (name[0], name[1]) = (b'l' as libc::c_char, b'o' as libc::c_char);
+    let flags = libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short };
+    let request = libc::ifreq { ifr_name: name, ifr_ifru: flags };
+    // SAFETY: SIOCSIFFLAGS reads one `ifreq`, which outlives the call.
+    Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &raw const request) })?;
+    Ok(())
+}
+
+/// Unlike a remount, `mount_setattr` need not repeat the flags that the user namespace has locked.
+pub(super) fn make_read_only(mount_point: &str) -> io::Result<()> {
+    let path = CString::new(mount_point)?;
+    let change = libc::mount_attr { attr_set: libc::MOUNT_ATTR_RDONLY, attr_clr: 0, propagation: 0, userns_fd: 0 };
+    // SAFETY: `path` ends in a NUL, the size is that of `change`, and both outlive the call.
+    Errno::result(unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            libc::AT_FDCWD,
+            path.as_ptr(),
+            libc::AT_RECURSIVE,
+            &raw const change,
+            size_of_val(&change),
+        )
+    })?;
+    Ok(())
+}
+
+/// The other end of `send_descriptor`.
+pub(crate) fn receive_descriptor(socket: &UnixStream) -> io::Result<Option<OwnedFd>> {
+    let (mut byte, mut space) = ([0], nix::cmsg_space!(RawFd));
+    let mut buffers = [IoSliceMut::new(&mut byte)];
+    let message = recvmsg::<()>(socket.as_raw_fd(), &mut buffers, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
+    Ok(message.cmsgs()?.find_map(|control| match control {
+        // SAFETY: the kernel has just made this descriptor for us, and nothing else knows of it.
+        ControlMessageOwned::ScmRights(received) => received.first().map(|&raw| unsafe { OwnedFd::from_raw_fd(raw) }),
+        _ => None,
+    }))
+}

@@ -1,0 +1,37 @@
+//! Everything that an action wrote.
+
+use forge_cache::Tree;
+use serde::{Deserialize, Serialize};
+
+use crate::ViewPath;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layer {
+    /// Paths are relative to `/forge`.
+    pub written: Tree,
+    /// A deleted folder is listed with everything that was in it, so each path can be resolved on its own.
+    pub deleted: Vec<ViewPath>,
+}
+
+impl Layer {
+    /// A layer that puts the entries of `tree` in `folder`. Folders outside `/forge` give an empty layer.
+    pub fn placing(tree: &Tree, folder: &ViewPath) -> Self {
+        let mut layer = Self::default();
+        layer.insert(folder, forge_cache::Entry::Folder);
+        for (path, entry) in tree.iter() {
+            layer.insert(&folder.join(path), entry.clone());
+        }
+        layer
+    }
+
+    /// Adds an entry and the folders above it, if `path` lies under `/forge`.
+    pub fn insert(&mut self, path: &ViewPath, entry: forge_cache::Entry) {
+        if let Some(relative) = path.under_forge().filter(|relative| !relative.is_empty()) {
+            self.written.insert(relative, entry);
+        }
+    }
+
+    pub fn get(&self, path: &ViewPath) -> Option<&forge_cache::Entry> {
+        self.written.get(path.under_forge()?)
+    }
+}

@@ -1,0 +1,50 @@
+//! Collects a command's output in bounded memory.
+
+use std::collections::VecDeque;
+
+/// Bytes kept from each end. The first errors and the last words are what people read.
+const KEPT: usize = 4 << 20;
+
+#[derive(Default)]
+pub(crate) struct Output {
+    head: Vec<u8>,
+    tail: VecDeque<u8>,
+    dropped: usize,
+}
+
+impl Output {
+    pub fn push(&mut self, bytes: &[u8]) {
+        let (head, tail) = bytes.split_at(bytes.len().min(KEPT - self.head.len()));
+        self.head.extend_from_slice(head);
+        self.tail.extend(tail);
+        let excess = self.tail.len().saturating_sub(KEPT);
+        self.tail.drain(..excess);
+        self.dropped += excess;
+    }
+
+    pub fn finish(mut self) -> Vec<u8> {
+        if self.dropped > 0 {
+            self.head.extend(format!("\n[forge left out {} bytes of output]\n", self.dropped).bytes());
+        }
+        self.head.extend(self.tail);
+        self.head
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bstr::ByteSlice;
+
+    use super::*;
+
+    #[test]
+    fn long_output_keeps_both_ends_and_says_what_is_missing() {
+        let mut output = Output::default();
+        output.push(b"first");
+        (0..3).for_each(|_| output.push(&vec![b'.'; KEPT]));
+        output.push(b"last");
+        let bytes = output.finish();
+        assert!(bytes.starts_with(b"first") && bytes.ends_with(b"last"));
+        assert!(bytes.contains_str(format!("left out {} bytes", KEPT + 9)));
+    }
+}

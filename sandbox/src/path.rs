@@ -1,0 +1,170 @@
+//! A path as an action sees it.
+
+use std::ffi::OsStr;
+use std::fmt;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use bstr::{BStr, BString, ByteSlice};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+/// Absolute, with no `.`, `..` or empty part.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ViewPath(Arc<[u8]>);
+
+impl ViewPath {
+    pub fn root() -> Self {
+        Self(Arc::from(*b"/"))
+    }
+
+    /// The folder that holds everything but the toolchain. Layers lie under it.
+    pub fn forge() -> Self {
+        Self::new("/forge")
+    }
+
+    pub fn sources() -> Self {
+        Self::new("/forge/src")
+    }
+
+    pub fn build() -> Self {
+        Self::new("/forge/build")
+    }
+
+    pub fn new(path: impl AsRef<[u8]>) -> Self {
+        Self::normalise(Vec::new(), path.as_ref())
+    }
+
+    /// Resolves `..` by the text alone. An absolute `path` replaces this one.
+    pub fn join(&self, path: impl AsRef<[u8]>) -> Self {
+        let path = path.as_ref();
+        let base: &[u8] = if path.starts_with(b"/") || self.is_root() { b"" } else { &self.0 };
+        let mut start = Vec::with_capacity(base.len() + path.len() + 1);
+        start.extend_from_slice(base);
+        Self::normalise(start, path)
+    }
+
+    fn normalise(mut bytes: Vec<u8>, rest: &[u8]) -> Self {
+        for part in rest.split(|&byte| byte == b'/') {
+            match part {
+                b"" | b"." => {}
+                b".." => bytes.truncate(bytes.rfind_byte(b'/').unwrap_or(0)),
+                name => {
+                    bytes.push(b'/');
+                    bytes.extend_from_slice(name);
+                }
+            }
+        }
+        if bytes.is_empty() { Self::root() } else { Self(bytes.into()) }
+    }
+
+    pub fn is_root(&self) -> bool {
+        self.0.len() == 1
+    }
+
+    pub fn parent(&self) -> Option<Self> {
+        let slash = self.0.rfind_byte(b'/').filter(|_| !self.is_root())?;
+        Some(Self(self.0[..slash.max(1)].into()))
+    }
+
+    pub fn name(&self) -> &BStr {
+        self.0.rsplit_once_str("/").map_or(&*self.0, |(_, name)| name).as_bstr()
+    }
+
+    /// The rest of the path after `folder`, which is empty for the folder itself.
+    pub fn under(&self, folder: impl AsRef<[u8]>) -> Option<&BStr> {
+        let folder = folder.as_ref();
+        match self.0.strip_prefix(folder.strip_suffix(b"/").unwrap_or(folder))? {
+            [b'/', rest @ ..] | rest @ [] => Some(rest.as_bstr()),
+            _ => None,
+        }
+    }
+
+    pub fn under_forge(&self) -> Option<&BStr> {
+        self.under("/forge")
+    }
+
+    /// The relative path that leads from `folder` to here.
+    pub fn relative_to(&self, folder: &Self) -> BString {
+        let (mut base, mut path) = (folder.clone(), Vec::new());
+        loop {
+            if let Some(rest) = self.under(&base) {
+                path.extend_from_slice(if rest.is_empty() { b"." } else { rest });
+                return path.into();
+            }
+            path.extend_from_slice(b"../");
+            base = base.parent().unwrap_or_else(Self::root);
+        }
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    pub fn as_path(&self) -> &Path {
+        Path::new(OsStr::from_bytes(&self.0))
+    }
+}
+
+impl From<&Path> for ViewPath {
+    fn from(path: &Path) -> Self {
+        Self::new(path.as_os_str().as_bytes())
+    }
+}
+
+impl AsRef<[u8]> for ViewPath {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl fmt::Display for ViewPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.as_bstr().fmt(f)
+    }
+}
+
+impl fmt::Debug for ViewPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.as_bstr().fmt(f)
+    }
+}
+
+impl Serialize for ViewPath {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(&self.0)
+    }
+}
+
+impl<'de> Deserialize<'de> for ViewPath {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        <&[u8]>::deserialize(deserializer).map(|bytes| Self::normalise(Vec::with_capacity(bytes.len()), bytes))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_spelling_of_a_path_is_one_value() {
+        let path = ViewPath::new("/a/b");
+        for other in ["a/b", "/a//b/", "/a/./c/../b", "/../a/b"] {
+            assert_eq!(ViewPath::new(other), path);
+        }
+        assert_eq!(ViewPath::new("/x").join("../a/b"), path);
+        assert_eq!(ViewPath::new("/x").join("/a/b"), path);
+        assert_eq!(ViewPath::new("/a").parent(), Some(ViewPath::root()));
+        assert_eq!(ViewPath::root().parent(), None);
+    }
+
+    #[test]
+    fn a_folder_holds_only_whole_names() {
+        let path = ViewPath::new("/forge/src2/a");
+        assert_eq!(path.under("/forge/src"), None);
+        assert_eq!(path.under("/forge/src2").unwrap(), "a");
+        assert_eq!(path.under("/").unwrap(), "forge/src2/a");
+        assert_eq!(path.under(&path).unwrap(), "");
+        assert_eq!(path.relative_to(&ViewPath::new("/forge/build/lib")), "../../src2/a");
+    }
+}

@@ -1,0 +1,147 @@
+//! One command, with all that is known about it before it runs.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bstr::BString;
+use forge_cache::{Key, Store};
+use forge_sandbox::{Run, ViewPath};
+use serde::{Deserialize, Serialize};
+
+use crate::RealPath;
+
+#[derive(Clone)]
+pub struct Action {
+    pub info: Info,
+    pub arguments: Vec<BString>,
+    /// Laid over the fixed environment of every action.
+    pub environment: Arc<BTreeMap<String, String>>,
+    pub working_folder: ViewPath,
+    pub sources: Sources,
+    /// Their content is in the recipe key, which keeps the list of footprints under each key short.
+    pub inputs: Vec<ViewPath>,
+    /// Their parent folders exist when the command starts.
+    pub outputs: Vec<ViewPath>,
+    /// Whether it is a failure to leave one of `outputs` unwritten.
+    pub outputs_required: bool,
+    /// Made before the command starts.
+    pub folders: Vec<ViewPath>,
+    /// Written before the command starts.
+    pub files: Vec<(ViewPath, BString)>,
+    /// Left out of the layer.
+    pub discard: Vec<ViewPath>,
+    /// See [`forge_sandbox::Command::exact_sizes`].
+    pub exact_sizes: bool,
+    pub network: bool,
+    pub cacheable: bool,
+    pub timeout: Option<Duration>,
+    pub resources: Resources,
+    pub show: Show,
+    /// Makes the action a test, whose success is more than its exit status.
+    pub judge: Option<Arc<dyn Judge>>,
+}
+
+impl Action {
+    pub fn new(info: Info, arguments: Vec<BString>) -> Self {
+        Self {
+            info,
+            arguments,
+            environment: Arc::default(),
+            working_folder: ViewPath::build(),
+            sources: Sources::Workspace,
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            outputs_required: false,
+            folders: Vec::new(),
+            files: Vec::new(),
+            discard: Vec::new(),
+            exact_sizes: false,
+            network: false,
+            cacheable: true,
+            timeout: None,
+            resources: Resources::default(),
+            show: Show::Always,
+            judge: None,
+        }
+    }
+}
+
+/// How people know an action. None of it is in a key.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Info {
+    pub target: String,
+    pub kind: String,
+    pub name: String,
+}
+
+impl fmt::Display for Info {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} {}", self.target, self.kind, self.name)
+    }
+}
+
+/// The part of the workspace that is in a view.
+#[derive(Clone)]
+pub enum Sources {
+    Workspace,
+    /// Files and whole folders: where each appears, and where it really is.
+    Only(Arc<BTreeMap<ViewPath, RealPath>>),
+}
+
+#[derive(Clone, Default)]
+pub struct Resources {
+    /// One if unset, and never more than the build has.
+    pub cores: Option<usize>,
+    /// In bytes. If unset, the peak of the last run.
+    pub memory: Option<u64>,
+    pub pool: Option<Pool>,
+}
+
+/// At most `depth` actions of a pool run at once.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Pool {
+    pub name: String,
+    pub depth: usize,
+}
+
+/// When the output of an action that succeeds is shown.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Show {
+    /// On a hit too: a warning stays until it is mended.
+    Always,
+    WhenRun,
+    Never,
+}
+
+pub trait Judge: Send + Sync {
+    /// All that the judgement depends on, apart from the run. It is in the recipe key.
+    fn key(&self) -> Key;
+
+    fn judge(&self, run: &Run, store: &Store) -> forge_cache::Result<Judgement>;
+}
+
+#[derive(Default)]
+pub struct Judgement {
+    pub cases: Vec<Case>,
+    /// Why the run is a failure, as the end of a sentence about the action.
+    pub complaint: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Case {
+    pub suite: String,
+    pub name: String,
+    pub verdict: Verdict,
+    pub seconds: f64,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Verdict {
+    Passed,
+    Failed,
+    Skipped,
+    NotRun,
+}

@@ -1,0 +1,258 @@
+//! The machine's files as one build saw them.
+//!
+//! A [`Disk`] asks each question once and keeps the answer. So all actions that share it see the same files, what an
+//! action was served is what goes into its key, and the list of answers is all that a snapshot has to check. When a
+//! file turns out to have changed, the disk is not corrected but replaced.
+
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStringExt;
+use std::sync::{Arc, OnceLock};
+
+use bstr::BString;
+use forge_cache::{Digest, Error, Key, Result, Signature, Store, open_unchanged};
+use forge_sandbox::{Kind, ViewPath};
+use parking_lot::RwLock;
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+/// An absolute path on the machine. It has the same form as a path in a view.
+pub type RealPath = ViewPath;
+
+/// Digests from an earlier build, each good while the file keeps its signature.
+pub(crate) type KnownDigests = FxHashMap<RealPath, (Signature, Digest)>;
+
+type Listing = Vec<(BString, Kind)>;
+
+/// As in Linux.
+const MOST_LINKS: usize = 40;
+
+pub struct Disk {
+    store: Arc<Store>,
+    known: Arc<KnownDigests>,
+    seen: RwLock<FxHashMap<RealPath, Option<Arc<Seen>>>>,
+}
+
+/// A file, a folder or a link. Devices, sockets and FIFOs count as absent.
+pub struct Seen {
+    pub path: RealPath,
+    pub signature: Signature,
+    pub link: Option<BString>,
+    settled: bool,
+    digest: OnceLock<Digest>,
+    listing: OnceLock<Listing>,
+}
+
+impl Disk {
+    pub(crate) fn new(store: Arc<Store>, known: Arc<KnownDigests>) -> Self {
+        Self { store, known, seen: RwLock::default() }
+    }
+
+    /// Follows no link, not even in the folders above.
+    pub fn stat(&self, path: &RealPath) -> Result<Option<Arc<Seen>>> {
+        if let Some(seen) = self.seen.read().get(path) {
+            return Ok(seen.clone());
+        }
+        // The folder is seen first, so that its signature vouches for what is absent from it.
+        if let Some(parent) = path.parent()
+            && !self.stat(&parent)?.is_some_and(|parent| parent.signature.is_folder())
+        {
+            return Ok(None);
+        }
+        let seen = match signature(path)? {
+            Some(signature) => {
+                let settled = signature.settle();
+                let link = signature.is_link().then(|| fs_err::read_link(path.as_path())).transpose();
+                let link = link.map_err(|_| changed(path))?.map(|target| target.into_os_string().into_vec().into());
+                let (digest, listing) = Default::default();
+                Some(Arc::new(Seen { path: path.clone(), signature, link, settled, digest, listing }))
+            }
+            None => None,
+        };
+        Ok(self.seen.write().entry(path.clone()).or_insert(seen).clone())
+    }
+
+    /// Follows every link.
+    pub fn resolve(&self, path: &RealPath) -> Result<Option<Arc<Seen>>> {
+        let step = |path: &RealPath| Ok::<_, Error>(self.stat(path)?.map(|seen| seen.link.clone()));
+        follow_links(path, step)?.map_or(Ok(None), |resolved| self.stat(&resolved))
+    }
+
+    pub fn digest(&self, file: &Seen) -> Result<Digest> {
+        if let Some(digest) = file.digest.get() {
+            return Ok(*digest);
+        }
+        let digest = match self.known.get(&file.path) {
+            Some((signature, digest)) if *signature == file.signature => *digest,
+            _ => self.store.digest_of_file(file.path.as_path(), &file.signature)?,
+        };
+        Ok(*file.digest.get_or_init(|| digest))
+    }
+
+    pub fn read(&self, file: &Seen) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        open_unchanged(file.path.as_path(), &file.signature)?.read_to_end(&mut bytes)?;
+        file.check_unchanged().map(|()| bytes)
+    }
+
+    /// Sorted by name.
+    pub fn list<'a>(&self, folder: &'a Seen) -> Result<&'a [(BString, Kind)]> {
+        if let Some(listing) = folder.listing.get() {
+            return Ok(listing);
+        }
+        let listing = list(&folder.path)?;
+        Ok(folder.listing.get_or_init(|| listing))
+    }
+
+    pub(crate) fn observations(&self) -> Vec<Observation> {
+        let seen = self.seen.read();
+        let mut absent: FxHashMap<RealPath, Vec<BString>> = FxHashMap::default();
+        for (path, _) in seen.iter().filter(|(_, seen)| seen.is_none()) {
+            absent.entry(path.parent().unwrap_or_else(RealPath::root)).or_default().push(path.name().into());
+        }
+        let observe = |seen: &Arc<Seen>| Observation {
+            path: seen.path.clone(),
+            signature: seen.signature,
+            settled: seen.settled,
+            digest: seen.digest.get().copied(),
+            listing: seen.listing.get().map(Key::of),
+            absent: absent.remove(&seen.path).unwrap_or_default(),
+        };
+        seen.values().flatten().map(observe).collect()
+    }
+}
+
+impl Seen {
+    pub(crate) fn check_unchanged(&self) -> Result<()> {
+        if signature(&self.path)? == Some(self.signature) { Ok(()) } else { Err(changed(&self.path)) }
+    }
+}
+
+/// All that a build learnt about one path.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Observation {
+    path: RealPath,
+    signature: Signature,
+    settled: bool,
+    digest: Option<Digest>,
+    listing: Option<Key>,
+    /// The names that were looked for in this folder in vain.
+    absent: Vec<BString>,
+}
+
+impl Observation {
+    pub fn still_holds(&self) -> bool {
+        let Ok(Some(now)) = signature(&self.path) else { return false };
+        if self.settled && now == self.signature {
+            return true;
+        }
+        // A folder's signature changes with every temporary file in it, so its questions are asked again.
+        now.is_folder()
+            && now.mode == self.signature.mode
+            && self.absent.iter().all(|name| matches!(signature(&self.path.join(name)), Ok(None)))
+            && self.listing.is_none_or(|key| list(&self.path).is_ok_and(|listing| Key::of(&listing) == key))
+    }
+
+    pub fn known_digest(&self) -> Option<(RealPath, (Signature, Digest))> {
+        Some((self.path.clone(), (self.signature, self.digest.filter(|_| self.settled)?)))
+    }
+}
+
+/// Walks `path` as the kernel would. `step` says whether a path exists, and if it is a link, what its target is.
+pub(crate) fn follow_links<E>(
+    path: &ViewPath,
+    step: impl Fn(&ViewPath) -> Result<Option<Option<BString>>, E>,
+) -> Result<Option<ViewPath>, E> {
+    let (mut here, mut rest, mut position, mut links) = (ViewPath::root(), path.as_bytes().to_vec(), 0, 0);
+    while position < rest.len() {
+        let end = rest[position..].iter().position(|&byte| byte == b'/').map_or(rest.len(), |length| position + length);
+        let next = here.join(&rest[position..end]);
+        position = end + 1;
+        match step(&next)? {
+            Some(None) => here = next,
+            Some(Some(target)) if links < MOST_LINKS => {
+                if target.starts_with(b"/") {
+                    here = ViewPath::root();
+                }
+                (rest, position, links) = ([target.as_slice(), &rest[end..]].concat(), 0, links + 1);
+            }
+            _ => return Ok(None),
+        }
+    }
+    Ok(Some(here))
+}
+
+fn changed(path: &RealPath) -> Error {
+    Error::Changed(path.as_path().to_owned())
+}
+
+/// What this user cannot reach is not there for an action either.
+fn is_out_of_reach(error: &io::Error) -> bool {
+    use io::ErrorKind::{InvalidFilename, InvalidInput, NotADirectory, NotFound, PermissionDenied};
+    matches!(error.kind(), NotFound | NotADirectory | PermissionDenied | InvalidFilename | InvalidInput)
+}
+
+fn signature(path: &RealPath) -> io::Result<Option<Signature>> {
+    match fs_err::symlink_metadata(path.as_path()) {
+        Ok(metadata) => Ok(kind(metadata.file_type()).map(|_| Signature::of(&metadata))),
+        Err(error) if is_out_of_reach(&error) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+fn kind(file_type: std::fs::FileType) -> Option<Kind> {
+    let kinds =
+        [(file_type.is_dir(), Kind::Folder), (file_type.is_file(), Kind::File), (file_type.is_symlink(), Kind::Link)];
+    kinds.into_iter().find_map(|(matches, kind)| matches.then_some(kind))
+}
+
+fn list(folder: &RealPath) -> io::Result<Listing> {
+    let mut listing = Listing::new();
+    match fs_err::read_dir(folder.as_path()) {
+        Err(error) if is_out_of_reach(&error) => {}
+        entries => {
+            for entry in entries? {
+                let entry = entry?;
+                listing.extend(kind(entry.file_type()?).map(|kind| (entry.file_name().into_vec().into(), kind)));
+            }
+        }
+    }
+    listing.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+    Ok(listing)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    fn disk() -> (tempfile::TempDir, RealPath, Disk) {
+        let folder = tempfile::tempdir().unwrap();
+        let root = RealPath::from(folder.path().canonicalize().unwrap().as_path());
+        let store = Arc::new(Store::open(&folder.path().join("cache")).unwrap());
+        (folder, root, Disk::new(store, Arc::default()))
+    }
+
+    #[test]
+    fn links_are_followed_as_the_kernel_does() {
+        let (folder, root, disk) = disk();
+        std::fs::create_dir_all(folder.path().join("a/b")).unwrap();
+        std::fs::write(folder.path().join("a/file"), "").unwrap();
+        symlink("a/b", folder.path().join("down")).unwrap();
+        symlink("down/../file", folder.path().join("link")).unwrap();
+        symlink("loop", folder.path().join("loop")).unwrap();
+        assert_eq!(disk.resolve(&root.join("link")).unwrap().unwrap().path, root.join("a/file"));
+        assert!(disk.resolve(&root.join("loop")).unwrap().is_none());
+    }
+
+    #[test]
+    fn a_new_file_matters_only_if_it_was_looked_for() {
+        let (folder, root, disk) = disk();
+        assert!(disk.stat(&root.join("wanted")).unwrap().is_none());
+        let observations = disk.observations();
+        std::fs::write(folder.path().join("other"), "").unwrap();
+        assert!(observations.iter().all(Observation::still_holds));
+        std::fs::write(folder.path().join("wanted"), "").unwrap();
+        assert!(!observations.iter().all(Observation::still_holds));
+    }
+}

@@ -1,0 +1,53 @@
+//! All that a build has to say. Whatever is shown or reported is drawn from these.
+
+use bstr::BString;
+use serde::{Deserialize, Serialize};
+
+use crate::{Case, Info, Problem};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Event {
+    /// One more action is needed. The total grows as the graph expands.
+    Needed,
+    /// An action was not in the cache, and runs now.
+    Started {
+        id: usize,
+        info: Info,
+    },
+    /// A started action was taken back, to run later or never.
+    Withdrawn {
+        id: usize,
+    },
+    Finished(Finished),
+    /// A snapshot shows that this many actions, for which there is no other event, are up to date.
+    Unchanged(usize),
+    /// Everything is looked up again from the start, and reported again.
+    Restarted,
+    Note(String),
+    Warning(String),
+    Problem(Problem),
+    /// A test target that was asked for and did not pass, whether or not any of it ran.
+    TestUnfinished {
+        target: String,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Finished {
+    pub id: usize,
+    pub info: Info,
+    /// How long it ran, or `None` for a hit.
+    pub seconds: Option<f64>,
+    /// The part of its output to show.
+    pub output: BString,
+    /// Whether a hit would show that output too.
+    pub repeats_output: bool,
+    pub cases: Vec<Case>,
+    pub failure: Option<Failure>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Failure {
+    pub problem: Problem,
+    pub arguments: Vec<BString>,
+}

@@ -1,0 +1,127 @@
+//! The graph of a build. It only ever grows, and only the scheduler's thread touches it.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use fixedbitset::FixedBitSet;
+use forge_sandbox::{Layer, ViewPath};
+use petgraph::graph::{DiGraph, NodeIndex};
+
+use crate::results::Outcome;
+use crate::{Action, ActionView, Event, Problem, Sources, World};
+
+pub type NodeId = NodeIndex<u32>;
+
+/// How a node depends on another.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Link {
+    /// The other's layer is in its view, with all that the other sees.
+    Sees,
+    /// It only waits. This keeps one project's build folder out of another's.
+    After,
+}
+
+type Expander = Box<dyn FnOnce(&mut Expansion<'_>, NodeId) -> Result<Expanded, Problem>>;
+
+/// Given the paths that an action looked for in vain, finds the nodes that it should have depended on.
+pub type Rescue = Rc<dyn Fn(&mut Expansion<'_>, &[ViewPath]) -> Result<Vec<(ViewPath, NodeId)>, Problem>>;
+
+pub enum Work {
+    /// Nothing but to wait for its dependencies.
+    Join,
+    Run(Arc<Action>),
+    /// Decides what to do once its dependencies are done, and may add nodes.
+    Expand(Expander),
+}
+
+impl Work {
+    pub fn expand(expander: impl FnOnce(&mut Expansion<'_>, NodeId) -> Result<Expanded, Problem> + 'static) -> Self {
+        Self::Expand(Box::new(expander))
+    }
+}
+
+pub enum Expanded {
+    /// The node is done, and this is its layer. `name` says who wrote it.
+    Layer { name: String, layer: Layer },
+    /// The node waits for the dependencies that it has been given, and then does this.
+    Then(Work),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum State {
+    /// Nothing has asked for it.
+    Idle,
+    /// For this many dependencies.
+    Waiting(usize),
+    LookingUp,
+    Queued,
+    Running,
+    Done,
+    /// It failed, or a dependency did.
+    Failed,
+}
+
+pub(crate) struct Node {
+    pub work: Work,
+    pub state: State,
+    pub rescue: Option<Rescue>,
+    /// The nodes whose layers it sees, and itself. It is known once its dependencies are done.
+    pub visible: Arc<FixedBitSet>,
+    pub outcome: Option<Arc<Outcome>>,
+}
+
+/// An edge leads from a node to its dependency.
+#[derive(Default)]
+pub struct Graph(pub(crate) DiGraph<Node, Link>);
+
+impl Graph {
+    pub fn add(&mut self, work: Work) -> NodeId {
+        self.0.add_node(Node { work, state: State::Idle, rescue: None, visible: Arc::default(), outcome: None })
+    }
+
+    pub fn add_with(&mut self, work: Work, link: Link, dependencies: impl IntoIterator<Item = NodeId>) -> NodeId {
+        let node = self.add(work);
+        dependencies.into_iter().for_each(|dependency| self.depend(node, link, dependency));
+        node
+    }
+
+    /// `node` must be new, or the one that is expanding.
+    pub fn depend(&mut self, node: NodeId, link: Link, dependency: NodeId) {
+        debug_assert_eq!(self.0[node].state, State::Idle);
+        self.0.add_edge(node, dependency, link);
+    }
+
+    pub fn set_rescue(&mut self, node: NodeId, rescue: Rescue) {
+        self.0[node].rescue = Some(rescue);
+    }
+
+    pub fn is_done(&self, node: NodeId) -> bool {
+        self.0[node].state == State::Done
+    }
+}
+
+/// What a node may do while it expands.
+pub struct Expansion<'a> {
+    pub graph: &'a mut Graph,
+    pub world: &'a Arc<World>,
+    pub events: &'a mut dyn FnMut(Event),
+}
+
+impl Expansion<'_> {
+    /// The files as they are after `node`, or with no layer at all.
+    pub fn view_after(&self, node: Option<NodeId>, sources: Sources) -> ActionView {
+        let visible = node.map(|node| self.graph.0[node].visible.clone());
+        ActionView::new(self.world, visible.unwrap_or_default(), sources, false)
+    }
+
+    /// What a finished node wrote itself.
+    pub fn layer(&self, node: NodeId) -> Option<&Layer> {
+        self.graph.0[node].outcome.as_ref().map(|outcome| &outcome.layer)
+    }
+
+    /// What a finished action printed.
+    pub fn output(&self, node: NodeId) -> Result<Vec<u8>, Problem> {
+        let digest = self.graph.0[node].outcome.as_ref().and_then(|outcome| outcome.details.output);
+        Ok(digest.map(|digest| self.world.store.read_blob(&digest)).transpose()?.unwrap_or_default())
+    }
+}

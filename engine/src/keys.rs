@@ -1,0 +1,121 @@
+//! The two keys of an action.
+//!
+//! The recipe key is all that is known before the action runs. The result key adds a footprint and today's answers
+//! to it. Neither holds a checkout's path, a user, a time, a job count or a target's name.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock};
+
+use bstr::{BString, ByteSlice};
+use forge_cache::{Digest, Key};
+use forge_sandbox::{Ask, Error, Question, ViewPath};
+use serde::{Deserialize, Serialize};
+
+use crate::view::Answer;
+use crate::{Action, ActionView};
+
+/// Raise it whenever an action could behave differently under the same recipe and answers: a change to the sandbox,
+/// to the fixed environment, or to what a stored result means.
+const BEHAVIOUR_VERSION: u32 = 1;
+
+/// About this many questions go into one chunk.
+const CHUNK_LENGTH: u8 = 128;
+
+#[derive(Serialize)]
+struct Recipe<'a> {
+    version: u32,
+    architecture: &'a str,
+    arguments: &'a [BString],
+    environment: &'a BTreeMap<String, String>,
+    working_folder: &'a ViewPath,
+    inputs: Vec<(&'a ViewPath, Answer)>,
+    outputs: &'a [ViewPath],
+    outputs_required: bool,
+    folders: &'a [ViewPath],
+    files: &'a [(ViewPath, BString)],
+    discard: &'a [ViewPath],
+    network: bool,
+    judge: Option<Key>,
+    processor: Option<&'a str>,
+}
+
+pub(crate) fn recipe_key(action: &Action, view: &ActionView) -> Result<Key, Error> {
+    let answer = |input| {
+        let resolved = view.resolve(input)?;
+        Ok((input, resolved.map_or(Ok(Answer::Absent), |path| view.answer(&Question { path, ask: Ask::Content }))?))
+    };
+    let mut texts = (action.arguments.iter().map(|argument| argument.as_slice()))
+        .chain(action.files.iter().map(|(_, content)| content.as_slice()))
+        .chain(action.environment.values().map(String::as_bytes));
+    Ok(Key::of(&Recipe {
+        version: BEHAVIOUR_VERSION,
+        architecture: std::env::consts::ARCH,
+        arguments: &action.arguments,
+        environment: &action.environment,
+        working_folder: &action.working_folder,
+        inputs: action.inputs.iter().map(answer).collect::<Result<_, Error>>()?,
+        outputs: &action.outputs,
+        outputs_required: action.outputs_required,
+        folders: &action.folders,
+        files: &action.files,
+        discard: &action.discard,
+        network: action.network,
+        judge: action.judge.as_ref().map(|judge| judge.key()),
+        processor: texts.any(|text| text.contains_str("=native")).then(|| PROCESSOR.as_str()),
+    }))
+}
+
+/// What `-march=native` depends on, and learns from an instruction that no sandbox can observe.
+static PROCESSOR: LazyLock<String> = LazyLock::new(|| {
+    let fields = ["vendor_id", "cpu family", "model", "cache size", "flags", "Features", "CPU implementer", "CPU part"];
+    let all = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let first_core = all.lines().take_while(|line| !line.is_empty());
+    first_core.filter(|line| fields.iter().any(|field| line.starts_with(field))).collect()
+});
+
+/// A run of sorted questions, either all about the toolchain or all about `/forge`.
+///
+/// Chunks end where the hash of a path says so. Footprints that differ in a few paths thus share most of their
+/// chunks, which are stored once and, for the toolchain, answered once in a build.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Chunk {
+    pub digest: Digest,
+    pub questions: Vec<Question>,
+}
+
+impl Chunk {
+    pub fn split(footprint: &[Question]) -> Vec<Arc<Self>> {
+        let (project, toolchain): (Vec<_>, Vec<_>) =
+            footprint.iter().cloned().partition(|question| question.path.under_forge().is_some());
+        let ends_a_chunk = |question: &Question| Key::of(&question.path).0[0].is_multiple_of(CHUNK_LENGTH);
+        let chunks = toolchain.split_inclusive(ends_a_chunk).chain(project.split_inclusive(ends_a_chunk));
+        chunks.map(|run| Arc::new(Self { digest: Digest::of(&encode(run)), questions: run.to_vec() })).collect()
+    }
+
+    pub fn to_bytes(&self) -> Vec<u8> {
+        encode(&self.questions)
+    }
+
+    fn answers(&self, view: &ActionView) -> Result<Key, Error> {
+        let ask = || self.questions.iter().map(|question| view.answer(question)).collect::<Result<Vec<_>, _>>();
+        if self.questions.first().is_some_and(|question| question.path.under_forge().is_some()) {
+            return Ok(Key::of(&ask()?));
+        }
+        let (memory, name) = (&view.machine.toolchain_answers, (self.digest, view.network));
+        if let Some(key) = memory.read().get(&name) {
+            return Ok(*key);
+        }
+        let key = Key::of(&ask()?);
+        memory.write().insert(name, key);
+        Ok(key)
+    }
+}
+
+fn encode(questions: &[Question]) -> Vec<u8> {
+    postcard::to_stdvec(questions).expect("a slice knows its length")
+}
+
+pub(crate) fn result_key(recipe: &Key, footprint: &[Arc<Chunk>], view: &ActionView) -> Result<Key, Error> {
+    let answered = footprint.iter().map(|chunk| Ok((chunk.digest, chunk.answers(view)?)));
+    Ok(Key::of(&(recipe, answered.collect::<Result<Vec<_>, Error>>()?)))
+}

@@ -1,0 +1,241 @@
+//! Gets one action's result: from the cache if it is there, else from the sandbox.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::{Duration, Instant};
+
+use bstr::BString;
+use fixedbitset::FixedBitSet;
+use forge_cache::{Batch, Key, Table};
+use forge_sandbox::{Command, Error, Exit, FIXED_TIME, Run, Sandbox, View, ViewPath};
+use serde::{Deserialize, Serialize};
+
+use crate::keys::{Chunk, recipe_key, result_key};
+use crate::results::{Details, Evidence, Outcome};
+use crate::{Action, ActionView, Blame, Case, Judgement, Problem, Results, Show, World, undeclared};
+
+/// How often an action is tried while its sources keep changing under it.
+const MOST_ATTEMPTS: usize = 4;
+
+const FIXED_ENVIRONMENT: [(&str, &str); 9] = [
+    ("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"),
+    ("HOME", "/tmp/home"),
+    ("TMPDIR", "/tmp"),
+    ("USER", "forge"),
+    ("LANG", "C.UTF-8"),
+    ("TZ", "UTC"),
+    // CMake skips a file whose time has not changed, and here no time ever does.
+    ("CMAKE_INSTALL_ALWAYS", "1"),
+    ("PYTHONDONTWRITEBYTECODE", "1"),
+    ("PYTHONHASHSEED", "0"),
+];
+
+pub struct Job {
+    pub(crate) action: Arc<Action>,
+    pub(crate) visible: Arc<FixedBitSet>,
+}
+
+pub enum Lookup {
+    Hit(Success),
+    /// An earlier run in the same view failed for want of these outputs.
+    Needs {
+        recipe: Key,
+        paths: Vec<ViewPath>,
+    },
+    Miss {
+        recipe: Key,
+    },
+}
+
+pub struct Success {
+    pub(crate) outcome: Arc<Outcome>,
+    /// `None` for a hit.
+    pub(crate) seconds: Option<f64>,
+    pub(crate) shown: BString,
+}
+
+pub struct Failed {
+    pub(crate) problem: Problem,
+    pub(crate) seconds: f64,
+    pub(crate) output: BString,
+    pub(crate) cases: Vec<Case>,
+    /// The paths under `/forge` that it looked for in vain.
+    pub(crate) absent: Vec<ViewPath>,
+    pub(crate) evidence: Option<Evidence>,
+}
+
+pub type Attempt = Result<Success, Box<Failed>>;
+
+/// What an action took when it last ran.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Usage {
+    pub(crate) seconds: f64,
+    pub(crate) memory: u64,
+}
+
+/// All that the scheduler asks of the outside.
+pub trait Runner: Sync {
+    fn look_up(&self, job: &Job) -> Result<Lookup, Problem>;
+
+    fn run(&self, job: &Job, cores: usize, stop: &AtomicBool) -> Result<Attempt, Problem>;
+
+    fn usage(&self, action: &Action) -> Option<Usage>;
+
+    /// Makes the next lookup in the failed run's view answer [`Lookup::Needs`].
+    fn remember_needs(&self, failed: &Failed, paths: Vec<ViewPath>) -> Result<(), Problem>;
+}
+
+pub struct LocalRunner<'a> {
+    pub world: &'a Arc<World>,
+    pub results: &'a Results,
+    pub sandbox: &'a dyn Sandbox,
+}
+
+impl Runner for LocalRunner<'_> {
+    fn look_up(&self, job: &Job) -> Result<Lookup, Problem> {
+        self.in_steady_view(job, |view| self.look_up_in(&job.action, view))
+    }
+
+    fn run(&self, job: &Job, cores: usize, stop: &AtomicBool) -> Result<Attempt, Problem> {
+        // A twin in another variant, or another process, may have stored the result while this action waited.
+        self.in_steady_view(job, |view| match self.look_up_in(&job.action, view)? {
+            Lookup::Hit(success) => Ok(Ok(success)),
+            Lookup::Needs { recipe, .. } | Lookup::Miss { recipe } => {
+                self.execute(&job.action, view, recipe, cores, stop)
+            }
+        })
+    }
+
+    fn usage(&self, action: &Action) -> Option<Usage> {
+        // Only the order of work depends on this, and a broken index is reported by the next lookup.
+        self.world.store.index.get(Table::Usage, &usage_key(action)).ok().flatten()
+    }
+
+    fn remember_needs(&self, failed: &Failed, needs: Vec<ViewPath>) -> Result<(), Problem> {
+        let Some(evidence) = &failed.evidence else { return Ok(()) };
+        let outcome = Outcome { details: Details { needs, ..Details::default() }, ..Outcome::default() };
+        Ok(self.results.store(evidence, &Arc::new(outcome), Batch::default())?)
+    }
+}
+
+impl LocalRunner<'_> {
+    /// Does `work` again, on a new disk, for as long as a file changes under it.
+    fn in_steady_view<T>(&self, job: &Job, work: impl Fn(&Arc<ActionView>) -> Result<T, Error>) -> Result<T, Problem> {
+        let Job { action, visible } = job;
+        let mut attempts = 0;
+        loop {
+            attempts += 1;
+            match work(&Arc::new(ActionView::new(self.world, visible.clone(), action.sources.clone(), action.network)))
+            {
+                Err(Error::Cache(forge_cache::Error::Changed(path))) if attempts == MOST_ATTEMPTS => {
+                    return Err(Problem::new(Blame::Action, format!("{} keeps changing", path.display()))
+                        .hint("stop what writes to it, or list it under `exclude` in forge.toml"));
+                }
+                Err(Error::Cache(forge_cache::Error::Changed(_))) => self.world.look_again(),
+                outcome => return Ok(outcome?),
+            }
+        }
+    }
+
+    fn look_up_in(&self, action: &Action, view: &ActionView) -> Result<Lookup, Error> {
+        let recipe = recipe_key(action, view)?;
+        if !action.cacheable {
+            self.world.forbid_replay();
+            return Ok(Lookup::Miss { recipe });
+        }
+        // The timeout is in no key, so that raising it reruns nothing. Lowering it must not keep a slow success.
+        let in_time =
+            |outcome: &Arc<Outcome>| action.timeout.is_none_or(|limit| outcome.details.seconds <= limit.as_secs_f64());
+        let Some(outcome) = self.results.find(&recipe, view)?.filter(in_time) else {
+            return Ok(Lookup::Miss { recipe });
+        };
+        if !outcome.details.needs.is_empty() {
+            return Ok(Lookup::Needs { recipe, paths: outcome.details.needs.clone() });
+        }
+        let shown = outcome.details.output.filter(|_| action.show == Show::Always);
+        let shown = shown.map(|output| self.world.store.read_blob(&output)).transpose()?.unwrap_or_default().into();
+        Ok(Lookup::Hit(Success { outcome, seconds: None, shown }))
+    }
+
+    fn execute(
+        &self,
+        action: &Action,
+        view: &Arc<ActionView>,
+        recipe: Key,
+        cores: usize,
+        stop: &AtomicBool,
+    ) -> Result<Attempt, Error> {
+        let (store, started) = (&self.world.store, Instant::now());
+        let run = self.sandbox.run(&command(action, cores), view.clone(), store, stop)?;
+        let seconds = started.elapsed().as_secs_f64();
+        let footprint = Chunk::split(&run.footprint);
+        let evidence = Evidence { recipe, key: result_key(&recipe, &footprint, view)?, footprint };
+        view.check_opened_files()?;
+
+        let Judgement { cases, complaint } = match &action.judge {
+            Some(judge) => judge.judge(&run, store)?,
+            None => Judgement { cases: Vec::new(), complaint: complaint(action, &run) },
+        };
+        if let Some(complaint) = complaint {
+            let blame = if action.judge.is_some() { Blame::Test } else { Blame::Action };
+            let mut problem = Problem::new(blame, format!("{} {complaint}", action.info));
+            let asked = run.footprint.iter().map(|question| &question.path).filter(|path| path.under_forge().is_some());
+            let absent: Vec<_> = asked.filter(|path| matches!(view.look_up(path), Ok(None))).cloned().collect();
+            problem.hints.extend(undeclared::hint(action, self.world, &absent, &run.output));
+            let evidence = action.cacheable.then_some(evidence);
+            return Ok(Err(Box::new(Failed { problem, seconds, output: run.output.into(), cases, absent, evidence })));
+        }
+
+        let output = (!run.output.is_empty()).then(|| store.add_bytes(&run.output)).transpose()?;
+        // The time includes the sandbox's own, but a run that beat its timeout must count as having done so.
+        let counted = seconds.min(action.timeout.unwrap_or(Duration::MAX).as_secs_f64());
+        let details = Details { output, cases, seconds: counted, needs: Vec::new() };
+        let outcome = Arc::new(Outcome { layer: run.layer, details });
+        let mut batch = Batch::default();
+        batch.put(Table::Usage, usage_key(action), &Usage { seconds, memory: run.peak_memory });
+        if action.cacheable {
+            self.results.store(&evidence, &outcome, batch)?;
+        } else {
+            store.index.write(batch)?;
+        }
+        let shown = if action.show == Show::Never { BString::default() } else { run.output.into() };
+        Ok(Ok(Success { outcome, seconds: Some(seconds), shown }))
+    }
+}
+
+fn usage_key(action: &Action) -> Key {
+    Key::of(&(&action.info, action.outputs.first()))
+}
+
+fn complaint(action: &Action, run: &Run) -> Option<String> {
+    if run.exit != Exit::SUCCESS {
+        return Some(run.exit.to_string());
+    }
+    let mut required = action.outputs.iter().filter(|_| action.outputs_required);
+    required.find(|output| run.layer.get(output).is_none()).map(|output| format!("did not create its output {output}"))
+}
+
+fn command(action: &Action, cores: usize) -> Command {
+    let fixed = FIXED_ENVIRONMENT.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned()));
+    let computed = [("SOURCE_DATE_EPOCH", FIXED_TIME.to_string()), ("FORGE_JOBS", cores.to_string())];
+    let environment = fixed
+        .chain(computed.map(|(name, value)| (name.to_owned(), value)))
+        .chain(action.environment.iter().map(|(name, value)| (name.clone(), value.clone())));
+    Command {
+        arguments: action.arguments.clone(),
+        environment: environment.collect(),
+        working_folder: action.working_folder.clone(),
+        folders: action
+            .outputs
+            .iter()
+            .filter_map(ViewPath::parent)
+            .chain(action.folders.clone())
+            .chain([ViewPath::build()])
+            .collect(),
+        files: action.files.clone(),
+        discard: action.discard.clone(),
+        exact_sizes: action.exact_sizes,
+        network: action.network,
+        timeout: action.timeout,
+    }
+}

@@ -1,0 +1,31 @@
+//! How much of the machine a build may use.
+
+use std::num::NonZero;
+
+pub struct Limits {
+    pub cores: usize,
+    /// In bytes.
+    pub memory: u64,
+    pub lookup_threads: usize,
+    /// Whether work that does not depend on a failed action goes on.
+    pub keep_going: bool,
+}
+
+impl Limits {
+    pub fn of_this_machine(jobs: Option<NonZero<usize>>, keep_going: bool) -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+        let memory = available_memory().into_iter().chain(container_memory()).min().unwrap_or(u64::MAX);
+        Self { cores: jobs.map_or(cores, NonZero::get), memory, lookup_threads: cores.min(8), keep_going }
+    }
+}
+
+fn available_memory() -> Option<u64> {
+    let text = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let line = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
+    Some(line.trim_end_matches("kB").trim().parse::<u64>().ok()? * 1024)
+}
+
+/// In a container, /proc/meminfo describes the whole machine.
+fn container_memory() -> Option<u64> {
+    std::fs::read_to_string("/sys/fs/cgroup/memory.max").ok()?.trim().parse().ok()
+}

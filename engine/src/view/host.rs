@@ -1,0 +1,109 @@
+//! The `host` toolchain: the machine's system folders, observed like sources.
+
+use bstr::{BString, ByteSlice};
+use forge_cache::Result;
+use forge_sandbox::{FIXED_TIME, Kind, USER_ID, ViewPath};
+
+use super::{ActionView, Found};
+use crate::disk::Seen;
+
+const SYSTEM_FOLDERS: [&str; 8] = ["bin", "lib", "lib32", "lib64", "libx32", "opt", "sbin", "usr"];
+const MADE_UP_FOLDERS: [&str; 6] = ["dev", "etc", "forge", "proc", "sys", "tmp"];
+const MADE_UP_IN_ETC: [&str; 5] = ["group", "hostname", "hosts", "nsswitch.conf", "passwd"];
+
+/// The starts of the names in `/etc` that belong to the toolchain. The rest describes the machine or its users.
+const TOOLCHAIN_IN_ETC: [&str; 13] = [
+    "OpenCL",
+    "alternatives",
+    "clang",
+    "debian_version",
+    "fonts",
+    "java",
+    "ld.so.",
+    "mime.types",
+    "openmpi",
+    "perl",
+    "protocols",
+    "python",
+    "services",
+];
+const NETWORK_IN_ETC: [&str; 3] = ["ca-certificates", "pki", "ssl"];
+
+impl ActionView {
+    pub(super) fn find_on_host(&self, path: &ViewPath) -> Result<Option<Found>> {
+        let disk = &self.machine.disk;
+        let mut names = path.as_bytes()[1..].split_str("/");
+        let is_among = |names: &[&str], name: &[u8]| names.iter().any(|known| known.as_bytes() == name);
+        let shown = match (names.next().unwrap_or_default(), names.next()) {
+            (top, None) if top.is_empty() || is_among(&MADE_UP_FOLDERS, top) => return Ok(Some(Found::Folder)),
+            (b"etc", Some(name)) if is_among(&MADE_UP_IN_ETC, name) => {
+                return Ok(names.next().is_none().then(|| Found::MadeUp(made_up(name))));
+            }
+            // Usually a link into /run, which is not in the view.
+            (b"etc", Some(b"resolv.conf")) if self.network => return Ok(disk.resolve(path)?.map(Found::from)),
+            (b"etc", Some(name)) => {
+                // CMake's GNUInstallDirs tells distributions apart by their `-release` files.
+                name.ends_with(b"-release")
+                    || TOOLCHAIN_IN_ETC.iter().any(|start| name.starts_with_str(start))
+                    || (self.network && is_among(&NETWORK_IN_ETC, name))
+            }
+            (top, _) => is_among(&SYSTEM_FOLDERS, top),
+        };
+        if !shown || self.is_private(path) {
+            return Ok(None);
+        }
+        Ok(disk.stat(path)?.map(Found::from))
+    }
+
+    pub(super) fn list_on_host(&self, folder: &ViewPath) -> Result<Vec<(BString, Kind)>> {
+        let disk = &self.machine.disk;
+        let on_disk = |keep: &dyn Fn(&ViewPath) -> bool| -> Result<Vec<(BString, Kind)>> {
+            let Some(seen) = disk.stat(folder)? else { return Ok(Vec::new()) };
+            Ok(disk.list(&seen)?.iter().filter(|(name, _)| keep(&folder.join(name))).cloned().collect())
+        };
+        let mut names: Vec<BString> = match &folder.as_bytes()[1..] {
+            b"" => SYSTEM_FOLDERS.into_iter().chain(MADE_UP_FOLDERS).map(BString::from).collect(),
+            b"etc" => {
+                on_disk(&|_| true)?.into_iter().map(|(name, _)| name).chain(MADE_UP_IN_ETC.map(BString::from)).collect()
+            }
+            b"dev" | b"proc" | b"sys" | b"tmp" => Vec::new(),
+            _ => return on_disk(&|path| !self.is_private(path)),
+        };
+        names.sort_unstable();
+        names.dedup();
+        let mut listing = Vec::new();
+        for name in names {
+            listing.extend(self.find_on_host(&folder.join(&name))?.map(|found| match found {
+                Found::Folder => (name, Kind::Folder),
+                Found::Link(_) => (name, Kind::Link),
+                _ => (name, Kind::File),
+            }));
+        }
+        Ok(listing)
+    }
+
+    /// A checkout or a cache under `/opt` or `/usr` is no part of the toolchain.
+    fn is_private(&self, path: &ViewPath) -> bool {
+        path.under(&self.world.workspace.root).is_some() || path.under(&self.world.cache_directory).is_some()
+    }
+}
+
+fn made_up(name: &[u8]) -> String {
+    match name {
+        b"group" => format!("root:x:0:\nforge:x:{USER_ID}:\n"),
+        b"hostname" => "forge\n".into(),
+        b"hosts" => "127.0.0.1 localhost forge\n::1 localhost\n".into(),
+        b"nsswitch.conf" => "passwd: files\ngroup: files\nhosts: files dns\n".into(),
+        _ => format!("root:x:0:0::/:/bin/sh\nforge:x:{USER_ID}:{USER_ID}::/tmp/home:/bin/sh\n"),
+    }
+}
+
+/// Python trusts a `.pyc` file only if it names the time of its source. With the fixed time, it would compile the
+/// standard library again in every action.
+pub(super) fn modified_time(path: &ViewPath, file: &Seen) -> u64 {
+    if path.under_forge().is_none() && path.name().ends_with(b".py") {
+        (file.signature.modified / 1_000_000_000).try_into().unwrap_or(0)
+    } else {
+        FIXED_TIME
+    }
+}

@@ -1,0 +1,97 @@
+//! What all the actions of one build share: the cache, the workspace, the disk and the layers written so far.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use forge_cache::{Digest, Key, Store};
+use parking_lot::{Mutex, RwLock};
+use rustc_hash::FxHashMap;
+
+use crate::disk::KnownDigests;
+use crate::layers::Layers;
+use crate::{Disk, RealPath, Snapshot};
+
+pub const OUTPUT_FOLDER: &str = "forge-out";
+
+#[derive(Clone)]
+pub struct Workspace {
+    /// With no link in its path.
+    pub root: RealPath,
+    excluded: Vec<RealPath>,
+}
+
+impl Workspace {
+    pub fn new(root: RealPath, mut excluded: Vec<RealPath>) -> Self {
+        excluded.push(root.join(OUTPUT_FOLDER));
+        Self { root, excluded }
+    }
+
+    /// Whether `path` is no source: it is in no view, no glob and no package.
+    pub fn excludes(&self, path: &RealPath) -> bool {
+        let is_litter = |name: &[u8]| matches!(name, b".git" | b"__pycache__");
+        path.under(&self.root).is_some_and(|relative| relative.split(|&byte| byte == b'/').any(is_litter))
+            || self.excluded.iter().any(|folder| path.under(folder).is_some() && self.root.under(folder).is_none())
+    }
+}
+
+pub struct World {
+    pub store: Arc<Store>,
+    pub workspace: Workspace,
+    pub(crate) cache_directory: RealPath,
+    pub(crate) layers: RwLock<Layers>,
+    known: Arc<KnownDigests>,
+    machine: Mutex<Arc<Machine>>,
+    repeatable: AtomicBool,
+}
+
+/// A disk, with what has been worked out from it.
+pub(crate) struct Machine {
+    pub disk: Arc<Disk>,
+    /// The answers to each chunk of questions about the toolchain, with and without the network.
+    pub toolchain_answers: RwLock<FxHashMap<(Digest, bool), Key>>,
+}
+
+impl Machine {
+    fn new(store: &Arc<Store>, known: &Arc<KnownDigests>) -> Arc<Self> {
+        Arc::new(Self { disk: Arc::new(Disk::new(store.clone(), known.clone())), toolchain_answers: RwLock::default() })
+    }
+}
+
+impl World {
+    pub fn new(store: Arc<Store>, mut workspace: Workspace, earlier: Option<&Snapshot>) -> Arc<Self> {
+        let cache_directory = RealPath::from(store.directory());
+        workspace.excluded.push(cache_directory.clone());
+        let known = Arc::new(earlier.map(Snapshot::known_digests).unwrap_or_default());
+        let machine = Mutex::new(Machine::new(&store, &known));
+        let (layers, repeatable) = (RwLock::default(), AtomicBool::new(true));
+        Arc::new(Self { store, workspace, cache_directory, layers, known, machine, repeatable })
+    }
+
+    /// Whatever decides what is built must be read through this, or a snapshot would miss a change to it.
+    pub fn disk(&self) -> Arc<Disk> {
+        self.machine.lock().disk.clone()
+    }
+
+    pub(crate) fn machine(&self) -> Arc<Machine> {
+        self.machine.lock().clone()
+    }
+
+    pub(crate) fn new_disk(&self) -> Disk {
+        Disk::new(self.store.clone(), self.known.clone())
+    }
+
+    /// Forgets what was seen, because a file has changed. Running actions keep the disk that they started with.
+    pub(crate) fn look_again(&self) {
+        *self.machine.lock() = Machine::new(&self.store, &self.known);
+        self.forbid_replay();
+    }
+
+    /// Says that the same command might do more next time, even if no file changes.
+    pub fn forbid_replay(&self) {
+        self.repeatable.store(false, Ordering::Relaxed);
+    }
+
+    pub(crate) fn is_repeatable(&self) -> bool {
+        self.repeatable.load(Ordering::Relaxed)
+    }
+}

@@ -1,1 +1,21 @@
+//! From BUILD files to a graph of actions.
+//!
+//! Loading runs each package's Starlark and gives its targets. Analysis runs each needed target's rule, which adds
+//! nodes to the graph. The rules themselves are Starlark, in `prelude/`; Rust holds only what expands the graph while
+//! the build runs (`ninja`, `gtest`, `fetch`) or judges a test.
 
+mod analysis;
+mod fetch;
+mod gtest;
+mod label;
+mod loading;
+mod ninja;
+mod plan;
+mod starlark_error;
+pub mod suggest;
+mod testing;
+pub mod text_file;
+
+pub use fetch::FetchOptions;
+pub use label::{Label, Pattern};
+pub use plan::{Plan, Request, Requested, Test, lock};

@@ -1,0 +1,183 @@
+//! The functions of `ctx.actions` that declare files and run commands.
+
+use std::sync::Arc;
+
+use bstr::BString;
+use forge_cache::Entry;
+use forge_engine::{Action, Expanded, Gatherer, Layer, Link, NodeId, Problem, Show, Sources, ViewPath, Work};
+use starlark::collections::SmallMap;
+use starlark::environment::GlobalsBuilder;
+use starlark::eval::Evaluator;
+use starlark::starlark_module;
+use starlark::values::list_or_tuple::UnpackListOrTuple as List;
+use starlark::values::none::NoneType;
+use starlark::values::{Value, ValueLike};
+
+use super::artifact::{Artifact, Origin, only_sources, output_folder};
+use super::values::{FileValue, StepValue};
+use super::{Analysing, Declared, analysing};
+use crate::label::{is_plain_path, join};
+use crate::suggest;
+
+#[starlark_module]
+pub(super) fn register(builder: &mut GlobalsBuilder) {
+    fn _output_folder(eval: &mut Evaluator) -> anyhow::Result<String> {
+        Ok(output_folder(&analysing(eval)?.target.label).to_string())
+    }
+
+    fn _declare(name: &str, is_folder: bool, eval: &mut Evaluator) -> anyhow::Result<FileValue> {
+        Ok(analysing(eval)?.declare(name, is_folder)?)
+    }
+
+    fn _write(
+        output: &FileValue,
+        content: &str,
+        #[starlark(default = false)] is_executable: bool,
+        eval: &mut Evaluator,
+    ) -> anyhow::Result<NoneType> {
+        let context = analysing(eval)?;
+        let (content, path, name) = (content.to_owned(), ViewPath::new(&output.path), context.target.label.to_string());
+        let write = Work::expand(move |context, _| {
+            let mut layer = Layer::default();
+            layer.insert(
+                &path,
+                Entry::File { digest: context.world.store.add_bytes(content.as_bytes())?, executable: is_executable },
+            );
+            Ok(Expanded::Layer { name, layer })
+        });
+        let node = context.registry.borrow_mut().graph.add(write);
+        context.make(output, node)?;
+        Ok(NoneType)
+    }
+
+    #[allow(clippy::too_many_arguments, reason = "they are the named arguments of a Starlark function")]
+    fn _run_action<'v>(
+        #[starlark(require = named)] executable: Value<'v>,
+        #[starlark(require = named, default = List::default())] arguments: List<Value<'v>>,
+        #[starlark(require = named, default = List::default())] inputs: List<&'v FileValue>,
+        #[starlark(require = named, default = List::default())] outputs: List<&'v FileValue>,
+        #[starlark(require = named, default = List::default())] after: List<&'v StepValue>,
+        #[starlark(require = named, default = SmallMap::new())] env: SmallMap<String, String>,
+        #[starlark(require = named, default = "action")] mnemonic: &str,
+        #[starlark(require = named)] progress_message: Option<&str>,
+        #[starlark(require = named, default = "/forge/src")] working_folder: &str,
+        #[starlark(require = named, default = "always")] show_output: &str,
+        #[starlark(require = named, default = false)] whole_workspace: bool,
+        #[starlark(require = named, default = false)] exact_sizes: bool,
+        #[starlark(require = named, default = false)] every_core: bool,
+        eval: &mut Evaluator<'v, '_, '_>,
+    ) -> anyhow::Result<StepValue> {
+        let context = analysing(eval)?;
+        let files = inputs.items.into_iter().chain(executable.downcast_ref());
+        let inputs: Vec<_> = files.map(|file| context.registry.borrow().artifact(file)).collect();
+        let mut action = context.action([executable].into_iter().chain(arguments.items), env)?;
+        action.outputs = outputs.items.iter().map(|output| ViewPath::new(&output.path)).collect();
+        action.outputs_required = true;
+        action.folders = context.folders_among(&outputs.items);
+        action.working_folder = ViewPath::new(working_folder);
+        action.exact_sizes = exact_sizes;
+        action.show = show(show_output)?;
+        if !whole_workspace {
+            action.sources = only_sources(&inputs);
+            action.inputs = inputs.iter().map(|input| input.path.clone()).collect();
+        }
+        if every_core {
+            action.resources.cores.get_or_insert(usize::MAX);
+        }
+        let root = output_folder(&context.target.label);
+        let first_output = action.outputs.first().map(|output| output.relative_to(&root).to_string());
+        action.info.name = progress_message.map(str::to_owned).or(first_output).unwrap_or_default();
+        action.info.kind = mnemonic.to_owned();
+
+        let sources = action.sources.clone();
+        let dependencies =
+            inputs.iter().filter_map(Artifact::node).chain(after.items.iter().map(|step| NodeId::from(step.0)));
+        let node = context.registry.borrow_mut().graph.add_with(Work::Run(Arc::new(action)), Link::Sees, dependencies);
+        for output in outputs.items {
+            let lifted = context.lift(output, node, sources.clone());
+            context.make(output, lifted)?;
+        }
+        Ok(StepValue(node.index() as u32))
+    }
+}
+
+fn show(name: &str) -> Result<Show, Problem> {
+    let choices = [("always", Show::Always), ("when_run", Show::WhenRun), ("never", Show::Never)];
+    let unknown = || {
+        suggest::among(Problem::input(format!("`show_output` cannot be `{name}`")), name, choices.map(|(name, _)| name))
+    };
+    choices.iter().find(|(known, _)| *known == name).map(|(_, show)| *show).ok_or_else(unknown)
+}
+
+impl Analysing<'_> {
+    /// The target's template with a command, whose words are strings or files.
+    pub(super) fn action<'v>(
+        &self,
+        words: impl Iterator<Item = Value<'v>>,
+        env: SmallMap<String, String>,
+    ) -> Result<Action, Problem> {
+        let word = |word: Value<'v>| match word.unpack_str().or_else(|| Some(&word.downcast_ref::<FileValue>()?.path)) {
+            Some(text) if !text.contains('\0') => Ok(BString::from(text)),
+            _ => Err(Problem::input(format!("{} cannot be a word of a command", word.to_repr()))
+                .hint("pass strings and files")),
+        };
+        let mut action = Action { arguments: words.map(word).collect::<Result<_, _>>()?, ..self.template.clone() };
+        Arc::make_mut(&mut action.environment).extend(env);
+        Ok(action)
+    }
+
+    fn declare(&self, name: &str, is_folder: bool) -> Result<FileValue, Problem> {
+        if !is_plain_path(name) {
+            return Err(Problem::input(format!("`{name}` cannot be an output"))
+                .hint("an output is a relative path with no `..`"));
+        }
+        let (label, registry) = (&self.target.label, &mut *self.registry.borrow_mut());
+        let root = output_folder(label);
+        let path = root.join(name);
+        let overlaps =
+            |other: &&Declared| path.under(&other.file.path).or(ViewPath::new(&other.file.path).under(&path)).is_some();
+        if let Some(other) = self.declared.borrow().iter().find(overlaps) {
+            return Err(Problem::input(format!("the output `{name}` overlaps {}", other.file.short_path))
+                .hint("name each output once"));
+        }
+        let node = registry.graph.add(Work::Join);
+        let file = registry.add(Artifact::new(path, Origin::Made(node), root), join(label.package(), name));
+        self.declared.borrow_mut().push(Declared { file: file.clone(), is_folder, is_made: false });
+        Ok(file)
+    }
+
+    fn folders_among(&self, outputs: &[&FileValue]) -> Vec<ViewPath> {
+        let declared = self.declared.borrow();
+        let folders = declared.iter().filter(|declared| declared.is_folder).map(|declared| &declared.file);
+        folders
+            .filter(|folder| outputs.iter().any(|output| output.index == folder.index))
+            .map(|folder| ViewPath::new(&folder.path))
+            .collect()
+    }
+
+    /// A node that holds one output of an action, and hides the rest of what that action saw and wrote.
+    fn lift(&self, output: &FileValue, action: NodeId, sources: Sources) -> NodeId {
+        let registry = &mut *self.registry.borrow_mut();
+        let (Artifact { path, root, .. }, name) = (registry.artifact(output), self.target.label.to_string());
+        let lift = Work::expand(move |context, _| {
+            let view = context.view_after(Some(action), sources);
+            let mut gatherer = Gatherer::new(&view, root.clone());
+            gatherer.add(&path)?;
+            Ok(Expanded::Layer { name, layer: Layer::placing(&gatherer.finish(), &root) })
+        });
+        registry.graph.add_with(lift, Link::After, [action])
+    }
+
+    /// Says that `node` holds a declared output.
+    fn make(&self, output: &FileValue, node: NodeId) -> Result<(), Problem> {
+        let (registry, declared) = (&mut *self.registry.borrow_mut(), &mut *self.declared.borrow_mut());
+        let unmade = declared.iter_mut().find(|declared| declared.file.index == output.index && !declared.is_made);
+        let (Some(unmade), Some(holder)) = (unmade, registry.artifact(output).node()) else {
+            return Err(Problem::input(format!("{} cannot be an output here", output.short_path))
+                .hint("an output is declared by its own target, and made by one action"));
+        };
+        unmade.is_made = true;
+        registry.graph.depend(holder, Link::Sees, node);
+        Ok(())
+    }
+}

@@ -1,0 +1,77 @@
+//! Applies the attributes that every rule has to the actions of a target.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forge_engine::{Action, Info, Problem};
+
+use crate::loading::{AttributeValue, Target};
+use crate::suggest;
+
+/// An action with no command yet.
+pub(super) fn of(target: &Target) -> Result<Action, Problem> {
+    let info = Info { target: target.label.to_string(), kind: String::new(), name: String::new() };
+    let mut action = Action::new(info, Vec::new());
+    let wrong = |name: &str, problem: Problem| problem.about(&target.label).at(&target.location_of(name));
+    let entries = |name| {
+        if let Some(AttributeValue::Dict(entries)) = target.attributes.get(name) { entries.as_slice() } else { &[] }
+    };
+
+    let mut environment = BTreeMap::new();
+    for (name, value) in entries("env") {
+        match value {
+            AttributeValue::Text(text) if !name.is_empty() && !name.contains(['=', '\0']) && !text.contains('\0') => {
+                environment.insert(name.clone(), text.clone());
+            }
+            _ => {
+                return Err(wrong(
+                    "env",
+                    Problem::input(format!("`{name}` cannot be a variable")).hint("a name has no `=`"),
+                ));
+            }
+        }
+    }
+    action.environment = Arc::new(environment);
+
+    if let Some(&AttributeValue::Number(seconds)) = target.attributes.get("timeout") {
+        let invalid =
+            || wrong("timeout", Problem::input("`timeout` must be above 0").hint("it is a number of seconds"));
+        action.timeout = Some(Duration::from_secs(positive(seconds).ok_or_else(invalid)?));
+    }
+    for (name, value) in entries("resources") {
+        let amount = match value {
+            AttributeValue::Number(number) => positive(*number),
+            AttributeValue::Text(text) if name == "memory" => bytes(text),
+            _ => None,
+        };
+        let invalid =
+            Problem::input(format!("that is no amount of `{name}`")).hint("write {\"cpu\": 4, \"memory\": \"8G\"}");
+        let amount = amount.ok_or_else(|| wrong("resources", invalid));
+        match name.as_str() {
+            "cpu" => action.resources.cores = Some(amount?.try_into().unwrap_or(usize::MAX)),
+            "memory" => action.resources.memory = Some(amount?),
+            _ => {
+                let unknown = Problem::input(format!("there is no resource `{name}`"));
+                return Err(wrong("resources", suggest::among(unknown, name, ["cpu", "memory"])));
+            }
+        }
+    }
+    if target.has_tag("exclusive") {
+        action.resources.cores = Some(usize::MAX);
+    }
+    action.cacheable = !target.has_tag("no-cache");
+    action.network = target.has_tag("requires-network");
+    Ok(action)
+}
+
+fn positive(number: i64) -> Option<u64> {
+    number.try_into().ok().filter(|&number| number > 0)
+}
+
+/// `512M`, `1.5G` or `70GiB`, in powers of 1024.
+fn bytes(text: &str) -> Option<u64> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let power = ["", "K", "M", "G", "T"].iter().position(|known| *known == unit.trim_end_matches(['i', 'B']))?;
+    positive((number.trim().parse::<f64>().ok()? * 1024f64.powi(power as i32)) as i64)
+}

@@ -1,0 +1,189 @@
+//! Runs BUILD files and the Starlark files that they load.
+
+mod attribute;
+mod builtins;
+mod glob;
+mod package;
+mod parameters;
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bstr::ByteSlice;
+use forge_engine::{Kind, Problem, World};
+use starlark::environment::{FrozenModule, Globals, GlobalsBuilder, LibraryExtension, Module};
+use starlark::eval::{Evaluator, ReturnFileLoader};
+use starlark::syntax::{AstModule, Dialect};
+use starlark::values::{FrozenValue, Value};
+
+pub(crate) use self::attribute::{AttributeValue, Reference, field};
+use self::builtins::Loading;
+pub(crate) use self::glob::glob_set;
+pub(crate) use self::package::{Package, Target};
+pub(crate) use self::parameters::Parameters;
+use crate::label::join;
+use crate::starlark_error::{PRELUDE, explain, location};
+use crate::{Label, analysis, suggest, text_file};
+
+pub(crate) const BUILD_FILE: &str = "BUILD.forge";
+
+/// In order: each may use those before it.
+const PRELUDE_FILES: [(&str, &str); 5] = [
+    ("core.star", include_str!("../prelude/core.star")),
+    ("general.star", include_str!("../prelude/general.star")),
+    ("cmake.star", include_str!("../prelude/cmake.star")),
+    ("tests.star", include_str!("../prelude/tests.star")),
+    ("sources.star", include_str!("../prelude/sources.star")),
+];
+
+const MOST_STEPS: u64 = 200_000_000;
+const LARGEST_HEAP: usize = 1 << 30;
+
+pub(crate) struct Loader {
+    pub world: Arc<World>,
+    pub parameters: Parameters,
+    globals: Globals,
+    prelude: Vec<FrozenModule>,
+    /// Never dropped before the loader, since targets point into them.
+    modules: RefCell<HashMap<String, FrozenModule>>,
+    being_loaded: RefCell<Vec<String>>,
+    packages: RefCell<HashMap<String, Option<Rc<Package>>>>,
+}
+
+/// An evaluator that cannot run or grow for ever.
+pub(crate) fn evaluator<'v, 'a, 'e>(module: &'a Module<'v>) -> Result<Evaluator<'v, 'a, 'e>, Problem> {
+    let mut evaluator = Evaluator::new(module);
+    let limited = evaluator.set_max_tick_count(MOST_STEPS).and_then(|()| evaluator.set_max_heap_size(LARGEST_HEAP));
+    limited.map_err(|error| Problem::input(error.to_string())).map(|()| evaluator)
+}
+
+impl Loader {
+    pub fn new(world: Arc<World>, parameters: BTreeMap<String, String>) -> Result<Self, Problem> {
+        use LibraryExtension::{Filter, Json, Map, Partial, Print, StructType};
+        let standard = GlobalsBuilder::extended_by(&[StructType, Json, Print, Partial, Map, Filter]);
+        let globals = standard.with(builtins::register).with(analysis::register).build();
+        let (prelude, modules, being_loaded, packages) = Default::default();
+        let mut loader =
+            Self { world, parameters: Parameters::new(parameters), globals, prelude, modules, being_loaded, packages };
+        for (name, text) in PRELUDE_FILES {
+            let (module, _) = loader.evaluate(&format!("{PRELUDE}{name}"), text.to_owned(), "", false)?;
+            loader.prelude.push(module);
+        }
+        Ok(loader)
+    }
+
+    /// `None` if the folder has no BUILD file.
+    pub fn package(&self, name: &str) -> Result<Option<Rc<Package>>, Problem> {
+        if let Some(package) = self.packages.borrow().get(name) {
+            return Ok(package.clone());
+        }
+        let (file, workspace) = (join(name, BUILD_FILE), &self.world.workspace);
+        let text = text_file::read(&self.world, &file)?.filter(|_| !workspace.excludes(&workspace.root.join(name)));
+        let evaluated = text.map(|text| self.evaluate(&file, text, name, true)).transpose()?;
+        let package = evaluated.and_then(|(_, package)| package).map(|package| Rc::new(package.finish()));
+        self.packages.borrow_mut().insert(name.to_owned(), package.clone());
+        Ok(package)
+    }
+
+    /// The folders at or under `top` that have a BUILD file. Links to folders are not followed.
+    pub fn packages_beneath(&self, top: &str) -> Result<Vec<String>, Problem> {
+        let (disk, workspace) = (self.world.disk(), &self.world.workspace);
+        let (mut found, mut folders) = (Vec::new(), vec![top.to_owned()]);
+        while let Some(folder) = folders.pop() {
+            let path = workspace.root.join(&folder);
+            let Some(seen) =
+                disk.resolve(&path)?.filter(|seen| seen.signature.is_folder() && !workspace.excludes(&path))
+            else {
+                continue;
+            };
+            for (name, kind) in disk.list(&seen)? {
+                match (name.to_str(), kind) {
+                    (Ok(name), Kind::Folder) => folders.push(join(&folder, name)),
+                    (Ok(BUILD_FILE), _) => found.push(folder.clone()),
+                    _ => {}
+                }
+            }
+        }
+        found.sort();
+        Ok(found)
+    }
+
+    pub fn no_such_package(&self, name: &str) -> Problem {
+        let problem = Problem::input(format!("no package //{name}: there is no {}", join(name, BUILD_FILE)));
+        let known: Vec<_> =
+            self.packages_beneath("").unwrap_or_default().iter().map(|name| format!("//{name}")).collect();
+        suggest::among(problem, &format!("//{name}"), known.iter().map(String::as_str))
+    }
+
+    /// The prelude's function that makes a target of one file.
+    pub fn describe_file(&self) -> FrozenValue {
+        let function = self.prelude[0].get("file_target").ok().and_then(|function| function.value().unpack_frozen());
+        function.expect("core.star defines it")
+    }
+
+    /// The name under which a rule was defined.
+    fn name_of(&self, rule: Value<'_>) -> String {
+        let modules = self.modules.borrow();
+        let mut names = self
+            .prelude
+            .iter()
+            .chain(modules.values())
+            .flat_map(|module| module.names().map(move |name| (module, name)));
+        let found = names
+            .find(|(module, name)| module.get(name).is_ok_and(|value| value.value().identity() == rule.identity()));
+        found.map_or_else(|| "rule".to_owned(), |(_, name)| name.as_str().to_owned())
+    }
+
+    fn load(&self, text: &str, package: &str) -> Result<FrozenModule, Problem> {
+        let label = Label::parse(text, package)?;
+        let file = label.path();
+        if let Some(module) = self.modules.borrow().get(&file) {
+            return Ok(module.clone());
+        }
+        if let Some(start) = self.being_loaded.borrow().iter().position(|other| *other == file) {
+            let cycle = self.being_loaded.borrow()[start..].join(" → ");
+            return Err(Problem::input(format!("files load each other in a cycle: {cycle} → {file}"))
+                .hint("move what they share into a third file"));
+        }
+        let missing = || {
+            Problem::input(format!("cannot load {label}: there is no file {file}"))
+                .hint("write its label as `//folder:file.star`")
+        };
+        let text = text_file::read(&self.world, &file)?.ok_or_else(missing)?;
+        self.being_loaded.borrow_mut().push(file.clone());
+        let evaluated = self.evaluate(&file, text, label.package(), false);
+        self.being_loaded.borrow_mut().pop();
+        Ok(self.modules.borrow_mut().entry(file).or_insert(evaluated?.0).clone())
+    }
+
+    fn evaluate(
+        &self,
+        file: &str,
+        text: String,
+        package: &str,
+        is_build_file: bool,
+    ) -> Result<(FrozenModule, Option<Package>), Problem> {
+        let dialect = Dialect { enable_f_strings: true, ..Dialect::Extended };
+        let syntax = AstModule::parse(file, text, &dialect).map_err(|error| explain(&error))?;
+        let mut loaded = Vec::new();
+        for load in syntax.loads() {
+            let module = self.load(load.module_id, package).map_err(|problem| problem.at(&location(&load.span)))?;
+            loaded.push((load.module_id.to_owned(), module));
+        }
+        let modules = loaded.iter().map(|(name, module)| (name.as_str(), module)).collect();
+        let file_loader = ReturnFileLoader { modules: &modules };
+        let loading = Loading { loader: self, package: is_build_file.then(|| RefCell::new(Package::new(package))) };
+        let module = Module::with_temp_heap(|module| {
+            self.prelude.iter().for_each(|prelude| module.import_public_symbols(prelude));
+            let mut evaluator = evaluator(&module)?;
+            evaluator.set_loader(&file_loader);
+            evaluator.extra = Some(&loading);
+            evaluator.eval_module(syntax, &self.globals).map_err(|error| explain(&error))?;
+            drop(evaluator);
+            module.freeze().map_err(|error| explain(&error.into()))
+        })?;
+        Ok((module, loading.package.map(RefCell::into_inner)))
+    }
+}

@@ -1,0 +1,99 @@
+//! The targets of one BUILD file.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use forge_engine::{Location, Problem};
+use starlark::codemap::FileSpan;
+use starlark::values::FrozenValue;
+
+use super::{AttributeValue, Reference};
+use crate::Label;
+use crate::starlark_error::location;
+
+pub(crate) struct Package {
+    pub name: String,
+    pub targets: BTreeMap<String, Rc<Target>>,
+    /// Each file that an attribute such as `outs` names, with the name of its target.
+    pub outputs: BTreeMap<String, String>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Target {
+    pub label: Label,
+    pub is_test: bool,
+    /// The Starlark function that analyses it.
+    pub analyse: FrozenValue,
+    pub attributes: BTreeMap<String, AttributeValue>,
+    /// The call in the BUILD file.
+    pub call: Option<FileSpan>,
+}
+
+/// The place of an argument within a call, or of the whole call if it is not written there.
+pub(super) fn argument_location(call: Option<&FileSpan>, name: &str) -> Location {
+    let Some(call) = call else { return Location::new("", "", 0..0) };
+    let (text, start) = (call.source_span(), call.span.begin().get() as usize);
+    let is_argument = |&(offset, _): &(usize, &str)| {
+        text[..offset].ends_with([' ', '\t', '\n', '(', ','])
+            && text[offset + name.len()..].trim_start().starts_with('=')
+    };
+    match text.match_indices(name).find(is_argument).filter(|_| !name.is_empty()) {
+        Some((offset, _)) => {
+            Location::new(call.filename(), call.file.source(), start + offset..start + offset + name.len())
+        }
+        None => location(call),
+    }
+}
+
+impl Target {
+    pub fn location(&self) -> Location {
+        self.location_of("")
+    }
+
+    pub fn location_of(&self, attribute: &str) -> Location {
+        argument_location(self.call.as_ref(), attribute)
+    }
+
+    pub fn has_tag(&self, tag: &str) -> bool {
+        let Some(AttributeValue::List(tags)) = self.attributes.get("tags") else { return false };
+        tags.iter().any(|other| matches!(other, AttributeValue::Text(other) if other == tag))
+    }
+}
+
+impl Package {
+    pub(super) fn new(name: &str) -> Self {
+        Self { name: name.to_owned(), targets: BTreeMap::new(), outputs: BTreeMap::new() }
+    }
+
+    pub(super) fn add(&mut self, target: Target) -> Result<(), Problem> {
+        let name = target.label.name().to_owned();
+        if let Some(earlier) = self.targets.get(&name) {
+            return Err(Problem::input(format!("{} is defined twice", target.label))
+                .hint(format!("the first is on line {}", earlier.location().line)));
+        }
+        for value in target.attributes.values().flat_map(AttributeValue::items) {
+            if let AttributeValue::Output(file) = value {
+                // Several targets may have an output of one name, each in its own folder. That name is then no label.
+                self.outputs.entry(file.clone()).and_modify(String::clear).or_insert_with(|| name.clone());
+            }
+        }
+        self.targets.insert(name, Rc::new(target));
+        Ok(())
+    }
+
+    /// Fills in what only the whole package can tell.
+    pub(super) fn finish(mut self) -> Self {
+        let tests = self.targets.values().filter(|target| target.is_test && !target.has_tag("manual"));
+        let tests: Vec<_> = tests
+            .map(|test| AttributeValue::Label(Reference { label: test.label.clone(), is_source: false }))
+            .collect();
+        for target in self.targets.values_mut() {
+            for value in Rc::make_mut(target).attributes.values_mut() {
+                if matches!(value, AttributeValue::EveryTest) {
+                    *value = AttributeValue::List(tests.clone());
+                }
+            }
+        }
+        self
+    }
+}

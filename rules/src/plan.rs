@@ -1,0 +1,195 @@
+//! From the patterns of a command line to a graph, and from the finished graph to each target's outputs.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bstr::BString;
+use forge_cache::Tree;
+use forge_engine::{Event, Expansion, Gatherer, Graph, Item, NodeId, Problem, View, World};
+
+use crate::analysis::{Analyser, Artifact};
+use crate::fetch::Fetcher;
+use crate::label::Selection;
+use crate::loading::{Loader, Target};
+use crate::{FetchOptions, Label, Pattern};
+
+pub struct Request {
+    pub patterns: Vec<Pattern>,
+    pub parameters: BTreeMap<String, String>,
+    pub fetch: FetchOptions,
+}
+
+pub struct Plan {
+    pub graph: Graph,
+    pub targets: Vec<Requested>,
+    pub tests: Vec<Test>,
+}
+
+pub struct Requested {
+    pub label: Label,
+    files: Vec<Artifact>,
+    executable: Option<Artifact>,
+}
+
+pub struct Test {
+    pub label: String,
+    /// Done when the test has passed.
+    pub node: NodeId,
+}
+
+impl Plan {
+    pub fn new(world: &Arc<World>, request: &Request) -> Result<Self, Problem> {
+        let loader = Loader::new(world.clone(), request.parameters.clone())?;
+        let mut analyser = Analyser::new(&loader, Rc::new(Fetcher::new(world.clone(), request.fetch.clone())));
+        let (mut labels, mut targets, mut tests) =
+            (select(&loader, &request.patterns)?, Vec::new(), Vec::<Test>::new());
+        while let Some(label) = labels.get(targets.len()).cloned() {
+            let analysed = analyser.analyse(&label, false)?;
+            let package = loader.package(label.package())?;
+            if let Some(target) = package.as_ref().and_then(|package| package.targets.get(label.name())) {
+                check_output_folder(&loader, target)?;
+            } else {
+                return Err(Problem::input(format!("{label} is a file, not a target"))
+                    .hint("name the target that makes or uses it"));
+            }
+            for (test, node) in &analysed.tests {
+                // Asking for a suite is asking for its tests.
+                let member = Label::parse(test, "")?;
+                if tests.iter().all(|known| known.node != *node) && !is_subtracted(&member, &request.patterns) {
+                    tests.push(Test { label: test.clone(), node: *node });
+                    labels.extend((!labels.contains(&member)).then_some(member));
+                }
+            }
+            targets.push(Requested { label, files: analysed.files.clone(), executable: analysed.executable.clone() });
+        }
+        check_parameters(&loader)?;
+        Ok(Self { graph: analyser.registry.into_inner().graph, targets, tests })
+    }
+}
+
+impl Requested {
+    /// Its outputs exist once these are done.
+    pub fn nodes(&self) -> impl Iterator<Item = NodeId> {
+        self.files.iter().chain(&self.executable).filter_map(Artifact::node)
+    }
+
+    /// What belongs in its folder of `forge-out`.
+    pub fn outputs(&self, context: &Expansion<'_>) -> Result<Tree, Problem> {
+        let mut tree = Tree::default();
+        for artifact in self.files.iter().chain(&self.executable) {
+            let view = artifact.view(context);
+            let mut gatherer = Gatherer::new(&view, artifact.root.clone());
+            gatherer.add(&artifact.contents)?;
+            for (path, entry) in gatherer.finish().iter() {
+                if tree.get(path).is_some_and(|other| other != entry) {
+                    return Err(Problem::input(format!("{} has two different outputs called {path}", self.label))
+                        .hint("rename one, or build their targets by name"));
+                }
+                tree.insert(path, entry.clone());
+            }
+        }
+        Ok(tree)
+    }
+
+    /// What `forge run` starts, as a path in [`Self::outputs`].
+    pub fn program(&self, context: &Expansion<'_>) -> Result<BString, Problem> {
+        let only_file = self.files.first().filter(|_| self.files.len() == 1);
+        if let Some(artifact) = self.executable.as_ref().or(only_file) {
+            let view = artifact.view(context);
+            if let Some(path) = view.resolve(&artifact.path)?
+                && let Some(Item::File { executable: true, .. }) = view.look_up(&path)?
+            {
+                return Ok(Gatherer::new(&view, artifact.root.clone()).place_of(&path));
+            }
+        }
+        Err(Problem::input(format!("{} has no program to run", self.label))
+            .hint("`forge run` needs a target whose output is one executable file"))
+    }
+}
+
+/// Pins every outside source of the workspace.
+pub fn lock(world: &Arc<World>, request: &Request, events: &mut dyn FnMut(Event)) -> Result<(), Problem> {
+    let loader = Loader::new(world.clone(), request.parameters.clone())?;
+    let fetcher = Rc::new(Fetcher::new(world.clone(), request.fetch.clone()));
+    let mut analyser = Analyser::new(&loader, fetcher.clone());
+    for target in targets_beneath(&loader, "")? {
+        analyser.analyse(&target.label, false)?;
+    }
+    check_parameters(&loader)?;
+    // A pin that nothing uses now may be what another value of a parameter needs.
+    let prune = !loader.parameters.any_declared();
+    fetcher.lock_all(&analyser.registry.into_inner().releases, prune, events)
+}
+
+fn targets_beneath(loader: &Loader, top: &str) -> Result<Vec<Rc<Target>>, Problem> {
+    let mut targets = Vec::new();
+    for name in loader.packages_beneath(top)? {
+        targets.extend(loader.package(&name)?.iter().flat_map(|package| package.targets.values().cloned()));
+    }
+    Ok(targets)
+}
+
+fn covers(selection: &Selection, label: &Label) -> bool {
+    match selection {
+        Selection::One(one) => one == label,
+        Selection::Package(package) => package == label.package(),
+        Selection::Beneath(top) => std::path::Path::new(label.package()).starts_with(top),
+    }
+}
+
+fn is_subtracted(label: &Label, patterns: &[Pattern]) -> bool {
+    patterns.iter().rfind(|pattern| covers(&pattern.selects, label)).is_some_and(|last| last.subtracts)
+}
+
+fn select(loader: &Loader, patterns: &[Pattern]) -> Result<Vec<Label>, Problem> {
+    let mut labels = Vec::new();
+    for pattern in patterns.iter().filter(|pattern| !pattern.subtracts) {
+        let packages = match &pattern.selects {
+            Selection::One(label) => {
+                labels.push(label.clone());
+                continue;
+            }
+            Selection::Package(name) => vec![name.clone()],
+            Selection::Beneath(top) => {
+                Some(loader.packages_beneath(top)?).filter(|found| !found.is_empty()).unwrap_or(vec![top.clone()])
+            }
+        };
+        for name in packages {
+            // A package that is taken away whole is not loaded, so that a broken one can be left out.
+            if is_subtracted(&Label::parse(":*", &name)?, patterns) {
+                continue;
+            }
+            let package = loader.package(&name)?.ok_or_else(|| loader.no_such_package(&name))?;
+            labels.extend(
+                package.targets.values().filter(|target| !target.has_tag("manual")).map(|target| target.label.clone()),
+            );
+        }
+    }
+    let mut seen = rustc_hash::FxHashSet::default();
+    labels.retain(|label| !is_subtracted(label, patterns) && seen.insert(label.clone()));
+    Ok(labels)
+}
+
+fn check_output_folder(loader: &Loader, target: &Target) -> Result<(), Problem> {
+    let Some(inner) = targets_beneath(loader, &target.label.path())?.into_iter().next() else { return Ok(()) };
+    Err(Problem::input(format!(
+        "{} and {} would share the folder forge-out/{}",
+        target.label,
+        inner.label,
+        target.label.path()
+    ))
+    .at(&target.location_of("name"))
+    .hint("rename the target, or the package"))
+}
+
+/// A name that the loaded packages do not know may belong to another, so that one set of flags serves every target.
+fn check_parameters(loader: &Loader) -> Result<(), Problem> {
+    if loader.parameters.check_all_known().is_err() {
+        for name in loader.packages_beneath("")? {
+            // A mistake in a package that is not being built must not stop this build.
+            loader.package(&name).ok();
+        }
+    }
+    loader.parameters.check_all_known()
+}

@@ -1,0 +1,180 @@
+"""What rules are made of: attributes, providers and `rule()`."""
+
+def depset(direct = None, transitive = None, order = None):
+    """An ordered set."""
+    items = {item: None for other in transitive or [] for item in other.to_list()}
+    items.update({item: None for item in direct or []})
+    return struct(to_list = lambda: items.keys())
+
+def _to_list(items):
+    return items.to_list() if hasattr(items, "to_list") else list(items or [])
+
+def provider(doc = "", fields = None):
+    """A kind of information that a target hands to those that depend on it."""
+
+    def create(**values):
+        for name in values:
+            if fields != None and name not in fields:
+                fail("the provider has no field `%s`\nhint: its fields are %s" % (name, ", ".join(list(fields))))
+        return struct(_provider = create, **values)
+
+    return create
+
+DefaultInfo = provider("A target's outputs, and the one that `forge run` starts.", ["files", "executable"])
+TestInfo = provider("What `forge test` runs: structs of `label`, `tags` and `step`.", ["tests"])
+
+def _attribute(kind, shape, empty):
+    def describe(default = empty, mandatory = False, values = [], doc = "", cfg = None, **options):
+        for name in options:
+            if kind != "label" or name not in _LABEL_OPTIONS:
+                fail("an attribute of this kind has no option `%s`" % name)
+        return struct(kind = kind, shape = shape, default = default, mandatory = mandatory, values = values, **options)
+
+    return describe
+
+_LABEL_OPTIONS = ["allow_files", "allow_single_file", "executable", "providers", "prefer_files", "every_test_if_empty"]
+
+attr = struct(
+    bool = _attribute("bool", "one", False),
+    int = _attribute("int", "one", 0),
+    int_list = _attribute("int", "list", []),
+    label = _attribute("label", "one", None),
+    label_list = _attribute("label", "list", []),
+    output = _attribute("output", "one", None),
+    output_list = _attribute("output", "list", []),
+    scalar_dict = _attribute("scalar", "dict", {}),
+    string = _attribute("string", "one", ""),
+    string_dict = _attribute("string", "dict", {}),
+    string_keyed_label_dict = _attribute("label", "dict", {}),
+    string_list = _attribute("string", "list", []),
+)
+
+_TOOLCHAINS = ["host"]
+
+_OF_EVERY_RULE = {
+    "name": attr.string(mandatory = True),
+    "tags": attr.string_list(),
+    # Taken so that BUILD files from Bazel load. Every target is public.
+    "visibility": attr.string_list(),
+}
+
+_OF_RULES_THAT_RUN = {
+    "env": attr.string_dict(),
+    "resources": attr.scalar_dict(),
+    "timeout": attr.int(default = None),
+    "toolchain": attr.string(default = "host", values = _TOOLCHAINS),
+}
+
+def package(default_toolchain = "host", default_visibility = None):
+    """Sets the defaults of a BUILD file."""
+    if default_toolchain not in _TOOLCHAINS:
+        fail("there is no toolchain `%s`\nhint: the only one is `host`" % default_toolchain)
+
+def _run(inputs = [], tools = [], **options):
+    return _run_action(inputs = _to_list(inputs) + _to_list(tools), **options)
+
+def _run_shell(command, arguments = [], **options):
+    return _run(executable = "/bin/bash", arguments = ["-c", command, ""] + arguments, **options)
+
+_ACTIONS = struct(
+    build_ninja = _build_ninja,
+    declare_directory = lambda name: _declare(name, True),
+    declare_file = lambda name: _declare(name, False),
+    export = _export,
+    fetch_pypi = _fetch_pypi,
+    import_ninja = _import_ninja,
+    place = _place,
+    run = _run,
+    run_shell = _run_shell,
+    test = _test,
+    write = _write,
+)
+
+def _one_file(target, name):
+    files = target.files.to_list()
+    if len(files) != 1:
+        fail("`%s` needs one file, and %s has %d" % (name, target.label, len(files)))
+    return files[0]
+
+def _targets(value, shape):
+    if shape == "one":
+        return [] if value == None else [value]
+    return value.values() if shape == "dict" else value
+
+def _context(label, attributes, values):
+    files, file, executable, outputs = {}, {}, {}, {}
+    for name, attribute in attributes.items():
+        value = values[name]
+        if attribute.kind == "output":
+            declared = [_declare(output, False) for output in _targets(value, attribute.shape)]
+            outputs[name] = declared if attribute.shape == "list" else (declared or [None])[0]
+        if attribute.kind != "label":
+            continue
+        targets = _targets(value, attribute.shape)
+        for target in targets:
+            if not all([needed in target for needed in getattr(attribute, "providers", [])]):
+                fail("`%s` cannot take %s\nhint: that is a target of the wrong kind" % (name, target.label))
+        files[name] = depset(transitive = [target.files for target in targets]).to_list()
+        if getattr(attribute, "allow_single_file", False):
+            file[name] = None if value == None else _one_file(value, name)
+        if getattr(attribute, "executable", False):
+            executable[name] = None if value == None else value[DefaultInfo].executable or _one_file(value, name)
+    return struct(
+        actions = _ACTIONS,
+        attr = struct(**values),
+        executable = struct(**executable),
+        expand = _expand,
+        file = struct(**file),
+        files = struct(**files),
+        label = label,
+        output_folder = _output_folder(),
+        outputs = struct(**outputs),
+    )
+
+def files_info(files, executable = None):
+    """A `DefaultInfo` with both its fields."""
+    return DefaultInfo(files = depset(_to_list(files)), executable = executable)
+
+def file_target(file):
+    """What the label of a file stands for."""
+    return struct(providers = [files_info([file])], files = [file], executable = None, tests = [])
+
+def rule(implementation, attrs = {}, test = False, executable = False, runs_actions = True, doc = ""):
+    """Makes a rule. `implementation` takes a context, registers actions and returns providers."""
+    attributes = _OF_EVERY_RULE | (_OF_RULES_THAT_RUN if runs_actions else {}) | attrs
+
+    def analyse(label, values):
+        ctx = _context(label, attributes, values)
+        returned = implementation(ctx) or []
+        returned = returned if type(returned) == "list" else [returned]
+        if not all([hasattr(info, "_provider") for info in returned]):
+            fail("a rule's implementation must return a list of providers")
+        infos = {info._provider: info for info in returned}
+
+        default = infos.pop(DefaultInfo, struct())
+        program = getattr(default, "executable", None)
+        files = getattr(default, "files", None)
+        if files == None:
+            files = [] if program == None else [program]
+            for name in dir(ctx.outputs):
+                files += _targets(getattr(ctx.outputs, name), attributes[name].shape)
+        if test and TestInfo not in infos:
+            if program == None:
+                fail("a test rule must return `TestInfo`, or `DefaultInfo` with an `executable`")
+            step = _test(executable = program, data = _to_list(files))
+            infos[TestInfo] = TestInfo(tests = [struct(label = label, tags = values["tags"], step = step)])
+
+        default = files_info(files, program)
+        return struct(
+            providers = [default] + infos.values(),
+            files = default.files.to_list(),
+            executable = program,
+            tests = infos[TestInfo].tests if TestInfo in infos else [],
+        )
+
+    def declare(*positional, **given):
+        if positional:
+            fail("a rule takes only named arguments\nhint: write `name = %r`" % (positional[0],))
+        _declare_target(declare, analyse, attributes, given, test)
+
+    return declare

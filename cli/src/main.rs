@@ -1,1 +1,21 @@
-fn main() {}
+//! The `forge` program.
+
+mod arguments;
+mod commands;
+mod interrupt;
+mod report;
+mod session;
+mod settings;
+
+use std::process::ExitCode;
+
+/// Starlark's parser and the walk over targets both recurse as deep as their input. Only the pages used are paid for.
+const STACK_SIZE: usize = 512 << 20;
+
+fn main() -> ExitCode {
+    if std::env::args_os().next().is_some_and(|name| name == forge_sandbox::HELPER_NAME) {
+        forge_sandbox::helper_main();
+    }
+    let command = std::thread::Builder::new().stack_size(STACK_SIZE).spawn(commands::dispatch);
+    command.ok().and_then(|command| command.join().ok()).map_or(ExitCode::FAILURE, ExitCode::from)
+}

@@ -3,6 +3,7 @@
 //! The kernel may cache every answer for the life of the mount, since each action has a mount of its own. There is
 //! no READDIRPLUS: after it, a `stat` would never reach the server, and so would be missing from the footprint.
 
+use std::collections::hash_map::Entry;
 use std::ffi::OsStr;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -92,10 +93,10 @@ impl Server {
     fn fill_listing(&self, number: INodeNo, offset: u64, reply: &mut ReplyDirectory) -> Result<(), Errno> {
         let (folder, _) = self.inode(number)?;
         let listings = &mut self.state.lock().listings;
-        if !listings.contains_key(&number) {
+        if let Entry::Vacant(unlisted) = listings.entry(number) {
             let mut names = vec![(".".into(), Kind::Folder), ("..".into(), Kind::Folder)];
             names.extend(self.recorder.list(&folder).map_err(|error| self.recorder.fail(error))?);
-            listings.insert(number, names);
+            unlisted.insert(names);
         }
         for (position, (name, kind)) in listings[&number].iter().enumerate().skip(offset as usize) {
             let next = position as u64 + 1;

@@ -1,0 +1,13 @@
+//! `forge build` and `forge test`, which differ only in whether the tests run.
+
+use crate::arguments::Selected;
+use crate::report::Report;
+use crate::session::{Goal, Session};
+use crate::settings::Settings;
+
+pub fn build(goal: Goal, selected: &Selected, settings: &Settings) -> u8 {
+    let Selected { patterns, options } = selected;
+    let mut report = Report::new(Some(&settings.root));
+    let outcome = Session { goal, patterns, options, settings }.run(&mut report);
+    report.close(Some(options), outcome.map(drop))
+}

@@ -1,0 +1,93 @@
+//! The words and the layout of errors and of the closing lines.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::time::Duration;
+
+use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
+use bstr::{BString, ByteSlice};
+use console::{StyledObject, style};
+use forge_engine::{Problem, Verdict};
+
+use super::tally::{Tally, TestTarget};
+
+const MOST_FAILED_CASES: usize = 20;
+
+pub(super) fn styled<T>(text: T) -> StyledObject<T> {
+    style(text).for_stderr()
+}
+
+pub(super) fn headline(problem: &Problem) -> String {
+    let Some(location) = problem.location.as_ref().filter(|location| !location.file.is_empty()) else {
+        return format!("{} {}\n", styled("error:").red().bold(), styled(&problem.message).bold());
+    };
+    let snippet = Snippet::source(&location.text).line_start(location.line).path(&location.file);
+    let snippet = snippet.annotation(AnnotationKind::Primary.span(location.span.clone()));
+    let renderer = if console::colors_enabled_stderr() { Renderer::styled() } else { Renderer::plain() };
+    renderer.render(&[Level::ERROR.primary_title(&problem.message).element(snippet)]) + "\n"
+}
+
+pub(super) fn hints(problem: &Problem) -> String {
+    problem.hints.iter().map(|hint| format!("  {} {hint}\n", styled("hint:").cyan())).collect()
+}
+
+/// As one would type it. For a shell, that is its script.
+pub(super) fn command(arguments: &[BString]) -> String {
+    let text = match arguments {
+        [shell, .., flag, script] if shell.ends_with(b"sh") && flag == "-c" => script.to_string(),
+        _ => {
+            let words = arguments.iter().map(|word| shlex::bytes::try_quote(word).unwrap_or(word.as_slice().into()));
+            bstr::join(" ", words).to_str_lossy().into_owned()
+        }
+    };
+    format!("  {} {text}\n", styled("command:").dim())
+}
+
+pub(super) fn test_target(label: &str, test: &TestTarget) -> String {
+    let word = match test.count(Verdict::Failed) {
+        0 if test.unfinished => styled("NOT RUN").yellow(),
+        0 if test.count(Verdict::Passed) == 0 => styled("SKIPPED").yellow(),
+        0 => styled("PASSED ").green(),
+        _ => styled("FAILED ").red(),
+    };
+    let verdicts = [
+        (Verdict::Passed, "passed"),
+        (Verdict::Failed, "failed"),
+        (Verdict::Skipped, "skipped"),
+        (Verdict::NotRun, "not run"),
+    ];
+    let counts =
+        verdicts.map(|(verdict, word)| (test.count(verdict), word)).into_iter().filter(|(count, _)| *count > 0);
+    let counts: Vec<_> = counts.map(|(count, word)| format!("{count} {word}")).collect();
+    let mut text = format!("{} {label}", word.bold());
+    // One entry that stands for all its cases is nothing to count.
+    if test.cases.iter().any(|case| case.verdict != Verdict::NotRun) {
+        write!(text, "  {}{}", counts.join(", "), if test.any_ran { "" } else { " (cached)" }).ok();
+    }
+    for case in test.cases.iter().filter(|case| case.verdict == Verdict::Failed).take(MOST_FAILED_CASES) {
+        let name = format!("{}.{}", case.suite, case.name);
+        let first_line = case.message.lines().next().unwrap_or_default();
+        write!(text, "\n          {}: {first_line}", name.trim_start_matches('.')).ok();
+    }
+    text + "\n"
+}
+
+pub(super) fn closing_line(tally: &Tally, elapsed: Duration) -> String {
+    let mut kinds: BTreeMap<&str, usize> = BTreeMap::new();
+    tally.ran.iter().for_each(|(info, _)| *kinds.entry(&info.kind).or_default() += 1);
+    let kinds: Vec<_> = kinds.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
+    let ran = match tally.ran.len() {
+        0 => "nothing ran".to_owned(),
+        count => format!("{count} ran ({})", kinds.join(", ")),
+    };
+    let word = if tally.blames.is_empty() { styled("Done").green() } else { styled("Failed").red() };
+    format!("{} in {}: {ran}, {} cached\n", word.bold(), seconds(elapsed.as_secs_f64()), tally.cached())
+}
+
+pub(super) fn seconds(seconds: f64) -> String {
+    match seconds {
+        ..1.0 => format!("{:.0} ms", seconds * 1000.0),
+        ..60.0 => format!("{seconds:.1} s"),
+        _ => format!("{} min {} s", seconds as u64 / 60, seconds as u64 % 60),
+    }
+}

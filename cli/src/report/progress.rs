@@ -1,0 +1,57 @@
+//! The live display at the bottom of a terminal: a bar, and a line for each running action.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::tally::Tally;
+
+const REDRAW_INTERVAL: Duration = Duration::from_millis(200);
+const MOST_LINES: usize = 12;
+
+pub(super) struct Progress {
+    lines: MultiProgress,
+    total: ProgressBar,
+    running: HashMap<usize, ProgressBar>,
+}
+
+fn line(template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+    ProgressBar::no_length().with_style(style.progress_chars("=> ")).with_finish(ProgressFinish::AndClear)
+}
+
+impl Progress {
+    pub fn new() -> Self {
+        let lines = MultiProgress::new();
+        let total = lines.add(line("[{bar:24.green}] {pos}/{len}  {elapsed}  {wide_msg}"));
+        total.enable_steady_tick(REDRAW_INTERVAL);
+        Self { lines, total, running: HashMap::new() }
+    }
+
+    pub fn update(&self, tally: &Tally) {
+        self.total.set_length(tally.needed as u64);
+        self.total.set_position(tally.finished as u64);
+        self.total.set_message(format!("{} ran, {} cached", tally.ran.len(), tally.cached()));
+    }
+
+    pub fn start(&mut self, id: usize, name: String) {
+        if self.running.len() < MOST_LINES {
+            let running = self.lines.add(line("  {elapsed:>4.dim}  {wide_msg}").with_message(name));
+            running.enable_steady_tick(REDRAW_INTERVAL);
+            self.running.insert(id, running);
+        }
+    }
+
+    pub fn end(&mut self, id: usize) {
+        if let Some(running) = self.running.remove(&id) {
+            running.finish_and_clear();
+            self.lines.remove(&running);
+        }
+    }
+
+    /// Takes the display away while `print` writes above it.
+    pub fn suspend(&self, print: impl FnOnce()) {
+        self.lines.suspend(print);
+    }
+}

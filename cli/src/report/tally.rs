@@ -1,0 +1,95 @@
+//! The totals of a build so far.
+
+use std::collections::BTreeMap;
+
+use bstr::BString;
+use forge_engine::{Blame, Case, Event, Finished, Info, Verdict};
+
+#[derive(Default)]
+pub struct Tally {
+    pub blames: Vec<Blame>,
+    pub(super) needed: usize,
+    pub(super) finished: usize,
+    /// With the seconds that each took.
+    pub(super) ran: Vec<(Info, f64)>,
+    /// By label.
+    pub(super) tests: BTreeMap<String, TestTarget>,
+    /// The events that say something even for a hit.
+    lasting: Vec<Event>,
+}
+
+#[derive(Default)]
+pub(super) struct TestTarget {
+    pub cases: Vec<Case>,
+    pub any_ran: bool,
+    /// Whether it did not pass as a whole, whatever its cases say.
+    pub unfinished: bool,
+    /// The output of its failed shards.
+    pub output: BString,
+}
+
+impl TestTarget {
+    pub fn count(&self, verdict: Verdict) -> usize {
+        self.cases.iter().filter(|case| case.verdict == verdict).count()
+    }
+}
+
+impl Tally {
+    pub(super) fn count(&mut self, event: &Event) {
+        match event {
+            Event::Needed => self.needed += 1,
+            Event::Unchanged(count) => self.finished += count,
+            Event::Finished(finished) => self.count_finished(finished),
+            Event::Restarted => *self = Self { ran: std::mem::take(&mut self.ran), ..Self::default() },
+            Event::Problem(problem) => self.blames.push(problem.blame),
+            Event::Warning(_) => self.lasting.push(event.clone()),
+            Event::TestUnfinished { target } => {
+                let test = self.tests.entry(target.clone()).or_default();
+                test.unfinished = true;
+                // Its report must not look green for holding only what did run.
+                if test.count(Verdict::Failed) + test.count(Verdict::NotRun) == 0 {
+                    let (name, message) = ("all cases".to_owned(), "the target did not run to its end".to_owned());
+                    test.cases.push(Case {
+                        suite: String::new(),
+                        name,
+                        verdict: Verdict::NotRun,
+                        seconds: 0.0,
+                        message,
+                    });
+                }
+            }
+            Event::Started { .. } | Event::Withdrawn { .. } | Event::Note(_) => {}
+        }
+    }
+
+    fn count_finished(&mut self, finished: &Finished) {
+        let Finished { info, seconds, output, repeats_output, cases, failure, .. } = finished;
+        self.finished += 1;
+        self.ran.extend(seconds.map(|seconds| (info.clone(), seconds)));
+        self.blames.extend(failure.as_ref().map(|failure| failure.problem.blame));
+        if !cases.is_empty() {
+            let test = self.tests.entry(info.target.clone()).or_default();
+            test.cases.extend_from_slice(cases);
+            test.any_ran |= seconds.is_some();
+            test.output.extend_from_slice(output);
+        }
+        let output = if *repeats_output { output.as_slice() } else { b"" };
+        if !cases.is_empty() || !output.is_empty() {
+            self.lasting.push(Event::Finished(Finished { seconds: None, output: output.into(), ..finished.clone() }));
+        }
+    }
+
+    pub(super) fn cached(&self) -> usize {
+        self.finished.saturating_sub(self.ran.len())
+    }
+
+    pub(super) fn cases(&self, verdict: Verdict) -> usize {
+        self.tests.values().map(|test| test.count(verdict)).sum()
+    }
+
+    /// What the same build would report if everything were a hit. A failed build has no such rerun.
+    pub fn events_of_a_rerun(&self) -> Option<Vec<Event>> {
+        let silent = self.finished - self.lasting.iter().filter(|event| matches!(event, Event::Finished(_))).count();
+        self.blames.is_empty().then(|| self.lasting.iter().cloned().chain([Event::Unchanged(silent)]).collect())
+    }
+}

@@ -1,0 +1,92 @@
+//! What a person sees while forge runs. All of it goes to standard error.
+
+use std::collections::HashSet;
+use std::io::{self, IsTerminal, Write};
+use std::time::Instant;
+
+use forge_engine::{Event, Failure, Finished};
+
+use super::Checkout;
+use super::message::{self, styled};
+use super::progress::Progress;
+use super::tally::Tally;
+
+pub(super) struct Terminal {
+    started: Instant,
+    checkout: Checkout,
+    is_live: bool,
+    /// Drawn once an action runs, so that a quick build does not flicker.
+    progress: Option<Progress>,
+    /// One cause, such as a machine that cannot sandbox, may fail many actions.
+    said: HashSet<String>,
+}
+
+impl Terminal {
+    pub fn new(checkout: Checkout) -> Self {
+        let is_live = io::stderr().is_terminal() && std::env::var_os("TERM").is_some_and(|term| term != "dumb");
+        Self { started: Instant::now(), checkout, is_live, progress: None, said: HashSet::new() }
+    }
+
+    pub fn show(&mut self, event: &Event, tally: &Tally) {
+        match event {
+            Event::Started { id, info } if self.is_live => {
+                self.progress.get_or_insert_with(Progress::new).start(*id, info.to_string())
+            }
+            Event::Finished(Finished { id, .. }) | Event::Withdrawn { id } => {
+                self.progress.iter_mut().for_each(|progress| progress.end(*id))
+            }
+            _ => {}
+        }
+        match event {
+            Event::Finished(finished) => self.show_finished(finished, tally),
+            Event::Note(note) => self.print(format!("{} {note}\n", styled("note:").cyan().bold())),
+            Event::Warning(warning) => self.print_once(format!("{} {warning}\n", styled("warning:").yellow().bold())),
+            Event::Problem(problem) => self.print_once(message::headline(problem) + &message::hints(problem)),
+            _ => {}
+        }
+        self.progress.iter().for_each(|progress| progress.update(tally));
+    }
+
+    fn show_finished(&self, finished: &Finished, tally: &Tally) {
+        let Finished { info, seconds, output, failure, .. } = finished;
+        let mut output = self.checkout.show(output);
+        output.extend(output.last().filter(|last| **last != b'\n').map(|_| b'\n'));
+        if let Some(Failure { problem, arguments }) = failure {
+            let start = message::headline(problem) + &message::command(arguments);
+            self.print([start.as_bytes(), &output, message::hints(problem).as_bytes()].concat());
+        } else if !output.is_empty() || (seconds.is_some() && !self.is_live) {
+            let heading = match seconds {
+                Some(seconds) => {
+                    format!("[{}/{}] {info} ({})", tally.finished, tally.needed, message::seconds(*seconds))
+                }
+                None => format!("{info} (cached)"),
+            };
+            self.print([format!("{}\n", styled(heading).bold()).as_bytes(), &output].concat());
+        }
+    }
+
+    pub fn close(&mut self, tally: &Tally, is_build: bool) {
+        self.progress = None;
+        for (label, test) in &tally.tests {
+            self.print(self.checkout.show(message::test_target(label, test).as_bytes()));
+        }
+        if is_build && (tally.finished > 0 || tally.blames.is_empty()) {
+            self.print(message::closing_line(tally, self.started.elapsed()));
+        }
+    }
+
+    fn print_once(&mut self, text: String) {
+        if self.said.insert(text.clone()) {
+            self.print(text);
+        }
+    }
+
+    fn print(&self, text: impl AsRef<[u8]>) {
+        // A closed pipe is no reason to abandon a build.
+        let print = || drop(io::stderr().write_all(text.as_ref()));
+        match &self.progress {
+            Some(progress) => progress.suspend(print),
+            None => print(),
+        }
+    }
+}

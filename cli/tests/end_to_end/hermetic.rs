@@ -1,0 +1,129 @@
+//! What an action cannot see or do.
+
+use std::net::TcpListener;
+
+use crate::workspace::Workspace;
+
+fn output_of(command: &str) -> String {
+    let workspace = Workspace::genrule(&format!("cmd = '''({command}) > $@'''"), &[]);
+    workspace.forge("build").exits(0);
+    workspace.read("forge-out/g/out")
+}
+
+#[test]
+fn a_genrule_cannot_read_an_undeclared_source_and_is_told_which() {
+    for secret in ["secret.txt", "deep/er/secret.txt"] {
+        let workspace =
+            Workspace::genrule(&format!("srcs = ['in'], cmd = 'cat $< {secret} > $@'"), &[("in", ""), (secret, "s")]);
+        workspace.forge("build").exits(1).says(&format!("it looked for `{secret}`")).says("command: cat /forge/src/in");
+        workspace.replace("BUILD.forge", "['in'], cmd = 'cat $<", &format!("['{secret}'], cmd = 'cat"));
+        workspace.forge("build").exits(0);
+    }
+}
+
+#[test]
+fn a_genrule_sees_only_the_declared_outputs_of_its_dependencies() {
+    let workspace = Workspace::new(&[(
+        "BUILD.forge",
+        "genrule(name = 'a', outs = ['a'], cmd = 'touch $@ $(RULEDIR)/litter')\n\
+        genrule(name = 'b', srcs = [':a'], outs = ['b'], cmd = 'touch $@')\n\
+        genrule(name = 'c', srcs = [':b'], outs = ['c'], cmd = 'found=$$(find /forge -type f); echo $$found > $@')",
+    )]);
+    workspace.forge("build :c").exits(0);
+    assert_eq!(workspace.read("forge-out/c/c"), "/forge/out/b/b\n");
+}
+
+#[test]
+fn nothing_of_the_caller_reaches_an_action() {
+    let workspace = Workspace::genrule(
+        "env = {'GIVEN': 'yes'}, cmd = '(env; umask; cat /proc/*/environ || true; ls /proc/self/fd) > $@'",
+        &[],
+    );
+    let forge = workspace.command("build");
+    let mut shell = std::process::Command::new("/bin/sh");
+    shell.args(["-c", "umask 077; exec \"$@\" 7</dev/null", "sh"]).arg(forge.get_program()).args(forge.get_args());
+    shell
+        .current_dir(&workspace.root)
+        .env("FORGE_CACHE_DIR", &workspace.cache)
+        .env("HOME", workspace.home.path())
+        .env("LEAK", "1");
+    workspace.run(&mut shell).exits(0);
+    let seen = workspace.read("forge-out/g/out");
+    assert!(seen.contains("GIVEN=yes") && seen.contains("\n0022\n") && seen.ends_with("0\n1\n2\n3\n"), "{seen}");
+    assert!(!seen.contains("LEAK") && !seen.contains("café") && !seen.contains("the, cache"), "{seen}");
+}
+
+#[test]
+fn the_user_the_host_and_the_times_are_fixed() {
+    assert_eq!(output_of("id -un; hostname; date -r /bin/sh +%F; ls -A $$HOME"), "forge\nforge\n2000-01-01\n");
+}
+
+#[test]
+fn the_network_is_there_only_when_asked_for() {
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let connect = format!("cmd = ': <> /dev/tcp/127.0.0.1/{}; touch $@'", server.local_addr().unwrap().port());
+    Workspace::genrule(&connect, &[]).forge("build").exits(1).says("Connection refused");
+    Workspace::genrule(&format!("tags = ['requires-network'], {connect}"), &[]).forge("build").exits(0);
+}
+
+#[test]
+fn an_action_cannot_change_the_checkout() {
+    let damage = "echo changed > kept; rm -r folder; touch new; chmod 0 kept; touch $@";
+    let workspace = Workspace::genrule(
+        &format!("srcs = ['kept', 'folder'], cmd = '{damage}'"),
+        &[("kept", "kept"), ("folder/file", "")],
+    );
+    workspace.forge("build").exits(0);
+    assert_eq!(workspace.read("kept"), "kept");
+    assert!(workspace.path("folder/file").exists() && !workspace.path("new").exists());
+}
+
+#[test]
+fn the_machine_is_read_only_and_mostly_absent() {
+    let workspace = Workspace::new(&[]);
+    let probes = format!(
+        "for path in /usr/probe /etc/probe /probe; do touch $$path 2>/dev/null && echo wrote $$path; done; \
+         for path in \"{}\" /root /home /etc/shadow; do test -e \"$$path\" && echo saw $$path; done; true",
+        workspace.root.display()
+    );
+    workspace.write("BUILD.forge", &format!("genrule(name = 'g', outs = ['out'], cmd = '({probes}) > $@')"));
+    workspace.forge("build").exits(0);
+    assert_eq!(workspace.read("forge-out/g/out"), "");
+}
+
+#[test]
+fn an_action_never_sees_its_own_old_output() {
+    let workspace = Workspace::genrule("srcs = ['in'], cmd = 'cat $< >> $@'", &[("in", "1")]);
+    workspace.forge("build").exits(0);
+    workspace.write("in", "2");
+    workspace.forge("build").exits(0);
+    assert_eq!(workspace.read("forge-out/g/out"), "2");
+}
+
+/// Runs forge in a user namespace, after `setup` has changed the machine as seen from there.
+fn build_after(workspace: &Workspace, setup: &str) -> crate::workspace::Outcome {
+    let forge = workspace.command("build");
+    let mut unshare = std::process::Command::new("unshare");
+    unshare.args(["--map-root-user", "--mount", "sh", "-ec", &format!("{setup}; exec \"$@\""), "sh"]);
+    unshare.arg(forge.get_program()).args(forge.get_args()).current_dir(&workspace.root);
+    workspace.run(unshare.env("FORGE_CACHE_DIR", &workspace.cache).env("HOME", workspace.home.path()))
+}
+
+#[test]
+fn a_replaced_host_tool_is_seen() {
+    let workspace = Workspace::genrule("cmd = '/opt/tool > $@'", &[]);
+    for version in ["1", "2"] {
+        workspace.write("machine/tool", &format!("#!/bin/sh\necho {version}"));
+        build_after(&workspace, "mount --bind machine /opt").exits(0).ran(&["genrule out"]);
+        assert_eq!(workspace.read("forge-out/g/out").trim(), version);
+    }
+}
+
+#[test]
+fn a_machine_that_cannot_sandbox_is_told_what_to_change() {
+    let workspace = Workspace::genrule("cmd = 'touch $@'", &[]);
+    build_after(&workspace, "echo 0 > /proc/sys/user/max_user_namespaces").exits(5).says("max_user_namespaces");
+    let without_fuse =
+        "touch null; mount --bind /dev/null null; mount -t tmpfs none /dev; ln -s \"$PWD/null\" /dev/null";
+    build_after(&workspace, without_fuse).exits(5).says("--device /dev/fuse");
+}

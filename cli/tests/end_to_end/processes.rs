@@ -1,0 +1,89 @@
+//! Builds that are interrupted, and files that change under them.
+
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use crate::workspace::Workspace;
+
+fn processes_named(name: &str) -> Vec<String> {
+    let is_named = |id: &String| {
+        std::fs::read(format!("/proc/{id}/cmdline")).is_ok_and(|line| line.starts_with(format!("{name}\0").as_bytes()))
+    };
+    std::fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .map(|entry| entry.file_name().to_string_lossy().into_owned())
+        .filter(is_named)
+        .collect()
+}
+
+#[track_caller]
+fn wait_until(condition: impl Fn() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !condition() {
+        assert!(Instant::now() < deadline, "waited in vain");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// A name for the processes of one test.
+fn marker(word: &str) -> String {
+    format!("forge-test-{}-{word}", std::process::id())
+}
+
+fn start(workspace: &Workspace, marker: &str) -> Child {
+    let forge = workspace.command("build").stderr(Stdio::piped()).spawn().unwrap();
+    wait_until(|| !processes_named(marker).is_empty());
+    forge
+}
+
+fn signal(name: &str, process: &str) {
+    assert!(Command::new("sh").args(["-c", &format!("kill -{name} {process}")]).status().unwrap().success());
+}
+
+fn hiding_sleeper(marker: &str) -> Workspace {
+    Workspace::genrule(
+        &format!("cmd = '''touch $@; trap '' INT TERM; setsid bash -c 'exec -a {marker} sleep 600' & wait'''"),
+        &[],
+    )
+}
+
+#[test]
+fn ctrl_c_leaves_no_process_and_no_result() {
+    let marker = marker("interrupt");
+    let workspace = hiding_sleeper(&marker);
+    for name in ["INT", "TERM"] {
+        let forge = start(&workspace, &marker);
+        signal(name, &forge.id().to_string());
+        let outcome = workspace.outcome(forge.wait_with_output().unwrap());
+        assert_eq!(outcome.exits(130).summary["exit"], 130);
+        assert_eq!(processes_named(&marker), [""; 0]);
+        assert!(!workspace.path("forge-out/g").exists());
+    }
+}
+
+#[test]
+fn killing_forge_ends_its_actions_and_the_next_build_clears_up() {
+    let marker = marker("kill");
+    let workspace = hiding_sleeper(&marker);
+    let mut forge = start(&workspace, &marker);
+    forge.kill().unwrap();
+    forge.wait().unwrap();
+    wait_until(|| processes_named(&marker).is_empty());
+    workspace.replace("BUILD.forge", "& wait", "&");
+    workspace.forge("build").exits(0);
+    assert_eq!(processes_named(&marker), [""; 0], "what an action leaves running ends with it");
+    assert_eq!(std::fs::read_dir(workspace.cache.join("v1/scratch")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_source_that_changes_under_an_action_voids_the_run() {
+    let marker = marker("edit");
+    let command = format!("cat $< > $@; if grep -q old $@; then (exec -a {marker} sleep 600) || true; fi");
+    let workspace = Workspace::genrule(&format!("srcs = ['in'], cmd = '{command}'"), &[("in", "old")]);
+    let forge = start(&workspace, &marker);
+    workspace.write("in", "new");
+    signal("TERM", &processes_named(&marker)[0]);
+    workspace.outcome(forge.wait_with_output().unwrap()).exits(0).ran(&["genrule out"]);
+    assert_eq!(workspace.read("forge-out/g/out"), "new");
+}

@@ -1,0 +1,162 @@
+//! A throwaway checkout with a cache of its own, and what a run of forge in it says.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub struct Workspace {
+    pub home: TempDir,
+    pub root: PathBuf,
+    pub cache: PathBuf,
+}
+
+impl Workspace {
+    pub fn new(files: &[(&str, &str)]) -> Self {
+        let home = tempfile::tempdir().unwrap();
+        // Every test thus also checks that a checkout's path may hold a space and an accent.
+        let root = home.path().canonicalize().unwrap().join("my café");
+        let workspace = Self { root, cache: home.path().join("the, cache"), home };
+        workspace.write("forge.toml", "");
+        files.iter().for_each(|(path, text)| workspace.write(path, text));
+        workspace
+    }
+
+    /// A project `:p` with a program `:app`, whose CMakeLists.txt goes on with `lists`.
+    pub fn c_project(lists: &str, files: &[(&str, &str)]) -> Self {
+        let workspace = Self::new(&[
+            ("BUILD.forge", "cmake_project(name = 'p')\ncmake_target(name = 'app', project = ':p')\n"),
+            ("CMakeLists.txt", &format!("cmake_minimum_required(VERSION 3.20)\nproject(p C)\n{lists}\n")),
+        ]);
+        files.iter().for_each(|(path, text)| workspace.write(path, text));
+        workspace
+    }
+
+    /// One genrule `:g` with the output `out`.
+    pub fn genrule(attributes: &str, files: &[(&str, &str)]) -> Self {
+        let workspace = Self::new(files);
+        workspace.write("BUILD.forge", &format!("genrule(name = 'g', outs = ['out'], {attributes})\n"));
+        workspace
+    }
+
+    pub fn path(&self, path: &str) -> PathBuf {
+        self.root.join(path)
+    }
+
+    pub fn write(&self, path: &str, text: &str) {
+        fs::create_dir_all(self.path(path).parent().unwrap()).unwrap();
+        fs::write(self.path(path), text).unwrap();
+        if text.starts_with("#!") {
+            self.set_mode(path, 0o755);
+        }
+    }
+
+    pub fn set_mode(&self, path: &str, mode: u32) {
+        fs::set_permissions(self.path(path), fs::Permissions::from_mode(mode)).unwrap();
+    }
+
+    pub fn read(&self, path: &str) -> String {
+        fs::read_to_string(self.path(path)).unwrap()
+    }
+
+    pub fn append(&self, path: &str, text: &str) {
+        self.write(path, &(self.read(path) + text));
+    }
+
+    pub fn replace(&self, path: &str, old: &str, new: &str) {
+        assert!(self.read(path).contains(old), "{path} has no {old}");
+        self.write(path, &self.read(path).replace(old, new));
+    }
+
+    /// The paths of all that is under `folder`.
+    pub fn listing(&self, folder: &str) -> Vec<String> {
+        let entries = walkdir::WalkDir::new(self.path(folder)).min_depth(1).sort_by_file_name().into_iter();
+        entries
+            .map(|entry| entry.unwrap().path().strip_prefix(self.path(folder)).unwrap().display().to_string())
+            .collect()
+    }
+
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_forge"));
+        let mut words = shlex::split(arguments).unwrap().into_iter();
+        command.args(words.next());
+        if !arguments.starts_with("lock") {
+            command.arg("--summary-json").arg(self.home.path().join("summary.json"));
+        }
+        command.args(words).current_dir(&self.root).env_clear().env("HOME", self.home.path());
+        command.env("FORGE_CACHE_DIR", &self.cache);
+        command
+    }
+
+    pub fn forge(&self, arguments: &str) -> Outcome {
+        self.run(&mut self.command(arguments))
+    }
+
+    pub fn run(&self, command: &mut Command) -> Outcome {
+        fs::remove_file(self.home.path().join("summary.json")).ok();
+        self.outcome(command.output().unwrap())
+    }
+
+    pub fn outcome(&self, output: std::process::Output) -> Outcome {
+        let summary = fs::read(self.home.path().join("summary.json"));
+        Outcome {
+            status: output.status.code(),
+            stdout: String::from_utf8_lossy(&output.stdout).into(),
+            stderr: String::from_utf8_lossy(&output.stderr).into(),
+            summary: summary.map_or(Value::Null, |bytes| serde_json::from_slice(&bytes).unwrap()),
+        }
+    }
+}
+
+pub struct Outcome {
+    status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+    pub summary: Value,
+}
+
+impl Outcome {
+    #[track_caller]
+    pub fn exits(&self, status: i32) -> &Self {
+        assert_eq!(self.status, Some(status), "{}", self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn says(&self, text: &str) -> &Self {
+        assert!(self.stderr.contains(text), "no `{text}` in:\n{}", self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn prints(&self, text: &str) -> &Self {
+        assert_eq!(self.exits(0).stdout, text, "{}", self.stderr);
+        self
+    }
+
+    /// Exactly these actions ran, each given as its kind and name.
+    #[track_caller]
+    pub fn ran(&self, expected: &[&str]) -> &Self {
+        let text = |action: &Value, field: &str| action[field].as_str().unwrap().to_owned();
+        let actions = self.summary["ran"].as_array().unwrap().iter();
+        let mut ran: Vec<_> =
+            actions.map(|action| format!("{} {}", text(action, "kind"), text(action, "name"))).collect();
+        let mut expected = expected.to_vec();
+        ran.sort();
+        expected.sort_unstable();
+        assert_eq!(ran, expected, "{}", self.stderr);
+        self
+    }
+
+    /// Passed, failed, skipped and not run.
+    #[track_caller]
+    pub fn cases(&self, expected: [u64; 4]) -> &Self {
+        let found =
+            ["passed", "failed", "skipped", "not_run"].map(|verdict| self.summary["tests"][verdict].as_u64().unwrap());
+        assert_eq!(found, expected, "{}", self.stderr);
+        self
+    }
+}

@@ -1,0 +1,43 @@
+"""TVM's core, as in examples/gpu-stack: few files, each slow to compile."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from measure import JOBS, REPOSITORY, Checkout, Comparison, Timed, timed
+
+# The peer gets what examples/gpu-stack/tvm/BUILD.forge gives forge.
+PATH = "/opt/forge-cmake/bin:/usr/local/bin:/usr/bin:/bin"
+DEFINES = [
+    "-DCMAKE_BUILD_TYPE=Release",
+    "-DTVM_FFI_BUILD_TESTS=ON",
+    "-DFETCHCONTENT_SOURCE_DIR_GOOGLETEST=/usr/src/googletest",
+]
+
+
+def checkout(root: Path, cache: Path) -> Checkout:
+    shutil.copytree(REPOSITORY / "examples/gpu-stack", root, ignore=shutil.ignore_patterns("forge-out"))
+    return Checkout(root, cache)
+
+
+def compare(folder: Path) -> Iterator[Comparison]:
+    ours, theirs, build = checkout(folder / "forge", folder / "cache"), folder / "peer", folder / "peer-build"
+    # The download is in neither time.
+    ours.forge("build", "//tvm:source", "--locked")
+    shutil.copytree(ours.root / "forge-out/tvm/source", theirs, symlinks=True)
+
+    def ninja() -> Timed:
+        return timed(["ninja", "-j", JOBS, "tvm_ffi_tests"], build, PATH)
+
+    def cold_peer() -> Timed:
+        configure = timed(["cmake", "-G", "Ninja", "-S", theirs, "-B", build, *DEFINES], folder, PATH)
+        return Timed(configure.seconds + ninja().seconds)
+
+    def unchanged_forge() -> Timed:
+        result = ours.forge("build", "//tvm:tests")
+        ours.expect_to_have_run()
+        return result
+
+    cold = Comparison("tvm-ffi: cold")
+    yield cold.alternate(1, cold_peer, lambda: ours.forge("build", "//tvm:tests", watch_memory=True))
+    yield Comparison("tvm-ffi: nothing changed").alternate(21, ninja, unchanged_forge)

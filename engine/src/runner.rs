@@ -17,6 +17,10 @@ use crate::{Action, ActionView, Blame, Case, Judgement, Problem, Results, Show, 
 /// How often an action is tried while its sources keep changing under it.
 const MOST_ATTEMPTS: usize = 4;
 
+const COMMAND_NOT_FOUND: Exit = Exit::Status(127);
+const MISSING_TOOL: &str = "an action finds only tools under /usr and /opt, and does not get your PATH: install the \
+    tool there, and if need be set PATH in `env`";
+
 const FIXED_ENVIRONMENT: [(&str, &str); 9] = [
     ("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"),
     ("HOME", "/tmp/home"),
@@ -182,6 +186,9 @@ impl LocalRunner<'_> {
             let asked = run.footprint.iter().map(|question| &question.path).filter(|path| path.under_forge().is_some());
             let absent: Vec<_> = asked.filter(|path| matches!(view.look_up(path), Ok(None))).cloned().collect();
             problem.hints.extend(undeclared::hint(action, self.world, &absent, &run.output));
+            if run.exit == COMMAND_NOT_FOUND {
+                problem.hints.push(MISSING_TOOL.into());
+            }
             let evidence = action.cacheable.then_some(evidence);
             return Ok(Err(Box::new(Failed { problem, seconds, output: run.output.into(), cases, absent, evidence })));
         }

@@ -92,3 +92,28 @@ fn parameters_have_the_type_of_their_default_and_known_values() {
     workspace.forge("build :g --param n=many").exits(2).says("whole number");
     workspace.forge("build :g --param tpye=fp16").exits(2).says("did you mean `type`?");
 }
+
+#[test]
+fn bazels_idioms_for_macros_arguments_and_runfiles_work() {
+    let defs = r##"
+def _check(ctx):
+    joined, script = ctx.actions.declare_file("joined"), ctx.actions.declare_file("check.sh")
+    arguments = ctx.actions.args().add(joined).add_all(ctx.files.srcs)
+    ctx.actions.run_shell(command = 'cat "${@:2}" > $1', arguments = [arguments], inputs = depset(ctx.files.srcs), outputs = [joined])
+    ctx.actions.write(script, "#!/bin/sh\ngrep -x ab " + joined.short_path, is_executable = True)
+    return [DefaultInfo(executable = script, runfiles = ctx.runfiles(files = [joined]))]
+
+check_test = rule(_check, test = True, attrs = {"srcs": attr.label_list(allow_files = True)})
+
+def check(name):
+    native.filegroup(name = name + "_files", srcs = native.glob(["*.txt"]))
+    check_test(name = name, srcs = [":%s_files" % name])
+"##;
+    let files = [
+        ("defs.star", defs),
+        ("p/BUILD.forge", "load('//:defs.star', 'check')\ncheck('c')"),
+        ("p/1.txt", "a"),
+        ("p/2.txt", "b"),
+    ];
+    Workspace::new(&files).forge("test //p:c").exits(0).cases([1, 0, 0, 0]);
+}

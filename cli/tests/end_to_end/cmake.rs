@@ -215,3 +215,27 @@ fn fetch_answers_fetch_content() {
     workspace.replace("BUILD.forge", "name = 'p'", "name = 'p', fetch = {'value': 'vendor'}");
     workspace.forge("run :app").prints("9");
 }
+
+#[test]
+fn a_targets_own_attributes_apply_to_its_last_step() {
+    let lists = r#"
+        add_custom_target(before COMMAND sh -c "echo $OWN$SHARED > before.txt" VERBATIM)
+        add_custom_target(app COMMAND sh -c "(cat before.txt; echo $OWN$SHARED) > app.txt" BYPRODUCTS app.txt DEPENDS before VERBATIM)"#;
+    let workspace = Workspace::c_project(lists, &[]);
+    workspace.replace("BUILD.forge", "name = 'p'", "name = 'p', env = {'SHARED': 's'}");
+    workspace.replace("BUILD.forge", "project = ':p'", "project = ':p', env = {'OWN': 'o'}, tags = ['no-cache']");
+    workspace.forge("build :app").exits(0);
+    assert_eq!(workspace.read("forge-out/app/app.txt"), "s\nos\n");
+    workspace.forge("build :app").exits(0).ran(&["custom CMakeFiles/app"]);
+}
+
+#[test]
+fn editing_a_globbed_source_does_not_configure_again() {
+    let workspace = Workspace::c_project(
+        "file(GLOB all CONFIGURE_DEPENDS *.c)\nadd_executable(app ${all})",
+        &[("main.c", "int main() {}")],
+    );
+    workspace.forge("build :app").exits(0);
+    workspace.append("main.c", "// Longer.");
+    workspace.forge("build :app").exits(0).ran(&["compile main.c"]);
+}

@@ -127,3 +127,16 @@ fn a_machine_that_cannot_sandbox_is_told_what_to_change() {
         "touch null; mount --bind /dev/null null; mount -t tmpfs none /dev; ln -s \"$PWD/null\" /dev/null";
     build_after(&workspace, without_fuse).exits(5).says("--device /dev/fuse");
 }
+
+#[test]
+fn an_action_may_hold_more_files_open_than_forge_can() {
+    let hold_open = "ulimit -n 400; for file in d/*; do exec {held}< $$file; read -u $$held; done; touch $@";
+    let workspace = Workspace::genrule(&format!("srcs = ['d'], cmd = '{hold_open}'"), &[]);
+    (0..300).for_each(|number| workspace.write(&format!("d/{number}"), "line\n"));
+    build_after(&workspace, "ulimit -Sn 100").exits(0);
+}
+
+#[test]
+fn a_missing_tool_is_explained() {
+    Workspace::genrule("cmd = 'only-on-my-path'", &[]).forge("build").exits(1).says("does not get your PATH");
+}

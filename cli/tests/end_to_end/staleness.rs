@@ -122,3 +122,13 @@ fn a_new_file_matches_a_starlark_glob_and_a_new_package_a_pattern() {
     workspace.forge("build //...").exits(0).ran(&["genrule out", "genrule new"]);
     assert_eq!(workspace.read("forge-out/g/out"), "12");
 }
+
+#[test]
+fn a_file_that_was_empty_gains_content() {
+    let lists = "file(READ ${PROJECT_SOURCE_DIR}/digits digits)\nadd_definitions(-DVALUE=1${digits})";
+    let workspace = app_with("#include \"empty.h\"", lists, &[("digits", ""), ("empty.h", "")]);
+    workspace.write("digits", "2");
+    workspace.forge("run :app").prints("12");
+    workspace.write("empty.h", "#undef VALUE\n#define VALUE 3");
+    workspace.forge("run :app").prints("3").ran(&REBUILT);
+}

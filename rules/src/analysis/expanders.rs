@@ -41,6 +41,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         ninja: &NinjaValue,
         target: &str,
         #[starlark(default = List::default())] outs: List<&str>,
+        #[starlark(require = named, default = false)] own_last_step: bool,
         eval: &mut Evaluator<'v, '_, '_>,
     ) -> anyhow::Result<Value<'v>> {
         let context = analysing(eval)?;
@@ -54,7 +55,8 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             extra: glob_set(outs.items)?,
         };
         let (project, location) = (&registry.projects[ninja.0 as usize], context.target.location_of("target"));
-        let (built, exported) = build_target(&mut registry.graph, project, target.to_owned(), export, location);
+        let own = own_last_step.then(|| context.template.clone());
+        let (built, exported) = build_target(&mut registry.graph, project, target.to_owned(), own, export, location);
         let in_place = Some(InPlace { project: ninja.0, node: built, link: link_in_place });
         let artifact =
             Artifact { path: link, origin: Origin::Made(exported), root: folder.clone(), contents: folder, in_place };

@@ -1,5 +1,7 @@
 //! Ninja files: reading them, and turning their edges into actions.
 
+mod discovery;
+mod edge;
 mod import;
 mod lexer;
 mod manifest;

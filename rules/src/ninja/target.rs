@@ -5,7 +5,8 @@ use std::rc::Rc;
 use bstr::ByteSlice;
 use forge_cache::Entry;
 use forge_engine::{
-    ActionView, Expanded, Gatherer, Graph, Kind, Layer, Link, Location, NodeId, Problem, Sources, View, ViewPath, Work,
+    Action, ActionView, Expanded, Gatherer, Graph, Kind, Layer, Link, Location, NodeId, Problem, Sources, View,
+    ViewPath, Work,
 };
 use globset::GlobSet;
 
@@ -25,18 +26,26 @@ pub(crate) struct Export {
 }
 
 /// Gives a node that sees the build folder with `target` built, and a node that holds only the exported files.
+///
+/// `own_attributes` apply to the target's last step alone, since the steps before it are shared with other targets.
 pub(crate) fn build_target(
     graph: &mut Graph,
     project: &Rc<Project>,
     target: String,
+    own_attributes: Option<Action>,
     export: Export,
     location: Location,
 ) -> (NodeId, NodeId) {
     let (owner, name) = (project.clone(), target.clone());
     let add_edges = Work::expand(move |context, node| {
         let edge = find(&owner, &name).map_err(|problem| problem.at(&location))?;
-        let built = owner.instantiate(context, edge);
-        context.graph.depend(node, Link::Sees, built);
+        let (last_step, others) = match own_attributes {
+            Some(_) => last_step(&owner.imported(), edge),
+            None => (None, vec![edge]),
+        };
+        let mut needed: Vec<_> = others.into_iter().map(|edge| owner.instantiate(context, edge)).collect();
+        needed.extend(last_step.zip(own_attributes).map(|(edge, own)| owner.instantiate_for(context, edge, &own)));
+        needed.into_iter().for_each(|needed| context.graph.depend(node, Link::Sees, needed));
         let validations = validations(&owner.imported(), edge);
         for validation in validations {
             let validation = owner.instantiate(context, validation);
@@ -84,6 +93,21 @@ fn find(project: &Project, target: &str) -> Result<usize, Problem> {
         let targets = outputs.filter(|output| !output.contains('/') && !output.starts_with("cmake_"));
         suggest::among(Problem::input(format!("{} has no CMake target `{target}`", project.label())), target, targets)
     })
+}
+
+/// The command that a target's name stands for, such as its link, and the other edges that the name asks for.
+fn last_step(imported: &Imported, mut edge: usize) -> (Option<usize>, Vec<usize>) {
+    let (mut others, mut passed) = (Vec::new(), Vec::new());
+    while imported.manifest.edges[edge].rule.is_none() {
+        passed.push(edge);
+        others.extend(imported.dependencies(edge));
+        match imported.dependencies(edge).next().filter(|first| !passed.contains(first)) {
+            Some(first) => edge = first,
+            None => return (None, passed),
+        }
+    }
+    others.retain(|other| *other != edge && !passed.contains(other));
+    (Some(edge), others)
 }
 
 /// The edges that check any edge of a build, or any of those checks.

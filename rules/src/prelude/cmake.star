@@ -54,11 +54,16 @@ cmake_project = rule(_cmake_project, attrs = {
 })
 
 def _cmake_target(ctx):
-    built = ctx.actions.build_ninja(ctx.attr.project[CMakeInfo].ninja, ctx.attr.target or ctx.label.name, ctx.attr.outs)
+    tags = [tag for tag in ctx.attr.tags if tag in ["exclusive", "no-cache", "requires-network"]]
+    built = ctx.actions.build_ninja(
+        ctx.attr.project[CMakeInfo].ninja,
+        ctx.attr.target or ctx.label.name,
+        ctx.attr.outs,
+        own_last_step = any([tags, ctx.attr.env, ctx.attr.resources, ctx.attr.timeout]),
+    )
     return [files_info([built.file], built.file)]
 
-# Its actions belong to the project, and are shared with the project's other targets.
-cmake_target = rule(_cmake_target, runs_actions = False, attrs = {
+cmake_target = rule(_cmake_target, attrs = {
     "outs": attr.string_list(),
     "project": attr.label(mandatory = True, providers = [CMakeInfo]),
     "target": attr.string(),

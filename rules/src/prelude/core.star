@@ -20,7 +20,7 @@ def provider(doc = "", fields = None):
 
     return create
 
-DefaultInfo = provider("A target's outputs, and the one that `forge run` starts.", ["files", "executable"])
+DefaultInfo = provider("A target's outputs, its program, and what that needs.", ["files", "executable", "runfiles"])
 TestInfo = provider("What `forge test` runs: structs of `label`, `tags` and `step`.", ["tests"])
 
 def _attribute(kind, shape, empty):
@@ -70,13 +70,34 @@ def package(default_toolchain = "host", default_visibility = None):
     if default_toolchain not in _TOOLCHAINS:
         fail("there is no toolchain `%s`\nhint: the only one is `host`" % default_toolchain)
 
-def _run(inputs = [], tools = [], **options):
-    return _run_action(inputs = _to_list(inputs) + _to_list(tools), **options)
+def _args():
+    words = []
+
+    def add(*values):
+        words.extend([value if type(value) == "File" else str(value) for value in values])
+        return builder
+
+    def add_all(*values, before_each = None, format_each = "%s"):
+        items = [format_each % getattr(item, "path", item) for item in _to_list(values[-1])]
+        before = [] if before_each == None else [before_each]
+        return add(*(list(values[:-1] if items else []) + [word for item in items for word in before + [item]]))
+
+    builder = struct(add = add, add_all = add_all, words = words)
+    return builder
+
+def _run(arguments = [], inputs = [], tools = [], use_default_shell_env = True, **options):
+    words = [word for argument in arguments for word in getattr(argument, "words", [argument])]
+    return _run_action(arguments = words, inputs = _to_list(inputs) + _to_list(tools), **options)
+
+def _runfiles(files = [], transitive_files = None):
+    files = depset(list(files) + _to_list(transitive_files))
+    return struct(files = files, merge = lambda other: _runfiles(files.to_list(), other.files))
 
 def _run_shell(command, arguments = [], **options):
     return _run(executable = "/bin/bash", arguments = ["-c", command, ""] + arguments, **options)
 
 _ACTIONS = struct(
+    args = _args,
     build_ninja = _build_ninja,
     declare_directory = lambda name: _declare(name, True),
     declare_file = lambda name: _declare(name, False),
@@ -129,11 +150,12 @@ def _context(label, attributes, values):
         label = label,
         output_folder = _output_folder(),
         outputs = struct(**outputs),
+        runfiles = _runfiles,
     )
 
-def files_info(files, executable = None):
-    """A `DefaultInfo` with both its fields."""
-    return DefaultInfo(files = depset(_to_list(files)), executable = executable)
+def files_info(files, executable = None, runfiles = None):
+    """A `DefaultInfo` with all its fields."""
+    return DefaultInfo(files = depset(_to_list(files)), executable = executable, runfiles = runfiles or _runfiles())
 
 def file_target(file):
     """What the label of a file stands for."""
@@ -158,16 +180,16 @@ def rule(implementation, attrs = {}, test = False, executable = False, runs_acti
             files = [] if program == None else [program]
             for name in dir(ctx.outputs):
                 files += _targets(getattr(ctx.outputs, name), attributes[name].shape)
-        if test and TestInfo not in infos:
-            if program == None:
-                fail("a test rule must return `TestInfo`, or `DefaultInfo` with an `executable`")
-            step = _test(executable = program, data = _to_list(files))
+        default = files_info(files, program, getattr(default, "runfiles", None))
+        needs_a_test = test and TestInfo not in infos
+        if program == None and (executable or needs_a_test):
+            fail("the rule has no program to run\nhint: return `DefaultInfo(executable = ...)`")
+        if needs_a_test:
+            step = _test(executable = program, data = default.files.to_list() + default.runfiles.files.to_list())
             infos[TestInfo] = TestInfo(tests = [struct(label = label, tags = values["tags"], step = step)])
-
-        default = files_info(files, program)
         return struct(
             providers = [default] + infos.values(),
-            files = default.files.to_list(),
+            files = default.files.to_list() + default.runfiles.files.to_list(),
             executable = program,
             tests = infos[TestInfo].tests if TestInfo in infos else [],
         )

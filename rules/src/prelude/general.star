@@ -9,9 +9,10 @@ def locations(targets):
     return found
 
 def with_programs(targets):
-    """The files of some targets, their programs included."""
-    programs = [target[DefaultInfo].executable for target in targets]
-    return depset([program for program in programs if program], [target.files for target in targets]).to_list()
+    """The files of some targets, with their programs and what those need."""
+    infos = [target[DefaultInfo] for target in targets]
+    files = [info.files for info in infos] + [info.runfiles.files for info in infos]
+    return depset([info.executable for info in infos if info.executable], files).to_list()
 
 def _genrule(ctx):
     outputs = ctx.outputs.outs + [ctx.actions.declare_directory(name) for name in ctx.attr.out_dirs]

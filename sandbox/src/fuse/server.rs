@@ -5,7 +5,7 @@
 
 use std::collections::hash_map::Entry;
 use std::ffi::OsStr;
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
@@ -15,9 +15,8 @@ use std::time::{Duration, UNIX_EPOCH};
 use bstr::BString;
 use forge_cache::Key;
 use fuser::{
-    BackgroundSession, Config, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo,
-    LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen, Request, Session,
-    SessionACL,
+    BackgroundSession, Config, Errno, FileAttr, FileHandle, FileType, Filesystem, Generation, INodeNo, LockOwner,
+    OpenFlags, ReplyAttr, ReplyData, ReplyDirectory, ReplyEntry, ReplyOpen, Request, Session, SessionACL,
 };
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -27,12 +26,14 @@ use crate::{Ask, Content, FIXED_TIME, Item, Kind, USER_ID, ViewPath};
 
 const FOREVER: Duration = Duration::from_secs(1 << 30);
 const FOLDER_SIZE: u64 = 4096;
+/// A linker may hold thousands of files open, and forge must not run out of descriptors for it.
+const MOST_OPEN_FILES: usize = 4;
 
 /// Serves `device` until its mount is gone.
 pub(super) fn start(device: OwnedFd, recorder: Arc<Recorder>, exact_sizes: bool) -> io::Result<BackgroundSession> {
     let mut state = State::default();
     state.inodes.insert(INodeNo::ROOT, (ViewPath::root(), Item::Folder));
-    let server = Server { recorder, exact_sizes, state: Mutex::new(state) };
+    let server = Server { recorder, exact_sizes, state: Mutex::new(state), buffer: Mutex::default() };
     // The kernel already admits only the sandbox's user, whose id here is not the one it has inside.
     Session::from_fd(server, device, SessionACL::All, Config::default())?.spawn()
 }
@@ -41,16 +42,16 @@ struct Server {
     recorder: Arc<Recorder>,
     exact_sizes: bool,
     state: Mutex<State>,
+    buffer: Mutex<Vec<u8>>,
 }
 
 #[derive(Default)]
 struct State {
     inodes: FxHashMap<INodeNo, (ViewPath, Item)>,
-    open_files: FxHashMap<u64, Content>,
-    last_handle: u64,
+    /// The files read last, latest first.
+    open_files: Vec<(INodeNo, Content)>,
     /// A long listing takes several requests.
     listings: FxHashMap<INodeNo, Vec<(BString, Kind)>>,
-    buffer: Vec<u8>,
 }
 
 impl Server {
@@ -82,12 +83,20 @@ impl Server {
         Ok(answer)
     }
 
-    fn open_file(&self, number: INodeNo) -> Result<FileHandle, Errno> {
-        let content = self.recorder.open(&self.inode(number)?.0).map_err(|error| self.recorder.fail(error))?;
-        let state = &mut *self.state.lock();
-        state.last_handle += 1;
-        state.open_files.insert(state.last_handle, content);
-        Ok(FileHandle(state.last_handle))
+    fn read_file(&self, number: INodeNo, offset: u64, buffer: &mut [u8]) -> Result<usize, Errno> {
+        let State { inodes, open_files, .. } = &mut *self.state.lock();
+        if let Some(position) = open_files.iter().position(|(open, _)| *open == number) {
+            open_files[..=position].rotate_right(1);
+        } else {
+            let (path, _) = inodes.get(&number).ok_or(Errno::ESTALE)?;
+            open_files.insert(0, (number, self.recorder.open(path).map_err(|error| self.recorder.fail(error))?));
+            open_files.truncate(MOST_OPEN_FILES);
+        }
+        match &open_files[0].1 {
+            Content::Bytes(bytes) => bytes.get(offset as usize..).unwrap_or_default().read(buffer),
+            Content::File(file) => read_fully(file, buffer, offset),
+        }
+        .map_err(|error| self.recorder.fail(error.into()))
     }
 
     fn fill_listing(&self, number: INodeNo, offset: u64, reply: &mut ReplyDirectory) -> Result<(), Errno> {
@@ -135,56 +144,35 @@ impl Filesystem for Server {
         }
     }
 
-    fn open(&self, _: &Request, number: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
-        match self.open_file(number) {
-            Ok(handle) => reply.opened(handle, FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_NOFLUSH),
-            Err(errno) => reply.error(errno),
-        }
+    // ENOSYS tells the kernel to open and close without asking. Content counts as seen when it is first read.
+    fn open(&self, _: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
+        reply.error(Errno::ENOSYS);
+    }
+
+    // Opening a folder is not listing it: the overlay opens one to copy it up.
+    fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        reply.error(Errno::ENOSYS);
     }
 
     fn read(
         &self,
         _: &Request,
-        _: INodeNo,
-        handle: FileHandle,
+        number: INodeNo,
+        _: FileHandle,
         offset: u64,
         size: u32,
         _: OpenFlags,
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let State { open_files, buffer, .. } = &mut *self.state.lock();
-        match open_files.get(&handle.0) {
-            Some(Content::Bytes(bytes)) => {
-                let rest = bytes.get(offset as usize..).unwrap_or_default();
-                reply.data(&rest[..rest.len().min(size as usize)]);
-            }
-            Some(Content::File(file)) => {
-                buffer.resize(buffer.len().max(size as usize), 0);
-                match read_fully(file, &mut buffer[..size as usize], offset) {
-                    Ok(length) => reply.data(&buffer[..length]),
-                    Err(error) => reply.error(self.recorder.fail(error.into())),
-                }
-            }
-            None => reply.error(Errno::EBADF),
+        let buffer = &mut *self.buffer.lock();
+        buffer.resize(buffer.len().max(size as usize), 0);
+        match self.read_file(number, offset, &mut buffer[..size as usize]) {
+            Ok(length) => reply.data(&buffer[..length]),
+            Err(errno) => reply.error(errno),
         }
     }
 
-    fn release(
-        &self,
-        _: &Request,
-        _: INodeNo,
-        handle: FileHandle,
-        _: OpenFlags,
-        _: Option<LockOwner>,
-        _: bool,
-        reply: ReplyEmpty,
-    ) {
-        self.state.lock().open_files.remove(&handle.0);
-        reply.ok();
-    }
-
-    // Opening a folder is not listing it: the overlay opens one to copy it up.
     fn readdir(&self, _: &Request, number: INodeNo, _: FileHandle, offset: u64, mut reply: ReplyDirectory) {
         match self.fill_listing(number, offset, &mut reply) {
             Ok(()) => reply.ok(),

@@ -1,0 +1,103 @@
+//! The action of one edge.
+
+use std::sync::Arc;
+
+use bstr::{BString, ByteSlice};
+use forge_engine::{Action, ActionView, Blame, Pool, Problem, Show, ViewPath, Work};
+
+use super::import::{Imported, Project, in_build_folder};
+use super::manifest::Edge;
+
+impl Project {
+    pub(super) fn work(
+        &self,
+        imported: &Imported,
+        edge: &Edge,
+        template: &Action,
+        view: &ActionView,
+    ) -> Result<Work, Problem> {
+        let Imported { manifest, producers, .. } = imported;
+        let first_output = edge.all_outputs().next().map(BString::to_string).unwrap_or_default();
+        let failure = |message: String| Problem::new(Blame::Action, format!("{first_output} {message}"));
+        let variable =
+            |name| manifest.variable(edge, name).map_err(|message| failure(format!("has no command: {message}")));
+        // Configure's footprint does the job of the edges that check globs and regenerate.
+        if !variable("generator")?.is_empty() {
+            return Ok(Work::Join);
+        }
+        for input in
+            edge.all_inputs().map(|input| in_build_folder(input)).filter(|input| !producers.contains_key(input))
+        {
+            if view.resolve(&input)?.is_none() {
+                return Err(failure(format!("needs {input}, which is missing and which nothing makes")));
+            }
+        }
+        if edge.rule.is_none() {
+            return Ok(Work::Join);
+        }
+        if !variable("dyndep")?.is_empty() {
+            return Err(failure("uses Ninja's `dyndep`, which forge does not support".into())
+                .hint("C++ without modules builds with `defines = {\"CMAKE_CXX_SCAN_FOR_MODULES\": False}`"));
+        }
+
+        let (mut action, kind) = (template.clone(), imported.kind(edge));
+        let is_a_file = |input: &ViewPath| producers.get(input).is_none_or(|&edge| manifest.edges[edge].rule.is_some());
+        action.inputs = edge.inputs.iter().map(|input| in_build_folder(input)).filter(is_a_file).collect();
+        if kind == "symlink" {
+            // It needs only the library's name.
+            action.inputs.clear();
+        }
+        action.outputs = edge.all_outputs().map(|output| in_build_folder(output)).collect();
+        action.arguments = vec!["/bin/sh".into(), "-c".into(), without_launcher(&variable("command")?).into()];
+        action.info.kind = kind.into();
+        action.info.name = match action.inputs.first().filter(|_| kind == "compile") {
+            Some(source) => [&self.source_folder, &ViewPath::build(), &ViewPath::sources()]
+                .into_iter()
+                .find_map(|folder| source.under(folder))
+                .map_or_else(|| source.to_string(), ToString::to_string),
+            None => first_output.clone(),
+        };
+        // A generator's chatter is no warning to repeat.
+        action.show = if kind == "custom" { Show::WhenRun } else { Show::Always };
+
+        let (response_file, depfile, pool) = (variable("rspfile")?, variable("depfile")?, variable("pool")?);
+        if !response_file.is_empty() {
+            action.files.push((in_build_folder(&response_file), variable("rspfile_content")?));
+            action.discard.push(in_build_folder(&response_file));
+        }
+        if !depfile.is_empty() {
+            action.folders.extend(in_build_folder(&depfile).parent());
+            // As in Ninja, which takes such a file into its log.
+            action.discard.extend((!variable("deps")?.is_empty()).then(|| in_build_folder(&depfile)));
+        }
+        if !pool.is_empty() {
+            let depth =
+                *manifest.pools.get(&pool).ok_or_else(|| failure(format!("names the unknown pool `{pool}`")))?;
+            action.resources.pool = (depth > 0).then(|| Pool { name: format!("{} {pool}", self.label()), depth });
+        }
+        Ok(Work::Run(Arc::new(action)))
+    }
+}
+
+impl Imported {
+    pub fn kind(&self, edge: &Edge) -> &'static str {
+        let name = edge.rule.map_or(&[][..], |rule| &self.manifest.rules[rule].name);
+        let (kind, _target) = name.split_once_str("__").unwrap_or((name, b""));
+        match kind {
+            _ if kind.ends_with(b"_COMPILER") => "compile",
+            _ if kind.contains_str("_LINK") => "link",
+            _ if kind.starts_with(b"CMAKE_SYMLINK") => "symlink",
+            _ => "custom",
+        }
+    }
+}
+
+/// forge does the job of ccache and sccache, and a hit of theirs would hide what the compiler reads.
+fn without_launcher(command: &[u8]) -> &[u8] {
+    match command.split_once_str(" ") {
+        Some((first, rest)) if matches!(first.rsplit_str("/").next(), Some(b"ccache" | b"sccache")) => {
+            without_launcher(rest.trim_start())
+        }
+        _ => command,
+    }
+}

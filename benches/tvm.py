@@ -9,7 +9,8 @@ from measure import JOBS, REPOSITORY, Checkout, Comparison, Timed, timed
 # The peer gets what examples/gpu-stack/tvm/BUILD.forge gives forge.
 PATH = "/opt/forge-cmake/bin:/usr/local/bin:/usr/bin:/bin"
 DEFINES = [
-    "-DCMAKE_BUILD_TYPE=Release",
+    "-DCMAKE_BUILD_TYPE=Debug",
+    "-DCMAKE_CXX_FLAGS=-Wno-error=redundant-move",
     "-DTVM_FFI_BUILD_TESTS=ON",
     "-DFETCHCONTENT_SOURCE_DIR_GOOGLETEST=/usr/src/googletest",
 ]

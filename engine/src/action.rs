@@ -1,6 +1,6 @@
 //! One command, with all that is known about it before it runs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,6 +26,8 @@ pub struct Action {
     pub outputs: Vec<ViewPath>,
     /// Whether it is a failure to leave one of `outputs` unwritten.
     pub outputs_required: bool,
+    /// Files that exist from the start, and that another action replaces. Reading one calls for the node's rescue.
+    pub regenerated: Arc<BTreeSet<ViewPath>>,
     /// Made before the command starts.
     pub folders: Vec<ViewPath>,
     /// Written before the command starts.
@@ -54,6 +56,7 @@ impl Action {
             inputs: Vec::new(),
             outputs: Vec::new(),
             outputs_required: false,
+            regenerated: Arc::default(),
             folders: Vec::new(),
             files: Vec::new(),
             discard: Vec::new(),

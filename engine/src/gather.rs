@@ -37,30 +37,34 @@ impl<'a> Gatherer<'a> {
     }
 
     fn add_at(&mut self, path: ViewPath, place: BString, whole_folders: bool) -> Result<(), Error> {
-        let mut to_add = vec![(path, place)];
-        while let Some((path, place)) = to_add.pop() {
+        // With each path go the links that were followed to reach it, so that a loop of them ends.
+        let mut to_add = vec![(path, place, Vec::new())];
+        while let Some((path, place, mut links)) = to_add.pop() {
             let Some(mut entry) = self.view.entry(&path)?.filter(|_| self.visited.insert(place.clone())) else {
                 continue;
             };
             if let Entry::Link(target) = &entry {
                 let folder = path.parent().unwrap_or_else(ViewPath::root);
                 let destination = folder.join(target);
-                if destination.under(&self.root).is_some() && path.under(&self.root).is_some() {
+                if destination.under(&self.root).is_some() && path.under(&self.root) == Some(place.as_ref()) {
                     if target.starts_with(b"/") {
                         entry = Entry::Link(destination.relative_to(&folder));
                     }
-                    to_add.push((destination.clone(), self.place_of(&destination)));
+                    to_add.push((destination.clone(), self.place_of(&destination), Vec::new()));
                 } else if let Some(end) = self.view.resolve(&path)?.filter(|end| end.under_forge().is_some())
-                    && let Some(file @ Entry::File { .. }) = self.view.entry(&end)?
+                    && !links.contains(&path)
                 {
-                    // Outside the sandbox, such a link would lead nowhere.
-                    entry = file;
+                    // Outside the sandbox such a link would lead nowhere, so what it leads to takes its place.
+                    self.visited.remove(&place);
+                    links.push(path);
+                    to_add.push((end, place, links));
+                    continue;
                 }
             }
             match &entry {
-                Entry::Folder if whole_folders => {
+                Entry::Folder if whole_folders || !links.is_empty() => {
                     for (name, _) in self.view.list(&path)? {
-                        to_add.push((path.join(&name), inside(&place, &name)));
+                        to_add.push((path.join(&name), inside(&place, &name), links.clone()));
                     }
                 }
                 Entry::File { executable, .. } if *executable || libraries::is_named_like_one(path.name()) => {

@@ -23,7 +23,7 @@ pub enum Link {
 
 type Expander = Box<dyn FnOnce(&mut Expansion<'_>, NodeId) -> Result<Expanded, Problem>>;
 
-/// Given the paths that an action looked for in vain, finds the nodes that it should have depended on.
+/// Given the paths that an action looked for in vain or read too early, finds the nodes that it should have depended on.
 pub type Rescue = Rc<dyn Fn(&mut Expansion<'_>, &[ViewPath]) -> Result<Vec<(ViewPath, NodeId)>, Problem>>;
 
 pub enum Work {

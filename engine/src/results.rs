@@ -47,10 +47,10 @@ pub(crate) struct Evidence {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Hit {
+pub(crate) struct Hit {
     footprint: Vec<Digest>,
     key: Key,
-    outcome: Arc<Outcome>,
+    pub outcome: Arc<Outcome>,
 }
 
 /// The part of a snapshot that spares the next build its trips to the index.
@@ -80,7 +80,7 @@ impl Results {
         Self { distrust: true, ..Self::new(store, None) }
     }
 
-    pub(crate) fn find(&self, recipe: &Key, view: &ActionView) -> Result<Option<Arc<Outcome>>, Error> {
+    pub(crate) fn find(&self, recipe: &Key, view: &ActionView) -> Result<Option<Hit>, Error> {
         for hit in self.earlier.get(recipe).into_iter().flatten() {
             if self.key_today(recipe, &hit.footprint, view)? == Some(hit.key) {
                 return Ok(Some(self.note_use(recipe, hit.clone())));
@@ -92,7 +92,7 @@ impl Results {
             let Some(outcome) = self.load(&key)? else { continue };
             let hit = Hit { footprint: footprints[position].clone(), key, outcome: Arc::new(outcome) };
             if !hit.outcome.details.needs.is_empty() {
-                discovery.get_or_insert(hit.outcome);
+                discovery.get_or_insert(hit);
                 continue;
             }
             if position > 0 {
@@ -136,13 +136,16 @@ impl Results {
         Memory { chunks: digests.filter_map(|digest| Some((*digest, known.get(digest)?.clone()))).collect(), hits }
     }
 
-    fn note_use(&self, recipe: &Key, hit: Hit) -> Arc<Outcome> {
-        let (outcome, mut used) = (hit.outcome.clone(), self.used.lock());
+    pub(crate) fn footprint_of(&self, hit: &Hit) -> Result<Vec<Arc<Chunk>>, Error> {
+        hit.footprint.iter().map(|digest| self.chunk(digest)).collect()
+    }
+
+    fn note_use(&self, recipe: &Key, hit: Hit) -> Hit {
+        let mut used = self.used.lock();
         let hits = used.entry(*recipe).or_default();
-        if hits.iter().all(|other| other.key != hit.key) {
-            hits.push(hit);
-        }
-        outcome
+        hits.retain(|other| other.key != hit.key);
+        hits.push(hit.clone());
+        hit
     }
 
     fn footprints(&self, recipe: &Key) -> Result<Vec<Vec<Digest>>, Error> {

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use bstr::BString;
 use fixedbitset::FixedBitSet;
 use forge_cache::{Batch, Key, Table};
-use forge_sandbox::{Command, Error, Exit, FIXED_TIME, Run, Sandbox, View, ViewPath};
+use forge_sandbox::{Ask, Command, Error, Exit, FIXED_TIME, Run, Sandbox, View, ViewPath};
 use serde::{Deserialize, Serialize};
 
 use crate::keys::{Chunk, recipe_key, result_key};
-use crate::results::{Details, Evidence, Outcome};
+use crate::results::{Details, Evidence, Hit, Outcome};
 use crate::{Action, ActionView, Blame, Case, Judgement, Problem, Results, Show, World, undeclared};
 
 /// How often an action is tried while its sources keep changing under it.
@@ -56,6 +56,8 @@ pub struct Success {
     /// `None` for a hit.
     pub(crate) seconds: Option<f64>,
     pub(crate) shown: BString,
+    /// Those of [`Action::regenerated`] that it read.
+    pub(crate) regenerated: Vec<ViewPath>,
 }
 
 pub struct Failed {
@@ -148,17 +150,18 @@ impl LocalRunner<'_> {
             return Ok(Lookup::Miss { recipe });
         }
         // The timeout is in no key, so that raising it reruns nothing. Lowering it must not keep a slow success.
-        let in_time =
-            |outcome: &Arc<Outcome>| action.timeout.is_none_or(|limit| outcome.details.seconds <= limit.as_secs_f64());
-        let Some(outcome) = self.results.find(&recipe, view)?.filter(in_time) else {
+        let in_time = |hit: &Hit| action.timeout.is_none_or(|limit| hit.outcome.details.seconds <= limit.as_secs_f64());
+        let Some(hit) = self.results.find(&recipe, view)?.filter(in_time) else {
             return Ok(Lookup::Miss { recipe });
         };
+        let regenerated = regenerated_reads(action, &self.results.footprint_of(&hit)?);
+        let outcome = hit.outcome;
         if !outcome.details.needs.is_empty() {
             return Ok(Lookup::Needs { recipe, paths: outcome.details.needs.clone() });
         }
         let shown = outcome.details.output.filter(|_| action.show == Show::Always);
         let shown = shown.map(|output| self.world.store.read_blob(&output)).transpose()?.unwrap_or_default().into();
-        Ok(Lookup::Hit(Success { outcome, seconds: None, shown }))
+        Ok(Lookup::Hit(Success { outcome, seconds: None, shown, regenerated }))
     }
 
     fn execute(
@@ -206,8 +209,21 @@ impl LocalRunner<'_> {
             store.index.write(batch)?;
         }
         let shown = if action.show == Show::Never { BString::default() } else { run.output.into() };
-        Ok(Ok(Success { outcome, seconds: Some(seconds), shown }))
+        Ok(Ok(Success {
+            outcome,
+            seconds: Some(seconds),
+            shown,
+            regenerated: regenerated_reads(action, &evidence.footprint),
+        }))
     }
+}
+
+fn regenerated_reads(action: &Action, footprint: &[Arc<Chunk>]) -> Vec<ViewPath> {
+    if action.regenerated.is_empty() {
+        return Vec::new();
+    }
+    let read = footprint.iter().flat_map(|chunk| &chunk.questions).filter(|question| question.ask == Ask::Content);
+    read.map(|question| &question.path).filter(|path| action.regenerated.contains(path)).cloned().collect()
 }
 
 fn usage_key(action: &Action) -> Key {

@@ -19,7 +19,7 @@ pub(crate) fn read(world: &World, path: &str) -> Result<Option<String>, Problem>
 /// UTF-8, without its byte order mark, and with the line ends of Linux.
 pub fn decode(path: &str, bytes: Vec<u8>) -> Result<String, Problem> {
     match String::from_utf8(bytes) {
-        Ok(text) => Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n")),
+        Ok(text) => Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")),
         Err(error) => {
             let offset = error.utf8_error().valid_up_to();
             let location = Location::new(path, &String::from_utf8_lossy(error.as_bytes()), offset..offset);

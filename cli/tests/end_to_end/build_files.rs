@@ -74,12 +74,14 @@ fn labels_name_groups_aliases_and_single_outputs() {
 }
 
 #[test]
-fn a_bom_and_windows_line_ends_are_ordinary() {
+fn a_bom_and_other_systems_line_ends_are_ordinary() {
     let build =
         "\u{feff}genrule(\r\n    name = 'g',\r\n    outs = ['out'],\r\n    cmd = '''\r\necho a > $@\r\n''',\r\n)\r\n";
-    let workspace = Workspace::new(&[("BUILD.forge", build), ("forge.toml", "\u{feff}jobs = 1\r\n")]);
-    workspace.forge("build").exits(0);
-    assert_eq!(workspace.read("forge-out/g/out"), "a\n");
+    for build in [build.to_owned(), build.replace('\n', "").replace("genrule", "# A comment.\rgenrule")] {
+        let workspace = Workspace::new(&[("BUILD.forge", &build), ("forge.toml", "\u{feff}jobs = 1\r\n")]);
+        workspace.forge("build :g").exits(0);
+        assert_eq!(workspace.read("forge-out/g/out"), "a\n");
+    }
 }
 
 #[test]

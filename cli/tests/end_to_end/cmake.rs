@@ -239,3 +239,64 @@ fn editing_a_globbed_source_does_not_configure_again() {
     workspace.append("main.c", "// Longer.");
     workspace.forge("build :app").exits(0).ran(&["compile main.c"]);
 }
+
+#[test]
+fn a_compile_never_reads_the_old_checked_in_copy_of_a_generated_header() {
+    let lists = "add_custom_command(OUTPUT ${PROJECT_SOURCE_DIR}/value.h COMMAND cp value.in value.h WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})\n\
+        add_custom_target(headers DEPENDS ${PROJECT_SOURCE_DIR}/value.h)\nadd_executable(app main.c)";
+    let (main, header) = (format!("#include \"value.h\"\n{PRINT_VALUE}"), "int value() { return 1; }");
+    let workspace = Workspace::c_project(lists, &[("main.c", &main), ("value.in", header), ("value.h", header)]);
+    workspace.forge("run :app").prints("1").says("does not depend on what makes it");
+    workspace.replace("value.in", "1", "2");
+    workspace.forge("run :app").prints("2");
+    workspace.forge("build :p").exits(0).ran(&[]);
+    assert_eq!(workspace.read("value.h"), header);
+}
+
+#[test]
+fn an_install_keeps_files_with_absolute_destinations() {
+    let lists = "install(FILES a DESTINATION lib)\ninstall(FILES b DESTINATION ${CMAKE_INSTALL_PREFIX}/include)\ninstall(FILES c DESTINATION /etc)";
+    for (project, install) in
+        [("", "prefix = '/opt/rocm'"), ("", "prefix = '/'"), ("defines = {'CMAKE_INSTALL_PREFIX': '/opt/x'}", "")]
+    {
+        let workspace = Workspace::c_project(lists, &[("a", ""), ("b", ""), ("c", "")]);
+        workspace.write(
+            "BUILD.forge",
+            &format!("cmake_project(name = 'p', {project})\ncmake_install(name = 'i', project = ':p', {install})"),
+        );
+        workspace.forge("build :i").exits(0);
+        let expected = ["etc", "etc/c", "include", "include/b", "lib", "lib/a"];
+        assert_eq!(workspace.listing("forge-out/i"), expected, "{project}{install}");
+    }
+}
+
+#[test]
+fn own_attributes_reach_the_link_of_a_versioned_library_and_every_own_command() {
+    let lists = r#"
+        add_library(v SHARED v.c)
+        set_target_properties(v PROPERTIES VERSION 1.2)
+        add_custom_command(TARGET v PRE_LINK COMMAND printenv OWN)
+        add_custom_command(OUTPUT one COMMAND printenv OWN > one)
+        add_custom_command(OUTPUT two COMMAND printenv OWN > two)
+        add_custom_target(app DEPENDS one two)"#;
+    let workspace = Workspace::c_project(lists, &[("v.c", "")]);
+    workspace.write(
+        "BUILD.forge",
+        "cmake_project(name = 'p')\n[cmake_target(name = n, project = ':p', env = {'OWN': '1'}) for n in ['v', 'app']]",
+    );
+    workspace.forge("build :v :app").exits(0);
+    assert_eq!(workspace.listing("forge-out/app"), ["one", "two"]);
+}
+
+#[test]
+fn outs_replace_the_dependencies_of_a_custom_target_and_must_match() {
+    let lists = "add_executable(tool main.c)\nadd_custom_target(app COMMAND echo report > report.txt DEPENDS tool)";
+    let workspace = Workspace::c_project(lists, &[("main.c", "int main() {}")]);
+    workspace.replace("BUILD.forge", "project = ':p'", "project = ':p', outs = ['report.txt']");
+    workspace.append("BUILD.forge", "genrule(name = 'g', srcs = [':app'], outs = ['out'], cmd = 'cp $< $@')");
+    workspace.forge("build :g :app").exits(0);
+    assert_eq!(workspace.read("forge-out/g/out"), "report\n");
+    assert_eq!(workspace.listing("forge-out/app"), ["report.txt"]);
+    workspace.replace("BUILD.forge", "report.txt", "reprot.txt");
+    workspace.forge("build :app").exits(1).says("made nothing that matches `reprot.txt`");
+}

@@ -29,6 +29,7 @@ fn each_mistake_in_a_build_file_is_placed_and_explained() {
         ("genrule(name = 'g', outs = ['../o'], cmd = '')".into(), "relative path with no `..`"),
         ("cmake_target(name = 't', project = ':first')".into(), "`project` cannot take //:first"),
         ("gtest(name = 't', binary = 'in.txt', shards = 0)".into(), "at least 1"),
+        ("gtest(name = 't', binary = 'in.txt', args = ['--gtest_output=xml'])".into(), "pass `--junit FILE`"),
         ("glob(['[a'])".into(), "is not a glob"),
         ("load(':gone.star', 'x')".into(), "there is no file gone.star"),
         ("r = rule(lambda ctx: []); r(name = 'r')".into(), "cannot define a rule"),

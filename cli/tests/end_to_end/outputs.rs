@@ -68,3 +68,11 @@ fn targets_whose_folders_would_overlap_are_refused() {
     let workspace = Workspace::genrule("cmd = 'touch $@'", &[("g/BUILD.forge", "filegroup(name = 'inner')")]);
     workspace.forge("build //...").exits(2).says("//:g and //g:inner would share the folder forge-out/g");
 }
+
+#[test]
+fn a_link_to_a_folder_of_the_sandbox_becomes_that_folder() {
+    let workspace = Workspace::genrule("srcs = ['assets'], cmd = 'ln -s $< $@'", &[("assets/image", "pixels")]);
+    std::os::unix::fs::symlink(".", workspace.path("assets/loop")).unwrap();
+    workspace.forge("build").exits(0);
+    assert_eq!(workspace.read("forge-out/g/out/image"), "pixels");
+}

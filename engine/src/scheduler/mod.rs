@@ -232,10 +232,7 @@ impl<'a, 'b> Scheduler<'a, 'b> {
             Message::Ran(node, attempt) => {
                 self.queue.release(node);
                 match attempt {
-                    Ok(Ok(success)) => {
-                        self.succeed(node, success);
-                        (node, Ok(()))
-                    }
+                    Ok(Ok(success)) => (node, self.succeed(node, success)),
                     Ok(Err(failed)) => (node, self.ran_and_failed(node, *failed)),
                     Err(problem) => (node, Err(problem)),
                 }
@@ -252,7 +249,7 @@ impl<'a, 'b> Scheduler<'a, 'b> {
 
     fn looked_up(&mut self, node: NodeId, lookup: Lookup) -> Result<(), Problem> {
         match lookup {
-            Lookup::Hit(success) => self.succeed(node, success),
+            Lookup::Hit(success) => self.succeed(node, success)?,
             Lookup::Miss { recipe } => self.enqueue(node, recipe),
             Lookup::Needs { recipe, paths } => {
                 if self.rescue(node, &paths)?.is_empty() {
@@ -272,11 +269,11 @@ impl<'a, 'b> Scheduler<'a, 'b> {
         self.queue.push(node, priority, recipe, &action.resources, memory);
     }
 
-    /// Gives a node the dependencies that would have supplied `absent` paths, and sends it back to wait for them.
+    /// Gives a node the dependencies that would have supplied `paths`, and sends it back to wait for them.
     /// Returns the paths for which it found any.
-    fn rescue(&mut self, node: NodeId, absent: &[ViewPath]) -> Result<Vec<ViewPath>, Problem> {
+    fn rescue(&mut self, node: NodeId, paths: &[ViewPath]) -> Result<Vec<ViewPath>, Problem> {
         let Some(rescue) = self.context.graph.0[node].rescue.clone() else { return Ok(Vec::new()) };
-        let mut found = rescue(&mut self.context, absent)?;
+        let mut found = rescue(&mut self.context, paths)?;
         found.retain(|(_, producer)| !self.context.graph.0[node].visible.contains(producer.index()));
         let Some(info) = self.action(node).filter(|_| !found.is_empty()).map(|action| action.info.clone()) else {
             return Ok(Vec::new());
@@ -293,10 +290,13 @@ impl<'a, 'b> Scheduler<'a, 'b> {
         Ok(found.into_iter().map(|(path, _)| path).collect())
     }
 
-    fn succeed(&mut self, node: NodeId, success: Success) {
-        let Some(action) = self.action(node) else { return };
+    fn succeed(&mut self, node: NodeId, success: Success) -> Result<(), Problem> {
+        if !success.regenerated.is_empty() && !self.rescue(node, &success.regenerated)?.is_empty() {
+            return Ok(());
+        }
+        let Some(action) = self.action(node) else { return Ok(()) };
         let (info, repeats_output) = (action.info.clone(), action.show == Show::Always);
-        let Success { outcome, seconds, shown: output } = success;
+        let Success { outcome, seconds, shown: output, .. } = success;
         let (name, cases) = (info.to_string(), outcome.details.cases.clone());
         self.emit(Event::Finished(Finished {
             id: node.index(),
@@ -308,6 +308,7 @@ impl<'a, 'b> Scheduler<'a, 'b> {
             failure: None,
         }));
         self.finish(node, Some((name, outcome)));
+        Ok(())
     }
 
     fn finish(&mut self, node: NodeId, written: Option<(String, Arc<Outcome>)>) {

@@ -17,7 +17,7 @@ struct Pretender {
 }
 
 fn success(seconds: Option<f64>) -> Success {
-    Success { outcome: Arc::default(), seconds, shown: "".into() }
+    Success { outcome: Arc::default(), seconds, shown: "".into(), regenerated: vec![] }
 }
 
 impl Runner for Pretender {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bstr::ByteSlice;
 use forge_cache::{Entry, Tree};
-use forge_engine::{Expanded, Gatherer, Item, Layer, Link, NodeId, Problem, Sources, View, ViewPath, Work};
+use forge_engine::{Expanded, Expansion, Gatherer, Item, Layer, Link, NodeId, Problem, Sources, View, ViewPath, Work};
 use forge_toolchains::Release;
 use starlark::collections::SmallMap;
 use starlark::environment::GlobalsBuilder;
@@ -52,7 +52,11 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             folder: folder.clone(),
             link: link.clone(),
             link_in_place: link_in_place.clone(),
-            extra: glob_set(outs.items)?,
+            extra: outs
+                .items
+                .iter()
+                .map(|&text| Ok((text.to_owned(), glob_set([text])?)))
+                .collect::<Result<_, Problem>>()?,
         };
         let (project, location) = (&registry.projects[ninja.0 as usize], context.target.location_of("target"));
         let own = own_last_step.then(|| context.template.clone());
@@ -64,24 +68,17 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         Ok(heap.alloc(AllocStruct([("file", heap.alloc(file)), ("step", heap.alloc(step(built)))])))
     }
 
-    /// Makes what an action wrote under `folder` the target's output folder.
-    fn _export(action: &StepValue, folder: &str, eval: &mut Evaluator) -> anyhow::Result<FileValue> {
+    /// Makes what an action wrote under some folders, merged, the target's output folder.
+    fn _export(action: &StepValue, folders: List<&str>, eval: &mut Evaluator) -> anyhow::Result<FileValue> {
         let context = analysing(eval)?;
         let (label, registry) = (&context.target.label, &mut *context.registry.borrow_mut());
-        let (action, folder, root, name) =
-            (NodeId::from(action.0), ViewPath::new(folder), output_folder(label), label.to_string());
-        let destination = root.clone();
+        let (action, root, name) = (NodeId::from(action.0), output_folder(label), label.to_string());
+        let (folders, destination): (Vec<_>, _) = (folders.items.iter().map(ViewPath::new).collect(), root.clone());
         let export = Work::expand(move |context, _| {
-            let view = context.view_after(Some(action), Sources::Workspace);
-            let mut gatherer = Gatherer::new(&view, folder.clone());
-            let written = context.layer(action).into_iter().flat_map(|layer| layer.written.iter());
-            for path in
-                written.map(|(path, _)| ViewPath::forge().join(path)).filter(|path| path.under(&folder).is_some())
-            {
-                gatherer.add_alone(&path)?;
-            }
-            gatherer.add_libraries()?;
-            Ok(Expanded::Layer { name, layer: Layer::placing(&gatherer.finish(), &destination) })
+            Ok(Expanded::Layer {
+                name,
+                layer: Layer::placing(&written_under(context, action, &folders)?, &destination),
+            })
         });
         let node = registry.graph.add_with(export, Link::After, [action]);
         Ok(registry.add(Artifact::new(root.clone(), Origin::Made(node), root), label.path()))
@@ -165,6 +162,25 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         });
         Ok(step(registry.graph.add_with(run, Link::After, [ready])))
     }
+}
+
+/// Each entry belongs to the innermost of the `folders` that holds it.
+fn written_under(context: &Expansion<'_>, action: NodeId, folders: &[ViewPath]) -> Result<Tree, Problem> {
+    let (view, mut tree) = (context.view_after(Some(action), Sources::Workspace), Tree::default());
+    let innermost = |path: &ViewPath| folders.iter().filter(|folder| path.under(folder).is_some()).max();
+    let leads_to_a_folder = |path: &ViewPath| folders.iter().any(|folder| folder.under(path).is_some());
+    for folder in folders {
+        let mut gatherer = Gatherer::new(&view, folder.clone());
+        let written = context.layer(action).into_iter().flat_map(|layer| layer.written.iter());
+        for path in written.map(|(path, _)| ViewPath::forge().join(path)) {
+            if innermost(&path) == Some(folder) && !leads_to_a_folder(&path) {
+                gatherer.add_alone(&path)?;
+            }
+        }
+        gatherer.add_libraries()?;
+        gatherer.finish().iter().for_each(|(path, entry)| tree.insert(path, entry.clone()));
+    }
+    Ok(tree)
 }
 
 /// A node that sees all that a test needs.

@@ -1,9 +1,10 @@
-//! Finds the dependencies that a project forgot to declare, from the paths that a failed action looked for.
+//! Finds the dependencies that a project forgot to declare, from the paths that an action looked for.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use forge_cache::Entry;
-use forge_engine::{Expanded, Graph, Layer, NodeId, Rescue, ViewPath, Work};
+use forge_engine::{ActionView, Expanded, Graph, Layer, NodeId, Problem, Rescue, View, ViewPath, Work};
 
 use super::import::{Imported, Project};
 
@@ -27,6 +28,19 @@ impl Project {
 }
 
 impl Imported {
+    /// Ninja learns from a depfile that a compile needs such a file made first. forge never updates the checkout's
+    /// copy, so without the same lesson that compile would read the old one for ever.
+    pub fn existing_outputs(&self, view: &ActionView) -> Result<BTreeSet<ViewPath>, Problem> {
+        let mut existing = BTreeSet::new();
+        for (output, &producer) in &self.producers {
+            let edge = &self.manifest.edges[producer];
+            if edge.rule.is_some() && self.kind(edge) == "custom" && view.look_up(output)?.is_some() {
+                existing.insert(output.clone());
+            }
+        }
+        Ok(existing)
+    }
+
     fn could_supply(&self, producer: usize, failed: usize) -> bool {
         let [made, needing] = [producer, failed].map(|edge| &self.manifest.edges[edge]);
         // `#include <random>` probes a program of that name, and is not asking for it.

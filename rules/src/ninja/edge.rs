@@ -49,6 +49,9 @@ impl Project {
         }
         action.outputs = edge.all_outputs().map(|output| in_build_folder(output)).collect();
         action.arguments = vec!["/bin/sh".into(), "-c".into(), without_launcher(&variable("command")?).into()];
+        if kind == "compile" {
+            action.regenerated = imported.regenerated.clone();
+        }
         action.info.kind = kind.into();
         action.info.name = match action.inputs.first().filter(|_| kind == "compile") {
             Some(source) => [&self.source_folder, &ViewPath::build(), &ViewPath::sources()]

@@ -1,7 +1,7 @@
 //! Adds the edges of a configured project to the graph, as they are asked for.
 
 use std::cell::{RefCell, RefMut};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -26,6 +26,8 @@ pub(super) struct Imported {
     pub manifest: Manifest,
     /// Relative and absolute names of one file meet here.
     pub producers: BTreeMap<ViewPath, usize>,
+    /// The outputs of generators that exist before the build, such as a header that is also checked in.
+    pub regenerated: Arc<BTreeSet<ViewPath>>,
     nodes: FxHashMap<usize, NodeId>,
     /// The dependencies that failures have revealed, by edge.
     pub discovered: FxHashMap<usize, Vec<usize>>,
@@ -71,8 +73,10 @@ impl Project {
                 }
             }
         }
-        let (nodes, discovered, folder_nodes) = Default::default();
-        self.imported.replace(Some(Imported { manifest, producers, nodes, discovered, folder_nodes }));
+        let (regenerated, nodes, discovered, folder_nodes) = Default::default();
+        let mut imported = Imported { manifest, producers, regenerated, nodes, discovered, folder_nodes };
+        imported.regenerated = Arc::new(imported.existing_outputs(view)?);
+        self.imported.replace(Some(imported));
         Ok(())
     }
 
@@ -98,8 +102,13 @@ impl Project {
         imported.nodes[&wanted]
     }
 
-    /// A node for an edge that nothing else shares, so that it can run with a target's own attributes.
-    pub(super) fn instantiate_for(self: &Rc<Self>, context: &mut Expansion<'_>, edge: usize, own: &Action) -> NodeId {
+    /// Nodes for `edges` that nothing else shares, so that they can run with a target's own attributes.
+    pub(super) fn instantiate_for(
+        self: &Rc<Self>,
+        context: &mut Expansion<'_>,
+        edges: &[usize],
+        own: &Action,
+    ) -> Vec<NodeId> {
         let mut environment = (*self.template.environment).clone();
         environment.extend((*own.environment).clone());
         let template = Action {
@@ -110,13 +119,17 @@ impl Project {
             ..own.clone()
         };
         let view = context.view_after(Some(self.node), Sources::Workspace);
-        let node = self.add_node(context.graph, &self.imported(), edge, &template, &view);
-        let dependencies: Vec<_> = self.imported().dependencies(edge).collect();
-        for dependency in dependencies {
-            let dependency = self.instantiate(context, dependency);
-            context.graph.depend(node, Link::Sees, dependency);
+        let add = |&edge| self.add_node(context.graph, &self.imported(), edge, &template, &view);
+        let nodes: Vec<_> = edges.iter().map(add).collect();
+        for (&edge, &node) in edges.iter().zip(&nodes) {
+            let dependencies: Vec<_> = self.imported().dependencies(edge).collect();
+            for dependency in dependencies {
+                let own = edges.iter().position(|&other| other == dependency).map(|position| nodes[position]);
+                let dependency = own.unwrap_or_else(|| self.instantiate(context, dependency));
+                context.graph.depend(node, Link::Sees, dependency);
+            }
         }
-        node
+        nodes
     }
 
     fn add_node(

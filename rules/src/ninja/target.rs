@@ -5,7 +5,7 @@ use std::rc::Rc;
 use bstr::ByteSlice;
 use forge_cache::Entry;
 use forge_engine::{
-    Action, ActionView, Expanded, Gatherer, Graph, Kind, Layer, Link, Location, NodeId, Problem, Sources, View,
+    Action, ActionView, Blame, Expanded, Gatherer, Graph, Kind, Layer, Link, Location, NodeId, Problem, Sources, View,
     ViewPath, Work,
 };
 use globset::GlobSet;
@@ -21,8 +21,8 @@ pub(crate) struct Export {
     pub link: ViewPath,
     /// A link to that file in the build folder.
     pub link_in_place: ViewPath,
-    /// Outputs that the Ninja file does not declare.
-    pub extra: GlobSet,
+    /// Patterns for outputs that the Ninja file does not declare, as written and compiled.
+    pub extra: Vec<(String, GlobSet)>,
 }
 
 /// Gives a node that sees the build folder with `target` built, and a node that holds only the exported files.
@@ -36,16 +36,17 @@ pub(crate) fn build_target(
     export: Export,
     location: Location,
 ) -> (NodeId, NodeId) {
-    let (owner, name) = (project.clone(), target.clone());
+    let (owner, name, outs_location) = (project.clone(), target.clone(), location.clone());
     let add_edges = Work::expand(move |context, node| {
         let edge = find(&owner, &name).map_err(|problem| problem.at(&location))?;
-        let (last_step, others) = match own_attributes {
-            Some(_) => last_step(&owner.imported(), edge),
-            None => (None, vec![edge]),
+        let built = match own_attributes {
+            Some(own) => {
+                let edges = last_steps(&owner.imported(), edge);
+                owner.instantiate_for(context, &edges, &own)[0]
+            }
+            None => owner.instantiate(context, edge),
         };
-        let mut needed: Vec<_> = others.into_iter().map(|edge| owner.instantiate(context, edge)).collect();
-        needed.extend(last_step.zip(own_attributes).map(|(edge, own)| owner.instantiate_for(context, edge, &own)));
-        needed.into_iter().for_each(|needed| context.graph.depend(node, Link::Sees, needed));
+        context.graph.depend(node, Link::Sees, built);
         let validations = validations(&owner.imported(), edge);
         for validation in validations {
             let validation = owner.instantiate(context, validation);
@@ -57,7 +58,7 @@ pub(crate) fn build_target(
 
     let (owner, name, link) = (project.clone(), target.clone(), export.link_in_place.clone());
     let point_at_it = Work::expand(move |context, _| {
-        let outputs = outputs(&owner, &name, &context.view_after(Some(built), Sources::Workspace))?;
+        let outputs = outputs(&owner, &name, &context.view_after(Some(built), Sources::Workspace), true)?;
         let mut layer = Layer::default();
         layer.insert(&link, Entry::Link(only(&outputs).unwrap_or(&ViewPath::build()).as_bytes().into()));
         Ok(Expanded::Layer { name, layer })
@@ -66,8 +67,18 @@ pub(crate) fn build_target(
     let owner = project.clone();
     let copy_out = Work::expand(move |context, _| {
         let view = context.view_after(Some(built), Sources::Workspace);
-        let mut outputs = outputs(&owner, &target, &view)?;
-        let extra = matching(&view, &export.extra)?;
+        let (mut outputs, mut extra) = (outputs(&owner, &target, &view, export.extra.is_empty())?, Vec::new());
+        for (text, pattern) in &export.extra {
+            let found = matching(&view, pattern)?;
+            if found.is_empty() {
+                let problem = Problem::new(
+                    Blame::Action,
+                    format!("the CMake target `{target}` made nothing that matches `{text}`"),
+                );
+                return Err(problem.at(&outs_location).hint("a pattern in `outs` starts at the build folder"));
+            }
+            extra.extend(found);
+        }
         let mut gatherer = Gatherer::new(&view, ViewPath::build());
         outputs.iter().chain(&extra).try_for_each(|output| gatherer.add(output))?;
         if outputs.is_empty() {
@@ -95,19 +106,21 @@ fn find(project: &Project, target: &str) -> Result<usize, Problem> {
     })
 }
 
-/// The command that a target's name stands for, such as its link, and the other edges that the name asks for.
-fn last_step(imported: &Imported, mut edge: usize) -> (Option<usize>, Vec<usize>) {
-    let (mut others, mut passed) = (Vec::new(), Vec::new());
-    while imported.manifest.edges[edge].rule.is_none() {
-        passed.push(edge);
-        others.extend(imported.dependencies(edge));
-        match imported.dependencies(edge).next().filter(|first| !passed.contains(first)) {
-            Some(first) => edge = first,
-            None => return (None, passed),
+/// A target's edge, and the edges that it only stands for: down to its link, or to its own custom commands.
+fn last_steps(imported: &Imported, target: usize) -> Vec<usize> {
+    let (mut steps, mut done) = (vec![target], 0);
+    while let Some(&index) = steps.get(done) {
+        let edge = &imported.manifest.edges[index];
+        if edge.rule.is_none() || imported.kind(edge) == "symlink" {
+            // CMake names a target's own file first, and after it the other targets that it depends on.
+            let inputs = edge.inputs.iter().take(if index == target { 1 } else { usize::MAX });
+            for &producer in inputs.filter_map(|input| imported.producers.get(&in_build_folder(input))) {
+                steps.extend((!steps.contains(&producer)).then_some(producer));
+            }
         }
+        done += 1;
     }
-    others.retain(|other| *other != edge && !passed.contains(other));
-    (Some(edge), others)
+    steps
 }
 
 /// The edges that check any edge of a build, or any of those checks.
@@ -131,8 +144,14 @@ fn validations(imported: &Imported, edge: usize) -> Vec<usize> {
     found
 }
 
-/// The files that a target's name stands for, through any phony edges, as far as they exist.
-fn outputs(project: &Project, target: &str, view: &ActionView) -> Result<Vec<ViewPath>, Problem> {
+/// The files that a target's name stands for, through any phony edges, as far as they exist. A custom target's own
+/// edge writes no file of its name, and `with_dependencies` takes what it depends on for what it is for.
+fn outputs(
+    project: &Project,
+    target: &str,
+    view: &ActionView,
+    with_dependencies: bool,
+) -> Result<Vec<ViewPath>, Problem> {
     let Imported { manifest, producers, .. } = &*project.imported();
     let (mut outputs, mut seen) = (Vec::new(), rustc_hash::FxHashSet::default());
     let mut to_visit = vec![in_build_folder(target.as_bytes())];
@@ -144,8 +163,8 @@ fn outputs(project: &Project, target: &str, view: &ActionView) -> Result<Vec<Vie
         if edge.rule.is_some() && view.look_up(&path)?.is_some() {
             outputs.push(path);
         } else {
-            // A custom target's own edge writes no file of its name. What it depends on is what it is for.
-            to_visit.extend(edge.inputs.iter().map(|input| in_build_folder(input)));
+            let followed = if with_dependencies { usize::MAX } else { usize::from(edge.rule.is_none()) };
+            to_visit.extend(edge.inputs.iter().take(followed).map(|input| in_build_folder(input)));
             outputs.extend(by_products(edge, view)?.into_iter().filter(|made| seen.insert(made.clone())));
         }
     }
@@ -161,7 +180,7 @@ fn by_products(edge: &Edge, view: &ActionView) -> Result<Vec<ViewPath>, Problem>
 }
 
 fn matching(view: &ActionView, patterns: &GlobSet) -> Result<Vec<ViewPath>, Problem> {
-    let (mut found, mut folders) = (Vec::new(), Vec::from_iter((!patterns.is_empty()).then(ViewPath::build)));
+    let (mut found, mut folders) = (Vec::new(), vec![ViewPath::build()]);
     while let Some(folder) = folders.pop() {
         for (name, kind) in view.list(&folder)? {
             let path = folder.join(name);

@@ -1,6 +1,6 @@
 """CMake projects, unchanged."""
 
-CMakeInfo = provider("A configured project.", ["ninja", "all", "installs"])
+CMakeInfo = provider("A configured project.", ["ninja", "all", "installs", "prefix"])
 InstallInfo = provider("Install trees: a target's own, and those that it was built against.", ["trees"])
 
 _DEPS = "/forge/deps"
@@ -43,7 +43,10 @@ def _cmake_project(ctx):
     )
     ninja = ctx.actions.import_ninja(configure, ctx.file.src)
     everything = ctx.actions.build_ninja(ninja, "all")
-    return [files_info([everything.file]), CMakeInfo(ninja = ninja, all = everything.step, installs = installs)]
+    return [
+        files_info([everything.file]),
+        CMakeInfo(ninja = ninja, all = everything.step, installs = installs, prefix = defines["CMAKE_INSTALL_PREFIX"]),
+    ]
 
 cmake_project = rule(_cmake_project, attrs = {
     "build_type": attr.string(),
@@ -70,12 +73,13 @@ cmake_target = rule(_cmake_target, attrs = {
 })
 
 def _cmake_install(ctx):
-    project, prefix = ctx.attr.project[CMakeInfo], ctx.attr.prefix
+    project = ctx.attr.project[CMakeInfo]
+    prefix = ctx.attr.prefix or project.prefix
     if not prefix.startswith("/"):
         fail("`prefix` must be an absolute path\nhint: such as `/opt/rocm`")
 
     # Nothing outside /forge can be written.
-    stage = "" if prefix == _DEPS else "/forge/stage"
+    stage = "" if prefix == project.prefix and prefix == _DEPS else "/forge/stage"
     install = ctx.actions.run(
         executable = "cmake",
         arguments = ["--install", "/forge/build", "--prefix", prefix],
@@ -87,10 +91,12 @@ def _cmake_install(ctx):
         mnemonic = "install",
         progress_message = prefix,
     )
-    tree = ctx.actions.export(install, stage + prefix)
+
+    # Destinations may be absolute: under the prefix that configure knew, or under none.
+    tree = ctx.actions.export(install, [stage + prefix, stage + project.prefix, stage or _DEPS, _DEPS])
     return [files_info([tree]), InstallInfo(trees = depset([tree], [project.installs]))]
 
 cmake_install = rule(_cmake_install, attrs = {
-    "prefix": attr.string(default = _DEPS),
+    "prefix": attr.string(),
     "project": attr.label(mandatory = True, providers = [CMakeInfo]),
 })

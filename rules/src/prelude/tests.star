@@ -3,6 +3,8 @@
 def _gtest(ctx):
     if ctx.attr.shards < 1:
         fail("`shards` must be at least 1\nhint: leave it out for one shard")
+    if any([argument.startswith("--gtest_output") for argument in ctx.attr.args]):
+        fail("`args` cannot hold `--gtest_output`, since forge reads that report\nhint: pass `--junit FILE` to forge")
     known = locations(ctx.attr.data + [ctx.attr.binary])
     env = {name: ctx.expand(value, locations = known) for name, value in ctx.attr.env.items()}
     data = with_programs(ctx.attr.data)

@@ -154,7 +154,8 @@ impl LocalRunner<'_> {
         let Some(hit) = self.results.find(&recipe, view)?.filter(in_time) else {
             return Ok(Lookup::Miss { recipe });
         };
-        let regenerated = regenerated_reads(action, &self.results.footprint_of(&hit)?);
+        let footprint = (!action.regenerated.is_empty()).then(|| self.results.footprint_of(&hit)).transpose()?;
+        let regenerated = regenerated_reads(action, &footprint.unwrap_or_default());
         let outcome = hit.outcome;
         if !outcome.details.needs.is_empty() {
             return Ok(Lookup::Needs { recipe, paths: outcome.details.needs.clone() });
@@ -219,9 +220,6 @@ impl LocalRunner<'_> {
 }
 
 fn regenerated_reads(action: &Action, footprint: &[Arc<Chunk>]) -> Vec<ViewPath> {
-    if action.regenerated.is_empty() {
-        return Vec::new();
-    }
     let read = footprint.iter().flat_map(|chunk| &chunk.questions).filter(|question| question.ask == Ask::Content);
     read.map(|question| &question.path).filter(|path| action.regenerated.contains(path)).cloned().collect()
 }

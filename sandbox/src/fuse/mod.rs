@@ -33,6 +33,7 @@ pub struct FuseSandbox;
 
 impl Sandbox for FuseSandbox {
     fn run(&self, command: &Command, view: Arc<dyn View>, store: &Store, stop: &AtomicBool) -> Result<Run, Error> {
+        helper::keep_large_allocations_lazy();
         let scratch = store.scratch()?.keep();
         let run = run_in(&scratch, command, view, store, stop);
         forge_cache::remove_tree(&scratch)?;

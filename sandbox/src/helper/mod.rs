@@ -22,6 +22,7 @@ use nix::sys::{prctl, wait};
 use nix::unistd::{self, ForkResult};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::system_calls::keep_large_allocations_lazy;
 use crate::{Command, Exit};
 
 /// The `argv[0]` that makes the program a helper.

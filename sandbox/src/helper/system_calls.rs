@@ -73,6 +73,16 @@ pub(super) fn make_read_only(mount_point: &str) -> io::Result<()> {
     Ok(())
 }
 
+/// `fuser` takes two zeroed buffers of 16 MiB for each mount, and touches little of them. Left to itself, glibc soon
+/// serves such sizes from its heap, where it must clear and keep every page.
+pub(crate) fn keep_large_allocations_lazy() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only sets a number, under the allocator's own lock.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 8 << 20);
+    }
+}
+
 /// The other end of `send_descriptor`.
 pub(crate) fn receive_descriptor(socket: &UnixStream) -> io::Result<Option<OwnedFd>> {
     let (mut byte, mut space) = ([0], nix::cmsg_space!(RawFd));

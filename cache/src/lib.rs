@@ -23,7 +23,7 @@ mod tree;
 pub use digest::{Digest, Key};
 pub use error::{Error, Result};
 pub use index::{Batch, Index, Table};
-pub use scratch::remove_tree;
+pub use scratch::{make_accessible, remove_tree};
 pub use signature::Signature;
 pub use stat_cache::open_unchanged;
 pub use store::Store;

@@ -41,9 +41,15 @@ impl Drop for Scratch {
 /// Removes a folder, including the folders in it that their owner may not enter or write.
 pub fn remove_tree(root: &Path) -> io::Result<()> {
     match fs_err::remove_dir_all(root) {
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
-        outcome => return outcome,
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            make_accessible(root).and_then(|()| fs_err::remove_dir_all(root))
+        }
+        outcome => outcome,
     }
+}
+
+/// Lets the owner read, enter and write every folder. `walkdir` would open each one before it could be mended.
+pub fn make_accessible(root: &Path) -> io::Result<()> {
     let mut folders = vec![root.to_owned()];
     while let Some(folder) = folders.pop() {
         fs_err::set_permissions(&folder, Permissions::from_mode(0o700))?;
@@ -54,7 +60,7 @@ pub fn remove_tree(root: &Path) -> io::Result<()> {
             }
         }
     }
-    fs_err::remove_dir_all(root)
+    Ok(())
 }
 
 #[cfg(test)]

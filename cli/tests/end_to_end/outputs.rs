@@ -76,3 +76,15 @@ fn a_link_to_a_folder_of_the_sandbox_becomes_that_folder() {
     workspace.forge("build").exits(0);
     assert_eq!(workspace.read("forge-out/g/out/image"), "pixels");
 }
+
+#[test]
+fn both_names_of_a_hard_link_stay_executable() {
+    let workspace = Workspace::genrule(
+        "out_dirs = ['d'], cmd = 'cd $(RULEDIR); echo \"#!/bin/sh\" > out; chmod +x out; ln out d/twin'",
+        &[],
+    );
+    workspace.forge("build").exits(0);
+    for name in ["forge-out/g/out", "forge-out/g/d/twin"] {
+        assert!(std::process::Command::new(workspace.path(name)).status().unwrap().success());
+    }
+}

@@ -5,9 +5,10 @@ use std::fs::Permissions;
 use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use forge_cache::{Entry, Store};
+use walkdir::WalkDir;
 
 use super::recorder::Recorder;
 use crate::{Command, Error, Item, Layer, ViewPath};
@@ -36,38 +37,28 @@ pub(super) fn collect(upper: &Path, command: &Command, below: &Recorder, store: 
     let mut layer = Layer::default();
     // Places where the view does not show through, although the layer may have nothing there.
     let mut covered = Vec::new();
-    let mut folders: Vec<(PathBuf, ViewPath)> = vec![(upper.to_owned(), ViewPath::forge())];
-    while let Some((on_disk, folder)) = folders.pop() {
-        for found in fs_err::read_dir(on_disk)? {
-            let found = found?;
-            let (on_disk, path) = (found.path(), folder.join(found.file_name().as_bytes()));
-            let metadata = found.metadata()?;
-            let entry = if metadata.is_dir() {
-                if metadata.permissions().mode() & 0o700 != 0o700 {
-                    fs_err::set_permissions(&on_disk, Permissions::from_mode(0o700))?;
-                }
-                if xattr::get(&on_disk, "user.overlay.opaque")?.is_some_and(|value| value == b"y") {
-                    covered.push(path.clone());
-                }
-                folders.push((on_disk, path.clone()));
-                layer.insert(&path, Entry::Folder);
+    forge_cache::make_accessible(upper)?;
+    // Every mode is read first, since storing a file changes the mode of its other names too.
+    let with_metadata = |found: walkdir::DirEntry| Ok((found.metadata()?, found));
+    let everything = WalkDir::new(upper).min_depth(1).into_iter().map(|found| with_metadata(found?));
+    for (metadata, found) in everything.collect::<walkdir::Result<Vec<_>>>().map_err(io::Error::from)? {
+        let (on_disk, kind) = (found.path(), found.file_type());
+        let path = ViewPath::forge().join(on_disk.strip_prefix(upper).unwrap_or(on_disk).as_os_str().as_bytes());
+        if kind.is_dir() {
+            layer.insert(&path, Entry::Folder);
+            if xattr::get(on_disk, "user.overlay.opaque")?.is_none_or(|value| value != b"y") {
                 continue;
-            } else if command.discard.contains(&path) {
-                continue;
-            } else if metadata.is_symlink() {
-                Some(Entry::Link(fs_err::read_link(&on_disk)?.into_os_string().into_vec().into()))
-            } else if metadata.is_file() {
-                let executable = metadata.permissions().mode() & 0o100 != 0;
-                Some(Entry::File { digest: store.add_file(&on_disk)?, executable })
-            } else {
-                // A character device is the overlay's mark of a deletion. Sockets and FIFOs have no content to keep.
-                None
-            };
-            if let Some(entry) = entry {
-                layer.insert(&path, entry);
             }
-            covered.push(path);
+        } else if command.discard.contains(&path) {
+            continue;
+        } else if kind.is_symlink() {
+            layer.insert(&path, Entry::Link(fs_err::read_link(on_disk)?.into_os_string().into_vec().into()));
+        } else if kind.is_file() {
+            let executable = metadata.permissions().mode() & 0o100 != 0;
+            layer.insert(&path, Entry::File { digest: store.add_file(on_disk)?, executable });
         }
+        // What is left is the overlay's mark of a deletion, or a socket or FIFO, which has no content to keep.
+        covered.push(path);
     }
     // The overlay looks below a name before it lets anything take that name's place. Where it did not, the view has
     // no such folder, and asking now would only put random temporary names in the footprint.

@@ -16,7 +16,7 @@ impl Store {
     }
 
     pub fn add_reader(&self, mut reader: impl Read) -> Result<Digest> {
-        let mut temporary = tempfile::NamedTempFile::new_in(self.scratch_root()?)?;
+        let mut temporary = self.temporary_file()?;
         io::copy(&mut reader, temporary.as_file_mut())?;
         self.add_file(temporary.path())
     }

@@ -21,13 +21,13 @@ const SMALLEST_TO_COMPRESS: usize = 400;
 /// What a value is. The numbers are stored.
 #[derive(Clone, Copy)]
 pub enum Table {
-    /// Bytes under their own digest: the folders of trees, and the chunks of footprints.
+    /// Bytes under their own digest: the folders of trees, roots, and the chunks of footprints.
     Records = 0,
     Footprints = 1,
     Results = 2,
     Usage = 3,
     Stats = 4,
-    Downloads = 5,
+    Remembered = 5,
 }
 
 /// Values that become visible together.

@@ -34,10 +34,22 @@ impl Tree {
             }
         }
         if entry != Entry::Folder && self.get(path) == Some(&Entry::Folder) {
-            let inside = [path, b"/"].concat();
-            self.0.retain(|other, _| !other.starts_with(&inside));
+            self.remove(path);
         }
         self.0.insert(path.into(), entry);
+    }
+
+    /// Removes an entry, and all that is in it.
+    pub fn remove(&mut self, path: &[u8]) {
+        let inside: Vec<_> = self.inside(path).map(|(inner, _)| inner.clone()).collect();
+        inside.iter().for_each(|inner| drop(self.0.remove(inner)));
+        self.0.remove(path.as_bstr());
+    }
+
+    /// All that is in `folder`, at any depth.
+    pub fn inside(&self, folder: &[u8]) -> impl Iterator<Item = (&BString, &Entry)> {
+        let start = BString::from(if folder.is_empty() { Vec::new() } else { [folder, b"/"].concat() });
+        self.0.range(start.clone()..).take_while(move |(path, _)| path.starts_with(&start))
     }
 
     pub fn get(&self, path: &[u8]) -> Option<&Entry> {

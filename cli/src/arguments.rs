@@ -33,8 +33,14 @@ pub enum Command {
         #[arg(last = true)]
         arguments: Vec<OsString>,
     },
-    /// Pin every outside source in forge.lock
-    Lock(Common),
+    /// Pin every outside source and toolchain in forge.lock
+    Lock {
+        /// Pin this target anew, to what its server has now [default: all]
+        #[arg(long, value_name = "LABEL", num_args = 0.., default_missing_value = "//...", conflicts_with = "locked")]
+        update: Vec<String>,
+        #[command(flatten)]
+        common: Common,
+    },
 }
 
 #[derive(Args)]
@@ -89,7 +95,7 @@ impl Command {
             Self::Build(Selected { options, .. })
             | Self::Test(Selected { options, .. })
             | Self::Run { options, .. } => Some(options),
-            Self::Lock(_) => None,
+            Self::Lock { .. } => None,
         }
     }
 
@@ -98,7 +104,7 @@ impl Command {
             Self::Build(Selected { options, .. })
             | Self::Test(Selected { options, .. })
             | Self::Run { options, .. } => &options.common,
-            Self::Lock(common) => common,
+            Self::Lock { common, .. } => common,
         }
     }
 }

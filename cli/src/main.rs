@@ -13,8 +13,10 @@ use std::process::ExitCode;
 const STACK_SIZE: usize = 512 << 20;
 
 fn main() -> ExitCode {
-    if std::env::args_os().next().is_some_and(|name| name == forge_sandbox::HELPER_NAME) {
-        forge_sandbox::helper_main();
+    match std::env::args_os().next() {
+        Some(name) if name == forge_sandbox::HELPER_NAME => forge_sandbox::helper_main(),
+        Some(name) if name == forge_sandbox::ENTER_NAME => forge_sandbox::enter_main(),
+        _ => {}
     }
     let command = std::thread::Builder::new().stack_size(STACK_SIZE).spawn(commands::dispatch);
     command.ok().and_then(|command| command.join().ok()).map_or(ExitCode::FAILURE, ExitCode::from)

@@ -1,12 +1,13 @@
 //! One build, from the patterns of a command line to `forge-out`.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use bstr::BString;
 use forge_cache::{Key, Signature, Store};
 use forge_engine::{
-    Blame, Event, Expansion, Limits, LocalRunner, OutputFolder, Problem, Replay, Results, Snapshot, World, schedule,
+    Blame, Event, Expansion, Limits, LocalRunner, OutputFolder, Problem, Program, Replay, Results, Snapshot, World,
+    schedule,
 };
 use forge_rules::{FetchOptions, Pattern, Plan, Request};
 use forge_sandbox::FuseSandbox;
@@ -34,39 +35,53 @@ pub struct Session<'a> {
     pub settings: &'a Settings,
 }
 
-pub fn open_store(settings: &Settings, common: &Common) -> Result<Arc<Store>, Problem> {
+/// After a restart the cache is not trusted to hold what its entries name.
+pub fn open_store(settings: &Settings, common: &Common, is_restart: bool) -> Result<Arc<Store>, Problem> {
     let store = Store::open(settings.cache_directory(common.cache_dir.as_deref())?);
-    store.map(Arc::new).map_err(|error| Problem::from(error).hint("choose another folder with `--cache-dir`"))
+    let mut store = store.map_err(|error| Problem::from(error).hint("choose another folder with `--cache-dir`"))?;
+    store.suspect = is_restart;
+    Ok(Arc::new(store))
 }
 
-pub fn request(
-    settings: &Settings,
-    common: &Common,
-    patterns: &[String],
-    distrust_cache: bool,
-) -> Result<Request, Problem> {
-    let (pypi_mirror, offline, locked) = (settings.pypi_mirror.clone(), common.offline, common.locked);
+pub fn request(settings: &Settings, common: &Common, patterns: &[String]) -> Result<Request, Problem> {
+    let (mirrors, credentials) = (settings.mirrors.clone(), settings.credentials.clone());
     Ok(Request {
         patterns: patterns.iter().map(|pattern| Pattern::parse(pattern, &settings.folder)).collect::<Result<_, _>>()?,
         parameters: common.parameters.iter().cloned().collect(),
-        fetch: FetchOptions { pypi_mirror, offline, locked, distrust_cache },
+        fetch: FetchOptions { mirrors, credentials, offline: common.offline, locked: common.locked },
+        gpu: settings.gpu.clone(),
     })
 }
 
-impl Session<'_> {
-    /// For [`Goal::Run`], gives the program as a path from the workspace root.
-    pub fn run(&self, report: &mut Report) -> Result<Option<BString>, Problem> {
-        let mut restarts = 0;
-        loop {
-            match self.attempt(report, restarts > 0) {
-                Err(problem) if problem.blame == Blame::Transient && restarts < MOST_RESTARTS => {
-                    report.take(Event::Note(format!("{problem}; starting again")));
-                    report.take(Event::Restarted);
-                    restarts += 1;
-                }
-                outcome => return outcome,
+/// `attempt` is told whether it follows one that failed for a passing reason.
+pub fn with_restarts<T>(
+    report: &mut Report,
+    attempt: impl Fn(&mut Report, bool) -> Result<T, Problem>,
+) -> Result<T, Problem> {
+    let mut restarts = 0;
+    loop {
+        match attempt(report, restarts > 0) {
+            Err(problem) if problem.blame == Blame::Transient && restarts < MOST_RESTARTS => {
+                report.take(Event::Note(format!("{problem}; starting again")));
+                report.take(Event::Restarted);
+                restarts += 1;
             }
+            outcome => return outcome,
         }
+    }
+}
+
+/// What `forge run` starts, with the folder of its toolchain if that is pinned.
+pub type Launch = (Program, Option<PathBuf>);
+
+impl Session<'_> {
+    pub fn run(&self, report: &mut Report) -> Result<Option<Launch>, Problem> {
+        with_restarts(report, |report, is_restart| {
+            let store = open_store(self.settings, &self.options.common, is_restart)?;
+            let Some(program) = self.attempt(&store, report)? else { return Ok(None) };
+            let root = program.toolchain.root.map(|root| store.root_folder(root)).transpose()?;
+            Ok(Some((program, root)))
+        })
     }
 
     /// All that decides the build and is not a file.
@@ -79,18 +94,18 @@ impl Session<'_> {
         Ok(Key::of(&(self.goal, self.patterns, root, folder, excluded, parameters, forge, boot)))
     }
 
-    fn attempt(&self, report: &mut Report, is_restart: bool) -> Result<Option<BString>, Problem> {
-        let (store, key) = (open_store(self.settings, &self.options.common)?, self.snapshot_key()?);
-        let mut snapshot = Snapshot::load(&store, &key).filter(|_| !is_restart);
+    fn attempt(&self, store: &Arc<Store>, report: &mut Report) -> Result<Option<Program>, Problem> {
+        let key = self.snapshot_key()?;
+        let mut snapshot = Snapshot::load(store, &key).filter(|_| !store.suspect);
         if let Some(Replay { events, program }) = snapshot.as_mut().and_then(Snapshot::take_replay) {
             events.into_iter().for_each(|event| report.take(event));
             return Ok(program);
         }
         let world = World::new(store.clone(), self.settings.workspace(), snapshot.as_ref());
-        let results = if is_restart { Results::distrusting(store) } else { Results::new(store, snapshot.as_ref()) };
+        let results = Results::new(store.clone(), snapshot.as_ref());
         drop(snapshot);
         let mut outputs = OutputFolder::create(&world)?;
-        let mut plan = Plan::new(&world, &request(self.settings, &self.options.common, self.patterns, is_restart)?)?;
+        let mut plan = Plan::new(&world, &request(self.settings, &self.options.common, self.patterns)?)?;
         if self.goal == Goal::Run && plan.targets.len() != 1 {
             return Err(Problem::input("`forge run` needs exactly one target")
                 .hint("name it, as in `forge run //tools:viewer`"));
@@ -138,7 +153,7 @@ impl Session<'_> {
         world: &Arc<World>,
         outputs: &mut OutputFolder,
         report: &mut Report,
-    ) -> Result<Option<BString>, Problem> {
+    ) -> Result<Option<Program>, Problem> {
         let context = Expansion { graph: &mut plan.graph, world, events: &mut |event| report.take(event) };
         let (mut folders, mut program) = (Vec::new(), None);
         for target in &plan.targets {
@@ -146,8 +161,7 @@ impl Session<'_> {
             let tree = is_built.then(|| target.outputs(&context)).transpose()?;
             folders.push((target.label.path().into(), tree.filter(|tree| tree.iter().next().is_some())));
             if is_built && self.goal == Goal::Run {
-                let folder = format!("{}/{}/", forge_engine::OUTPUT_FOLDER, target.label.path());
-                program = Some([folder.as_bytes(), &target.program(&context)?].concat().into());
+                program = Some(target.program(&context)?);
             }
         }
         outputs.publish(&folders).map(|()| program)

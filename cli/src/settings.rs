@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 use etcetera::BaseStrategy;
 use forge_engine::{Location, Problem, RealPath, Workspace};
 use forge_rules::{suggest, text_file};
+use forge_toolchains::gpu::GpuSettings;
+use forge_toolchains::{Credentials, Mirrors};
 use serde::Deserialize;
 
 const WORKSPACE_FILE: &str = "forge.toml";
@@ -20,13 +22,9 @@ struct SettingsFile {
     jobs: Option<NonZero<usize>>,
     exclude: Vec<PathBuf>,
     mirrors: Mirrors,
+    credentials: Option<BTreeMap<String, Credentials>>,
+    gpu: Option<GpuSettings>,
     config: BTreeMap<String, FlagSet>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Mirrors {
-    pypi: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -41,7 +39,9 @@ pub struct Settings {
     pub folder: String,
     pub excluded: Vec<RealPath>,
     pub jobs: Option<NonZero<usize>>,
-    pub pypi_mirror: Option<String>,
+    pub mirrors: Mirrors,
+    pub credentials: BTreeMap<String, Credentials>,
+    pub gpu: GpuSettings,
     cache_dir: Option<PathBuf>,
     configs: BTreeMap<String, FlagSet>,
 }
@@ -54,6 +54,12 @@ impl Settings {
                 .hint(format!("put an empty {WORKSPACE_FILE} in the top folder of the project"))
         })?;
         let shared = read(&root.join(WORKSPACE_FILE), WORKSPACE_FILE)?;
+        // A checkout is shared, and must neither hold secrets nor choose commands that run outside the sandbox.
+        let personal = [("credentials", shared.credentials.is_some()), ("gpu", shared.gpu.is_some())];
+        if let Some((table, _)) = personal.iter().find(|(_, is_set)| *is_set) {
+            return Err(Problem::input(format!("{WORKSPACE_FILE} cannot hold [{table}]"))
+                .hint("move it to ~/.config/forge/config.toml"));
+        }
         let homes = etcetera::choose_base_strategy().ok();
         let own_path = homes.as_ref().map(|homes| homes.config_dir().join("forge/config.toml"));
         let own = own_path.map(|path| read(&path, &path.to_string_lossy())).transpose()?.unwrap_or_default();
@@ -69,7 +75,9 @@ impl Settings {
             root,
             folder,
             jobs: own.jobs.or(shared.jobs),
-            pypi_mirror: own.mirrors.pypi.or(shared.mirrors.pypi),
+            mirrors: own.mirrors.or(shared.mirrors),
+            credentials: own.credentials.unwrap_or_default(),
+            gpu: own.gpu.unwrap_or_default(),
             cache_dir: own.cache_dir.or(shared.cache_dir).or_else(|| Some(homes?.cache_dir().join("forge"))),
             configs: shared.config.into_iter().chain(own.config).collect(),
         })
@@ -106,13 +114,20 @@ fn read(path: &Path, name: &str) -> Result<SettingsFile, Problem> {
         bytes => text_file::decode(name, bytes.map_err(|error| Problem::input(error.to_string()))?)?,
     };
     let mut settings: SettingsFile = toml::from_str(&text).map_err(|error| {
-        Problem::input(error.message())
-            .at(&Location::new(name, &text, error.span().unwrap_or_default()))
-            .hint("docs/reference.md in forge's source describes each setting")
+        let mut location = Location::new(name, &text, error.span().unwrap_or_default());
+        if ["password", "token"].iter().any(|word| location.text.contains(word)) {
+            (location.text, location.span) = ("(a line that may hold a secret)".into(), 0..0);
+        }
+        Problem::input(error.message()).at(&location).hint("docs/reference.md in forge's source describes each setting")
     })?;
-    settings.cache_dir = settings.cache_dir.map(|folder| match (folder.strip_prefix("~"), std::env::home_dir()) {
-        (Ok(rest), Some(home)) => home.join(rest),
-        _ => path.with_file_name("").join(&folder),
-    });
+    let (root, leases) = settings.gpu.as_mut().map(|gpu| (gpu.root.as_mut(), gpu.leases.as_mut())).unwrap_or_default();
+    for place in
+        [settings.cache_dir.as_mut(), settings.mirrors.debian_keyring.as_mut(), root, leases].into_iter().flatten()
+    {
+        *place = match (place.strip_prefix("~"), std::env::home_dir()) {
+            (Ok(rest), Some(home)) => home.join(rest),
+            _ => path.with_file_name("").join(&*place),
+        };
+    }
     Ok(settings)
 }

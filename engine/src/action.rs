@@ -10,13 +10,16 @@ use forge_cache::{Key, Store};
 use forge_sandbox::{Run, ViewPath};
 use serde::{Deserialize, Serialize};
 
-use crate::RealPath;
+use crate::{DeviceRequest, FutureToolchain, RealPath};
 
 #[derive(Clone)]
 pub struct Action {
     pub info: Info,
     pub arguments: Vec<BString>,
-    /// Laid over the fixed environment of every action.
+    pub toolchain: FutureToolchain,
+    /// Whether it runs as root, and may write to its pinned toolchain: see [`crate::Toolchain::changed_by`].
+    pub changes_root: bool,
+    /// Laid over the fixed environment of every action, and over that of its toolchain.
     pub environment: Arc<BTreeMap<String, String>>,
     pub working_folder: ViewPath,
     pub sources: Sources,
@@ -41,6 +44,8 @@ pub struct Action {
     pub timeout: Option<Duration>,
     pub resources: Resources,
     pub show: Show,
+    /// If it fails with one of these texts in its output, the hint that goes with it.
+    pub failure_hints: Vec<(String, String)>,
     /// Makes the action a test, whose success is more than its exit status.
     pub judge: Option<Arc<dyn Judge>>,
 }
@@ -50,6 +55,8 @@ impl Action {
         Self {
             info,
             arguments,
+            toolchain: FutureToolchain::default(),
+            changes_root: false,
             environment: Arc::default(),
             working_folder: ViewPath::build(),
             sources: Sources::Workspace,
@@ -66,6 +73,7 @@ impl Action {
             timeout: None,
             resources: Resources::default(),
             show: Show::Always,
+            failure_hints: Vec::new(),
             judge: None,
         }
     }
@@ -100,6 +108,7 @@ pub struct Resources {
     /// In bytes. If unset, the peak of the last run.
     pub memory: Option<u64>,
     pub pool: Option<Pool>,
+    pub device: Option<Arc<dyn DeviceRequest>>,
 }
 
 /// At most `depth` actions of a pool run at once.
@@ -123,6 +132,9 @@ pub trait Judge: Send + Sync {
     fn key(&self) -> Key;
 
     fn judge(&self, run: &Run, store: &Store) -> forge_cache::Result<Judgement>;
+
+    /// The cases of an action that this machine cannot run.
+    fn unrun(&self, why: &str) -> Vec<Case>;
 }
 
 #[derive(Default)]

@@ -9,7 +9,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::sync::{Arc, OnceLock};
 
 use bstr::BString;
-use forge_cache::{Digest, Error, Key, Result, Signature, Store, open_unchanged};
+use forge_cache::{Digest, Error, Key, MOST_LINKS, Result, Signature, Store, open_unchanged};
 use forge_sandbox::{Kind, ViewPath};
 use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
@@ -22,9 +22,6 @@ pub type RealPath = ViewPath;
 pub(crate) type KnownDigests = FxHashMap<RealPath, (Signature, Digest)>;
 
 type Listing = Vec<(BString, Kind)>;
-
-/// As in Linux.
-const MOST_LINKS: usize = 40;
 
 pub struct Disk {
     store: Arc<Store>,
@@ -75,6 +72,17 @@ impl Disk {
     pub fn resolve(&self, path: &RealPath) -> Result<Option<Arc<Seen>>> {
         let step = |path: &RealPath| Ok::<_, Error>(self.stat(path)?.map(|seen| seen.link.clone()));
         follow_links(path, step)?.map_or(Ok(None), |resolved| self.stat(&resolved))
+    }
+
+    /// Each link on the way to `path`, and last what it leads to. Nothing if it leads nowhere.
+    pub fn trail(&self, path: &RealPath) -> Result<Vec<RealPath>> {
+        let links = std::cell::RefCell::new(Vec::new());
+        let end = follow_links(path, |path| {
+            let link = self.stat(path)?.map(|seen| seen.link.clone());
+            links.borrow_mut().extend(link.iter().flatten().map(|_| path.clone()));
+            Ok::<_, Error>(link)
+        })?;
+        Ok(end.map(|end| links.into_inner().into_iter().chain([end]).collect()).unwrap_or_default())
     }
 
     pub fn digest(&self, file: &Seen) -> Result<Digest> {

@@ -19,6 +19,21 @@ pub enum Event {
         id: usize,
     },
     Finished(Finished),
+    /// The machine lacks the device that an action needs. The problem is the end of a sentence about its target.
+    Unrun {
+        info: Info,
+        cases: Vec<Case>,
+        problem: Problem,
+    },
+    /// So many bytes of a download have arrived.
+    Transfer {
+        name: String,
+        done: u64,
+        total: Option<u64>,
+    },
+    TransferEnded {
+        name: String,
+    },
     /// A snapshot shows that this many actions, for which there is no other event, are up to date.
     Unchanged(usize),
     /// Everything is looked up again from the start, and reported again.

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use fixedbitset::FixedBitSet;
 use forge_sandbox::{Layer, ViewPath};
@@ -23,6 +24,8 @@ pub enum Link {
 
 type Expander = Box<dyn FnOnce(&mut Expansion<'_>, NodeId) -> Result<Expanded, Problem>>;
 
+pub(crate) type Task = Box<dyn FnOnce(&Background<'_>) -> Result<Layer, Problem> + Send>;
+
 /// Given the paths that an action looked for in vain or read too early, finds the nodes that it should have depended on.
 pub type Rescue = Rc<dyn Fn(&mut Expansion<'_>, &[ViewPath]) -> Result<Vec<(ViewPath, NodeId)>, Problem>>;
 
@@ -32,11 +35,20 @@ pub enum Work {
     Run(Arc<Action>),
     /// Decides what to do once its dependencies are done, and may add nodes.
     Expand(Expander),
+    /// Work of forge's own that is too slow for the scheduler's thread, with the name of its layer. It holds no core.
+    Background(String, Task),
 }
 
 impl Work {
     pub fn expand(expander: impl FnOnce(&mut Expansion<'_>, NodeId) -> Result<Expanded, Problem> + 'static) -> Self {
         Self::Expand(Box::new(expander))
+    }
+
+    pub fn background(
+        name: String,
+        task: impl FnOnce(&Background<'_>) -> Result<Layer, Problem> + Send + 'static,
+    ) -> Self {
+        Self::Background(name, Box::new(task))
     }
 }
 
@@ -76,7 +88,11 @@ pub struct Graph(pub(crate) DiGraph<Node, Link>);
 
 impl Graph {
     pub fn add(&mut self, work: Work) -> NodeId {
-        self.0.add_node(Node { work, state: State::Idle, rescue: None, visible: Arc::default(), outcome: None })
+        let toolchain = if let Work::Run(action) = &work { action.toolchain.node } else { None };
+        let node =
+            self.0.add_node(Node { work, state: State::Idle, rescue: None, visible: Arc::default(), outcome: None });
+        toolchain.into_iter().for_each(|toolchain| self.depend(node, Link::Sees, toolchain));
+        node
     }
 
     pub fn add_with(&mut self, work: Work, link: Link, dependencies: impl IntoIterator<Item = NodeId>) -> NodeId {
@@ -100,6 +116,14 @@ impl Graph {
     }
 }
 
+/// What a task in the background may use.
+pub struct Background<'a> {
+    pub world: &'a Arc<World>,
+    pub events: &'a (dyn Fn(Event) + Sync),
+    /// Set when the build no longer waits for it.
+    pub stop: &'a AtomicBool,
+}
+
 /// What a node may do while it expands.
 pub struct Expansion<'a> {
     pub graph: &'a mut Graph,
@@ -108,7 +132,7 @@ pub struct Expansion<'a> {
 }
 
 impl Expansion<'_> {
-    /// The files as they are after `node`, or with no layer at all.
+    /// The files as they are after `node`, or with no layer at all, in the `host` toolchain.
     pub fn view_after(&self, node: Option<NodeId>, sources: Sources) -> ActionView {
         let visible = node.map(|node| self.graph.0[node].visible.clone());
         ActionView::new(self.world, visible.unwrap_or_default(), sources, false)

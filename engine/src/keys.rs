@@ -26,6 +26,8 @@ struct Recipe<'a> {
     version: u32,
     architecture: &'a str,
     arguments: &'a [BString],
+    toolchain: Key,
+    changes_root: bool,
     environment: &'a BTreeMap<String, String>,
     working_folder: &'a ViewPath,
     inputs: Vec<(&'a ViewPath, Answer)>,
@@ -46,11 +48,13 @@ pub(crate) fn recipe_key(action: &Action, view: &ActionView) -> Result<Key, Erro
     };
     let mut texts = (action.arguments.iter().map(|argument| argument.as_slice()))
         .chain(action.files.iter().map(|(_, content)| content.as_slice()))
-        .chain(action.environment.values().map(String::as_bytes));
+        .chain(action.environment.values().chain(view.toolchain.environment.values()).map(String::as_bytes));
     Ok(Key::of(&Recipe {
         version: BEHAVIOUR_VERSION,
         architecture: std::env::consts::ARCH,
         arguments: &action.arguments,
+        toolchain: view.toolchain.key(),
+        changes_root: action.changes_root,
         environment: &action.environment,
         working_folder: &action.working_folder,
         inputs: action.inputs.iter().map(answer).collect::<Result<_, Error>>()?,
@@ -63,6 +67,11 @@ pub(crate) fn recipe_key(action: &Action, view: &ActionView) -> Result<Key, Erro
         judge: action.judge.as_ref().map(|judge| judge.key()),
         processor: texts.any(|text| text.contains_str("=native")).then(|| PROCESSOR.as_str()),
     }))
+}
+
+/// The recipe key of an action that runs on one device.
+pub(crate) fn on_device(recipe: &Key, identity: &str) -> Key {
+    Key::of(&(recipe, identity))
 }
 
 /// What `-march=native` depends on, and learns from an instruction that no sandbox can observe.
@@ -101,7 +110,7 @@ impl Chunk {
         if self.questions.first().is_some_and(|question| question.path.under_forge().is_some()) {
             return Ok(Key::of(&ask()?));
         }
-        let (memory, name) = (&view.machine.toolchain_answers, (self.digest, view.network));
+        let (memory, name) = (&view.machine.toolchain_answers, (self.digest, view.surroundings()));
         if let Some(key) = memory.read().get(&name) {
             return Ok(*key);
         }

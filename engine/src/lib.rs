@@ -4,10 +4,12 @@
 //! stream of [`Event`]s.
 
 mod action;
+mod device;
 mod disk;
 mod event;
 mod gather;
 mod graph;
+mod hints;
 mod keys;
 mod layers;
 mod libraries;
@@ -17,21 +19,23 @@ mod results;
 mod runner;
 mod scheduler;
 mod snapshot;
-mod undeclared;
+mod toolchain;
 mod view;
 mod world;
 
 pub use action::{Action, Case, Info, Judge, Judgement, Pool, Resources, Show, Sources, Verdict};
+pub use device::{DeviceRequest, Lease};
 pub use disk::{Disk, RealPath, Seen};
 pub use event::{Event, Failure, Finished};
-pub use forge_sandbox::{Exit, Item, Kind, Layer, Run, View, ViewPath};
+pub use forge_sandbox::{Command, Exit, Furnishing, Item, Kind, Layer, Run, View, ViewPath};
 pub use gather::Gatherer;
-pub use graph::{Expanded, Expansion, Graph, Link, NodeId, Rescue, Work};
+pub use graph::{Background, Expanded, Expansion, Graph, Link, NodeId, Rescue, Work};
 pub use problem::{Blame, Location, Problem};
 pub use publish::OutputFolder;
 pub use results::Results;
 pub use runner::LocalRunner;
 pub use scheduler::{Limits, schedule};
-pub use snapshot::{Replay, Snapshot};
+pub use snapshot::{Program, Replay, Snapshot};
+pub use toolchain::{FutureToolchain, ROOT_VERSION, Toolchain};
 pub use view::ActionView;
 pub use world::{OUTPUT_FOLDER, Workspace, World};

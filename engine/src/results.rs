@@ -62,8 +62,6 @@ pub(crate) struct Memory {
 
 pub struct Results {
     store: Arc<Store>,
-    /// Whether a hit's blobs are checked at once, rather than when something opens them.
-    distrust: bool,
     chunks: RwLock<FxHashMap<Digest, Arc<Chunk>>>,
     earlier: FxHashMap<Key, Vec<Hit>>,
     used: Mutex<FxHashMap<Key, Vec<Hit>>>,
@@ -72,12 +70,7 @@ pub struct Results {
 impl Results {
     pub fn new(store: Arc<Store>, earlier: Option<&Snapshot>) -> Self {
         let Memory { chunks, hits } = earlier.and_then(Snapshot::memory).unwrap_or_default();
-        Self { store, distrust: false, chunks: RwLock::new(chunks), earlier: hits, used: Mutex::default() }
-    }
-
-    /// For a cache that has lost something: a result with a missing or damaged blob is a miss.
-    pub fn distrusting(store: Arc<Store>) -> Self {
-        Self { distrust: true, ..Self::new(store, None) }
+        Self { store, chunks: RwLock::new(chunks), earlier: hits, used: Mutex::default() }
     }
 
     pub(crate) fn find(&self, recipe: &Key, view: &ActionView) -> Result<Option<Hit>, Error> {
@@ -177,7 +170,7 @@ impl Results {
             return Ok(None);
         };
         let checked = Tree::load(&self.store.index, &written).and_then(|written| {
-            if self.distrust {
+            if self.store.suspect {
                 written.blobs().chain(&details.output).try_for_each(|blob| self.store.check_blob(blob))?;
             }
             Ok(written)

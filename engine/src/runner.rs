@@ -6,22 +6,18 @@ use std::time::{Duration, Instant};
 
 use bstr::BString;
 use fixedbitset::FixedBitSet;
-use forge_cache::{Batch, Key, Table};
-use forge_sandbox::{Ask, Command, Error, Exit, FIXED_TIME, Run, Sandbox, View, ViewPath};
+use forge_cache::{Batch, FIXED_TIME, Key, Table};
+use forge_sandbox::{Ask, Command, Error, Exit, Run, Sandbox, View, ViewPath};
 use serde::{Deserialize, Serialize};
 
-use crate::keys::{Chunk, recipe_key, result_key};
+use crate::keys::{Chunk, on_device, recipe_key, result_key};
 use crate::results::{Details, Evidence, Hit, Outcome};
-use crate::{Action, ActionView, Blame, Case, Judgement, Problem, Results, Show, World, undeclared};
+use crate::{Action, ActionView, Blame, Case, Judgement, Lease, Problem, Results, Show, Toolchain, World, hints};
 
 /// How often an action is tried while its sources keep changing under it.
 const MOST_ATTEMPTS: usize = 4;
 
-const COMMAND_NOT_FOUND: Exit = Exit::Status(127);
-const MISSING_TOOL: &str = "an action finds only tools under /usr and /opt, and does not get your PATH: install the \
-    tool there, and if need be set PATH in `env`";
-
-const FIXED_ENVIRONMENT: [(&str, &str); 9] = [
+pub(crate) const FIXED_ENVIRONMENT: [(&str, &str); 9] = [
     ("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"),
     ("HOME", "/tmp/home"),
     ("TMPDIR", "/tmp"),
@@ -70,7 +66,18 @@ pub struct Failed {
     pub(crate) evidence: Option<Evidence>,
 }
 
-pub type Attempt = Result<Success, Box<Failed>>;
+pub enum Attempt {
+    Succeeded(Success),
+    Failed(Box<Failed>),
+    /// Its device is sick, in this way, so the run says nothing about the action.
+    Void(String),
+}
+
+/// What an action holds while it runs.
+pub struct Grant {
+    pub(crate) cores: usize,
+    pub(crate) lease: Option<Box<dyn Lease>>,
+}
 
 /// What an action took when it last ran.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -83,7 +90,7 @@ pub struct Usage {
 pub trait Runner: Sync {
     fn look_up(&self, job: &Job) -> Result<Lookup, Problem>;
 
-    fn run(&self, job: &Job, cores: usize, stop: &AtomicBool) -> Result<Attempt, Problem>;
+    fn run(&self, job: &Job, grant: Grant, stop: &AtomicBool) -> Result<Attempt, Problem>;
 
     fn usage(&self, action: &Action) -> Option<Usage>;
 
@@ -102,14 +109,25 @@ impl Runner for LocalRunner<'_> {
         self.in_steady_view(job, |view| self.look_up_in(&job.action, view))
     }
 
-    fn run(&self, job: &Job, cores: usize, stop: &AtomicBool) -> Result<Attempt, Problem> {
+    fn run(&self, job: &Job, grant: Grant, stop: &AtomicBool) -> Result<Attempt, Problem> {
+        let sickness = |after_trouble| grant.lease.as_ref().and_then(|lease| lease.check_health(after_trouble).err());
+        if let Some(sickness) = sickness(false) {
+            return Ok(Attempt::Void(sickness));
+        }
         // A twin in another variant, or another process, may have stored the result while this action waited.
-        self.in_steady_view(job, |view| match self.look_up_in(&job.action, view)? {
-            Lookup::Hit(success) => Ok(Ok(success)),
+        let attempt = self.in_steady_view(job, |view| match self.look_up_in(&job.action, view)? {
+            Lookup::Hit(success) => Ok(Attempt::Succeeded(success)),
             Lookup::Needs { recipe, .. } | Lookup::Miss { recipe } => {
-                self.execute(&job.action, view, recipe, cores, stop)
+                self.execute(&job.action, view, recipe, &grant, stop)
             }
-        })
+        })?;
+        // A dying card gives wrong numbers as often as it gives a crash or a hang.
+        if let Attempt::Failed(failed) = &attempt
+            && let Some(sickness) = sickness(true)
+        {
+            return Ok(Attempt::Void(format!("{}, and {sickness}", failed.problem)));
+        }
+        Ok(attempt)
     }
 
     fn usage(&self, action: &Action) -> Option<Usage> {
@@ -131,8 +149,8 @@ impl LocalRunner<'_> {
         let mut attempts = 0;
         loop {
             attempts += 1;
-            match work(&Arc::new(ActionView::new(self.world, visible.clone(), action.sources.clone(), action.network)))
-            {
+            let view = ActionView::new(self.world, visible.clone(), action.sources.clone(), action.network);
+            match work(&Arc::new(view.in_toolchain(&action.toolchain))) {
                 Err(Error::Cache(forge_cache::Error::Changed(path))) if attempts == MOST_ATTEMPTS => {
                     return Err(Problem::new(Blame::Action, format!("{} keeps changing", path.display()))
                         .hint("stop what writes to it, or list it under `exclude` in forge.toml"));
@@ -151,9 +169,14 @@ impl LocalRunner<'_> {
         }
         // The timeout is in no key, so that raising it reruns nothing. Lowering it must not keep a slow success.
         let in_time = |hit: &Hit| action.timeout.is_none_or(|limit| hit.outcome.details.seconds <= limit.as_secs_f64());
-        let Some(hit) = self.results.find(&recipe, view)?.filter(in_time) else {
-            return Ok(Lookup::Miss { recipe });
-        };
+        let mut recipes = vec![recipe];
+        if let Some(device) = &action.resources.device {
+            // No file that a snapshot checks would show another card or driver.
+            self.world.forbid_replay();
+            recipes = device.identities().iter().map(|identity| on_device(&recipe, identity)).collect();
+        }
+        let found = |recipe| self.results.find(recipe, view).map(|hit| hit.filter(in_time)).transpose();
+        let Some(hit) = recipes.iter().find_map(found).transpose()? else { return Ok(Lookup::Miss { recipe }) };
         let footprint = (!action.regenerated.is_empty()).then(|| self.results.footprint_of(&hit)).transpose()?;
         let regenerated = regenerated_reads(action, &footprint.unwrap_or_default());
         let outcome = hit.outcome;
@@ -170,11 +193,15 @@ impl LocalRunner<'_> {
         action: &Action,
         view: &Arc<ActionView>,
         recipe: Key,
-        cores: usize,
+        grant: &Grant,
         stop: &AtomicBool,
     ) -> Result<Attempt, Error> {
-        let (store, started) = (&self.world.store, Instant::now());
-        let run = self.sandbox.run(&command(action, cores), view.clone(), store, stop)?;
+        let (store, mut command) = (&self.world.store, command(action, &view.toolchain, grant.cores));
+        view.toolchain.equip(&mut command, action.changes_root, store)?;
+        grant.lease.iter().for_each(|lease| lease.equip(&mut command));
+        let recipe = grant.lease.as_ref().map_or(recipe, |lease| on_device(&recipe, &lease.identity()));
+        let started = Instant::now();
+        let run = self.sandbox.run(&command, view.clone(), store, stop)?;
         let seconds = started.elapsed().as_secs_f64();
         let footprint = Chunk::split(&run.footprint);
         let evidence = Evidence { recipe, key: result_key(&recipe, &footprint, view)?, footprint };
@@ -189,12 +216,16 @@ impl LocalRunner<'_> {
             let mut problem = Problem::new(blame, format!("{} {complaint}", action.info));
             let asked = run.footprint.iter().map(|question| &question.path).filter(|path| path.under_forge().is_some());
             let absent: Vec<_> = asked.filter(|path| matches!(view.look_up(path), Ok(None))).cloned().collect();
-            problem.hints.extend(undeclared::hint(action, self.world, &absent, &run.output));
-            if run.exit == COMMAND_NOT_FOUND {
-                problem.hints.push(MISSING_TOOL.into());
-            }
+            problem.hints = hints::for_failure(action, self.world, &absent, &run);
             let evidence = action.cacheable.then_some(evidence);
-            return Ok(Err(Box::new(Failed { problem, seconds, output: run.output.into(), cases, absent, evidence })));
+            return Ok(Attempt::Failed(Box::new(Failed {
+                problem,
+                seconds,
+                output: run.output.into(),
+                cases,
+                absent,
+                evidence,
+            })));
         }
 
         let output = (!run.output.is_empty()).then(|| store.add_bytes(&run.output)).transpose()?;
@@ -210,7 +241,7 @@ impl LocalRunner<'_> {
             store.index.write(batch)?;
         }
         let shown = if action.show == Show::Never { BString::default() } else { run.output.into() };
-        Ok(Ok(Success {
+        Ok(Attempt::Succeeded(Success {
             outcome,
             seconds: Some(seconds),
             shown,
@@ -236,12 +267,12 @@ fn complaint(action: &Action, run: &Run) -> Option<String> {
     required.find(|output| run.layer.get(output).is_none()).map(|output| format!("did not create its output {output}"))
 }
 
-fn command(action: &Action, cores: usize) -> Command {
+fn command(action: &Action, toolchain: &Toolchain, cores: usize) -> Command {
     let fixed = FIXED_ENVIRONMENT.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned()));
     let computed = [("SOURCE_DATE_EPOCH", FIXED_TIME.to_string()), ("FORGE_JOBS", cores.to_string())];
-    let environment = fixed
-        .chain(computed.map(|(name, value)| (name.to_owned(), value)))
-        .chain(action.environment.iter().map(|(name, value)| (name.clone(), value.clone())));
+    let environment = fixed.chain(computed.map(|(name, value)| (name.to_owned(), value))).chain(
+        toolchain.environment.iter().chain(&*action.environment).map(|(name, value)| (name.clone(), value.clone())),
+    );
     Command {
         arguments: action.arguments.clone(),
         environment: environment.collect(),
@@ -258,5 +289,8 @@ fn command(action: &Action, cores: usize) -> Command {
         exact_sizes: action.exact_sizes,
         network: action.network,
         timeout: action.timeout,
+        root: None,
+        furnishings: Vec::new(),
+        sees_drivers: false,
     }
 }

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::disk::{KnownDigests, Observation};
 use crate::results::Memory;
-use crate::{Event, OutputFolder, Problem, Results, World};
+use crate::{Event, OutputFolder, Problem, Results, Toolchain, World};
 
 const MAGIC: &[u8; 17] = b"forge snapshot 1\n";
 const SECTION_HEADER: usize = 8 + 32;
@@ -27,8 +27,15 @@ const SECTION_HEADER: usize = 8 + 32;
 #[derive(Serialize, Deserialize)]
 pub struct Replay {
     pub events: Vec<Event>,
-    /// What `forge run` starts, relative to the workspace root.
-    pub program: Option<BString>,
+    pub program: Option<Program>,
+}
+
+/// What `forge run` starts.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Program {
+    /// From the workspace root, or absolute if it is part of the toolchain.
+    pub path: BString,
+    pub toolchain: Toolchain,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use forge_cache::{Digest, Key, Store};
+use forge_cache::{Digest, Key, Root, RootId, Store};
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 
@@ -40,6 +40,7 @@ pub struct World {
     pub(crate) cache_directory: RealPath,
     pub(crate) layers: RwLock<Layers>,
     known: Arc<KnownDigests>,
+    roots: Mutex<FxHashMap<RootId, Arc<Root>>>,
     machine: Mutex<Arc<Machine>>,
     repeatable: AtomicBool,
 }
@@ -47,8 +48,8 @@ pub struct World {
 /// A disk, with what has been worked out from it.
 pub(crate) struct Machine {
     pub disk: Arc<Disk>,
-    /// The answers to each chunk of questions about the toolchain, with and without the network.
-    pub toolchain_answers: RwLock<FxHashMap<(Digest, bool), Key>>,
+    /// The answers to each chunk of questions about the toolchain, by [`crate::ActionView::surroundings`].
+    pub toolchain_answers: RwLock<FxHashMap<(Digest, Key), Key>>,
 }
 
 impl Machine {
@@ -63,8 +64,8 @@ impl World {
         workspace.excluded.push(cache_directory.clone());
         let known = Arc::new(earlier.map(Snapshot::known_digests).unwrap_or_default());
         let machine = Mutex::new(Machine::new(&store, &known));
-        let (layers, repeatable) = (RwLock::default(), AtomicBool::new(true));
-        Arc::new(Self { store, workspace, cache_directory, layers, known, machine, repeatable })
+        let (layers, roots, repeatable) = (RwLock::default(), Mutex::default(), AtomicBool::new(true));
+        Arc::new(Self { store, workspace, cache_directory, layers, known, roots, machine, repeatable })
     }
 
     /// Whatever decides what is built must be read through this, or a snapshot would miss a change to it.
@@ -74,6 +75,14 @@ impl World {
 
     pub(crate) fn machine(&self) -> Arc<Machine> {
         self.machine.lock().clone()
+    }
+
+    pub(crate) fn root(&self, id: RootId) -> forge_cache::Result<Arc<Root>> {
+        let mut roots = self.roots.lock();
+        match roots.get(&id) {
+            Some(root) => Ok(root.clone()),
+            None => Ok(roots.entry(id).or_insert(Arc::new(Root::load(&self.store, id)?)).clone()),
+        }
     }
 
     pub(crate) fn new_disk(&self) -> Disk {

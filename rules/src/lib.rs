@@ -6,9 +6,11 @@
 
 mod analysis;
 mod fetch;
+mod gpu;
 mod gtest;
 mod label;
 mod loading;
+mod lock;
 mod ninja;
 mod plan;
 mod starlark_error;
@@ -18,4 +20,5 @@ pub mod text_file;
 
 pub use fetch::FetchOptions;
 pub use label::{Label, Pattern};
-pub use plan::{Plan, Request, Requested, Test, lock};
+pub use lock::LockPlan;
+pub use plan::{Plan, Request, Requested, Test};

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use bstr::BString;
 use forge_cache::Tree;
-use forge_engine::{Event, Expansion, Gatherer, Graph, Item, NodeId, Problem, View, World};
+use forge_engine::{
+    Expansion, FutureToolchain, Gatherer, Graph, Item, NodeId, OUTPUT_FOLDER, Problem, Program, View, World,
+};
+use forge_toolchains::gpu::GpuSettings;
 
-use crate::analysis::{Analyser, Artifact};
-use crate::fetch::Fetcher;
+use crate::analysis::{Analyser, Artifact, gather};
 use crate::label::Selection;
 use crate::loading::{Loader, Target};
 use crate::{FetchOptions, Label, Pattern};
@@ -18,6 +19,7 @@ pub struct Request {
     pub patterns: Vec<Pattern>,
     pub parameters: BTreeMap<String, String>,
     pub fetch: FetchOptions,
+    pub gpu: GpuSettings,
 }
 
 pub struct Plan {
@@ -30,6 +32,7 @@ pub struct Requested {
     pub label: Label,
     files: Vec<Artifact>,
     executable: Option<Artifact>,
+    toolchain: FutureToolchain,
 }
 
 pub struct Test {
@@ -41,7 +44,7 @@ pub struct Test {
 impl Plan {
     pub fn new(world: &Arc<World>, request: &Request) -> Result<Self, Problem> {
         let loader = Loader::new(world.clone(), request.parameters.clone())?;
-        let mut analyser = Analyser::new(&loader, Rc::new(Fetcher::new(world.clone(), request.fetch.clone())));
+        let mut analyser = Analyser::new(&loader, request);
         let (mut labels, mut targets, mut tests) =
             (select(&loader, &request.patterns)?, Vec::new(), Vec::<Test>::new());
         while let Some(label) = labels.get(targets.len()).cloned() {
@@ -61,7 +64,8 @@ impl Plan {
                     labels.extend((!labels.contains(&member)).then_some(member));
                 }
             }
-            targets.push(Requested { label, files: analysed.files.clone(), executable: analysed.executable.clone() });
+            let (files, executable) = (analysed.files.clone(), analysed.executable.clone());
+            targets.push(Requested { label, files, executable, toolchain: analysed.toolchain.clone() });
         }
         check_parameters(&loader)?;
         Ok(Self { graph: analyser.registry.into_inner().graph, targets, tests })
@@ -71,36 +75,25 @@ impl Plan {
 impl Requested {
     /// Its outputs exist once these are done.
     pub fn nodes(&self) -> impl Iterator<Item = NodeId> {
-        self.files.iter().chain(&self.executable).filter_map(Artifact::node)
+        self.files.iter().chain(&self.executable).filter_map(Artifact::node).chain(self.toolchain.node)
     }
 
     /// What belongs in its folder of `forge-out`.
     pub fn outputs(&self, context: &Expansion<'_>) -> Result<Tree, Problem> {
-        let mut tree = Tree::default();
-        for artifact in self.files.iter().chain(&self.executable) {
-            let view = artifact.view(context);
-            let mut gatherer = Gatherer::new(&view, artifact.root.clone());
-            gatherer.add(&artifact.contents)?;
-            for (path, entry) in gatherer.finish().iter() {
-                if tree.get(path).is_some_and(|other| other != entry) {
-                    return Err(Problem::input(format!("{} has two different outputs called {path}", self.label))
-                        .hint("rename one, or build their targets by name"));
-                }
-                tree.insert(path, entry.clone());
-            }
-        }
-        Ok(tree)
+        gather(self.files.iter().chain(&self.executable), context).map_err(|problem| problem.about(&self.label))
     }
 
-    /// What `forge run` starts, as a path in [`Self::outputs`].
-    pub fn program(&self, context: &Expansion<'_>) -> Result<BString, Problem> {
+    pub fn program(&self, context: &Expansion<'_>) -> Result<Program, Problem> {
         let only_file = self.files.first().filter(|_| self.files.len() == 1);
         if let Some(artifact) = self.executable.as_ref().or(only_file) {
-            let view = artifact.view(context);
+            let view = artifact.view(context).in_toolchain(&self.toolchain);
             if let Some(path) = view.resolve(&artifact.path)?
                 && let Some(Item::File { executable: true, .. }) = view.look_up(&path)?
             {
-                return Ok(Gatherer::new(&view, artifact.root.clone()).place_of(&path));
+                let place = Gatherer::new(&view, artifact.root.clone()).place_of(&path);
+                let published = [format!("{OUTPUT_FOLDER}/{}/", self.label.path()).as_bytes(), &place].concat();
+                let path = if path.under_forge().is_some() { published } else { artifact.path.as_bytes().to_vec() };
+                return Ok(Program { path: path.into(), toolchain: (*self.toolchain.get()).clone() });
             }
         }
         Err(Problem::input(format!("{} has no program to run", self.label))
@@ -108,21 +101,7 @@ impl Requested {
     }
 }
 
-/// Pins every outside source of the workspace.
-pub fn lock(world: &Arc<World>, request: &Request, events: &mut dyn FnMut(Event)) -> Result<(), Problem> {
-    let loader = Loader::new(world.clone(), request.parameters.clone())?;
-    let fetcher = Rc::new(Fetcher::new(world.clone(), request.fetch.clone()));
-    let mut analyser = Analyser::new(&loader, fetcher.clone());
-    for target in targets_beneath(&loader, "")? {
-        analyser.analyse(&target.label, false)?;
-    }
-    check_parameters(&loader)?;
-    // A pin that nothing uses now may be what another value of a parameter needs.
-    let prune = !loader.parameters.any_declared();
-    fetcher.lock_all(&analyser.registry.into_inner().releases, prune, events)
-}
-
-fn targets_beneath(loader: &Loader, top: &str) -> Result<Vec<Rc<Target>>, Problem> {
+pub(crate) fn targets_beneath(loader: &Loader, top: &str) -> Result<Vec<Rc<Target>>, Problem> {
     let mut targets = Vec::new();
     for name in loader.packages_beneath(top)? {
         targets.extend(loader.package(&name)?.iter().flat_map(|package| package.targets.values().cloned()));
@@ -130,7 +109,7 @@ fn targets_beneath(loader: &Loader, top: &str) -> Result<Vec<Rc<Target>>, Proble
     Ok(targets)
 }
 
-fn covers(selection: &Selection, label: &Label) -> bool {
+pub(crate) fn covers(selection: &Selection, label: &Label) -> bool {
     match selection {
         Selection::One(one) => one == label,
         Selection::Package(package) => package == label.package(),
@@ -184,7 +163,7 @@ fn check_output_folder(loader: &Loader, target: &Target) -> Result<(), Problem> 
 }
 
 /// A name that the loaded packages do not know may belong to another, so that one set of flags serves every target.
-fn check_parameters(loader: &Loader) -> Result<(), Problem> {
+pub(crate) fn check_parameters(loader: &Loader) -> Result<(), Problem> {
     if loader.parameters.check_all_known().is_err() {
         for name in loader.packages_beneath("")? {
             // A mistake in a package that is not being built must not stop this build.

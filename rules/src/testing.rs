@@ -58,4 +58,8 @@ impl Judge for ExitJudge {
         let verdict = if complaint.is_some() { Verdict::Failed } else { Verdict::Passed };
         Ok(Judgement { cases: vec![whole_run("run", verdict, complaint.as_deref().unwrap_or_default())], complaint })
     }
+
+    fn unrun(&self, why: &str) -> Vec<Case> {
+        vec![whole_run("run", Verdict::NotRun, why)]
+    }
 }

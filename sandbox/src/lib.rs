@@ -9,8 +9,8 @@ mod run;
 mod view;
 
 pub use fuse::FuseSandbox;
-pub use helper::{HELPER_NAME, USER_ID, helper_main};
+pub use helper::{ENTER_NAME, HELPER_NAME, NETWORK_FILES, USER_ID, command_in_root, enter_main, helper_main};
 pub use layer::Layer;
 pub use path::ViewPath;
-pub use run::{Command, Error, Exit, Run, Sandbox};
-pub use view::{Ask, Content, FIXED_TIME, Item, Kind, Question, View};
+pub use run::{CHANGED_ROOT, Command, Error, Exit, Furnishing, PinnedRoot, Run, Sandbox};
+pub use view::{Ask, Content, Item, Kind, Question, View};

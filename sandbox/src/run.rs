@@ -11,7 +11,7 @@ use forge_cache::Store;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
-use crate::{Layer, Question, View, ViewPath};
+use crate::{Layer, Question, USER_ID, View, ViewPath};
 
 pub trait Sandbox: Send + Sync {
     /// When this returns, every process of the command has ended. The layer's blobs are in `store`.
@@ -34,6 +34,47 @@ pub struct Command {
     pub exact_sizes: bool,
     pub network: bool,
     pub timeout: Option<Duration>,
+    /// Without one, the view is the root.
+    pub root: Option<PinnedRoot>,
+    /// Put in place before the command starts, in order.
+    pub furnishings: Vec<(ViewPath, Furnishing)>,
+    /// Whether drivers may show themselves in `/proc`.
+    pub sees_drivers: bool,
+}
+
+impl Command {
+    pub(crate) fn changes_root(&self) -> bool {
+        self.root.as_ref().is_some_and(|root| root.writable)
+    }
+
+    /// Installers refuse to run as anyone but root.
+    pub(crate) fn user(&self) -> u32 {
+        if self.changes_root() { 0 } else { USER_ID }
+    }
+}
+
+/// Where a layer holds the changes to a writable root. There a deletion comes before what was written.
+pub const CHANGED_ROOT: &str = "/forge/changed root";
+
+/// A folder of the machine that is mounted as the root, and not observed.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct PinnedRoot {
+    pub folder: ViewPath,
+    /// The folder never changes: see [`CHANGED_ROOT`].
+    pub writable: bool,
+}
+
+/// Something under `/tmp`, `/run`, `/dev` or `/forge`, or on top of what exists elsewhere.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Furnishing {
+    /// A file, a folder or a device of the machine, not observed. A device can be written even if not `writable`.
+    Bind {
+        real: ViewPath,
+        writable: bool,
+    },
+    /// What the view has there, which the fresh folder would hide.
+    FromView,
+    Link(ViewPath),
 }
 
 pub struct Run {

@@ -8,9 +8,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, ViewPath};
 
-/// 2000-01-01, in seconds since 1970: the time of every file, so that no output can depend on one.
-pub const FIXED_TIME: u64 = 946_684_800;
-
 /// A view gives one answer to one question for as long as it lives, or an error.
 pub trait View: Send + Sync {
     /// Follows no link. The folder above `path` has been looked up before.

@@ -3,26 +3,43 @@
 use std::io;
 use std::ops::Range;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// A BUILD file or a setting asks for what cannot be.
+    Request,
+    /// A server says that it has no such thing.
+    Missing,
+    /// The bytes are not the right ones.
+    Content,
+    Machine,
+    Stopped,
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{message}")]
     BadLock { message: String, span: Range<usize> },
-    #[error("no Python package index is set up")]
-    NoIndex,
-    #[error("the Python package index is not an HTTP URL: {0}")]
-    BadIndex(String),
-    #[error("the package index has no {0}")]
-    NotPublished(String),
-    #[error("{0} is not in the cache, and forge is offline")]
-    Offline(String),
-    #[error("cannot download {what}: {cause}")]
-    Download { what: String, cause: String },
-    #[error("{file} has the SHA-256 {found}, but the lock file says {expected}")]
-    Checksum { file: String, expected: String, found: String },
-    #[error("cannot unpack {file}: {cause}")]
-    BadArchive { file: String, cause: String },
+    #[error("{message}")]
+    Other { fault: Fault, message: String, hint: String },
     #[error(transparent)]
     Cache(#[from] forge_cache::Error),
+}
+
+impl Fault {
+    pub(crate) fn error(self, message: impl Into<String>, hint: impl Into<String>) -> Error {
+        Error::Other { fault: self, message: message.into(), hint: hint.into() }
+    }
+}
+
+impl Error {
+    pub(crate) fn is(&self, fault: Fault) -> bool {
+        matches!(self, Self::Other { fault: own, .. } if *own == fault)
+    }
+
+    /// Puts a better explanation in the place of a server's "not found".
+    pub(crate) fn if_missing(self, better: impl FnOnce() -> Self) -> Self {
+        if self.is(Fault::Missing) { better() } else { self }
+    }
 }
 
 impl From<io::Error> for Error {

@@ -1,25 +1,52 @@
-//! `forge.lock`, format 1: TOML, sorted so that a change is easy to review. It names no mirror, so that one lock
+//! `forge.lock`, format 1: TOML, sorted and with one line for each file, so that a change is easy to review.
+//!
+//! A `[[pin]]` repeats what a rule asked for, and lists the files that answered. It names no host, so that one lock
 //! file serves every site.
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Release, Result};
+use crate::{Error, Result, Source};
 
 pub const LOCK_FILE: &str = "forge.lock";
 const VERSION: u32 = 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Lock {
-    pypi: Vec<Pin>,
+    pub pins: Vec<Pin>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct Pin {
-    pub package: String,
+    /// As [`Source::for_the_lock`] gives it.
+    #[serde(flatten)]
+    pub source: Source,
+    /// The `--param` flags under which it was made. Only `forge lock` with the same ones may find it unused.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub parameters: Vec<String>,
+    #[serde(skip_serializing)]
+    pub files: Vec<File>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct File {
+    pub name: String,
+    /// For git, the commit, which is all that pins it.
+    #[serde(skip_serializing_if = "String::is_empty")]
     pub version: String,
-    pub file: String,
+    /// Which of a rule's `repositories` holds it, from 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repository: Option<usize>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub path: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
     pub sha256: String,
+}
+
+impl File {
+    pub(crate) fn shown_name(&self) -> &str {
+        self.path.rsplit('/').find(|name| !name.is_empty()).unwrap_or(&self.name)
+    }
 }
 
 #[derive(Deserialize)]
@@ -27,12 +54,13 @@ struct Versioned {
     version: toml::Spanned<u32>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Format {
-    version: u32,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pypi: Vec<Pin>,
+    #[serde(rename = "version")]
+    _version: u32,
+    #[serde(default)]
+    pin: Vec<toml::Spanned<Pin>>,
 }
 
 impl Lock {
@@ -46,26 +74,37 @@ impl Lock {
             let message = format!("this forge reads lock format {VERSION}, not {}", version.get_ref());
             return Err(Error::BadLock { message, span: version.span() });
         }
-        Ok(Self { pypi: toml::from_str::<Format>(text).map_err(malformed)?.pypi })
+        let pins = toml::from_str::<Format>(text).map_err(malformed)?.pin;
+        for (position, pin) in pins.iter().enumerate() {
+            let Pin { source, files, .. } = pin.get_ref();
+            let flaw = if pins[..position].iter().any(|earlier| earlier.get_ref().source == *source) {
+                "twice"
+            } else if files.is_empty() && !matches!(source, Source::PipPackages { .. }) {
+                "to no file"
+            } else if !files.iter().all(|file| source.is_pinned_soundly_by(file)) {
+                "to a file whose hash is missing or malformed"
+            } else {
+                continue;
+            };
+            return Err(Error::BadLock { message: format!("{source} is pinned {flaw}"), span: pin.span() });
+        }
+        Ok(Self { pins: pins.into_iter().map(toml::Spanned::into_inner).collect() })
     }
 
     pub fn to_text(&self) -> String {
-        let mut pypi = self.pypi.clone();
-        pypi.sort();
-        let body = toml::to_string(&Format { version: VERSION, pypi }).expect("TOML holds any strings");
-        format!("# Written by `forge lock`.\n{body}")
-    }
-
-    pub fn find(&self, release: &Release) -> Option<&Pin> {
-        self.pypi.iter().find(|pin| release.is_pinned_by(pin))
-    }
-
-    pub fn add(&mut self, pin: Pin) {
-        self.pypi.push(pin);
-    }
-
-    pub fn keep_only(&mut self, releases: &[Release]) {
-        self.pypi.retain(|pin| releases.iter().any(|release| release.is_pinned_by(pin)));
+        let mut pins: Vec<_> = self.pins.iter().collect();
+        pins.sort();
+        let mut text = format!("# Written by `forge lock`.\nversion = {VERSION}\n");
+        for pin in pins {
+            text += &format!("\n[[pin]]\n{}files = [\n", toml::to_string(pin).expect("TOML holds any strings"));
+            for file in &pin.files {
+                text += "  ";
+                file.serialize(toml::ser::ValueSerializer::new(&mut text)).expect("TOML holds any strings");
+                text += ",\n";
+            }
+            text += "]\n";
+        }
+        text
     }
 }
 
@@ -73,19 +112,24 @@ impl Lock {
 mod tests {
     use super::*;
 
-    const FORMAT_1: &str = "# Written by `forge lock`.\nversion = 1\n\n[[pypi]]\npackage = \"a-b\"\nversion = \"1.0\"\n\
-        file = \"a_b-1.0.tar.gz\"\nsha256 = \"00\"\n";
+    const FORMAT_1: &str = include_str!("lock_format_1.toml");
 
     #[test]
     fn format_1_is_read_and_written_unchanged() {
-        let lock = Lock::parse(FORMAT_1).unwrap();
-        assert_eq!(lock.find(&Release::new("A_b", "1.0")).unwrap().file, "a_b-1.0.tar.gz");
-        assert_eq!(lock.to_text(), FORMAT_1);
+        assert_eq!(Lock::parse(FORMAT_1).unwrap().to_text(), FORMAT_1);
     }
 
     #[test]
     fn a_later_format_is_refused_by_its_number() {
         let error = Lock::parse("version = 2\n[[unheard_of]]\n").unwrap_err();
         assert_eq!(error.to_string(), "this forge reads lock format 1, not 2");
+    }
+
+    #[test]
+    fn a_bad_merge_is_refused() {
+        let (_, pins) = FORMAT_1.split_once("\n\n").unwrap();
+        assert!(Lock::parse(&format!("{FORMAT_1}{pins}")).unwrap_err().to_string().ends_with("pinned twice"));
+        let shortened = FORMAT_1.replace("sha256 = \"11", "sha256 = \"");
+        assert!(Lock::parse(&shortened).unwrap_err().to_string().ends_with("missing or malformed"));
     }
 }

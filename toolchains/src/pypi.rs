@@ -1,113 +1,119 @@
-//! Source releases from a Python package index, through the simple API of PEP 503, which every mirror speaks.
+//! Source releases and wheels from a Python package index, through the simple API of PEP 503, which every mirror speaks.
 
-use std::io::BufReader;
 use std::process::{Command, Stdio};
 
-use forge_cache::{Batch, Digest, Key, Store, Table, Tree};
+use forge_cache::{Digest, Entry, Tree};
+use serde::Deserialize;
 use url::Url;
 
-use crate::{Downloader, Error, Pin, Result, archive};
+use crate::download::{Request, below, parse_url};
+use crate::settings::USER_SETTINGS;
+use crate::source::is_hex;
+use crate::{Client, Fault, File, Outside, Result};
 
 /// `pip config` shows only what is set, while this also shows the default of the machine's pip.
 const ASK_PIP: &str =
     "from pip._internal.commands import create_command as c; print(c('download').parse_args([])[0].index_url)";
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Release {
-    package: String,
-    version: String,
-}
-
-impl Release {
-    pub fn new(package: &str, version: &str) -> Self {
-        Self { package: normalise(package), version: version.to_owned() }
-    }
-
-    pub(crate) fn is_pinned_by(&self, pin: &Pin) -> bool {
-        pin.package == self.package && pin.version == self.version
-    }
-
-    fn is_in(&self, file: &str) -> bool {
-        let package = file.strip_suffix(".tar.gz").and_then(|stem| stem.strip_suffix(&self.version)?.strip_suffix('-'));
-        package.is_some_and(|package| normalise(package) == self.package)
-    }
-}
-
-impl std::fmt::Display for Release {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} {}", self.package, self.version)
-    }
-}
-
-fn normalise(package: &str) -> String {
+pub(crate) fn normalise(package: &str) -> String {
     package.split(['-', '_', '.']).filter(|part| !part.is_empty()).collect::<Vec<_>>().join("-").to_lowercase()
 }
 
-pub struct Pypi<'a> {
-    /// From the user's settings. Without it, the index is the one that the machine's pip uses.
-    pub mirror: Option<&'a str>,
-    pub downloader: &'a Downloader,
-    pub store: &'a Store,
+fn is_release(file: &str, package: &str, version: &str) -> bool {
+    let stem = file.strip_suffix(".tar.gz").or_else(|| file.strip_suffix(".zip"));
+    let name = stem.and_then(|stem| stem.strip_suffix(version)?.strip_suffix('-'));
+    name.is_some_and(|name| normalise(name) == normalise(package))
 }
 
-impl Pypi<'_> {
-    pub fn pin(&self, release: &Release) -> Result<Pin> {
-        let (file, url) = self.find(release, |file| release.is_in(file))?;
-        let sha256 = match url.fragment().and_then(|fragment| fragment.strip_prefix("sha256=")) {
-            Some(stated) => stated.to_lowercase(),
-            None => self.downloader.save(&url, &file, &mut tempfile::tempfile_in(self.store.scratch()?)?)?,
-        };
-        Ok(Pin { package: release.package.clone(), version: release.version.clone(), file, sha256 })
-    }
-
-    /// The files of an earlier [`Self::fetch`]. With `check`, only if none of them has been lost.
-    pub fn cached(&self, pin: &Pin, check: bool) -> Result<Option<Tree>> {
-        let Some(digest) = self.store.index.get::<Digest>(Table::Downloads, &Key::of(&pin.sha256))? else {
-            return Ok(None);
-        };
-        let tree = Tree::load(&self.store.index, &digest).and_then(|tree| {
-            tree.blobs().filter(|_| check).try_for_each(|blob| self.store.check_blob(blob))?;
-            Ok(tree)
-        });
-        match tree {
-            Err(forge_cache::Error::Lost(_)) => Ok(None),
-            tree => Ok(Some(tree?)),
-        }
-    }
-
-    pub fn fetch(&self, pin: &Pin) -> Result<Tree> {
-        let (_, url) = self.find(&Release::new(&pin.package, &pin.version), |file| file == pin.file)?;
-        let mut file = tempfile::tempfile_in(self.store.scratch()?)?;
-        let found = self.downloader.save(&url, &pin.file, &mut file)?;
-        if found != pin.sha256 {
-            return Err(Error::Checksum { file: pin.file.clone(), expected: pin.sha256.clone(), found });
-        }
-        let tree = archive::unpack(flate2::bufread::MultiGzDecoder::new(BufReader::new(file)), &pin.file, self.store)?;
-        let mut batch = Batch::default();
-        let digest = tree.save(&mut batch);
-        batch.put(Table::Downloads, Key::of(&pin.sha256), &digest);
-        self.store.index.write(batch)?;
-        Ok(tree)
-    }
-
-    fn find(&self, release: &Release, is_wanted: impl Fn(&str) -> bool) -> Result<(String, Url)> {
-        let mut page = self.index()?;
-        let not_a_base = |()| Error::BadIndex("it has no path".into());
-        page.path_segments_mut().map_err(not_a_base)?.pop_if_empty().extend([&release.package, ""]);
-        let (html, base) = self.downloader.page(&page, &format!("package {}", release.package))?;
-        let found = links(&html, &base).into_iter().find(|(file, _)| is_wanted(file));
-        found.ok_or_else(|| Error::NotPublished(format!("source release (.tar.gz) of {release}")))
-    }
-
-    fn index(&self) -> Result<Url> {
-        let from_pip = || {
+impl Client {
+    /// From the settings, or else the one that the machine's pip uses. It holds the user's password, if there is one.
+    pub fn python_index(&self) -> Result<Url> {
+        let ask_pip = || {
             // -I: a `pip` folder in the working directory is not pip.
             let answer = Command::new("python3").args(["-I", "-c", ASK_PIP]).stderr(Stdio::null()).output().ok()?;
             String::from_utf8(answer.stdout).ok().filter(|_| answer.status.success())
         };
-        let text = self.mirror.map(str::to_owned).or_else(from_pip).ok_or(Error::NoIndex)?;
-        Url::parse(text.trim()).map_err(|error| Error::BadIndex(error.to_string()))
+        let text =
+            self.mirrors.pypi.as_ref().or_else(|| self.pips_index.get_or_init(ask_pip).as_ref()).ok_or_else(|| {
+                let hint = format!("set `pypi = \"URL\"` under `[mirrors]` in {USER_SETTINGS}, or set up pip");
+                Fault::Machine.error("no Python package index is set up", hint)
+            })?;
+        let mut url = parse_url(text, "the Python package index")?;
+        if let Some(crate::Credentials::Password { username, password }) = self.credentials_for(&url) {
+            url.set_username(username).and_then(|()| url.set_password(Some(password))).ok();
+        }
+        Ok(url)
     }
+}
+
+pub(crate) fn pin_source(outside: &Outside<'_>, package: &str, version: &str) -> Result<Vec<File>> {
+    let name = normalise(package);
+    let (path, url) = find(outside, &name, |file| is_release(file, package, version))?.ok_or_else(|| {
+        Fault::Request
+            .error(format!("the package index has no source release of {name} {version}"), "check the version")
+    })?;
+    let stated = url.fragment().and_then(|fragment| fragment.strip_prefix("sha256=")).map(str::to_lowercase);
+    let sha256 = match stated.filter(|stated| is_hex(stated, 64)) {
+        Some(stated) => stated,
+        None => outside.first_sight(&path, vec![url.into()])?,
+    };
+    Ok(vec![File { name, version: version.to_owned(), repository: None, path, sha256 }])
+}
+
+pub(crate) fn download(outside: &Outside<'_>, file: &File) -> Result<Digest> {
+    outside.pinned(file, || {
+        let gone =
+            || Fault::Request.error(format!("the package index no longer has {}", file.path), outside.update_hint());
+        Ok(vec![find(outside, &file.name, |name| name == file.path)?.ok_or_else(gone)?.1.into()])
+    })
+}
+
+/// A folder of the wheels, still packed.
+pub(crate) fn wheels(outside: &Outside<'_>, files: &[File]) -> Result<Tree> {
+    let mut tree = Tree::default();
+    for (file, digest) in files.iter().zip(outside.in_parallel(files, |file| download(outside, file))?) {
+        tree.insert(file.shown_name().as_bytes(), Entry::File { digest, executable: false });
+    }
+    Ok(tree)
+}
+
+/// The pins for the output of `pip install --report`, version 1.
+pub fn wheels_in_report(json: &[u8]) -> Result<Vec<File>> {
+    #[derive(Deserialize)]
+    struct Report {
+        install: Vec<serde_json::Value>,
+    }
+    let wheel = |item: &serde_json::Value| {
+        let text = |pointer| item.pointer(pointer)?.as_str();
+        let url = Url::parse(text("/download_info/url")?).ok().filter(|_| item["is_direct"] != true)?;
+        let path =
+            percent_encoding::percent_decode_str(url.path_segments()?.next_back()?).decode_utf8().ok()?.into_owned();
+        let sha256 = text("/download_info/archive_info/hash")?.strip_prefix("sha256=")?.to_owned();
+        Some(File {
+            name: normalise(text("/metadata/name")?),
+            version: text("/metadata/version")?.to_owned(),
+            repository: None,
+            path,
+            sha256,
+        })
+    };
+    let wrong =
+        |what: String| Fault::Request.error(what, "each requirement must be a wheel in the package index, by name");
+    let report: Report =
+        serde_json::from_slice(json).map_err(|error| wrong(format!("pip's report cannot be read: {error}")))?;
+    let pin = |item| wheel(item).ok_or_else(|| wrong(format!("{} cannot be pinned", item["metadata"]["name"])));
+    let mut files = report.install.iter().map(pin).collect::<Result<Vec<_>>>()?;
+    files.sort();
+    Ok(files)
+}
+
+fn find(outside: &Outside<'_>, package: &str, is_wanted: impl Fn(&str) -> bool) -> Result<Option<(String, Url)>> {
+    let index = outside.client.python_index()?;
+    let request = Request { accept: "text/html", ..below(&index, &format!("{package}/")).into() };
+    let unknown = || Fault::Request.error(format!("the package index has no package {package}"), "check its name");
+    let (html, base) =
+        outside.page(&format!("the page of {package}"), &request).map_err(|error| error.if_missing(unknown))?;
+    Ok(links(&String::from_utf8_lossy(&html), &base).into_iter().find(|(file, _)| is_wanted(file)))
 }
 
 /// Each file's name and URL.
@@ -128,10 +134,10 @@ mod tests {
 
     #[test]
     fn a_source_release_is_known_by_any_spelling_of_its_name() {
-        let release = Release::new("Apache.TVM-ffi", "0.1");
-        assert!(release.is_in("apache_tvm_ffi-0.1.tar.gz"));
-        assert!(!release.is_in("apache_tvm_ffi-10.1.tar.gz"));
-        assert!(!release.is_in("apache_tvm_ffi-0.1-py3-none-any.whl"));
+        let matches = |file| is_release(file, "Apache.TVM-ffi", "0.1");
+        assert!(matches("apache_tvm_ffi-0.1.tar.gz"));
+        assert!(!matches("apache_tvm_ffi-10.1.tar.gz"));
+        assert!(!matches("apache_tvm_ffi-0.1-py3-none-any.whl"));
     }
 
     #[test]

@@ -22,7 +22,7 @@ pub fn dispatch() -> u8 {
         Command::Build(selected) => build::build(Goal::Build, selected, &settings),
         Command::Test(selected) => build::build(Goal::Test, selected, &settings),
         Command::Run { label, options, arguments } => run::run(label, options, arguments, &settings),
-        Command::Lock(common) => lock::lock(common, &settings),
+        Command::Lock { update, common } => lock::lock(update, common, &settings),
     }
 }
 

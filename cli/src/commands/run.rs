@@ -4,7 +4,8 @@ use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use forge_engine::{Blame, Problem};
+use forge_engine::{Blame, Problem, Program};
+use forge_sandbox::command_in_root;
 
 use crate::arguments::Options;
 use crate::report::Report;
@@ -17,9 +18,14 @@ pub fn run(label: &str, options: &Options, arguments: &[OsString], settings: &Se
     let outcome = Session { goal: Goal::Run, patterns: &[label.to_owned()], options, settings }.run(&mut report);
     let program = outcome.as_ref().ok().cloned().flatten();
     match (report.close(Some(options), outcome.map(drop)), program) {
-        (0, Some(program)) => {
-            let error = Command::new(settings.root.join(&program).as_path()).args(arguments).exec();
-            Report::new(None).close(None, Err(Problem::new(Blame::Action, format!("cannot start {program}: {error}"))))
+        (0, Some((Program { path, toolchain }, root))) => {
+            let program = settings.root.join(&path);
+            let mut command =
+                root.map_or_else(|| Command::new(program.as_path()), |root| command_in_root(&root, program.as_path()));
+            // What lies under /forge exists only in a sandbox.
+            let variables = toolchain.environment.iter().filter(|(_, value)| !value.contains("/forge/"));
+            let error = command.envs(variables).args(arguments).exec();
+            Report::new(None).close(None, Err(Problem::new(Blame::Action, format!("cannot start {path}: {error}"))))
         }
         (status, _) => status,
     }

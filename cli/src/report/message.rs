@@ -60,9 +60,9 @@ pub(super) fn test_target(label: &str, test: &TestTarget) -> String {
         verdicts.map(|(verdict, word)| (test.count(verdict), word)).into_iter().filter(|(count, _)| *count > 0);
     let counts: Vec<_> = counts.map(|(count, word)| format!("{count} {word}")).collect();
     let mut text = format!("{} {label}", word.bold());
-    // One entry that stands for all its cases is nothing to count.
-    if test.cases.iter().any(|case| case.verdict != Verdict::NotRun) {
-        write!(text, "  {}{}", counts.join(", "), if test.any_ran { "" } else { " (cached)" }).ok();
+    if test.has_known_cases() {
+        let is_cached = !test.any_ran && (test.count(Verdict::Passed) > 0 || !test.unfinished);
+        write!(text, "  {}{}", counts.join(", "), if is_cached { " (cached)" } else { "" }).ok();
     }
     for case in test.cases.iter().filter(|case| case.verdict == Verdict::Failed).take(MOST_FAILED_CASES) {
         let name = format!("{}.{}", case.suite, case.name);
@@ -70,6 +70,18 @@ pub(super) fn test_target(label: &str, test: &TestTarget) -> String {
         write!(text, "\n          {}: {first_line}", name.trim_start_matches('.')).ok();
     }
     text + "\n"
+}
+
+/// `problem` is the end of a sentence about the target.
+pub(super) fn unrun(label: &str, problem: &Problem, test: Option<&TestTarget>) -> String {
+    let count = match test.filter(|test| test.has_known_cases()).map(|test| test.count(Verdict::NotRun)) {
+        None => String::new(),
+        Some(1) => " (1 case not run)".into(),
+        Some(count) => format!(" ({count} cases not run)"),
+    };
+    let mut problem = Problem { message: format!("{label} {problem}{count}"), ..problem.clone() };
+    problem.hints.extend(test.map(|_| "`forge build` compiles it here without running it".to_owned()));
+    headline(&problem) + &hints(&problem)
 }
 
 pub(super) fn closing_line(tally: &Tally, elapsed: Duration) -> String {

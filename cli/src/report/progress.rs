@@ -1,4 +1,4 @@
-//! The live display at the bottom of a terminal: a bar, and a line for each running action.
+//! The live display at the bottom of a terminal: a bar, and a line for each running action and each download.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -14,6 +14,7 @@ pub(super) struct Progress {
     lines: MultiProgress,
     total: ProgressBar,
     running: HashMap<usize, ProgressBar>,
+    transfers: HashMap<String, ProgressBar>,
 }
 
 fn line(template: &str) -> ProgressBar {
@@ -26,7 +27,7 @@ impl Progress {
         let lines = MultiProgress::new();
         let total = lines.add(line("[{bar:24.green}] {pos}/{len}  {elapsed}  {wide_msg}"));
         total.enable_steady_tick(REDRAW_INTERVAL);
-        Self { lines, total, running: HashMap::new() }
+        Self { lines, total, running: HashMap::new(), transfers: HashMap::new() }
     }
 
     pub fn update(&self, tally: &Tally) {
@@ -44,9 +45,35 @@ impl Progress {
     }
 
     pub fn end(&mut self, id: usize) {
-        if let Some(running) = self.running.remove(&id) {
-            running.finish_and_clear();
-            self.lines.remove(&running);
+        let ended = self.running.remove(&id);
+        self.remove(ended);
+    }
+
+    pub fn transfer(&mut self, name: &str, done: u64, total: Option<u64>) {
+        if !self.transfers.contains_key(name) && self.transfers.len() < MOST_LINES {
+            let template = match total {
+                Some(_) => "  [{bar:16.cyan}] {bytes:>10} of {total_bytes:<10}  {wide_msg}",
+                None => "  {elapsed:>4.dim}  fetching {wide_msg}",
+            };
+            let transfer = self.lines.add(line(template).with_message(name.to_owned()));
+            transfer.enable_steady_tick(REDRAW_INTERVAL);
+            self.transfers.insert(name.to_owned(), transfer);
+        }
+        if let Some(transfer) = self.transfers.get(name) {
+            transfer.set_length(total.unwrap_or(done));
+            transfer.set_position(done);
+        }
+    }
+
+    pub fn end_transfer(&mut self, name: &str) {
+        let ended = self.transfers.remove(name);
+        self.remove(ended);
+    }
+
+    fn remove(&self, line: Option<ProgressBar>) {
+        if let Some(line) = line {
+            line.finish_and_clear();
+            self.lines.remove(&line);
         }
     }
 

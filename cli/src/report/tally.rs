@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bstr::BString;
-use forge_engine::{Blame, Case, Event, Finished, Info, Verdict};
+use forge_engine::{Blame, Case, Event, Finished, Info, Problem, Verdict};
 
 #[derive(Default)]
 pub struct Tally {
@@ -14,6 +14,8 @@ pub struct Tally {
     pub(super) ran: Vec<(Info, f64)>,
     /// By label.
     pub(super) tests: BTreeMap<String, TestTarget>,
+    /// Why the machine cannot run each of these targets.
+    pub(super) unrun: BTreeMap<String, Problem>,
     /// The events that say something even for a hit.
     lasting: Vec<Event>,
 }
@@ -29,6 +31,11 @@ pub(super) struct TestTarget {
 }
 
 impl TestTarget {
+    /// One entry that stands for all its cases is nothing to count.
+    pub fn has_known_cases(&self) -> bool {
+        self.cases.iter().any(|case| case.verdict != Verdict::NotRun || !case.suite.is_empty())
+    }
+
     pub fn count(&self, verdict: Verdict) -> usize {
         self.cases.iter().filter(|case| case.verdict == verdict).count()
     }
@@ -58,7 +65,15 @@ impl Tally {
                     });
                 }
             }
+            Event::Unrun { info, cases, problem } => {
+                self.blames.push(problem.blame);
+                self.unrun.entry(info.target.clone()).or_insert_with(|| problem.clone());
+                if !cases.is_empty() {
+                    self.tests.entry(info.target.clone()).or_default().cases.extend_from_slice(cases);
+                }
+            }
             Event::Started { .. } | Event::Withdrawn { .. } | Event::Note(_) => {}
+            Event::Transfer { .. } | Event::TransferEnded { .. } => {}
         }
     }
 

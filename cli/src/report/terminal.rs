@@ -32,6 +32,10 @@ impl Terminal {
             Event::Started { id, info } if self.is_live => {
                 self.progress.get_or_insert_with(Progress::new).start(*id, info.to_string())
             }
+            Event::Transfer { name, done, total } if self.is_live => {
+                self.progress.get_or_insert_with(Progress::new).transfer(name, *done, *total)
+            }
+            Event::TransferEnded { name } => self.progress.iter_mut().for_each(|progress| progress.end_transfer(name)),
             Event::Finished(Finished { id, .. }) | Event::Withdrawn { id } => {
                 self.progress.iter_mut().for_each(|progress| progress.end(*id))
             }
@@ -67,6 +71,9 @@ impl Terminal {
 
     pub fn close(&mut self, tally: &Tally, is_build: bool) {
         self.progress = None;
+        for (label, problem) in &tally.unrun {
+            self.print(message::unrun(label, problem, tally.tests.get(label)));
+        }
         for (label, test) in &tally.tests {
             self.print(self.checkout.show(message::test_target(label, test).as_bytes()));
         }

@@ -3,6 +3,7 @@
 //! One thread owns the graph. Lookups have threads of their own, so a hit never waits for a core.
 
 mod limits;
+mod outcomes;
 mod priority;
 mod queue;
 #[cfg(test)]
@@ -15,20 +16,16 @@ use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
 use fixedbitset::FixedBitSet;
-use forge_cache::Key;
-use forge_sandbox::ViewPath;
 use parking_lot::Mutex;
-use petgraph::Direction::Incoming;
 use petgraph::visit::EdgeRef;
 use rustc_hash::FxHashSet;
 
 pub use self::limits::Limits;
 use self::priority::Priorities;
 use self::queue::Queue;
-use crate::graph::State;
-use crate::results::Outcome;
-use crate::runner::{Attempt, Failed, Job, Lookup, Runner, Success};
-use crate::{Action, Blame, Event, Expanded, Expansion, Failure, Finished, Link, NodeId, Problem, Show, Work};
+use crate::graph::{State, Task};
+use crate::runner::{Attempt, Grant, Job, Lookup, Runner};
+use crate::{Action, Background, Blame, Event, Expanded, Expansion, Layer, Link, NodeId, Problem, Work};
 
 /// For how long a miss waits for the lookups still under way, one of which may be on a longer path.
 const PATIENCE: Duration = Duration::from_millis(30);
@@ -36,6 +33,8 @@ const PATIENCE: Duration = Duration::from_millis(30);
 enum Message {
     LookedUp(NodeId, Result<Lookup, Problem>),
     Ran(NodeId, Result<Attempt, Problem>),
+    TaskEnded(NodeId, String, Result<Layer, Problem>),
+    Said(Event),
 }
 
 /// Brings `roots` up to date, or as many as it can. Failures are events; an error means that the build was
@@ -50,6 +49,7 @@ pub fn schedule(
     let (lookups, lookups_to_do) = mpsc::channel::<(NodeId, Job)>();
     let (messages, inbox) = mpsc::channel();
     let (lookups_to_do, stop) = (&Mutex::new(lookups_to_do), &AtomicBool::new(false));
+    let world = context.world;
     std::thread::scope(|scope| {
         for _ in 0..limits.lookup_threads {
             let messages = messages.clone();
@@ -65,14 +65,22 @@ pub fn schedule(
         roots.iter().for_each(|&root| scheduler.want(root));
         loop {
             scheduler.advance()?;
-            while let Some((node, job, cores)) = scheduler.next_to_run() {
+            for (node, name, task) in scheduler.tasks.drain(..) {
                 let messages = messages.clone();
-                scope.spawn(move || messages.send(Message::Ran(node, guarded(|| runner.run(&job, cores, stop)))).ok());
+                scope.spawn(move || {
+                    let events = &|event| drop(messages.send(Message::Said(event)));
+                    let layer = guarded(|| task(&Background { world, events, stop }));
+                    messages.send(Message::TaskEnded(node, name, layer)).ok()
+                });
+            }
+            while let Some((node, job, grant)) = scheduler.next_to_run() {
+                let messages = messages.clone();
+                scope.spawn(move || messages.send(Message::Ran(node, guarded(|| runner.run(&job, grant, stop)))).ok());
             }
             if interrupted.load(Ordering::Relaxed) {
                 return Err(Problem::new(Blame::Interrupt, "interrupted"));
             }
-            if scheduler.looking_up == 0 && scheduler.queue.is_idle() {
+            if scheduler.has_ended() {
                 return scheduler.check_for_cycle(roots);
             }
             if let Ok(first) = inbox.recv_timeout(PATIENCE) {
@@ -106,6 +114,10 @@ struct Scheduler<'a, 'b> {
     counted: FxHashSet<NodeId>,
     lookups: Sender<(NodeId, Job)>,
     looking_up: usize,
+    /// Yet to be started.
+    tasks: Vec<(NodeId, String, Task)>,
+    in_background: usize,
+    has_waited_for_others: bool,
     held_since: Option<Instant>,
     priorities: Priorities,
     queue: Queue,
@@ -122,6 +134,9 @@ impl<'a, 'b> Scheduler<'a, 'b> {
             counted: FxHashSet::default(),
             lookups,
             looking_up: 0,
+            tasks: Vec::new(),
+            in_background: 0,
+            has_waited_for_others: false,
             held_since: None,
             priorities: Priorities::default(),
             queue: Queue::new(limits),
@@ -179,15 +194,22 @@ impl<'a, 'b> Scheduler<'a, 'b> {
                 self.lookups.send((node, job)).ok();
                 continue;
             }
-            let Work::Expand(expand) = std::mem::replace(&mut self.context.graph.0[node].work, Work::Join) else {
-                self.finish(node, None);
-                continue;
+            let expand = match std::mem::replace(&mut self.context.graph.0[node].work, Work::Join) {
+                Work::Expand(expand) => expand,
+                Work::Background(name, task) => {
+                    self.set_state(node, State::Running);
+                    self.in_background += 1;
+                    self.tasks.push((node, name, task));
+                    continue;
+                }
+                Work::Join | Work::Run(_) => {
+                    self.finish(node, None);
+                    continue;
+                }
             };
             self.set_state(node, State::Idle);
             match expand(&mut self.context, node) {
-                Ok(Expanded::Layer { name, layer }) => {
-                    self.finish(node, Some((name, Arc::new(Outcome { layer, ..Outcome::default() }))));
-                }
+                Ok(Expanded::Layer { name, layer }) => self.finish_with(node, name, layer),
                 Ok(Expanded::Then(work)) => {
                     self.context.graph.0[node].work = work;
                     self.want(node);
@@ -208,170 +230,35 @@ impl<'a, 'b> Scheduler<'a, 'b> {
         graph[node].visible = Arc::new(visible);
     }
 
-    fn next_to_run(&mut self) -> Option<(NodeId, Job, usize)> {
+    fn next_to_run(&mut self) -> Option<(NodeId, Job, Grant)> {
         let patient = self.looking_up > 0 && self.held_since.is_some_and(|since| since.elapsed() < PATIENCE);
         if self.winding_down || patient {
             return None;
         }
-        let Some((node, cores)) = self.queue.start_next() else {
-            self.held_since = self.held_since.filter(|_| self.looking_up > 0);
-            return None;
-        };
-        let job = self.job(node)?;
-        self.set_state(node, State::Running);
-        self.emit(Event::Started { id: node.index(), info: job.action.info.clone() });
-        Some((node, job, cores))
-    }
-
-    fn receive(&mut self, message: Message) -> Result<(), Problem> {
-        let (node, handled) = match message {
-            Message::LookedUp(node, lookup) => {
-                self.looking_up -= 1;
-                (node, lookup.and_then(|lookup| self.looked_up(node, lookup)))
-            }
-            Message::Ran(node, attempt) => {
-                self.queue.release(node);
-                match attempt {
-                    Ok(Ok(success)) => (node, self.succeed(node, success)),
-                    Ok(Err(failed)) => (node, self.ran_and_failed(node, *failed)),
-                    Err(problem) => (node, Err(problem)),
+        while let Some((node, grant)) = self.queue.start_next() {
+            match grant {
+                Ok(grant) => {
+                    let job = self.job(node)?;
+                    self.set_state(node, State::Running);
+                    self.emit(Event::Started { id: node.index(), info: job.action.info.clone() });
+                    return Some((node, job, grant));
                 }
-            }
-        };
-        handled.or_else(|problem| {
-            self.emit(Event::Withdrawn { id: node.index() });
-            match self.action(node).filter(|_| problem.blame == Blame::Action) {
-                Some(action) => self.report(node, problem.about(&action.info)),
-                None => self.report(node, problem),
-            }
-        })
-    }
-
-    fn looked_up(&mut self, node: NodeId, lookup: Lookup) -> Result<(), Problem> {
-        match lookup {
-            Lookup::Hit(success) => self.succeed(node, success)?,
-            Lookup::Miss { recipe } => self.enqueue(node, recipe),
-            Lookup::Needs { recipe, paths } => {
-                if self.rescue(node, &paths)?.is_empty() {
-                    self.enqueue(node, recipe);
-                }
+                Err(problem) => self.cannot_run(node, problem),
             }
         }
-        Ok(())
+        self.held_since = self.held_since.filter(|_| self.looking_up > 0);
+        None
     }
 
-    fn enqueue(&mut self, node: NodeId, recipe: Key) {
-        let Some(action) = self.action(node).cloned() else { return };
-        let (priority, usage) = self.priorities.of(node, self.context.graph, self.runner);
-        let memory = action.resources.memory.or(usage.map(|usage| usage.memory)).unwrap_or(0);
-        self.set_state(node, State::Queued);
-        self.held_since.get_or_insert_with(Instant::now);
-        self.queue.push(node, priority, recipe, &action.resources, memory);
-    }
-
-    /// Gives a node the dependencies that would have supplied `paths`, and sends it back to wait for them.
-    /// Returns the paths for which it found any.
-    fn rescue(&mut self, node: NodeId, paths: &[ViewPath]) -> Result<Vec<ViewPath>, Problem> {
-        let Some(rescue) = self.context.graph.0[node].rescue.clone() else { return Ok(Vec::new()) };
-        let mut found = rescue(&mut self.context, paths)?;
-        found.retain(|(_, producer)| !self.context.graph.0[node].visible.contains(producer.index()));
-        let Some(info) = self.action(node).filter(|_| !found.is_empty()).map(|action| action.info.clone()) else {
-            return Ok(Vec::new());
-        };
-        self.emit(Event::Withdrawn { id: node.index() });
-        self.set_state(node, State::Idle);
-        for (path, producer) in &found {
-            self.context.graph.depend(node, Link::Sees, *producer);
-            if self.action(*producer).is_some() {
-                self.emit(Event::Warning(format!("{info} needs {path}, but does not depend on what makes it")));
-            }
+    fn has_ended(&mut self) -> bool {
+        if self.looking_up > 0 || self.in_background > 0 || !self.queue.is_idle() {
+            return false;
         }
-        self.want(node);
-        Ok(found.into_iter().map(|(path, _)| path).collect())
-    }
-
-    fn succeed(&mut self, node: NodeId, success: Success) -> Result<(), Problem> {
-        if !success.regenerated.is_empty() && !self.rescue(node, &success.regenerated)?.is_empty() {
-            return Ok(());
+        let waits_for_others = self.queue.has_waiting() && !self.winding_down;
+        if waits_for_others && !std::mem::replace(&mut self.has_waited_for_others, true) {
+            self.emit(Event::Note("waiting for a device that another forge process holds".into()));
         }
-        let Some(action) = self.action(node) else { return Ok(()) };
-        let (info, repeats_output) = (action.info.clone(), action.show == Show::Always);
-        let Success { outcome, seconds, shown: output, .. } = success;
-        let (name, cases) = (info.to_string(), outcome.details.cases.clone());
-        self.emit(Event::Finished(Finished {
-            id: node.index(),
-            info,
-            seconds,
-            output,
-            repeats_output,
-            cases,
-            failure: None,
-        }));
-        self.finish(node, Some((name, outcome)));
-        Ok(())
-    }
-
-    fn finish(&mut self, node: NodeId, written: Option<(String, Arc<Outcome>)>) {
-        let graph = &mut self.context.graph.0;
-        graph[node].state = State::Done;
-        if let Some((name, outcome)) = written {
-            self.context.world.layers.write().add(node.index(), name, graph[node].visible.clone(), &outcome.layer);
-            graph[node].outcome = Some(outcome);
-        }
-        let mut dependents = graph.neighbors_directed(node, Incoming).detach();
-        while let Some(dependent) = dependents.next_node(graph) {
-            if let State::Waiting(count) = &mut graph[dependent].state {
-                *count -= 1;
-                if *count == 0 {
-                    self.ready.push_back(dependent);
-                }
-            }
-        }
-    }
-
-    fn ran_and_failed(&mut self, node: NodeId, failed: Failed) -> Result<(), Problem> {
-        let needs = self.rescue(node, &failed.absent)?;
-        if !needs.is_empty() {
-            return self.runner.remember_needs(&failed, needs);
-        }
-        let Some(action) = self.action(node).cloned() else { return Ok(()) };
-        let Failed { problem, seconds, output, cases, .. } = failed;
-        self.note_failure(node, problem.blame);
-        let (info, failure) = (action.info.clone(), Some(Failure { problem, arguments: action.arguments.clone() }));
-        self.emit(Event::Finished(Finished {
-            id: node.index(),
-            info,
-            seconds: Some(seconds),
-            output,
-            repeats_output: false,
-            cases,
-            failure,
-        }));
-        Ok(())
-    }
-
-    fn report(&mut self, node: NodeId, problem: Problem) -> Result<(), Problem> {
-        if matches!(problem.blame, Blame::Transient | Blame::Interrupt) {
-            return Err(problem);
-        }
-        self.note_failure(node, problem.blame);
-        self.emit(Event::Problem(problem));
-        Ok(())
-    }
-
-    fn note_failure(&mut self, node: NodeId, blame: Blame) {
-        self.winding_down |= !self.keep_going && !matches!(blame, Blame::Test | Blame::NoTests);
-        self.fail(node);
-    }
-
-    fn fail(&mut self, node: NodeId) {
-        let (graph, mut doomed) = (&mut self.context.graph.0, vec![node]);
-        while let Some(node) = doomed.pop() {
-            if std::mem::replace(&mut graph[node].state, State::Failed) != State::Failed {
-                let dependents = graph.neighbors_directed(node, Incoming);
-                doomed.extend(dependents.filter(|&dependent| matches!(graph[dependent].state, State::Waiting(_))));
-            }
-        }
+        !waits_for_others
     }
 
     /// With nothing left to do, a root that still waits can only be waiting for itself.

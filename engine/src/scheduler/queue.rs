@@ -1,19 +1,22 @@
-//! The actions that must run, and the cores, memory and pools that they hold.
+//! The actions that must run, and the cores, memory, pools and devices that they hold.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use forge_cache::Key;
 use rustc_hash::FxHashMap;
 
 use super::Limits;
-use crate::{NodeId, Pool, Resources};
+use crate::runner::Grant;
+use crate::{DeviceRequest, NodeId, Pool, Problem, Resources};
 
 struct Claim {
     recipe: Key,
     cores: usize,
     memory: u64,
     pool: Option<Pool>,
+    device: Option<Arc<dyn DeviceRequest>>,
 }
 
 pub(super) struct Queue {
@@ -32,23 +35,37 @@ impl Queue {
     /// An action that asks for more than there is gets all there is, and so runs alone.
     pub fn push(&mut self, node: NodeId, priority: u64, recipe: Key, resources: &Resources, memory: u64) {
         let cores = resources.cores.unwrap_or(1).clamp(1, self.cores);
-        let claim = Claim { recipe, cores, memory: memory.min(self.memory), pool: resources.pool.clone() };
+        let Resources { pool, device, .. } = resources.clone();
+        let claim = Claim { recipe, cores, memory: memory.min(self.memory), pool, device };
         self.waiting.insert((Reverse(priority), node), claim);
     }
 
-    /// The next action that may start, and the cores that it then holds.
-    pub fn start_next(&mut self) -> Option<(NodeId, usize)> {
+    /// The next action that may start, with what it then holds; or one that never can, with the reason.
+    pub fn start_next(&mut self) -> Option<(NodeId, Result<Grant, Problem>)> {
         let free_cores = self.cores - self.running.values().map(|claim| claim.cores).sum::<usize>();
         let free_memory = self.memory - self.running.values().map(|claim| claim.memory).sum::<u64>();
-        let (&place, claim) =
-            self.waiting.iter().take_while(|_| free_cores > 0).find(|(_, claim)| !self.is_held_back(claim))?;
-        // Smaller actions do not overtake one that is short of room, or it might never get any.
-        if claim.cores > free_cores || claim.memory > free_memory {
-            return None;
+        let (mut busy, mut chosen) = (Vec::new(), None);
+        for (&place, claim) in self.waiting.iter().take_while(|_| free_cores > 0) {
+            let is_busy = |device| busy.iter().any(|other| Arc::ptr_eq(device, other));
+            if self.is_held_back(claim) || claim.device.as_ref().is_some_and(is_busy) {
+                continue;
+            }
+            // Smaller actions do not overtake one that is short of room, or it might never get any.
+            if claim.cores > free_cores || claim.memory > free_memory {
+                break;
+            }
+            match claim.device.as_ref().map(|device| device.try_lease()).transpose() {
+                Ok(Some(None)) => busy.extend(claim.device.clone()),
+                lease => {
+                    chosen = Some((place, lease.map(|lease| Grant { cores: claim.cores, lease: lease.flatten() })));
+                    break;
+                }
+            }
         }
-        let (node, cores) = (place.1, claim.cores);
-        self.running.insert(node, self.waiting.remove(&place)?);
-        Some((node, cores))
+        let (place, grant) = chosen?;
+        let claim = self.waiting.remove(&place)?;
+        self.running.extend(grant.is_ok().then_some((place.1, claim)));
+        Some((place.1, grant))
     }
 
     /// An action waits for a running twin, whose result is likely to be its own.
@@ -64,5 +81,9 @@ impl Queue {
 
     pub fn is_idle(&self) -> bool {
         self.running.is_empty()
+    }
+
+    pub fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty()
     }
 }

@@ -2,11 +2,11 @@
 
 use std::rc::Rc;
 
-use forge_cache::Store;
+use forge_cache::{Key, Store};
 
 use super::*;
-use crate::runner::Usage;
-use crate::{Graph, Info, Pool, RealPath, Workspace, World};
+use crate::runner::{Failed, Success, Usage};
+use crate::{Graph, Info, Pool, RealPath, ViewPath, Workspace, World};
 
 /// An action's name says how it behaves: `hit…`, `fail…`, `slow…` (in the records), `big…` (in memory).
 #[derive(Default)]
@@ -26,7 +26,7 @@ impl Runner for Pretender {
         Ok(if name.starts_with("hit") { Lookup::Hit(success(None)) } else { Lookup::Miss { recipe: Key::of(name) } })
     }
 
-    fn run(&self, job: &Job, _: usize, _: &AtomicBool) -> Result<Attempt, Problem> {
+    fn run(&self, job: &Job, _: Grant, _: &AtomicBool) -> Result<Attempt, Problem> {
         let name = job.action.info.name.clone();
         self.started.lock().push(name.clone());
         *self.running.lock() += 1;
@@ -36,7 +36,7 @@ impl Runner for Pretender {
         *self.running.lock() -= 1;
         if name.starts_with("fail") || (name == "needy" && job.visible.count_ones(..) == 1) {
             let (problem, absent) = (Problem::new(Blame::Action, "failed"), vec![ViewPath::build()]);
-            return Ok(Err(Box::new(Failed {
+            return Ok(Attempt::Failed(Box::new(Failed {
                 problem,
                 seconds: 0.0,
                 output: "".into(),
@@ -45,7 +45,7 @@ impl Runner for Pretender {
                 evidence: None,
             })));
         }
-        Ok(Ok(success(Some(0.0))))
+        Ok(Attempt::Succeeded(success(Some(0.0))))
     }
 
     fn usage(&self, action: &Action) -> Option<Usage> {
@@ -113,7 +113,7 @@ fn cores_memory_pools_and_twins_each_limit_what_runs_at_once() {
         ran.most_at_once
     };
     let with = |n: usize, cores, pool| Action {
-        resources: crate::Resources { cores, memory: None, pool },
+        resources: crate::Resources { cores, memory: None, pool, device: None },
         ..action(&n.to_string())
     };
     assert!(at_once(2, &|n| with(n, None, None)) <= 2);

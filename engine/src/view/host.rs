@@ -1,14 +1,16 @@
 //! The `host` toolchain: the machine's system folders, observed like sources.
 
+use std::collections::BTreeMap;
+
 use bstr::{BString, ByteSlice};
-use forge_cache::Result;
-use forge_sandbox::{FIXED_TIME, Kind, USER_ID, ViewPath};
+use forge_cache::{FIXED_TIME, Result};
+use forge_sandbox::{Kind, USER_ID, ViewPath};
 
 use super::{ActionView, Found};
 use crate::disk::Seen;
 
 const SYSTEM_FOLDERS: [&str; 8] = ["bin", "lib", "lib32", "lib64", "libx32", "opt", "sbin", "usr"];
-const MADE_UP_FOLDERS: [&str; 6] = ["dev", "etc", "forge", "proc", "sys", "tmp"];
+const MADE_UP_FOLDERS: [&str; 7] = ["dev", "etc", "forge", "proc", "run", "sys", "tmp"];
 const MADE_UP_IN_ETC: [&str; 5] = ["group", "hostname", "hosts", "nsswitch.conf", "passwd"];
 
 /// The starts of the names in `/etc` that belong to the toolchain. The rest describes the machine or its users.
@@ -29,11 +31,37 @@ const TOOLCHAIN_IN_ETC: [&str; 13] = [
 ];
 const NETWORK_IN_ETC: [&str; 3] = ["ca-certificates", "pki", "ssl"];
 
+fn is_among(names: &[&str], name: &[u8]) -> bool {
+    names.iter().any(|known| known.as_bytes() == name)
+}
+
 impl ActionView {
     pub(super) fn find_on_host(&self, path: &ViewPath) -> Result<Option<Found>> {
+        if let Some(target) = self.toolchain.links.get(path) {
+            return Ok(Some(Found::Link(target.as_bytes().into())));
+        }
+        let found = if self.is_asked_for(path) && !self.is_private(path) {
+            self.machine.disk.stat(path)?.map(Found::from)
+        } else {
+            self.find_in_system(path)?
+        };
+        Ok(found.or_else(|| self.names_added_to(path).next().map(|_| Found::Folder)))
+    }
+
+    fn is_asked_for(&self, path: &ViewPath) -> bool {
+        self.toolchain.host_paths.iter().any(|shown| path.under(shown).is_some())
+    }
+
+    /// The names in `folder` that lead to the toolchain's extra paths and links.
+    fn names_added_to(&self, folder: &ViewPath) -> impl Iterator<Item = BString> {
+        let added = self.toolchain.host_paths.iter().chain(self.toolchain.links.keys());
+        added
+            .filter_map(move |path| path.under(folder)?.split_str("/").find(|name| !name.is_empty()).map(BString::from))
+    }
+
+    fn find_in_system(&self, path: &ViewPath) -> Result<Option<Found>> {
         let disk = &self.machine.disk;
         let mut names = path.as_bytes()[1..].split_str("/");
-        let is_among = |names: &[&str], name: &[u8]| names.iter().any(|known| known.as_bytes() == name);
         let shown = match (names.next().unwrap_or_default(), names.next()) {
             (top, None) if top.is_empty() || is_among(&MADE_UP_FOLDERS, top) => return Ok(Some(Found::Folder)),
             (b"etc", Some(name)) if is_among(&MADE_UP_IN_ETC, name) => {
@@ -56,30 +84,27 @@ impl ActionView {
     }
 
     pub(super) fn list_on_host(&self, folder: &ViewPath) -> Result<Vec<(BString, Kind)>> {
-        let disk = &self.machine.disk;
-        let on_disk = |keep: &dyn Fn(&ViewPath) -> bool| -> Result<Vec<(BString, Kind)>> {
-            let Some(seen) = disk.stat(folder)? else { return Ok(Vec::new()) };
-            Ok(disk.list(&seen)?.iter().filter(|(name, _)| keep(&folder.join(name))).cloned().collect())
+        let (disk, mut listing) = (&self.machine.disk, BTreeMap::new());
+        let is_made_up = folder.is_root() || is_among(&MADE_UP_FOLDERS, &folder.as_bytes()[1..]);
+        let is_real = match self.is_asked_for(folder) {
+            true => !self.is_private(folder),
+            false => !is_made_up && self.find_in_system(folder)?.is_some(),
         };
-        let mut names: Vec<BString> = match &folder.as_bytes()[1..] {
-            b"" => SYSTEM_FOLDERS.into_iter().chain(MADE_UP_FOLDERS).map(BString::from).collect(),
-            b"etc" => {
-                on_disk(&|_| true)?.into_iter().map(|(name, _)| name).chain(MADE_UP_IN_ETC.map(BString::from)).collect()
-            }
-            b"dev" | b"proc" | b"sys" | b"tmp" => Vec::new(),
-            _ => return on_disk(&|path| !self.is_private(path)),
+        let on_disk = || -> Result<Vec<(BString, Kind)>> {
+            Ok(disk.stat(folder)?.map(|seen| disk.list(&seen).map(<[_]>::to_vec)).transpose()?.unwrap_or_default())
         };
-        names.sort_unstable();
-        names.dedup();
-        let mut listing = Vec::new();
-        for name in names {
-            listing.extend(self.find_on_host(&folder.join(&name))?.map(|found| match found {
-                Found::Folder => (name, Kind::Folder),
-                Found::Link(_) => (name, Kind::Link),
-                _ => (name, Kind::File),
-            }));
+        let mut names: Vec<BString> = self.names_added_to(folder).collect();
+        if is_real {
+            listing.extend(on_disk()?.into_iter().filter(|(name, _)| !self.is_private(&folder.join(name))));
+        } else if folder.is_root() {
+            names.extend(SYSTEM_FOLDERS.into_iter().chain(MADE_UP_FOLDERS).map(BString::from));
+        } else if folder.as_bytes() == b"/etc" {
+            names.extend(on_disk()?.into_iter().map(|(name, _)| name).chain(MADE_UP_IN_ETC.map(BString::from)));
         }
-        Ok(listing)
+        for name in names {
+            listing.extend(self.find_on_host(&folder.join(&name))?.map(|found| (name, found.kind())));
+        }
+        Ok(listing.into_iter().collect())
     }
 
     /// A checkout or a cache under `/opt` or `/usr` is no part of the toolchain.
@@ -88,7 +113,7 @@ impl ActionView {
     }
 }
 
-fn made_up(name: &[u8]) -> String {
+pub(crate) fn made_up(name: &[u8]) -> String {
     match name {
         b"group" => format!("root:x:0:\nforge:x:{USER_ID}:\n"),
         b"hostname" => "forge\n".into(),

@@ -2,6 +2,7 @@
 
 mod host;
 mod loader_cache;
+mod pinned;
 mod sources;
 
 use std::collections::BTreeMap;
@@ -9,19 +10,21 @@ use std::sync::Arc;
 
 use bstr::BString;
 use fixedbitset::FixedBitSet;
-use forge_cache::{Digest, Entry, Key, open_unchanged};
-use forge_sandbox::{Ask, Content, Error, FIXED_TIME, Item, Kind, Question, View, ViewPath};
+use forge_cache::{Digest, Entry, FIXED_TIME, Key, open_unchanged};
+use forge_sandbox::{Ask, Content, Error, Item, Kind, Question, View, ViewPath};
 use parking_lot::Mutex;
 use serde::Serialize;
 
+pub(crate) use self::host::made_up as made_up_in_etc;
 use crate::disk::{Seen, follow_links};
 use crate::world::Machine;
-use crate::{Sources, World};
+use crate::{FutureToolchain, Sources, Toolchain, World};
 
 pub struct ActionView {
     pub(crate) world: Arc<World>,
     pub(crate) machine: Arc<Machine>,
-    pub(crate) network: bool,
+    pub(crate) toolchain: Arc<Toolchain>,
+    network: bool,
     visible: Arc<FixedBitSet>,
     sources: Sources,
     opened: Mutex<Vec<Arc<Seen>>>,
@@ -34,6 +37,16 @@ enum Found {
     Blob { digest: Digest, executable: bool, rivals: Option<(String, String)> },
     Disk(Arc<Seen>),
     MadeUp(String),
+}
+
+impl Found {
+    fn kind(&self) -> Kind {
+        match self {
+            Self::Folder => Kind::Folder,
+            Self::Link(_) => Kind::Link,
+            _ => Kind::File,
+        }
+    }
 }
 
 impl From<Arc<Seen>> for Found {
@@ -58,7 +71,29 @@ pub(crate) enum Answer {
 
 impl ActionView {
     pub(crate) fn new(world: &Arc<World>, visible: Arc<FixedBitSet>, sources: Sources, network: bool) -> Self {
-        Self { world: world.clone(), machine: world.machine(), network, visible, sources, opened: Mutex::default() }
+        let (toolchain, opened) = Default::default();
+        Self { world: world.clone(), machine: world.machine(), toolchain, network, visible, sources, opened }
+    }
+
+    /// The toolchain's node must be done.
+    pub fn in_toolchain(self, toolchain: &FutureToolchain) -> Self {
+        Self { toolchain: toolchain.get(), ..self }
+    }
+
+    /// All that decides the answers outside `/forge`, on one disk.
+    pub(crate) fn surroundings(&self) -> Key {
+        let Toolchain { root, host_paths, links, .. } = &*self.toolchain;
+        Key::of(&(self.network, root, host_paths, links))
+    }
+
+    /// `path` with no link above it, as far as its folders exist.
+    pub fn place_of(&self, path: &ViewPath) -> Result<ViewPath, Error> {
+        for folder in std::iter::successors(path.parent(), ViewPath::parent) {
+            if let Some(resolved) = self.resolve(&folder)? {
+                return Ok(resolved.join(path.under(&folder).unwrap_or_default()));
+            }
+        }
+        Ok(path.clone())
     }
 
     /// Where `path` leads, through every link, if it leads anywhere.
@@ -79,7 +114,7 @@ impl ActionView {
     }
 
     /// What is at `path`, with its content in the store.
-    pub(crate) fn entry(&self, path: &ViewPath) -> Result<Option<Entry>, Error> {
+    pub fn entry(&self, path: &ViewPath) -> Result<Option<Entry>, Error> {
         let (store, disk) = (&self.world.store, &self.machine.disk);
         let Some(found) = self.find_to_open(path)? else { return Ok(None) };
         Ok(Some(match found {
@@ -132,7 +167,12 @@ impl ActionView {
     }
 
     fn find(&self, path: &ViewPath) -> Result<Option<Found>, Error> {
-        let Some(relative) = path.under_forge() else { return Ok(self.find_on_host(path)?) };
+        let Some(relative) = path.under_forge() else {
+            return Ok(match self.toolchain.root {
+                Some(root) => self.find_in_root(root, path)?,
+                None => self.find_on_host(path)?,
+            });
+        };
         if relative.is_empty() {
             return Ok(Some(Found::Folder));
         }
@@ -189,7 +229,10 @@ impl View for ActionView {
 
     fn list(&self, folder: &ViewPath) -> Result<Vec<(BString, Kind)>, Error> {
         if folder.under_forge().is_none() {
-            return Ok(self.list_on_host(folder)?);
+            return Ok(match self.toolchain.root {
+                Some(root) => self.list_in_root(root, folder)?,
+                None => self.list_on_host(folder)?,
+            });
         }
         let mut listing: BTreeMap<_, _> = self.list_sources(folder)?.into_iter().collect();
         let layers = self.world.layers.read();

@@ -10,11 +10,11 @@ use starlark::environment::GlobalsBuilder;
 use starlark::eval::Evaluator;
 use starlark::starlark_module;
 use starlark::values::list_or_tuple::UnpackListOrTuple as List;
-use starlark::values::none::NoneType;
+use starlark::values::none::{NoneOr, NoneType};
 use starlark::values::{Value, ValueLike};
 
 use super::artifact::{Artifact, Origin, only_sources, output_folder};
-use super::values::{FileValue, StepValue};
+use super::values::{FileValue, StepValue, ToolchainValue};
 use super::{Analysing, Declared, analysing};
 use crate::label::{is_plain_path, join};
 use crate::suggest;
@@ -65,6 +65,8 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         #[starlark(require = named, default = false)] whole_workspace: bool,
         #[starlark(require = named, default = false)] exact_sizes: bool,
         #[starlark(require = named, default = false)] every_core: bool,
+        #[starlark(require = named, default = SmallMap::new())] hints: SmallMap<String, String>,
+        #[starlark(require = named)] toolchain: Option<NoneOr<&'v ToolchainValue>>,
         eval: &mut Evaluator<'v, '_, '_>,
     ) -> anyhow::Result<StepValue> {
         let context = analysing(eval)?;
@@ -76,6 +78,10 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         action.folders = context.folders_among(&outputs.items);
         action.working_folder = ViewPath::new(working_folder);
         action.exact_sizes = exact_sizes;
+        action.failure_hints = hints.into_iter().collect();
+        if let Some(toolchain) = toolchain {
+            action.toolchain = context.template_in(toolchain).toolchain;
+        }
         action.show = show(show_output)?;
         if !whole_workspace {
             action.sources = only_sources(&inputs);
@@ -99,6 +105,15 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         }
         Ok(StepValue(node.index() as u32))
     }
+
+    /// A generated file or folder as an action has changed it, at the same path.
+    fn _take(action: &StepValue, file: &FileValue, eval: &mut Evaluator) -> anyhow::Result<FileValue> {
+        let context = analysing(eval)?;
+        let node = context.lift(file, action.0.into(), Sources::Only(Arc::default()));
+        let registry = &mut *context.registry.borrow_mut();
+        let Artifact { path, root, .. } = registry.artifact(file);
+        Ok(registry.add(Artifact::new(path, Origin::Made(node), root), file.short_path.clone()))
+    }
 }
 
 fn show(name: &str) -> Result<Show, Problem> {
@@ -121,7 +136,8 @@ impl Analysing<'_> {
             _ => Err(Problem::input(format!("{} cannot be a word of a command", word.to_repr()))
                 .hint("pass strings and files")),
         };
-        let mut action = Action { arguments: words.map(word).collect::<Result<_, _>>()?, ..self.template.clone() };
+        let mut action =
+            Action { arguments: words.map(word).collect::<Result<_, _>>()?, ..self.template.borrow().clone() };
         Arc::make_mut(&mut action.environment).extend(env);
         Ok(action)
     }

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use forge_engine::{ActionView, Expansion, NodeId, RealPath, Sources, ViewPath};
+use forge_cache::Tree;
+use forge_engine::{ActionView, Expansion, Gatherer, NodeId, Problem, RealPath, Sources, ViewPath};
 
 use crate::Label;
 
@@ -25,6 +26,7 @@ pub(crate) enum Origin {
     Source(RealPath),
     /// The node whose layer holds it, and nothing else that its action wrote.
     Made(NodeId),
+    Toolchain,
 }
 
 /// A CMake target where it was built. Tests run there, since they are often compiled with such paths.
@@ -58,7 +60,28 @@ impl Artifact {
 pub(crate) fn only_sources<'a>(artifacts: impl IntoIterator<Item = &'a Artifact>) -> Sources {
     let source = |artifact: &Artifact| match &artifact.origin {
         Origin::Source(real) => Some((artifact.path.clone(), real.clone())),
-        Origin::Made(_) => None,
+        Origin::Made(_) | Origin::Toolchain => None,
     };
     Sources::Only(Arc::new(artifacts.into_iter().filter_map(source).collect::<BTreeMap<_, _>>()))
+}
+
+/// The artifacts as they would lie in one folder of `forge-out`.
+pub(crate) fn gather<'a>(
+    artifacts: impl IntoIterator<Item = &'a Artifact>,
+    context: &Expansion<'_>,
+) -> Result<Tree, Problem> {
+    let mut tree = Tree::default();
+    for artifact in artifacts.into_iter().filter(|artifact| !matches!(artifact.origin, Origin::Toolchain)) {
+        let view = artifact.view(context);
+        let mut gatherer = Gatherer::new(&view, artifact.root.clone());
+        gatherer.add(&artifact.contents)?;
+        for (path, entry) in gatherer.finish().iter() {
+            if tree.get(path).is_some_and(|other| other != entry) {
+                return Err(Problem::input(format!("there are two different outputs called {path}"))
+                    .hint("rename one, or build their targets by name"));
+            }
+            tree.insert(path, entry.clone());
+        }
+    }
+    Ok(tree)
 }

@@ -2,17 +2,14 @@
 
 use std::sync::Arc;
 
-use bstr::ByteSlice;
 use forge_cache::{Entry, Tree};
 use forge_engine::{Expanded, Expansion, Gatherer, Item, Layer, Link, NodeId, Problem, Sources, View, ViewPath, Work};
-use forge_toolchains::Release;
 use starlark::collections::SmallMap;
 use starlark::environment::GlobalsBuilder;
 use starlark::eval::Evaluator;
 use starlark::starlark_module;
 use starlark::values::Value;
 use starlark::values::list_or_tuple::UnpackListOrTuple as List;
-use starlark::values::none::NoneOr;
 use starlark::values::structs::AllocStruct;
 
 use super::artifact::{Artifact, InPlace, Origin, output_folder};
@@ -20,7 +17,7 @@ use super::values::{FileValue, NinjaValue, StepValue};
 use super::{Registry, analysing};
 use crate::loading::glob_set;
 use crate::ninja::{Export, Project, build_target};
-use crate::{gtest, suggest, testing};
+use crate::{gtest, testing};
 
 fn step(node: NodeId) -> StepValue {
     StepValue(node.index() as u32)
@@ -32,7 +29,12 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
     fn _import_ninja(configure: &StepValue, sources: &FileValue, eval: &mut Evaluator) -> anyhow::Result<NinjaValue> {
         let context = analysing(eval)?;
         let Registry { graph, projects, .. } = &mut *context.registry.borrow_mut();
-        projects.push(Project::new(graph, configure.0.into(), context.template.clone(), ViewPath::new(&sources.path)));
+        projects.push(Project::new(
+            graph,
+            configure.0.into(),
+            context.template.borrow().clone(),
+            ViewPath::new(&sources.path),
+        ));
         Ok(NinjaValue(projects.len() as u32 - 1))
     }
 
@@ -59,7 +61,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
                 .collect::<Result<_, Problem>>()?,
         };
         let (project, location) = (&registry.projects[ninja.0 as usize], context.target.location_of("target"));
-        let own = own_last_step.then(|| context.template.clone());
+        let own = own_last_step.then(|| context.template.borrow().clone());
         let (built, exported) = build_target(&mut registry.graph, project, target.to_owned(), own, export, location);
         let in_place = Some(InPlace { project: ninja.0, node: built, link: link_in_place });
         let artifact =
@@ -103,29 +105,6 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         Ok(step(registry.graph.add_with(place, Link::After, dependency)))
     }
 
-    /// The folder of a source release, which appears in the workspace at the target's label.
-    fn _fetch_pypi(
-        package: &str,
-        version: &str,
-        strip_prefix: NoneOr<String>,
-        eval: &mut Evaluator,
-    ) -> anyhow::Result<FileValue> {
-        let context = analysing(eval)?;
-        let (label, registry) = (context.target.label.clone(), &mut *context.registry.borrow_mut());
-        let (release, fetcher, location) =
-            (Release::new(package, version), context.fetcher.clone(), context.target.location());
-        let (folder, short_path) = (ViewPath::sources().join(label.path()), label.path());
-        registry.releases.push(release.clone());
-        let destination = folder.clone();
-        let node = registry.graph.add(Work::expand(move |context, _| {
-            let tree =
-                fetcher.files(&release, context.events).and_then(|tree| inside(&tree, strip_prefix.into_option()));
-            let tree = tree.map_err(|problem| problem.about(&label).at(&location))?;
-            Ok(Expanded::Layer { name: label.to_string(), layer: Layer::placing(&tree, &destination) })
-        }));
-        Ok(registry.add(Artifact::new(folder.clone(), Origin::Made(node), folder), short_path))
-    }
-
     /// A step that runs a test: a GoogleTest binary if it is given shards, else a program judged by its exit status.
     fn _test<'v>(
         #[starlark(require = named)] executable: &'v FileValue,
@@ -141,15 +120,21 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         let (registry, location) = (&mut *context.registry.borrow_mut(), context.target.location_of("binary"));
         let binary = registry.artifact(executable);
         let ready = test_view(registry, &binary, &data.items, &test.info.target);
+        test.toolchain.node.into_iter().for_each(|toolchain| registry.graph.depend(ready, Link::Sees, toolchain));
         let run = Work::expand(move |context, node| {
-            let view = context.view_after(Some(ready), Sources::Workspace);
+            let view = context.view_after(Some(ready), Sources::Workspace).in_toolchain(&test.toolchain);
             let program = view.resolve(binary.in_place.as_ref().map_or(&binary.path, |in_place| &in_place.link))?;
             let is_program =
                 |path: &ViewPath| matches!(view.look_up(path), Ok(Some(Item::File { executable: true, .. })));
             let Some(program) = program.filter(is_program) else {
                 let problem = Problem::input(format!("{} has no program to run", test.info.target));
-                return Err(problem.at(&location).hint("a test's binary is one executable file"));
+                return Err(problem.at(&location).hint(match binary.origin {
+                    Origin::Toolchain => format!("its toolchain has no program {}", binary.path),
+                    _ => "a test's binary is one executable file".into(),
+                }));
             };
+            // Some programs of a toolchain act on the name of the link that they are started by.
+            let program = if let Origin::Toolchain = binary.origin { binary.path } else { program };
             test.info.name = program.name().to_string();
             test.arguments.insert(0, program.as_bytes().into());
             test.inputs.push(program);
@@ -199,26 +184,4 @@ fn test_view(registry: &mut Registry, binary: &Artifact, data: &[&FileValue], na
     }
     let name = name.to_owned();
     registry.graph.add_with(Work::expand(|_, _| Ok(Expanded::Layer { name, layer })), Link::Sees, nodes)
-}
-
-/// The part of an archive under `prefix`, or by default under its one top folder.
-fn inside(archive: &Tree, prefix: Option<String>) -> Result<Tree, Problem> {
-    let folders =
-        || archive.iter().filter(|(_, entry)| **entry == Entry::Folder).filter_map(|(path, _)| path.to_str().ok());
-    let has_one_top = archive.iter().filter(|(path, _)| !path.contains(&b'/')).count() == 1;
-    let prefix = prefix.or_else(|| folders().next().filter(|_| has_one_top).map(str::to_owned)).unwrap_or_default();
-    let (top, mut tree) = (ViewPath::new(&prefix), Tree::default());
-    if !top.is_root() && !folders().any(|folder| ViewPath::new(folder) == top) {
-        return Err(suggest::among(
-            Problem::input(format!("the archive has no folder `{prefix}`")),
-            &prefix,
-            folders(),
-        ));
-    }
-    for (path, entry) in archive.iter() {
-        if let Some(rest) = ViewPath::new(path).under(&top).filter(|rest| !rest.is_empty()) {
-            tree.insert(rest, entry.clone());
-        }
-    }
-    Ok(tree)
 }

@@ -5,31 +5,37 @@ mod actions;
 mod artifact;
 mod expand;
 mod expanders;
+mod furnishings;
+mod sources;
 mod template;
+mod toolchains;
 mod values;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use bstr::ByteSlice;
-use forge_engine::{Action, Graph, NodeId, Problem, ViewPath};
-use forge_toolchains::Release;
+use forge_engine::{Action, FutureToolchain, Graph, NodeId, Problem, ViewPath};
+use forge_toolchains::gpu::Gpus;
 use starlark::any::ProvidesStaticType;
 use starlark::environment::{FrozenModule, GlobalsBuilder, Module};
 use starlark::eval::Evaluator;
 use starlark::values::dict::AllocDict;
 use starlark::values::list::{AllocList, ListRef};
+use starlark::values::none::NoneOr;
 use starlark::values::{FrozenValue, Heap, Value, ValueLike};
 
-pub(crate) use self::artifact::Artifact;
+pub(crate) use self::artifact::{Artifact, gather};
 use self::artifact::{Origin, output_folder};
-use self::values::{FileValue, LabelValue, StepValue, TargetValue};
+use self::furnishings::Furnishings;
+use self::values::{FileValue, LabelValue, StepValue, TargetValue, ToolchainValue};
 use crate::fetch::Fetcher;
 use crate::loading::{AttributeValue, Loader, Package, Reference, Target, evaluator, field};
 use crate::ninja::Project;
 use crate::starlark_error::explain;
-use crate::{Label, suggest};
+use crate::{Label, Request, suggest};
 
 const LONGEST_CHAIN: usize = 5000;
 
@@ -37,15 +43,19 @@ pub(crate) fn register(builder: &mut GlobalsBuilder) {
     actions::register(builder);
     expanders::register(builder);
     expand::register(builder);
+    sources::register(builder);
+    toolchains::register(builder);
 }
 
 /// What the handles in Starlark stand for.
 #[derive(Default)]
 pub(crate) struct Registry {
     pub graph: Graph,
-    pub releases: Vec<Release>,
+    /// The node that pins each outside source, by its target.
+    pub pins: Vec<(Label, NodeId)>,
     artifacts: Vec<Artifact>,
     projects: Vec<Rc<Project>>,
+    toolchains: Vec<FutureToolchain>,
 }
 
 impl Registry {
@@ -59,6 +69,15 @@ impl Registry {
     fn artifact(&self, file: &FileValue) -> Artifact {
         self.artifacts[file.index as usize].clone()
     }
+
+    fn add_toolchain(&mut self, toolchain: FutureToolchain) -> ToolchainValue {
+        self.toolchains.push(toolchain);
+        ToolchainValue(self.toolchains.len() as u32 - 1)
+    }
+
+    fn toolchain(&self, handle: NoneOr<&ToolchainValue>) -> FutureToolchain {
+        handle.into_option().map(|handle| self.toolchains[handle.0 as usize].clone()).unwrap_or_default()
+    }
 }
 
 /// What the functions of `ctx` work on.
@@ -66,9 +85,10 @@ impl Registry {
 struct Analysing<'a> {
     target: &'a Target,
     /// What each action of the target starts from.
-    template: Action,
+    template: RefCell<Action>,
+    furnishings: Furnishings,
     registry: &'a RefCell<Registry>,
-    fetcher: &'a Rc<Fetcher>,
+    fetcher: &'a Arc<Fetcher>,
     declared: RefCell<Vec<Declared>>,
 }
 
@@ -88,6 +108,8 @@ fn analysing<'a, 'e>(eval: &Evaluator<'_, 'a, 'e>) -> Result<&'a Analysing<'e>, 
 pub(crate) struct Analysed {
     pub files: Vec<Artifact>,
     pub executable: Option<Artifact>,
+    /// The one that it is, or else the one that it runs in.
+    pub toolchain: FutureToolchain,
     /// Each test's label, and the node that runs it.
     pub tests: Vec<(String, NodeId)>,
     providers: FrozenValue,
@@ -98,16 +120,25 @@ pub(crate) struct Analysed {
 
 pub(crate) struct Analyser<'a> {
     pub registry: RefCell<Registry>,
+    pub fetcher: Arc<Fetcher>,
     loader: &'a Loader,
-    fetcher: Rc<Fetcher>,
+    gpus: Arc<Gpus>,
     /// By label, and whether the source of that name is meant.
     done: HashMap<(Label, bool), Rc<Analysed>>,
     chain: Vec<Label>,
 }
 
 impl<'a> Analyser<'a> {
-    pub fn new(loader: &'a Loader, fetcher: Rc<Fetcher>) -> Self {
-        Self { registry: RefCell::default(), loader, fetcher, done: HashMap::new(), chain: Vec::new() }
+    pub fn new(loader: &'a Loader, request: &Request) -> Self {
+        let fetcher = Arc::new(Fetcher::new(&loader.world, &request.fetch, &request.parameters));
+        Self {
+            registry: RefCell::default(),
+            loader,
+            fetcher,
+            gpus: Gpus::new(&request.gpu),
+            done: HashMap::new(),
+            chain: Vec::new(),
+        }
     }
 
     pub fn analyse(&mut self, label: &Label, is_source: bool) -> Result<Rc<Analysed>, Problem> {
@@ -128,10 +159,12 @@ impl<'a> Analyser<'a> {
 
     fn target(&mut self, target: &Target) -> Result<Analysed, Problem> {
         self.analyse_dependencies(target)?;
-        let template = template::of(target)?;
+        let files_of =
+            |Reference { label, is_source }: &Reference| self.done[&(label.clone(), *is_source)].files.clone();
         let context = Analysing {
             target,
-            template,
+            template: RefCell::new(template::of(target, &self.gpus)?),
+            furnishings: Furnishings::of(target, files_of)?,
             registry: &self.registry,
             fetcher: &self.fetcher,
             declared: RefCell::default(),
@@ -251,6 +284,7 @@ impl<'a> Analyser<'a> {
         Some(Analysed {
             files: list("files")?.map(artifact).collect::<Option<_>>()?,
             executable: if let Some(file) = executable { Some(artifact(file)?) } else { None },
+            toolchain: registry.toolchain(NoneOr::from_option(field(result.value(), "toolchain")?.downcast_ref())),
             tests: list("tests")?.map(test).collect::<Option<_>>()?,
             providers: field(result.value(), "providers")?.unpack_frozen()?,
             declared: Vec::new(),
@@ -263,6 +297,7 @@ impl<'a> Analyser<'a> {
             AttributeValue::None | AttributeValue::EveryTest => Value::new_none(),
             AttributeValue::Bool(flag) => Value::new_bool(*flag),
             AttributeValue::Number(number) => heap.alloc(*number),
+            AttributeValue::Fraction(number) => heap.alloc(*number),
             AttributeValue::Text(text) | AttributeValue::Output(text) => heap.alloc(text),
             AttributeValue::Label(Reference { label, is_source }) => heap.alloc(TargetValue {
                 label: label.into(),

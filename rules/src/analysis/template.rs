@@ -5,21 +5,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forge_engine::{Action, Info, Problem};
+use forge_toolchains::gpu::{Gpus, Need};
 
+use crate::fetch::explain;
+use crate::gpu::GpuRequest;
 use crate::loading::{AttributeValue, Target};
 use crate::suggest;
 
 /// An action with no command yet.
-pub(super) fn of(target: &Target) -> Result<Action, Problem> {
+pub(super) fn of(target: &Target, gpus: &Arc<Gpus>) -> Result<Action, Problem> {
     let info = Info { target: target.label.to_string(), kind: String::new(), name: String::new() };
     let mut action = Action::new(info, Vec::new());
     let wrong = |name: &str, problem: Problem| problem.about(&target.label).at(&target.location_of(name));
-    let entries = |name| {
-        if let Some(AttributeValue::Dict(entries)) = target.attributes.get(name) { entries.as_slice() } else { &[] }
-    };
 
     let mut environment = BTreeMap::new();
-    for (name, value) in entries("env") {
+    for (name, value) in target.entries("env") {
         match value {
             AttributeValue::Text(text) if !name.is_empty() && !name.contains(['=', '\0']) && !text.contains('\0') => {
                 environment.insert(name.clone(), text.clone());
@@ -32,30 +32,45 @@ pub(super) fn of(target: &Target) -> Result<Action, Problem> {
             }
         }
     }
-    action.environment = Arc::new(environment);
+    action.environment = Arc::new(if target.env_is_of_actions { environment } else { BTreeMap::new() });
 
     if let Some(&AttributeValue::Number(seconds)) = target.attributes.get("timeout") {
         let invalid =
             || wrong("timeout", Problem::input("`timeout` must be above 0").hint("it is a number of seconds"));
         action.timeout = Some(Duration::from_secs(positive(seconds).ok_or_else(invalid)?));
     }
-    for (name, value) in entries("resources") {
+    let mut cards = None;
+    for (name, value) in target.entries("resources") {
         let amount = match value {
             AttributeValue::Number(number) => positive(*number),
             AttributeValue::Text(text) if name == "memory" => bytes(text),
             _ => None,
         };
-        let invalid =
-            Problem::input(format!("that is no amount of `{name}`")).hint("write {\"cpu\": 4, \"memory\": \"8G\"}");
+        let invalid = Problem::input(format!("that is no amount of `{name}`"))
+            .hint("write {\"cpu\": 4, \"memory\": \"8G\", \"gpu\": 0.25}");
         let amount = amount.ok_or_else(|| wrong("resources", invalid));
         match name.as_str() {
             "cpu" => action.resources.cores = Some(amount?.try_into().unwrap_or(usize::MAX)),
+            "gpu" => {
+                cards = Some(match value {
+                    AttributeValue::Fraction(share) => *share,
+                    _ => amount? as f64,
+                })
+            }
             "memory" => action.resources.memory = Some(amount?),
             _ => {
                 let unknown = Problem::input(format!("there is no resource `{name}`"));
-                return Err(wrong("resources", suggest::among(unknown, name, ["cpu", "memory"])));
+                return Err(wrong("resources", suggest::among(unknown, name, ["cpu", "gpu", "memory"])));
             }
         }
+    }
+    let wishes: Vec<_> = target.texts("gpu").collect();
+    if cards.is_some() || !wishes.is_empty() {
+        let cards = cards.unwrap_or(1.0);
+        let attribute = if Need::new(&wishes, 1.0).is_ok() { "resources" } else { "gpu" };
+        let cards = if target.has_tag("exclusive") && cards > 0.0 { cards.max(1.0) } else { cards };
+        let need = Need::new(&wishes, cards).map_err(|error| wrong(attribute, explain(error)))?;
+        action.resources.device = Some(Arc::new(GpuRequest { gpus: gpus.clone(), need }));
     }
     if target.has_tag("exclusive") {
         action.resources.cores = Some(usize::MAX);

@@ -35,6 +35,9 @@ pub(crate) struct StepValue(pub u32);
 #[derive(Debug, ProvidesStaticType, NoSerialize, StarlarkPagable, Allocative)]
 pub(crate) struct NinjaValue(pub u32);
 
+#[derive(Debug, ProvidesStaticType, NoSerialize, StarlarkPagable, Allocative)]
+pub(crate) struct ToolchainValue(pub u32);
+
 /// An analysed dependency.
 #[derive(Debug, ProvidesStaticType, NoSerialize, StarlarkPagable, Allocative)]
 pub(crate) struct TargetValue {
@@ -47,6 +50,7 @@ starlark_simple_value!(LabelValue);
 starlark_simple_value!(FileValue);
 starlark_simple_value!(StepValue);
 starlark_simple_value!(NinjaValue);
+starlark_simple_value!(ToolchainValue);
 starlark_simple_value!(TargetValue);
 
 macro_rules! display {
@@ -64,6 +68,7 @@ display!(LabelValue, |label| "//{}:{}", label.package, label.name);
 display!(FileValue, |file| "<file {}>", file.short_path);
 display!(StepValue, |step| "<step {}>", step.0);
 display!(NinjaValue, |ninja| "<ninja {}>", ninja.0);
+display!(ToolchainValue, |toolchain| "<toolchain {}>", toolchain.0);
 display!(TargetValue, |target| "<target {}>", target.label);
 
 impl From<&crate::Label> for LabelValue {
@@ -122,6 +127,9 @@ impl<'v> StarlarkValue<'v> for StepValue {}
 
 #[starlark_value(type = "Ninja")]
 impl<'v> StarlarkValue<'v> for NinjaValue {}
+
+#[starlark_value(type = "Toolchain")]
+impl<'v> StarlarkValue<'v> for ToolchainValue {}
 
 impl TargetValue {
     fn infos<'v>(&self) -> &'v [Value<'v>] {

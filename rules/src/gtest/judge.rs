@@ -26,6 +26,10 @@ impl Judge for ListingJudge {
         let cases = complaint.iter().map(|complaint| whole_run("listing", Verdict::Failed, complaint)).collect();
         Ok(Judgement { cases, complaint })
     }
+
+    fn unrun(&self, _: &str) -> Vec<Case> {
+        Vec::new()
+    }
 }
 
 pub(super) struct ShardJudge {
@@ -56,6 +60,11 @@ impl Judge for ShardJudge {
         }
         cases.extend(self.disabled.iter().map(|name| name.with(Verdict::Skipped, "disabled")));
         Ok(Judgement { cases, complaint })
+    }
+
+    fn unrun(&self, why: &str) -> Vec<Case> {
+        let disabled = self.disabled.iter().map(|name| name.with(Verdict::Skipped, "disabled"));
+        self.expected.iter().map(|name| name.with(Verdict::NotRun, why)).chain(disabled).collect()
     }
 }
 

@@ -10,6 +10,7 @@ use forge_engine::{Action, Blame, Expanded, Expansion, Link, NodeId, Problem, Wo
 
 use self::judge::{ListingJudge, ShardJudge};
 use self::listing::Name;
+use crate::gpu::IfPresent;
 use crate::testing::{REPORT, set_variable};
 
 /// Expands `node`. `test` runs the binary, and `ready` is what it must see.
@@ -25,6 +26,7 @@ pub(crate) fn list_then_shard(
     let mut list = test.clone();
     list.info.kind = "list".into();
     list.arguments.push("--gtest_list_tests".into());
+    list.resources.device = list.resources.device.map(IfPresent::of);
     list.judge = Some(Arc::new(ListingJudge));
     let list = context.graph.add_with(Work::Run(Arc::new(list)), Link::Sees, [ready]);
     context.graph.depend(node, Link::After, list);
@@ -46,11 +48,13 @@ fn split(test: &Action, names: Vec<Name>, shards: usize) -> Result<Vec<Action>, 
         || test.environment.get("GTEST_ALSO_RUN_DISABLED_TESTS").is_some_and(|value| value != "0");
     let (mut disabled, runnable): (Vec<_>, Vec<_>) =
         names.into_iter().partition(|name| name.is_disabled() && !runs_disabled);
-    if runnable.is_empty() {
+    // A binary may make its cases for the cards that it finds. One empty shard then reports the missing card.
+    let lacks_its_card = || test.resources.device.as_ref().is_some_and(|device| device.try_lease().is_err());
+    if runnable.is_empty() && !lacks_its_card() {
         return Err(Problem::new(Blame::NoTests, format!("{} holds no case to run", test.info.target))
             .hint("check its `filter`, and that its binary is a GoogleTest program with enabled cases"));
     }
-    let total = shards.min(runnable.len());
+    let total = shards.min(runnable.len()).max(1);
     let shard = |index: usize| {
         let mut shard = test.clone();
         if total > 1 {

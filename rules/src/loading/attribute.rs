@@ -2,10 +2,11 @@
 
 use forge_engine::{Problem, World};
 use starlark::values::dict::DictRef;
+use starlark::values::float::StarlarkFloat;
 use starlark::values::list::ListRef;
 use starlark::values::structs::StructRef;
 use starlark::values::tuple::TupleRef;
-use starlark::values::{UnpackValue, Value};
+use starlark::values::{UnpackValue, Value, ValueLike};
 
 use crate::label::is_plain_path;
 use crate::{Label, suggest};
@@ -15,6 +16,7 @@ pub(crate) enum AttributeValue {
     None,
     Bool(bool),
     Number(i64),
+    Fraction(f64),
     Text(String),
     Label(Reference),
     /// The name of a file that the target makes.
@@ -70,7 +72,8 @@ impl<'v> Attribute<'_, 'v> {
             return Ok(AttributeValue::None);
         };
         match self.text("shape") {
-            "list" => {
+            "one or list" if value.unpack_str().is_some() => Ok(AttributeValue::List(vec![self.item(value)?])),
+            "list" | "one or list" => {
                 let items = ListRef::from_value(value)
                     .map(ListRef::content)
                     .or_else(|| Some(TupleRef::from_value(value)?.content()));
@@ -101,11 +104,15 @@ impl<'v> Attribute<'_, 'v> {
             return Err(suggest::among(problem, &value.to_str(), allowed.iter().map(String::as_str)));
         }
         let number = i64::unpack_value(value).ok().flatten();
+        if let Some(StarlarkFloat(fraction)) = value.downcast_ref().filter(|_| self.text("kind") == "amount") {
+            return Ok(AttributeValue::Fraction(*fraction));
+        }
         Ok(match (self.text("kind"), value.unpack_str(), value.unpack_bool(), number) {
-            ("string" | "scalar", Some(text), ..) => AttributeValue::Text(text.to_owned()),
+            ("string" | "scalar" | "amount", Some(text), ..) => AttributeValue::Text(text.to_owned()),
             ("bool" | "scalar", _, Some(flag), _) => AttributeValue::Bool(flag),
             ("bool", _, _, Some(number @ (0 | 1))) => AttributeValue::Bool(number == 1),
-            ("int" | "scalar", _, _, Some(number)) => AttributeValue::Number(number),
+            ("int" | "scalar" | "amount", _, _, Some(number)) => AttributeValue::Number(number),
+            ("label", Some(text), ..) if self.is_no_label(text) => AttributeValue::Text(text.to_owned()),
             ("label", Some(text), ..) => AttributeValue::Label(self.reference(text)?),
             ("output", Some(text), ..) if is_plain_path(text) => AttributeValue::Output(text.to_owned()),
             ("output", Some(text), ..) => {
@@ -115,9 +122,21 @@ impl<'v> Attribute<'_, 'v> {
             }
             ("bool", ..) => return Err(mismatch("True or False", value)),
             ("int", ..) => return Err(mismatch("a whole number", value)),
+            ("amount", ..) => return Err(mismatch("a number or a string", value)),
             ("scalar", ..) => return Err(mismatch("a string, a whole number, True or False", value)),
             _ => return Err(mismatch("a string", value).hint("put it in quotes")),
         })
+    }
+
+    /// Some attributes take a label or, in one of these forms, a string.
+    fn is_no_label(&self, text: &str) -> bool {
+        match self.text("or_string") {
+            _ if text.starts_with("//") || text.starts_with(':') => false,
+            "host" => text == "host",
+            "absolute_path" => text.starts_with('/'),
+            "unless_a_file" => !text.starts_with('/') && !self.reference(text).is_ok_and(|found| found.is_source),
+            _ => false,
+        }
     }
 
     fn reference(&self, text: &str) -> Result<Reference, Problem> {

@@ -95,12 +95,25 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         Ok(loading(eval)?.package()?.name.clone())
     }
 
+    /// Gives the package's `default_toolchain`, after setting it if a value is given.
+    fn _default_toolchain(value: Option<String>, eval: &mut Evaluator) -> anyhow::Result<String> {
+        let mut package = loading(eval)?.package()?;
+        if value.is_some() && !package.targets.is_empty() {
+            return Err(Problem::input("`package()` comes after a target")
+                .hint("move it to the top of the file")
+                .into());
+        }
+        package.default_toolchain = value.unwrap_or_else(|| package.default_toolchain.clone());
+        Ok(package.default_toolchain.clone())
+    }
+
     fn _declare_target<'v>(
         rule: Value<'v>,
         analyse: Value<'v>,
         attributes: SmallMap<&'v str, Value<'v>>,
         given: SmallMap<&'v str, Value<'v>>,
         is_test: bool,
+        env_is_of_actions: bool,
         eval: &mut Evaluator<'v, '_, '_>,
     ) -> anyhow::Result<NoneType> {
         let loading = loading(eval)?;
@@ -113,7 +126,11 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
 
         if let Some(unknown) = given.keys().find(|name| !attributes.contains_key(*name)) {
             let problem = Problem::input(format!("`{}` has no attribute `{unknown}`", loader.name_of(rule)));
-            return Err(at(suggest::among(problem, unknown, attributes.keys().copied()), unknown).into());
+            return Err(at(
+                suggest::among(problem, unknown, attributes.keys().copied().filter(|name| !name.starts_with('_'))),
+                unknown,
+            )
+            .into());
         }
         let label = label(given.get("name").and_then(|name| name.unpack_str()), &package.name)
             .map_err(|problem| at(problem, "name"))?;
@@ -125,7 +142,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             values.insert(name.to_owned(), value.map_err(|problem| at(named(problem), name))?);
         }
         package
-            .add(Target { label, is_test, analyse, attributes: values, call: call.clone() })
+            .add(Target { label, is_test, env_is_of_actions, analyse, attributes: values, call: call.clone() })
             .map_err(|problem| at(problem, "name"))?;
         Ok(NoneType)
     }

@@ -16,12 +16,15 @@ pub(crate) struct Package {
     pub targets: BTreeMap<String, Rc<Target>>,
     /// Each file that an attribute such as `outs` names, with the name of its target.
     pub outputs: BTreeMap<String, String>,
+    pub default_toolchain: String,
 }
 
 #[derive(Clone)]
 pub(crate) struct Target {
     pub label: Label,
     pub is_test: bool,
+    /// A toolchain's `env` is for those who use it.
+    pub env_is_of_actions: bool,
     /// The Starlark function that analyses it.
     pub analyse: FrozenValue,
     pub attributes: BTreeMap<String, AttributeValue>,
@@ -55,14 +58,29 @@ impl Target {
     }
 
     pub fn has_tag(&self, tag: &str) -> bool {
-        let Some(AttributeValue::List(tags)) = self.attributes.get("tags") else { return false };
-        tags.iter().any(|other| matches!(other, AttributeValue::Text(other) if other == tag))
+        self.texts("tags").any(|other| other == tag)
+    }
+
+    /// The strings in a list.
+    pub fn texts(&self, attribute: &str) -> impl Iterator<Item = &str> {
+        let items = self.attributes.get(attribute).into_iter().flat_map(AttributeValue::items);
+        items.filter_map(|item| if let AttributeValue::Text(text) = item { Some(text.as_str()) } else { None })
+    }
+
+    /// The entries of a dict.
+    pub fn entries(&self, attribute: &str) -> &[(String, AttributeValue)] {
+        if let Some(AttributeValue::Dict(entries)) = self.attributes.get(attribute) { entries } else { &[] }
     }
 }
 
 impl Package {
     pub(super) fn new(name: &str) -> Self {
-        Self { name: name.to_owned(), targets: BTreeMap::new(), outputs: BTreeMap::new() }
+        Self {
+            name: name.to_owned(),
+            targets: BTreeMap::new(),
+            outputs: BTreeMap::new(),
+            default_toolchain: "host".into(),
+        }
     }
 
     pub(super) fn add(&mut self, target: Target) -> Result<(), Problem> {

@@ -22,10 +22,6 @@ impl Parameters {
         self.given.get(name).map(String::as_str)
     }
 
-    pub fn any_declared(&self) -> bool {
-        !self.declared.borrow().is_empty()
-    }
-
     /// Fails for a name that no file loaded so far has asked for.
     pub fn check_all_known(&self) -> Result<(), Problem> {
         let declared = self.declared.borrow();

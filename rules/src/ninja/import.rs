@@ -44,7 +44,7 @@ impl Project {
             let project = project.clone();
             let import = Work::expand(move |context, _| {
                 if let Some(project) = project.upgrade() {
-                    project.import(&context.view_after(Some(configure), Sources::Workspace))?;
+                    project.import(&project.view_after(context, configure))?;
                 }
                 Ok(Expanded::Then(Work::Join))
             });
@@ -59,6 +59,10 @@ impl Project {
 
     pub(super) fn label(&self) -> &str {
         &self.template.info.target
+    }
+
+    pub(super) fn view_after(&self, context: &Expansion<'_>, node: NodeId) -> ActionView {
+        context.view_after(Some(node), Sources::Workspace).in_toolchain(&self.template.toolchain)
     }
 
     fn import(&self, view: &ActionView) -> Result<(), Problem> {
@@ -86,7 +90,7 @@ impl Project {
 
     /// The node of an edge, added to the graph with all that it depends on.
     pub(super) fn instantiate(self: &Rc<Self>, context: &mut Expansion<'_>, wanted: usize) -> NodeId {
-        let (imported, view) = (&mut *self.imported(), context.view_after(Some(self.node), Sources::Workspace));
+        let (imported, view) = (&mut *self.imported(), self.view_after(context, self.node));
         let mut new_edges = imported.closure(wanted, |edge| !imported.nodes.contains_key(&edge));
         // Without timings the scheduler follows the order of the nodes, and Ninja the order of the file.
         new_edges.sort_unstable();
@@ -118,7 +122,7 @@ impl Project {
             cacheable: own.cacheable && self.template.cacheable,
             ..own.clone()
         };
-        let view = context.view_after(Some(self.node), Sources::Workspace);
+        let view = self.view_after(context, self.node);
         let add = |&edge| self.add_node(context.graph, &self.imported(), edge, &template, &view);
         let nodes: Vec<_> = edges.iter().map(add).collect();
         for (&edge, &node) in edges.iter().zip(&nodes) {

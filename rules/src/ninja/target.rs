@@ -5,8 +5,8 @@ use std::rc::Rc;
 use bstr::ByteSlice;
 use forge_cache::Entry;
 use forge_engine::{
-    Action, ActionView, Blame, Expanded, Gatherer, Graph, Kind, Layer, Link, Location, NodeId, Problem, Sources, View,
-    ViewPath, Work,
+    Action, ActionView, Blame, Expanded, Gatherer, Graph, Kind, Layer, Link, Location, NodeId, Problem, View, ViewPath,
+    Work,
 };
 use globset::GlobSet;
 
@@ -58,7 +58,7 @@ pub(crate) fn build_target(
 
     let (owner, name, link) = (project.clone(), target.clone(), export.link_in_place.clone());
     let point_at_it = Work::expand(move |context, _| {
-        let outputs = outputs(&owner, &name, &context.view_after(Some(built), Sources::Workspace), true)?;
+        let outputs = outputs(&owner, &name, &owner.view_after(context, built), true)?;
         let mut layer = Layer::default();
         layer.insert(&link, Entry::Link(only(&outputs).unwrap_or(&ViewPath::build()).as_bytes().into()));
         Ok(Expanded::Layer { name, layer })
@@ -66,7 +66,7 @@ pub(crate) fn build_target(
 
     let owner = project.clone();
     let copy_out = Work::expand(move |context, _| {
-        let view = context.view_after(Some(built), Sources::Workspace);
+        let view = owner.view_after(context, built);
         let (mut outputs, mut extra) = (outputs(&owner, &target, &view, export.extra.is_empty())?, Vec::new());
         for (text, pattern) in &export.extra {
             let found = matching(&view, pattern)?;

@@ -1,7 +1,7 @@
 """CMake projects, unchanged."""
 
 CMakeInfo = provider("A configured project.", ["ninja", "all", "installs", "prefix"])
-InstallInfo = provider("Install trees: a target's own, and those that it was built against.", ["trees"])
+InstallInfo = provider("Install trees: a target's own, and those that it was built against.", ["trees", "prefix"])
 
 _DEPS = "/forge/deps"
 
@@ -38,6 +38,7 @@ def _cmake_project(ctx):
         whole_workspace = True,
         exact_sizes = True,
         show_output = "when_run",
+        hints = {"-populate": "FetchContent cannot download here: give it a pinned source with `fetch = {\"NAME\": LABEL}`"},
         mnemonic = "configure",
         progress_message = ctx.file.src.short_path or ".",
     )
@@ -62,13 +63,13 @@ def _cmake_target(ctx):
         ctx.attr.project[CMakeInfo].ninja,
         ctx.attr.target or ctx.label.name,
         ctx.attr.outs,
-        own_last_step = any([tags, ctx.attr.env, ctx.attr.resources, ctx.attr.timeout]),
+        own_last_step = any([tags, ctx.attr.toolchain] + [getattr(ctx.attr, name) for name in ACTION_ATTRIBUTES]),
     )
     return [files_info([built.file], built.file)]
 
 cmake_target = rule(_cmake_target, attrs = {
     "outs": attr.string_list(),
-    "project": attr.label(mandatory = True, providers = [CMakeInfo]),
+    "project": attr.label(mandatory = True, providers = [CMakeInfo], gives_toolchain = True),
     "target": attr.string(),
 })
 
@@ -94,9 +95,9 @@ def _cmake_install(ctx):
 
     # Destinations may be absolute: under the prefix that configure knew, or under none.
     tree = ctx.actions.export(install, [stage + prefix, stage + project.prefix, stage or _DEPS, _DEPS])
-    return [files_info([tree]), InstallInfo(trees = depset([tree], [project.installs]))]
+    return [files_info([tree]), InstallInfo(trees = depset([tree], [project.installs]), prefix = prefix)]
 
 cmake_install = rule(_cmake_install, attrs = {
     "prefix": attr.string(),
-    "project": attr.label(mandatory = True, providers = [CMakeInfo]),
+    "project": attr.label(mandatory = True, providers = [CMakeInfo], gives_toolchain = True),
 })

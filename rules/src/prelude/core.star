@@ -21,6 +21,8 @@ def provider(doc = "", fields = None):
     return create
 
 DefaultInfo = provider("A target's outputs, its program, and what that needs.", ["files", "executable", "runfiles"])
+ToolchainInfo = provider("A toolchain that the target makes.", ["toolchain"])
+_RunsIn = provider("The toolchain of a target's actions, with its mounts and caches.", ["toolchain"])
 TestInfo = provider("What `forge test` runs: structs of `label`, `tags` and `step`.", ["tests"])
 
 def _attribute(kind, shape, empty):
@@ -32,7 +34,16 @@ def _attribute(kind, shape, empty):
 
     return describe
 
-_LABEL_OPTIONS = ["allow_files", "allow_single_file", "executable", "providers", "prefer_files", "every_test_if_empty"]
+_LABEL_OPTIONS = [
+    "allow_files",
+    "allow_single_file",
+    "every_test_if_empty",
+    "executable",
+    "gives_toolchain",
+    "or_string",
+    "prefer_files",
+    "providers",
+]
 
 attr = struct(
     bool = _attribute("bool", "one", False),
@@ -47,9 +58,9 @@ attr = struct(
     string_dict = _attribute("string", "dict", {}),
     string_keyed_label_dict = _attribute("label", "dict", {}),
     string_list = _attribute("string", "list", []),
+    strings = _attribute("string", "one or list", []),
+    toolchain = partial(_attribute("label", "one", None), providers = [ToolchainInfo], or_string = "host"),
 )
-
-_TOOLCHAINS = ["host"]
 
 _OF_EVERY_RULE = {
     "name": attr.string(mandatory = True),
@@ -58,17 +69,32 @@ _OF_EVERY_RULE = {
     "visibility": attr.string_list(),
 }
 
-_OF_RULES_THAT_RUN = {
+ACTION_ATTRIBUTES = {
+    "caches": attr.string_dict(),
     "env": attr.string_dict(),
-    "resources": attr.scalar_dict(),
+    "gpu": attr.strings(),
+    "mounts": attr.string_keyed_label_dict(allow_files = True),
+    "resources": _attribute("amount", "dict", {})(),
     "timeout": attr.int(default = None),
-    "toolchain": attr.string(default = "host", values = _TOOLCHAINS),
 }
+
+_OF_RULES_THAT_RUN = ACTION_ATTRIBUTES | {"toolchain": attr.toolchain(), "_default_toolchain": attr.toolchain()}
 
 def package(default_toolchain = "host", default_visibility = None):
     """Sets the defaults of a BUILD file."""
-    if default_toolchain not in _TOOLCHAINS:
-        fail("there is no toolchain `%s`\nhint: the only one is `host`" % default_toolchain)
+    _default_toolchain(default_toolchain)
+
+def toolchain_of(value):
+    """What the value of an `attr.toolchain` stands for. `None` is the host."""
+    return value[ToolchainInfo].toolchain if type(value) == "Target" else None
+
+def _choose_toolchain(attributes, values):
+    if values["toolchain"] != None:
+        return toolchain_of(values["toolchain"])
+    for name, attribute in attributes.items():
+        if getattr(attribute, "gives_toolchain", False) and type(values[name]) == "Target" and _RunsIn in values[name]:
+            return values[name][_RunsIn].toolchain
+    return toolchain_of(values["_default_toolchain"])
 
 def _args():
     words = []
@@ -99,14 +125,21 @@ def _run_shell(command, arguments = [], **options):
 _ACTIONS = struct(
     args = _args,
     build_ninja = _build_ninja,
+    change_toolchain = _change_toolchain,
     declare_directory = lambda name: _declare(name, True),
     declare_file = lambda name: _declare(name, False),
     export = _export,
-    fetch_pypi = _fetch_pypi,
+    extend_toolchain = _extend_toolchain,
+    fetch = _fetch,
+    fetch_toolchain = _fetch_toolchain,
+    fetch_wheels = _fetch_wheels,
+    host_toolchain = _host_toolchain,
     import_ninja = _import_ninja,
+    load_image = _load_image,
     place = _place,
     run = _run,
     run_shell = _run_shell,
+    take = _take,
     test = _test,
     write = _write,
 )
@@ -130,6 +163,11 @@ def _context(label, attributes, values):
             declared = [_declare(output, False) for output in _targets(value, attribute.shape)]
             outputs[name] = declared if attribute.shape == "list" else (declared or [None])[0]
         if attribute.kind != "label":
+            continue
+        if type(value) == "string":
+            if attribute.or_string == "absolute_path":
+                file[name] = _toolchain_file(value)
+                executable[name], files[name] = file[name], [file[name]]
             continue
         targets = _targets(value, attribute.shape)
         for target in targets:
@@ -159,19 +197,20 @@ def files_info(files, executable = None, runfiles = None):
 
 def file_target(file):
     """What the label of a file stands for."""
-    return struct(providers = [files_info([file])], files = [file], executable = None, tests = [])
+    return struct(providers = [files_info([file])], files = [file], executable = None, tests = [], toolchain = None)
 
-def rule(implementation, attrs = {}, test = False, executable = False, runs_actions = True, doc = ""):
+def rule(implementation, attrs = {}, test = False, executable = False, runs_actions = True, env_of_actions = True, doc = ""):
     """Makes a rule. `implementation` takes a context, registers actions and returns providers."""
     attributes = _OF_EVERY_RULE | (_OF_RULES_THAT_RUN if runs_actions else {}) | attrs
 
     def analyse(label, values):
         ctx = _context(label, attributes, values)
+        runs_in = [_RunsIn(toolchain = _run_in(_choose_toolchain(attributes, values)))] if runs_actions else []
         returned = implementation(ctx) or []
         returned = returned if type(returned) == "list" else [returned]
         if not all([hasattr(info, "_provider") for info in returned]):
             fail("a rule's implementation must return a list of providers")
-        infos = {info._provider: info for info in returned}
+        infos = {info._provider: info for info in runs_in + returned}
 
         default = infos.pop(DefaultInfo, struct())
         program = getattr(default, "executable", None)
@@ -192,11 +231,14 @@ def rule(implementation, attrs = {}, test = False, executable = False, runs_acti
             files = default.files.to_list() + default.runfiles.files.to_list(),
             executable = program,
             tests = infos[TestInfo].tests if TestInfo in infos else [],
+            toolchain = getattr(infos.get(ToolchainInfo) or infos.get(_RunsIn), "toolchain", None),
         )
 
     def declare(*positional, **given):
         if positional:
             fail("a rule takes only named arguments\nhint: write `name = %r`" % (positional[0],))
-        _declare_target(declare, analyse, attributes, given, test)
+        if runs_actions and given.get("toolchain") == None:
+            given["_default_toolchain"] = _default_toolchain()
+        _declare_target(declare, analyse, attributes, given, test, env_of_actions)
 
     return declare

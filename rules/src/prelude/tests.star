@@ -5,7 +5,7 @@ def _gtest(ctx):
         fail("`shards` must be at least 1\nhint: leave it out for one shard")
     if any([argument.startswith("--gtest_output") for argument in ctx.attr.args]):
         fail("`args` cannot hold `--gtest_output`, since forge reads that report\nhint: pass `--junit FILE` to forge")
-    known = locations(ctx.attr.data + [ctx.attr.binary])
+    known = locations(ctx.attr.data + ([] if type(ctx.attr.binary) == "string" else [ctx.attr.binary]))
     env = {name: ctx.expand(value, locations = known) for name, value in ctx.attr.env.items()}
     data = with_programs(ctx.attr.data)
     step = ctx.actions.test(
@@ -22,7 +22,7 @@ def _gtest(ctx):
 
 gtest = rule(_gtest, test = True, attrs = {
     "args": attr.string_list(),
-    "binary": attr.label(mandatory = True, allow_files = True, executable = True),
+    "binary": attr.label(mandatory = True, executable = True, gives_toolchain = True, or_string = "absolute_path"),
     "data": attr.label_list(allow_files = True),
     "filter": attr.string(),
     "shards": attr.int(default = 1),

@@ -58,7 +58,7 @@ fn run_in(
     let (helper, pipe) = Helper::start(scratch)?;
     channel::send(&helper.socket, command)?;
     let server = match channel::receive_descriptor(&helper.socket)? {
-        Some(device) => Some(server::start(device, recorder.clone(), command.exact_sizes)?),
+        Some(device) => Some(server::start(device, recorder.clone(), command)?),
         None => None,
     };
     let (output, cut_short) = helper.watch(pipe, command, stop)?;
@@ -79,7 +79,10 @@ fn run_in(
         (Err(_), Some(limit)) if cut_short => (Exit::TimedOut(limit), 0),
         (Err(_), _) => return Err(io::Error::other("the sandbox's helper was killed").into()),
     };
-    let layer = upper::collect(&upper, command, &recorder, store)?;
+    let mut layer = upper::collect(&upper, command, &recorder, store)?;
+    if command.changes_root() {
+        upper::collect_root(&scratch.join(helper::ROOT_UPPER), &mut layer, store)?;
+    }
     Ok(Run { exit, output, footprint: recorder.footprint(), layer, peak_memory })
 }
 

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use bstr::BString;
-use forge_cache::Key;
+use forge_cache::{FIXED_TIME, Key};
 use fuser::{
     BackgroundSession, Config, Errno, FileAttr, FileHandle, FileType, Filesystem, Generation, INodeNo, LockOwner,
     OpenFlags, ReplyAttr, ReplyData, ReplyDirectory, ReplyEntry, ReplyOpen, Request, Session, SessionACL,
@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::recorder::Recorder;
-use crate::{Ask, Content, FIXED_TIME, Item, Kind, USER_ID, ViewPath};
+use crate::{Ask, Command, Content, Item, Kind, ViewPath};
 
 const FOREVER: Duration = Duration::from_secs(1 << 30);
 const FOLDER_SIZE: u64 = 4096;
@@ -30,10 +30,11 @@ const FOLDER_SIZE: u64 = 4096;
 const MOST_OPEN_FILES: usize = 4;
 
 /// Serves `device` until its mount is gone.
-pub(super) fn start(device: OwnedFd, recorder: Arc<Recorder>, exact_sizes: bool) -> io::Result<BackgroundSession> {
+pub(super) fn start(device: OwnedFd, recorder: Arc<Recorder>, command: &Command) -> io::Result<BackgroundSession> {
     let mut state = State::default();
     state.inodes.insert(INodeNo::ROOT, (ViewPath::root(), Item::Folder));
-    let server = Server { recorder, exact_sizes, state: Mutex::new(state), buffer: Mutex::default() };
+    let (exact_sizes, user) = (command.exact_sizes, command.user());
+    let server = Server { recorder, exact_sizes, user, state: Mutex::new(state), buffer: Mutex::default() };
     // The kernel already admits only the sandbox's user, whose id here is not the one it has inside.
     Session::from_fd(server, device, SessionACL::All, Config::default())?.spawn()
 }
@@ -41,6 +42,7 @@ pub(super) fn start(device: OwnedFd, recorder: Arc<Recorder>, exact_sizes: bool)
 struct Server {
     recorder: Arc<Recorder>,
     exact_sizes: bool,
+    user: u32,
     state: Mutex<State>,
     buffer: Mutex<Vec<u8>>,
 }
@@ -75,10 +77,10 @@ impl Server {
         let path = self.inode(parent)?.0.join(name.as_bytes());
         let Some(item) = self.recorder.look_up(&path).map_err(|error| self.recorder.fail(error))? else {
             // Unlike ENOENT, inode 0 lets the kernel remember the absence.
-            return Ok((attributes(INodeNo(0), &Item::Folder), FOREVER));
+            return Ok((attributes(INodeNo(0), &Item::Folder, self.user), FOREVER));
         };
         let number = inode_number(&path);
-        let answer = (attributes(number, &item), self.attribute_lifetime(&path, &item));
+        let answer = (attributes(number, &item, self.user), self.attribute_lifetime(&path, &item));
         self.state.lock().inodes.insert(number, (path, item));
         Ok(answer)
     }
@@ -131,7 +133,7 @@ impl Filesystem for Server {
                 if item.kind() == Kind::File {
                     self.recorder.note(&path, Ask::Size);
                 }
-                reply.attr(&FOREVER, &attributes(number, &item));
+                reply.attr(&FOREVER, &attributes(number, &item, self.user));
             }
             Err(errno) => reply.error(errno),
         }
@@ -211,7 +213,7 @@ fn file_type(kind: Kind) -> FileType {
     }
 }
 
-fn attributes(number: INodeNo, item: &Item) -> FileAttr {
+fn attributes(number: INodeNo, item: &Item, user: u32) -> FileAttr {
     let (perm, size, modified) = match item {
         Item::Folder => (0o755, FOLDER_SIZE, FIXED_TIME),
         Item::File { executable, size, modified } => (if *executable { 0o755 } else { 0o644 }, *size, *modified),
@@ -229,8 +231,8 @@ fn attributes(number: INodeNo, item: &Item) -> FileAttr {
         kind: file_type(item.kind()),
         perm,
         nlink: 1,
-        uid: USER_ID,
-        gid: USER_ID,
+        uid: user,
+        gid: user,
         rdev: 0,
         blksize: 4096,
         flags: 0,

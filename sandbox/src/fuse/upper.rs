@@ -11,7 +11,7 @@ use forge_cache::{Entry, Store};
 use walkdir::WalkDir;
 
 use super::recorder::Recorder;
-use crate::{Command, Error, Item, Layer, ViewPath};
+use crate::{CHANGED_ROOT, Command, Error, Item, Layer, ViewPath};
 
 pub(super) fn prepare(upper: &Path, command: &Command) -> io::Result<()> {
     let on_disk = |path: &ViewPath| path.under_forge().map(|relative| upper.join(OsStr::from_bytes(relative)));
@@ -32,24 +32,30 @@ pub(super) fn prepare(upper: &Path, command: &Command) -> io::Result<()> {
     Ok(())
 }
 
-/// Moves the files into `store`.
-pub(super) fn collect(upper: &Path, command: &Command, below: &Recorder, store: &Store) -> Result<Layer, Error> {
-    let mut layer = Layer::default();
-    // Places where the view does not show through, although the layer may have nothing there.
+/// Moves the files of `upper` into `store`, and into `layer` under `top`. Gives the places where what lay below does
+/// not show through, although the layer may have nothing there.
+fn take(
+    upper: &Path,
+    top: &ViewPath,
+    discard: &[ViewPath],
+    layer: &mut Layer,
+    store: &Store,
+) -> Result<Vec<ViewPath>, Error> {
     let mut covered = Vec::new();
     forge_cache::make_accessible(upper)?;
     // Every mode is read first, since storing a file changes the mode of its other names too.
     let with_metadata = |found: walkdir::DirEntry| Ok((found.metadata()?, found));
-    let everything = WalkDir::new(upper).min_depth(1).into_iter().map(|found| with_metadata(found?));
+    let everything =
+        WalkDir::new(upper).min_depth(1).sort_by_file_name().into_iter().map(|found| with_metadata(found?));
     for (metadata, found) in everything.collect::<walkdir::Result<Vec<_>>>().map_err(io::Error::from)? {
         let (on_disk, kind) = (found.path(), found.file_type());
-        let path = ViewPath::forge().join(on_disk.strip_prefix(upper).unwrap_or(on_disk).as_os_str().as_bytes());
+        let path = top.join(on_disk.strip_prefix(upper).unwrap_or(on_disk).as_os_str().as_bytes());
         if kind.is_dir() {
             layer.insert(&path, Entry::Folder);
             if xattr::get(on_disk, "user.overlay.opaque")?.is_none_or(|value| value != b"y") {
                 continue;
             }
-        } else if command.discard.contains(&path) {
+        } else if discard.contains(&path) {
             continue;
         } else if kind.is_symlink() {
             layer.insert(&path, Entry::Link(fs_err::read_link(on_disk)?.into_os_string().into_vec().into()));
@@ -60,6 +66,18 @@ pub(super) fn collect(upper: &Path, command: &Command, below: &Recorder, store: 
         // What is left is the overlay's mark of a deletion, or a socket or FIFO, which has no content to keep.
         covered.push(path);
     }
+    Ok(covered)
+}
+
+pub(super) fn collect_root(upper: &Path, layer: &mut Layer, store: &Store) -> Result<(), Error> {
+    let covered = take(upper, &ViewPath::new(CHANGED_ROOT), &[], layer, store)?;
+    layer.deleted.extend(covered);
+    Ok(())
+}
+
+pub(super) fn collect(upper: &Path, command: &Command, below: &Recorder, store: &Store) -> Result<Layer, Error> {
+    let mut layer = Layer::default();
+    let mut covered = take(upper, &ViewPath::forge(), &command.discard, &mut layer, store)?;
     // The overlay looks below a name before it lets anything take that name's place. Where it did not, the view has
     // no such folder, and asking now would only put random temporary names in the footprint.
     covered.retain(|path| below.has_asked_about(path));

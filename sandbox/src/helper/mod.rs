@@ -5,6 +5,7 @@
 //! child is process 1 of the sandbox, and when that exits the kernel kills all the rest, whatever they did to hide.
 
 pub(crate) mod channel;
+mod enter;
 mod mounts;
 mod system_calls;
 
@@ -17,11 +18,11 @@ use std::process::{self, Stdio};
 
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::resource::{Resource, UsageWho, getrusage, setrlimit};
-use nix::sys::stat::{Mode, umask};
 use nix::sys::{prctl, wait};
 use nix::unistd::{self, ForkResult};
 use serde::{Deserialize, Serialize};
 
+pub use self::enter::{ENTER_NAME, command_in_root, enter_main};
 pub(crate) use self::system_calls::keep_large_allocations_lazy;
 use crate::{Command, Exit};
 
@@ -30,8 +31,12 @@ pub const HELPER_NAME: &str = "forge-sandbox";
 /// The user and the group of every action.
 pub const USER_ID: u32 = 1000;
 
+/// What a pinned root takes from the machine when it has the network.
+pub const NETWORK_FILES: [&str; 2] = ["etc/resolv.conf", "etc/ssl/certs/ca-certificates.crt"];
+
 pub(crate) const UPPER: &str = "upper";
-pub(crate) const SCRATCH_FOLDERS: [&str; 4] = ["root", UPPER, "work", "tmp"];
+pub(crate) const ROOT_UPPER: &str = "root-upper";
+pub(crate) const SCRATCH_FOLDERS: [&str; 5] = ["root", "view", UPPER, "work", "tmp"];
 
 const NAMESPACE_CURE: &str = "forge needs user namespaces. In Docker, add `--security-opt seccomp=unconfined \
     --security-opt apparmor=unconfined --security-opt systempaths=unconfined`; on Ubuntu 24.04, set the sysctl \
@@ -57,7 +62,7 @@ pub fn helper_main() -> ! {
 
 fn serve(socket: &UnixStream) -> io::Result<()> {
     let command: Command = channel::receive(socket)?;
-    if let Err(report) = enter_namespaces(&command).and_then(|()| mounts::mount_view(socket)) {
+    if let Err(report) = enter_namespaces(&command).and_then(|()| mounts::mount_view(socket, command.user())) {
         channel::send_descriptor(socket, None)?;
         return channel::send(socket, &report);
     }
@@ -70,23 +75,25 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
         io::copy(&mut &lifeline, &mut io::sink()).ok();
         process::exit(1)
     });
-    let report = mounts::enter_view().and_then(|()| run(&command).map_err(unavailable("start", NAMESPACE_CURE)));
+    let report =
+        mounts::enter_view(&command).and_then(|()| run(&command).map_err(unavailable("start", NAMESPACE_CURE)));
     channel::send(socket, &report.unwrap_or_else(|report| report))
 }
 
+/// Enters new user and mount namespaces, and the `others`, in which this process has the given ids.
+fn unshare_as(others: CloneFlags, user: u32, group: u32) -> io::Result<()> {
+    let (real_user, real_group) = (unistd::geteuid(), unistd::getegid());
+    unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS | others)?;
+    fs_err::write("/proc/self/setgroups", "deny")?;
+    fs_err::write("/proc/self/uid_map", format!("{user} {real_user} 1"))?;
+    fs_err::write("/proc/self/gid_map", format!("{group} {real_group} 1"))
+}
+
 fn enter_namespaces(command: &Command) -> Result<(), Report> {
-    let (user, group) = (unistd::geteuid(), unistd::getegid());
-    let mut namespaces = CloneFlags::CLONE_NEWUSER
-        | CloneFlags::CLONE_NEWNS
-        | CloneFlags::CLONE_NEWPID
-        | CloneFlags::CLONE_NEWIPC
-        | CloneFlags::CLONE_NEWUTS;
+    let mut namespaces = CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS;
     namespaces.set(CloneFlags::CLONE_NEWNET, !command.network);
     let enter = || -> io::Result<()> {
-        unshare(namespaces)?;
-        fs_err::write("/proc/self/setgroups", "deny")?;
-        fs_err::write("/proc/self/uid_map", format!("{USER_ID} {user} 1"))?;
-        fs_err::write("/proc/self/gid_map", format!("{USER_ID} {group} 1"))?;
+        unshare_as(namespaces, command.user(), command.user())?;
         unistd::sethostname("forge")?;
         if command.network { Ok(()) } else { system_calls::raise_loopback() }
     };
@@ -96,7 +103,6 @@ fn enter_namespaces(command: &Command) -> Result<(), Report> {
 /// Runs the command as a child of process 1, and reaps the orphans until it has ended.
 fn run(command: &Command) -> io::Result<Report> {
     unistd::setsid()?;
-    umask(Mode::from_bits_truncate(0o022));
     setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
     prctl::set_no_new_privs()?;
     let mut arguments = command.arguments.iter().map(|argument| OsStr::from_bytes(argument));

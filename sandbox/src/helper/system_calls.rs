@@ -4,8 +4,10 @@
 use std::ffi::CString;
 use std::io::{self, IoSliceMut};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::ExitStatus;
 
 use nix::errno::Errno;
@@ -56,8 +58,8 @@ pub(super) fn raise_loopback() -> io::Result<()> {
 }
 
 /// Unlike a remount, `mount_setattr` need not repeat the flags that the user namespace has locked.
-pub(super) fn make_read_only(mount_point: &str) -> io::Result<()> {
-    let path = CString::new(mount_point)?;
+pub(super) fn make_read_only(mount_point: &Path) -> io::Result<()> {
+    let path = CString::new(mount_point.as_os_str().as_bytes())?;
     let change = libc::mount_attr { attr_set: libc::MOUNT_ATTR_RDONLY, attr_clr: 0, propagation: 0, userns_fd: 0 };
     // SAFETY: `path` ends in a NUL, the size is that of `change`, and both outlive the call.
     Errno::result(unsafe {

@@ -1,0 +1,167 @@
+//! Roots written out as folders, for sandboxes to mount.
+//!
+//! | In `roots/`   | Holds                                                                                  |
+//! |---------------|----------------------------------------------------------------------------------------|
+//! | `HASH/`       | A root                                                                                 |
+//! | `HASH.stamp`  | A hash of what `stat` said of all of it when it was last known to be right             |
+//! | `files/`      | A second name for each file, so that roots with the same file at one path share it     |
+//!
+//! No sandbox observes a root, so damage to one would go into results unseen. Each process therefore checks a root
+//! before its first use. The stamp covers the boot too: nothing is synced, and a power cut may lose content alone.
+
+use std::ffi::OsStr;
+use std::fs::{Metadata, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use nix::fcntl::AT_FDCWD;
+use nix::sys::stat::{UtimensatFlags, utimensat};
+use nix::sys::time::TimeSpec;
+use walkdir::WalkDir;
+
+use crate::{Digest, Entry, Key, Result, Root, RootId, Signature, Store, remove_tree};
+
+impl Store {
+    /// A folder that holds exactly that root. It must only be mounted read-only.
+    pub fn root_folder(&self, id: RootId) -> Result<PathBuf> {
+        let folder = self.root.join("roots").join(id.0.hash.to_string());
+        let turn = self.turn(id.0.hash);
+        let mut is_checked = turn.lock();
+        if !*is_checked {
+            fs_err::create_dir_all(&folder)?;
+            let mut stamp =
+                fs_err::OpenOptions::new().read(true).append(true).create(true).open(folder.with_extension("stamp"))?;
+            stamp.file().lock()?;
+            let mut recorded = Vec::new();
+            stamp.read_to_end(&mut recorded)?;
+            if !stamp_of(&folder).is_ok_and(|now| now.0 == *recorded) {
+                stamp.set_len(0)?;
+                self.mend(&folder, &Root::load(self, id)?)?;
+                stamp.write_all(&stamp_of(&folder)?.0)?;
+            }
+            *is_checked = true;
+        }
+        Ok(folder)
+    }
+
+    fn mend(&self, folder: &Path, root: &Root) -> Result<()> {
+        let mut found = WalkDir::new(folder).min_depth(1).into_iter();
+        while let Some(item) = found.next().transpose().map_err(io::Error::from)? {
+            let path = item.path().strip_prefix(folder).unwrap_or(item.path()).as_os_str().as_bytes();
+            if root.tree().get(path).is_some_and(|entry| is_right(item.path(), entry, root.time_of(path))) {
+                continue;
+            }
+            if item.file_type().is_dir() {
+                found.skip_current_dir();
+                remove_tree(item.path())?;
+            } else {
+                fs_err::remove_file(item.path())?;
+            }
+        }
+        let on_disk = |path: &[u8]| folder.join(OsStr::from_bytes(path));
+        for (path, entry) in root.tree().iter().filter(|(path, _)| on_disk(path).symlink_metadata().is_err()) {
+            match entry {
+                Entry::Folder => fs_err::create_dir(on_disk(path))?,
+                Entry::Link(target) => fs_err::os::unix::fs::symlink(OsStr::from_bytes(target), on_disk(path))?,
+                Entry::File { digest, .. } => {
+                    let shared = Key::of(&(path, entry, root.time_of(path)));
+                    self.place_file(&on_disk(path), &shared, digest, entry, root.time_of(path))?;
+                }
+            }
+        }
+        // Last, since each new entry changes the time of its folder.
+        let others = root.tree().iter().filter(|(_, entry)| !matches!(entry, Entry::File { .. }));
+        for (path, entry) in others.map(|(path, entry)| (path.as_slice(), entry)).chain([(&b""[..], &Entry::Folder)]) {
+            set_attributes(&on_disk(path), entry, root.time_of(path))?;
+        }
+        Ok(())
+    }
+
+    fn place_file(&self, path: &Path, shared: &Key, digest: &Digest, entry: &Entry, modified: u64) -> Result<()> {
+        let name = shared.to_string();
+        let folder = self.root.join("roots/files").join(&name[..2]);
+        let shared = folder.join(name);
+        if is_right(&shared, entry, modified) && std::fs::hard_link(&shared, path).is_ok() {
+            return Ok(());
+        }
+        io::copy(&mut self.open_blob(digest)?, fs_err::File::create_new(path)?.file_mut())?;
+        set_attributes(path, entry, modified)?;
+        // Sharing only saves space, so another process may win the name.
+        fs_err::create_dir_all(folder)?;
+        std::fs::remove_file(&shared).ok();
+        std::fs::hard_link(path, &shared).ok();
+        Ok(())
+    }
+}
+
+fn stamp_of(folder: &Path) -> io::Result<Key> {
+    let signature = |item: walkdir::Result<walkdir::DirEntry>| Ok(Signature::of(&item?.metadata()?));
+    let signatures = WalkDir::new(folder).into_iter().map(signature).collect::<walkdir::Result<Vec<_>>>()?;
+    Ok(Key::of(&(signatures, fs_err::read("/proc/sys/kernel/random/boot_id")?)))
+}
+
+fn mode_of(entry: &Entry) -> u32 {
+    if let Entry::File { executable: false, .. } = entry { 0o644 } else { 0o755 }
+}
+
+fn set_attributes(path: &Path, entry: &Entry, modified: u64) -> io::Result<()> {
+    if !matches!(entry, Entry::Link(_)) {
+        fs_err::set_permissions(path, Permissions::from_mode(mode_of(entry)))?;
+    }
+    let time = TimeSpec::new(modified.cast_signed(), 0);
+    Ok(utimensat(AT_FDCWD, path, &time, &time, UtimensatFlags::NoFollowSymlink)?)
+}
+
+fn is_right(path: &Path, entry: &Entry, modified: u64) -> bool {
+    let has_content = |found: &Metadata, digest: &Digest| {
+        found.size() == digest.size
+            && std::fs::File::open(path).and_then(Digest::of_reader).is_ok_and(|it| it == *digest)
+    };
+    path.symlink_metadata().is_ok_and(|found| match entry {
+        Entry::Folder => found.is_dir(),
+        Entry::Link(target) => path.read_link().is_ok_and(|found| found.as_os_str().as_bytes() == target.as_slice()),
+        Entry::File { digest, .. } => {
+            found.is_file()
+                && found.mode() & 0o7777 == mode_of(entry)
+                && found.mtime() == modified.cast_signed()
+                && has_content(&found, digest)
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_damage_to_a_root_is_mended_before_its_next_use() {
+        let cache = tempfile::tempdir().unwrap();
+        let store = Store::open(cache.path()).unwrap();
+        let mut root = Root::default();
+        root.insert_dated(b"bin/tool", Entry::File { digest: store.add_bytes(b"right").unwrap(), executable: true }, 7);
+        root.insert(b"link", Entry::Link("bin".into()));
+        let id = root.save(&store).unwrap();
+        let damages = [
+            "true",
+            "cp -p bin/tool x; printf wrong > bin/tool; touch -r x bin/tool; rm x",
+            "chmod -x bin/tool",
+            "rm -r bin",
+            "rm link; mkdir -p link/extra",
+            "rm -r \"$PWD\"",
+        ];
+        let folder = store.root_folder(id).unwrap();
+        for damage in damages {
+            let script = format!("sleep 0.02; {damage}");
+            assert!(
+                std::process::Command::new("sh").args(["-c", &script]).current_dir(&folder).status().unwrap().success()
+            );
+            Store::open(cache.path()).unwrap().root_folder(id).unwrap();
+            let tool = folder.join("link/tool");
+            assert_eq!(std::fs::read(&tool).unwrap(), b"right", "{damage}");
+            assert_eq!((tool.metadata().unwrap().mode() & 0o777, tool.metadata().unwrap().mtime()), (0o755, 7));
+            assert_eq!(WalkDir::new(&folder).into_iter().count(), 4, "{damage}");
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! Hardware that an action borrows, such as a GPU. The engine knows only that it is scarce, and may fall sick.
+
+use forge_sandbox::Command;
+
+use crate::Problem;
+
+pub trait DeviceRequest: Send + Sync {
+    /// Of each device here that would serve. A result holds only for the identity that it ran on.
+    fn identities(&self) -> Vec<String>;
+
+    /// Never waits: `None` means that all are busy, and an error that none here can serve.
+    fn try_lease(&self) -> Result<Option<Box<dyn Lease>>, Problem>;
+}
+
+/// Dropping it gives the device back.
+pub trait Lease: Send {
+    fn identity(&self) -> String;
+
+    /// Lets the command use the device.
+    fn equip(&self, command: &mut Command);
+
+    /// Probes the device if it is new to this process, or `after_trouble`. An error says what is wrong with it, and
+    /// means that it will not be leased again.
+    fn check_health(&self, after_trouble: bool) -> Result<(), String>;
+}

@@ -1,0 +1,194 @@
+//! What the scheduler makes of each lookup, run and task that ends.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use forge_cache::Key;
+use forge_sandbox::ViewPath;
+use petgraph::Direction::Incoming;
+
+use super::{Message, Scheduler};
+use crate::graph::State;
+use crate::results::Outcome;
+use crate::runner::{Attempt, Failed, Lookup, Success};
+use crate::{Blame, Event, Failure, Finished, Layer, Link, NodeId, Problem, Show};
+
+impl Scheduler<'_, '_> {
+    pub(super) fn receive(&mut self, message: Message) -> Result<(), Problem> {
+        let (node, handled) = match message {
+            Message::LookedUp(node, lookup) => {
+                self.looking_up -= 1;
+                (node, lookup.and_then(|lookup| self.looked_up(node, lookup)))
+            }
+            Message::Ran(node, attempt) => {
+                self.queue.release(node);
+                match attempt {
+                    Ok(Attempt::Succeeded(success)) => (node, self.succeed(node, success)),
+                    Ok(Attempt::Failed(failed)) => (node, self.ran_and_failed(node, *failed)),
+                    Ok(Attempt::Void(sickness)) => {
+                        self.emit(Event::Withdrawn { id: node.index() });
+                        self.emit(Event::Warning(sickness));
+                        self.ready.push_back(node);
+                        return Ok(());
+                    }
+                    Err(problem) => (node, Err(problem)),
+                }
+            }
+            Message::TaskEnded(node, name, layer) => {
+                self.in_background -= 1;
+                (node, layer.map(|layer| self.finish_with(node, name, layer)))
+            }
+            Message::Said(event) => {
+                self.emit(event);
+                return Ok(());
+            }
+        };
+        handled.or_else(|problem| {
+            self.emit(Event::Withdrawn { id: node.index() });
+            match self.action(node).filter(|_| problem.blame == Blame::Action) {
+                Some(action) => self.report(node, problem.about(&action.info)),
+                None => self.report(node, problem),
+            }
+        })
+    }
+
+    fn looked_up(&mut self, node: NodeId, lookup: Lookup) -> Result<(), Problem> {
+        match lookup {
+            Lookup::Hit(success) => self.succeed(node, success)?,
+            Lookup::Miss { recipe } => self.enqueue(node, recipe),
+            Lookup::Needs { recipe, paths } => {
+                if self.rescue(node, &paths)?.is_empty() {
+                    self.enqueue(node, recipe);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn enqueue(&mut self, node: NodeId, recipe: Key) {
+        let Some(action) = self.action(node).cloned() else { return };
+        let (priority, usage) = self.priorities.of(node, self.context.graph, self.runner);
+        let memory = action.resources.memory.or(usage.map(|usage| usage.memory)).unwrap_or(0);
+        self.set_state(node, State::Queued);
+        self.held_since.get_or_insert_with(Instant::now);
+        self.queue.push(node, priority, recipe, &action.resources, memory);
+    }
+
+    /// Gives a node the dependencies that would have supplied `paths`, and sends it back to wait for them.
+    /// Returns the paths for which it found any.
+    fn rescue(&mut self, node: NodeId, paths: &[ViewPath]) -> Result<Vec<ViewPath>, Problem> {
+        let Some(rescue) = self.context.graph.0[node].rescue.clone() else { return Ok(Vec::new()) };
+        let mut found = rescue(&mut self.context, paths)?;
+        found.retain(|(_, producer)| !self.context.graph.0[node].visible.contains(producer.index()));
+        let Some(info) = self.action(node).filter(|_| !found.is_empty()).map(|action| action.info.clone()) else {
+            return Ok(Vec::new());
+        };
+        self.emit(Event::Withdrawn { id: node.index() });
+        self.set_state(node, State::Idle);
+        for (path, producer) in &found {
+            self.context.graph.depend(node, Link::Sees, *producer);
+            if self.action(*producer).is_some() {
+                self.emit(Event::Warning(format!("{info} needs {path}, but does not depend on what makes it")));
+            }
+        }
+        self.want(node);
+        Ok(found.into_iter().map(|(path, _)| path).collect())
+    }
+
+    fn succeed(&mut self, node: NodeId, success: Success) -> Result<(), Problem> {
+        if !success.regenerated.is_empty() && !self.rescue(node, &success.regenerated)?.is_empty() {
+            return Ok(());
+        }
+        let Some(action) = self.action(node) else { return Ok(()) };
+        let (info, repeats_output) = (action.info.clone(), action.show == Show::Always);
+        let Success { outcome, seconds, shown: output, .. } = success;
+        let (name, cases) = (info.to_string(), outcome.details.cases.clone());
+        self.emit(Event::Finished(Finished {
+            id: node.index(),
+            info,
+            seconds,
+            output,
+            repeats_output,
+            cases,
+            failure: None,
+        }));
+        self.finish(node, Some((name, outcome)));
+        Ok(())
+    }
+
+    pub(super) fn finish(&mut self, node: NodeId, written: Option<(String, Arc<Outcome>)>) {
+        let graph = &mut self.context.graph.0;
+        graph[node].state = State::Done;
+        if let Some((name, outcome)) = written {
+            self.context.world.layers.write().add(node.index(), name, graph[node].visible.clone(), &outcome.layer);
+            graph[node].outcome = Some(outcome);
+        }
+        let mut dependents = graph.neighbors_directed(node, Incoming).detach();
+        while let Some(dependent) = dependents.next_node(graph) {
+            if let State::Waiting(count) = &mut graph[dependent].state {
+                *count -= 1;
+                if *count == 0 {
+                    self.ready.push_back(dependent);
+                }
+            }
+        }
+    }
+
+    pub(super) fn finish_with(&mut self, node: NodeId, name: String, layer: Layer) {
+        self.finish(node, Some((name, Arc::new(Outcome { layer, ..Outcome::default() }))));
+    }
+
+    /// A missing device stops nothing else: what needs none still builds and runs.
+    pub(super) fn cannot_run(&mut self, node: NodeId, problem: Problem) {
+        if let Some(action) = self.action(node).cloned() {
+            let cases = action.judge.as_ref().map(|judge| judge.unrun(&format!("it {problem}"))).unwrap_or_default();
+            self.emit(Event::Unrun { info: action.info.clone(), cases, problem });
+        }
+        self.fail(node);
+    }
+
+    fn ran_and_failed(&mut self, node: NodeId, failed: Failed) -> Result<(), Problem> {
+        let needs = self.rescue(node, &failed.absent)?;
+        if !needs.is_empty() {
+            return self.runner.remember_needs(&failed, needs);
+        }
+        let Some(action) = self.action(node).cloned() else { return Ok(()) };
+        let Failed { problem, seconds, output, cases, .. } = failed;
+        self.note_failure(node, problem.blame);
+        let (info, failure) = (action.info.clone(), Some(Failure { problem, arguments: action.arguments.clone() }));
+        self.emit(Event::Finished(Finished {
+            id: node.index(),
+            info,
+            seconds: Some(seconds),
+            output,
+            repeats_output: false,
+            cases,
+            failure,
+        }));
+        Ok(())
+    }
+
+    pub(super) fn report(&mut self, node: NodeId, problem: Problem) -> Result<(), Problem> {
+        if matches!(problem.blame, Blame::Transient | Blame::Interrupt) {
+            return Err(problem);
+        }
+        self.note_failure(node, problem.blame);
+        self.emit(Event::Problem(problem));
+        Ok(())
+    }
+
+    fn note_failure(&mut self, node: NodeId, blame: Blame) {
+        self.winding_down |= !self.keep_going && !matches!(blame, Blame::Test | Blame::NoTests);
+        self.fail(node);
+    }
+
+    pub(super) fn fail(&mut self, node: NodeId) {
+        let (graph, mut doomed) = (&mut self.context.graph.0, vec![node]);
+        while let Some(node) = doomed.pop() {
+            if std::mem::replace(&mut graph[node].state, State::Failed) != State::Failed {
+                let dependents = graph.neighbors_directed(node, Incoming);
+                doomed.extend(dependents.filter(|&dependent| matches!(graph[dependent].state, State::Waiting(_))));
+            }
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! The functions of `ctx.actions` that bring in sources from outside the workspace.
+
+use forge_engine::{Layer, NodeId, Problem, ViewPath};
+use forge_toolchains::{Source, Trim};
+use starlark::environment::GlobalsBuilder;
+use starlark::eval::Evaluator;
+use starlark::starlark_module;
+use starlark::values::Value;
+use starlark::values::list_or_tuple::UnpackListOrTuple as List;
+use starlark::values::none::NoneOr;
+
+use super::artifact::{Artifact, Origin};
+use super::values::{FileValue, ToolchainValue};
+use super::{Analysing, analysing};
+use crate::fetch::Wanted;
+
+#[starlark_module]
+pub(super) fn register(builder: &mut GlobalsBuilder) {
+    /// The folder of a source, which appears in the workspace at the target's label.
+    fn _fetch<'v>(
+        source: Value<'v>,
+        #[starlark(require = named, default = NoneOr::None)] strip_prefix: NoneOr<String>,
+        #[starlark(require = named, default = List::default())] exclude: List<String>,
+        eval: &mut Evaluator<'v, '_, '_>,
+    ) -> anyhow::Result<FileValue> {
+        let context = analysing(eval)?;
+        let (wanted, pin) = context.pin(source)?;
+        Ok(context.fetch_folder(
+            &wanted,
+            pin,
+            Trim { strip_prefix: strip_prefix.into_option(), exclude: exclude.items },
+        ))
+    }
+
+    /// A folder of the wheels that meet `requirements` in a toolchain.
+    fn _fetch_wheels(
+        requirements: List<String>,
+        toolchain: NoneOr<&ToolchainValue>,
+        eval: &mut Evaluator,
+    ) -> anyhow::Result<FileValue> {
+        let context = analysing(eval)?;
+        let (wanted, template) = (context.wanted(), context.template_in(toolchain));
+        let pin = wanted.pin_wheels(&mut context.registry.borrow_mut().graph, requirements.items, template);
+        context.registry.borrow_mut().pins.push((context.target.label.clone(), pin));
+        Ok(context.fetch_folder(&wanted, pin, Trim::default()))
+    }
+}
+
+impl Analysing<'_> {
+    fn wanted(&self) -> Wanted {
+        Wanted::new(self.fetcher, &self.target.label, self.target.location())
+    }
+
+    /// `source` is a dict with the fields of a pin in the lock file.
+    pub(super) fn pin(&self, source: Value<'_>) -> anyhow::Result<(Wanted, NodeId)> {
+        let source: Source = serde_json::from_str(&source.to_json()?)
+            .map_err(|error| Problem::input(format!("{} is no source: {error}", source.to_repr())))?;
+        let (wanted, registry) = (self.wanted(), &mut *self.registry.borrow_mut());
+        let pin = wanted.pin(&mut registry.graph, source);
+        registry.pins.push((self.target.label.clone(), pin));
+        Ok((wanted, pin))
+    }
+
+    fn fetch_folder(&self, wanted: &Wanted, pin: NodeId, trim: Trim) -> FileValue {
+        let (registry, short_path) = (&mut *self.registry.borrow_mut(), self.target.label.path());
+        let folder = ViewPath::sources().join(&short_path);
+        let destination = folder.clone();
+        let node = wanted.fetch(&mut registry.graph, pin, move |outside, source, files| {
+            Ok(Layer::placing(&trim.apply(source, &outside.tree(source, files)?)?, &destination))
+        });
+        registry.add(Artifact::new(folder.clone(), Origin::Made(node), folder), short_path)
+    }
+}

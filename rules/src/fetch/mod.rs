@@ -1,0 +1,128 @@
+//! The nodes that pin an outside source and fetch it into the cache.
+
+mod pins;
+mod pip;
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
+
+use forge_engine::{Background, Blame, Event, Graph, Layer, Link, Location, NodeId, Problem, Work, World};
+use forge_toolchains::{Client, Credentials, Error, Fault, File, Mirrors, Observer, Outside, Source};
+
+pub(crate) use self::pins::Pins;
+use crate::Label;
+
+#[derive(Clone, Default)]
+pub struct FetchOptions {
+    pub mirrors: Mirrors,
+    pub credentials: BTreeMap<String, Credentials>,
+    pub offline: bool,
+    /// Whether a source that the lock file lacks is an error, rather than added.
+    pub locked: bool,
+}
+
+pub(crate) struct Fetcher {
+    client: Client,
+    pub pins: Pins,
+}
+
+impl Fetcher {
+    pub fn new(world: &Arc<World>, options: &FetchOptions, parameters: &BTreeMap<String, String>) -> Self {
+        let FetchOptions { mirrors, credentials, offline, locked } = options.clone();
+        Self { client: Client::new(mirrors, credentials, offline), pins: Pins::new(world.clone(), locked, parameters) }
+    }
+}
+
+/// One target's outside source.
+#[derive(Clone)]
+pub(crate) struct Wanted {
+    fetcher: Arc<Fetcher>,
+    label: Label,
+    location: Location,
+    /// Set by the node that pins it.
+    pinned: Arc<OnceLock<(Source, Vec<File>)>>,
+}
+
+impl Wanted {
+    pub fn new(fetcher: &Arc<Fetcher>, label: &Label, location: Location) -> Self {
+        Self { fetcher: fetcher.clone(), label: label.clone(), location, pinned: Arc::default() }
+    }
+
+    /// A node that finds the source in the lock file, or adds it.
+    pub fn pin(&self, graph: &mut Graph, source: Source) -> NodeId {
+        graph.add(self.in_background(move |wanted, outside| {
+            let resolve = || outside.pin(&source).map_err(explain);
+            let files = wanted.fetcher.pins.find_or_add(&wanted.label, &source, outside.observer, resolve)?;
+            wanted.pinned.get_or_init(|| (source, files));
+            Ok(Layer::default())
+        }))
+    }
+
+    /// A node that does `work` with what the node `pin` has found.
+    pub fn fetch(
+        &self,
+        graph: &mut Graph,
+        pin: NodeId,
+        work: impl FnOnce(&Outside<'_>, &Source, &[File]) -> Result<Layer, Error> + Send + 'static,
+    ) -> NodeId {
+        let fetch = self.in_background(|wanted, outside| {
+            let (source, files) = wanted.pinned.get().expect("it waits for the pin");
+            work(outside, source, files).map_err(explain)
+        });
+        graph.add_with(fetch, Link::After, [pin])
+    }
+
+    fn in_background(&self, work: impl FnOnce(&Self, &Outside<'_>) -> Result<Layer, Problem> + Send + 'static) -> Work {
+        let (wanted, label) = (self.clone(), self.label.to_string());
+        Work::background(label.clone(), move |background| {
+            let World { store, workspace, .. } = &**background.world;
+            let folder = workspace.root.join(wanted.label.package()).as_path().to_owned();
+            let (client, observer) = (&wanted.fetcher.client, &AsEvents(background));
+            work(&wanted, &Outside { client, store, observer, label: &label, folder }).map_err(|it| wanted.blame(it))
+        })
+    }
+
+    fn blame(&self, problem: Problem) -> Problem {
+        problem.about(&self.label).at(&self.location)
+    }
+}
+
+struct AsEvents<'a>(&'a Background<'a>);
+
+impl Observer for AsEvents<'_> {
+    fn note(&self, text: String) {
+        (self.0.events)(Event::Note(text));
+    }
+
+    fn warn(&self, text: String) {
+        (self.0.events)(Event::Warning(text));
+    }
+
+    fn progress(&self, name: &str, done: u64, total: Option<u64>) {
+        (self.0.events)(Event::Transfer { name: name.to_owned(), done, total });
+    }
+
+    fn ended(&self, name: &str) {
+        (self.0.events)(Event::TransferEnded { name: name.to_owned() });
+    }
+
+    fn wants_to_stop(&self) -> bool {
+        self.0.stop.load(Ordering::Relaxed)
+    }
+}
+
+pub(crate) fn explain(error: Error) -> Problem {
+    let (fault, message, hint) = match error {
+        Error::Cache(error) => return error.into(),
+        Error::BadLock { message, .. } => return Problem::input(message),
+        Error::Other { fault, message, hint } => (fault, message, hint),
+    };
+    let blame = match fault {
+        Fault::Request | Fault::Missing => Blame::Input,
+        Fault::Content => Blame::Action,
+        Fault::Machine => Blame::Machine,
+        Fault::Stopped => Blame::Interrupt,
+    };
+    Problem { hints: Vec::from_iter((!hint.is_empty()).then_some(hint)), ..Problem::new(blame, message) }
+}

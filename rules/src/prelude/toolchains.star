@@ -1,0 +1,119 @@
+"""Toolchains: all that an action finds outside /forge."""
+
+# Its other cache holds inode numbers, which differ between machines.
+_INDEX_LIBRARIES = "if [ -x /sbin/ldconfig ]; then /sbin/ldconfig; rm -f /var/cache/ldconfig/aux-cache; fi"
+
+# Debian's packages leave this to their scripts, and without it each start of Python compiles all that it imports.
+# Some packages hold files that do not compile on purpose.
+_COMPILE_PYTHON = "if [ -x /usr/bin/python3 ]; then /usr/bin/python3 -m compileall -qq /usr/lib/python3* || true; fi"
+
+_PIP_INSTALL = "PIP_BREAK_SYSTEM_PACKAGES=1 PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --no-index " + \
+               "--no-deps --no-cache-dir --ignore-installed --disable-pip-version-check --no-warn-script-location"
+
+def _quote(text):
+    return "'%s'" % text.replace("'", "'\\''")
+
+def _install_wheels(files, options = ""):
+    paths = " ".join([_quote(file.path) for file in files])
+    found = "find -L %s -maxdepth 1 -name '*.whl' -print0 | sort -z" % paths
+    return "%s | xargs -0 -r env %s %s" % (found, _PIP_INSTALL, options)
+
+def _toolchain_rule(make, attrs):
+    """`make` gives the toolchain, and the target's files."""
+
+    def implementation(ctx):
+        made, files = make(ctx)
+        return [files_info(files), ToolchainInfo(toolchain = made)]
+
+    return rule(implementation, runs_actions = False, attrs = ACTION_ATTRIBUTES | attrs, env_of_actions = False)
+
+def _debian_toolchain(ctx):
+    fields = {name: getattr(ctx.attr, name) for name in ["components", "packages", "repositories", "suite"]}
+    unpacked = ctx.actions.fetch_toolchain({"rule": "debian_toolchain"} | fields, exclude = ctx.attr.exclude)
+    ready = ctx.actions.change_toolchain(
+        unpacked,
+        command = _INDEX_LIBRARIES + "\n" + _COMPILE_PYTHON,
+        if_present = ["/bin/sh", "/bin/rm", "/sbin/ldconfig"],
+        progress_message = ctx.attr.suite,
+    )
+    return ctx.actions.extend_toolchain(ready, env = ctx.attr.env), []
+
+debian_toolchain = _toolchain_rule(_debian_toolchain, {
+    "components": attr.string_list(default = ["main"]),
+    "exclude": attr.string_list(),
+    "packages": attr.string_list(),
+    "repositories": attr.string_list(),
+    "suite": attr.string(mandatory = True),
+})
+
+def _oci_toolchain(ctx):
+    if type(ctx.attr.image) == "string":
+        image = ctx.actions.fetch_toolchain({"rule": "oci_toolchain", "image": ctx.attr.image}, exclude = ctx.attr.exclude)
+    else:
+        image = ctx.actions.load_image(ctx.file.image, exclude = ctx.attr.exclude)
+    return ctx.actions.extend_toolchain(image, env = ctx.attr.env), []
+
+oci_toolchain = _toolchain_rule(_oci_toolchain, {
+    "exclude": attr.string_list(),
+    "image": attr.label(mandatory = True, allow_single_file = True, prefer_files = True, or_string = "unless_a_file"),
+})
+
+host_toolchain = _toolchain_rule(
+    lambda ctx: (ctx.actions.extend_toolchain(ctx.actions.host_toolchain(ctx.attr.paths), env = ctx.attr.env), []),
+    {"paths": attr.string_list()},
+)
+
+def _layer(target):
+    if InstallInfo not in target:
+        return (target.files.to_list(), None)
+    prefix = target[InstallInfo].prefix
+    return (target.files.to_list(), "/usr/local" if prefix == "/forge/deps" else prefix)
+
+def _toolchain(ctx):
+    layers = [_layer(target) for target in ctx.attr.layers]
+    made = ctx.actions.extend_toolchain(toolchain_of(ctx.attr.base), layers = layers, env = ctx.attr.env)
+    if layers:
+        loose = [file for files, prefix in layers if prefix == None for file in files]
+        made = ctx.actions.change_toolchain(
+            made,
+            command = "\n".join(([_install_wheels(loose)] if loose else []) + [_INDEX_LIBRARIES]),
+            inputs = loose,
+            if_present = ["/bin/sh", "/bin/rm", "/usr/bin/find", "/usr/bin/sort", "/usr/bin/xargs"],
+            progress_message = "layers",
+        )
+
+    # One action each, so that an edit to a later command does not repeat the earlier ones.
+    for number, command in enumerate(ctx.attr.setup):
+        made = ctx.actions.change_toolchain(made, command = command, inputs = ctx.files.data, progress_message = "command %d" % (number + 1))
+    return made, []
+
+toolchain = _toolchain_rule(_toolchain, {
+    "base": attr.toolchain(mandatory = True),
+    "data": attr.label_list(allow_files = True),
+    "layers": attr.label_list(allow_files = True),
+    "setup": attr.strings(),
+})
+
+def _pip_packages(ctx):
+    base = toolchain_of(ctx.attr.toolchain)
+    wheels = ctx.actions.fetch_wheels(ctx.attr.requirements, base)
+
+    # Beside the toolchain and not in it, since `host` cannot be changed.
+    site = ctx.actions.declare_directory("site")
+    ctx.actions.run(
+        executable = "/bin/sh",
+        arguments = ["-ec", _install_wheels([wheels], "--target " + _quote(site.path))],
+        inputs = [wheels],
+        outputs = [site],
+        toolchain = base,
+        mnemonic = "install",
+        progress_message = "wheels",
+    )
+    paths = {"PATH": site.path + "/bin:$PATH", "PYTHONPATH": site.path + ":$PYTHONPATH"}
+    installed = ctx.actions.extend_toolchain(base, files = [site], env = paths)
+    return ctx.actions.extend_toolchain(installed, env = ctx.attr.env), [wheels]
+
+pip_packages = _toolchain_rule(_pip_packages, {
+    "requirements": attr.string_list(mandatory = True),
+    "toolchain": attr.toolchain(),
+})

@@ -1,0 +1,78 @@
+//! Starts a user's program on a pinned toolchain's system folders, with all else of the machine as it is.
+//!
+//! A program that was linked against one toolchain's libraries seldom runs on another's. This is no sandbox.
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{self, Command};
+
+use nix::mount::MsFlags;
+use nix::sched::CloneFlags;
+
+use super::mounts::{bind, bind_read_only, change_root, keep_mounts_private, mount_new, mount_point};
+use super::{NETWORK_FILES, unshare_as};
+
+/// The `argv[0]` that makes the program do this.
+pub const ENTER_NAME: &str = "forge-enter";
+
+const FROM_THE_TOOLCHAIN: [&str; 8] = ["bin", "etc", "lib", "lib32", "lib64", "libx32", "sbin", "usr"];
+
+/// A command that starts `program` in the root at `folder`.
+pub fn command_in_root(folder: &Path, program: &Path) -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0(ENTER_NAME).arg(folder).arg(program);
+    command
+}
+
+pub fn enter_main() -> ! {
+    let arguments: Vec<OsString> = std::env::args_os().collect();
+    if let [_, root, program, rest @ ..] = arguments.as_slice() {
+        let error = enter(Path::new(root)).err().unwrap_or_else(|| Command::new(program).args(rest).exec());
+        eprintln!("error: cannot start {} in its toolchain: {error}", program.display());
+    }
+    process::exit(1)
+}
+
+fn enter(root: &Path) -> io::Result<()> {
+    let (here, machine) = (std::env::current_dir()?, Path::new("/"));
+    unshare_as(CloneFlags::empty(), nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw())?;
+    keep_mounts_private()?;
+    // Any empty folder serves to build the new root on.
+    let new = root.join("proc");
+    mount_new("tmpfs", &new, MsFlags::empty(), "mode=755")?;
+    nix::mount::mount(None::<&str>, &new, None::<&str>, MsFlags::MS_UNBINDABLE, None::<&str>)?;
+
+    let is_system = |name: &OsStr| FROM_THE_TOOLCHAIN.iter().any(|system| name == *system);
+    show(root, &new, true, is_system)?;
+    show(machine, &new, false, |name| !is_system(name) && name != "opt")?;
+    // Vendors install here, and some people work here.
+    fs_err::create_dir(new.join("opt"))?;
+    show(&root.join("opt"), &new.join("opt"), true, |_| true)?;
+    show(&machine.join("opt"), &new.join("opt"), false, |_| true)?;
+    for file in NETWORK_FILES.into_iter().chain(["etc/passwd", "etc/group", "etc/hosts"]) {
+        if machine.join(file).is_file() && new.join(file).is_file() {
+            bind_read_only(machine.join(file), new.join(file))?;
+        }
+    }
+    change_root(&new)?;
+    std::env::set_current_dir(here)
+}
+
+/// Shows the chosen entries of `from` in `to`, unless their names are taken.
+fn show(from: &Path, to: &Path, read_only: bool, is_chosen: impl Fn(&OsStr) -> bool) -> io::Result<()> {
+    for entry in std::fs::read_dir(from).into_iter().flatten() {
+        let entry = entry?;
+        let (source, at) = (entry.path(), to.join(entry.file_name()));
+        if !is_chosen(&entry.file_name()) || at.symlink_metadata().is_ok() {
+            continue;
+        } else if entry.file_type()?.is_symlink() {
+            fs_err::os::unix::fs::symlink(fs_err::read_link(source)?, at)?;
+            continue;
+        }
+        mount_point(&source, &at)?;
+        if read_only { bind_read_only(source, at)? } else { bind(source, at)? }
+    }
+    Ok(())
+}

@@ -1,0 +1,78 @@
+//! Container images as root filesystems, by the OCI image specification and Docker's older names for the same.
+
+mod credentials;
+mod local;
+mod manifest;
+mod registry;
+
+use std::collections::BTreeMap;
+
+use bstr::ByteSlice;
+use forge_cache::{Digest, Root, Store};
+
+pub use self::local::local_image;
+use self::manifest::{Config, Manifest};
+use self::registry::Registry;
+pub(crate) use self::registry::split_registry;
+use crate::archive::{self, Exclude, Member};
+use crate::{Fault, File, Outside, Result, layers};
+
+pub struct Image {
+    pub root: Root,
+    pub environment: BTreeMap<String, String>,
+}
+
+/// The manifest, the configuration, and then each layer.
+pub(crate) fn pin(outside: &Outside<'_>, image: &str, architecture: &str) -> Result<Vec<File>> {
+    let registry = Registry::of(outside, image)?;
+    let (sha256, manifest) =
+        manifest::choose(registry.reference(), architecture, image, |reference| registry.manifest(reference))?;
+    let Manifest { config, layers, .. } = manifest;
+    let file = |name: String, sha256: &str| File { name, sha256: sha256.to_owned(), ..File::default() };
+    let mut files =
+        vec![file("manifest".into(), &sha256), file("config".into(), config.unwrap_or_default().sha256(image)?)];
+    for (number, layer) in layers.iter().enumerate() {
+        files.push(file(format!("layer {}", number + 1), layer.sha256(image)?));
+    }
+    Ok(files)
+}
+
+pub(crate) fn pull(outside: &Outside<'_>, image: &str, files: &[File], exclude: &Exclude) -> Result<Image> {
+    let registry = Registry::of(outside, image)?;
+    let [_, config, layers @ ..] = files else {
+        return Err(Fault::Request.error(format!("the pin of {image} is incomplete"), outside.update_hint()));
+    };
+    let config = Config::parse(&outside.store.read_blob(&registry.blob(config)?)?, image)?;
+    let layers =
+        outside.in_parallel(layers, |layer| read_layer(outside.store, &registry.blob(layer)?, image, exclude))?;
+    assemble(config, layers, image)
+}
+
+fn read_layer(store: &Store, blob: &Digest, image: &str, exclude: &Exclude) -> Result<Vec<Member>> {
+    let read = || archive::members(store, blob, &format!("a layer of {image}"), exclude);
+    store.remember(&("layer", archive::VERSION, blob, &exclude.patterns), read)
+}
+
+fn assemble(config: Config, layers: Vec<Vec<Member>>, image: &str) -> Result<Image> {
+    let mut root = Root::default();
+    for members in layers {
+        // A whiteout hides only what lower layers hold, wherever it stands in its own.
+        let mut kept = Vec::new();
+        for member in members {
+            let (folder, name) = member.path.rsplit_once_str("/").unwrap_or((b"", &member.path));
+            match name.strip_prefix(b".wh.") {
+                None => kept.push(member),
+                Some(b".wh..opq") => {
+                    let hidden: Vec<_> =
+                        root.tree().inside(&root.place_of(folder)).map(|(path, _)| path.clone()).collect();
+                    // Innermost first, so that no path is followed through a link that is still there.
+                    hidden.iter().rev().for_each(|path| root.remove(path));
+                }
+                Some(b"" | b"." | b"..") => {}
+                Some(hidden) => root.remove(&[folder, b"/", hidden].concat()),
+            }
+        }
+        kept.into_iter().try_for_each(|member| layers::put(&mut root, image, member))?;
+    }
+    Ok(Image { root, environment: config.environment() })
+}

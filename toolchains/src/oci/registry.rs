@@ -1,0 +1,171 @@
+//! Pulls from a registry, by the OCI distribution specification, with Docker's token authentication.
+
+use std::time::{Duration, Instant};
+
+use forge_cache::Digest;
+use parking_lot::Mutex;
+use serde::Deserialize;
+use url::{Host, Url};
+
+use super::credentials;
+use crate::download::{Request, below, parse_url};
+use crate::settings::USER_SETTINGS;
+use crate::source::is_hex;
+use crate::{Credentials, Fault, File, Outside, Result};
+
+const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
+    application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
+
+/// A token is good for at least 60 seconds.
+const TOKEN_LIFETIME: Duration = Duration::from_secs(45);
+
+pub(super) struct Registry<'a> {
+    outside: &'a Outside<'a>,
+    image: &'a str,
+    host: Option<&'a str>,
+    repository: String,
+    /// A tag, or `sha256:...`.
+    reference: &'a str,
+    authorization: Mutex<Option<(Instant, Option<String>)>>,
+}
+
+#[derive(Deserialize)]
+struct Token {
+    token: Option<String>,
+    access_token: Option<String>,
+}
+
+/// As for Docker, the first part of a name is a registry only if it looks like a host.
+pub(crate) fn split_registry(image: &str) -> (Option<&str>, &str) {
+    match image.split_once('/') {
+        Some((first, rest)) if first.contains(['.', ':']) || first == "localhost" => (Some(first), rest),
+        _ => (None, image),
+    }
+}
+
+impl<'a> Registry<'a> {
+    pub fn of(outside: &'a Outside<'a>, image: &'a str) -> Result<Self> {
+        let (host, name) = split_registry(image);
+        let (name, digest) = name.split_once('@').map_or((name, None), |(name, digest)| (name, Some(digest)));
+        let (repository, tag) = name.split_once(':').unwrap_or((name, "latest"));
+        let is_word = |word: &str| {
+            word.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+                && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+        };
+        let is_digest = |digest: &str| digest.strip_prefix("sha256:").is_some_and(|hash| is_hex(hash, 64));
+        if !repository.split('/').chain([tag]).all(is_word)
+            || !digest.is_none_or(is_digest)
+            || host.is_some_and(|host| host.starts_with('.'))
+        {
+            let hint = "it is `REGISTRY/NAME:TAG`, `REGISTRY/NAME@sha256:HASH`, or a file or folder that exists";
+            return Err(Fault::Request.error(format!("`{image}` is not the name of an image"), hint));
+        }
+        let namespace = if host.is_none() && !repository.contains('/') { "library/" } else { "" };
+        let (repository, reference) = (format!("{namespace}{repository}"), digest.unwrap_or(tag));
+        Ok(Self { outside, image, host, repository, reference, authorization: Mutex::default() })
+    }
+
+    pub fn reference(&self) -> &str {
+        self.reference
+    }
+
+    pub fn manifest(&self, reference: &str) -> Result<Vec<u8>> {
+        let url = below(&self.base()?, &format!("v2/{}/manifests/{reference}", self.repository));
+        let request = Request { url, accept: MANIFEST_TYPES, authorise: Some(&|| self.authorization()) };
+        let unknown =
+            || Fault::Request.error(format!("the registry has no image {}", self.image), "check its name and tag");
+        Ok(self.outside.page(self.image, &request).map_err(|error| error.if_missing(unknown))?.0)
+    }
+
+    pub fn blob(&self, file: &File) -> Result<Digest> {
+        let (file, authorise) =
+            (File { name: format!("{} of {}", file.name, self.repository), ..file.clone() }, || self.authorization());
+        let locate = || {
+            let url = below(&self.base()?, &format!("v2/{}/blobs/sha256:{}", self.repository, file.sha256));
+            Ok(vec![Request { authorise: Some(&authorise), ..url.into() }])
+        };
+        let gone = || {
+            Fault::Request.error(
+                format!("forge.lock pins {}, which the registry no longer has", file.name),
+                self.outside.update_hint(),
+            )
+        };
+        self.outside.pinned(&file, locate).map_err(|error| error.if_missing(gone))
+    }
+
+    fn base(&self) -> Result<Url> {
+        let Some(host) = self.host else {
+            let mirror = self.outside.client.mirrors.oci.as_ref().ok_or_else(|| {
+                let hint = format!(
+                    "put the registry in front of its name, or set `oci = \"URL\"` under `[mirrors]` in {USER_SETTINGS}"
+                );
+                Fault::Machine.error(format!("`{}` is no file, and no default registry is set up", self.image), hint)
+            })?;
+            return parse_url(mirror, "the default registry");
+        };
+        let mut url = parse_url(&format!("https://{host}"), "the registry")?;
+        if is_this_machine(&url) {
+            url.set_scheme("http").ok();
+        }
+        Ok(url)
+    }
+
+    fn authorization(&self) -> Result<Option<String>> {
+        let mut known = self.authorization.lock();
+        if let Some((_, header)) = known.as_ref().filter(|(since, _)| since.elapsed() < TOKEN_LIFETIME) {
+            return Ok(header.clone());
+        }
+        let base = self.base()?;
+        // If the registry cannot be reached, the request itself will say so.
+        let Ok(answer) = self.outside.client.agent().get(below(&base, "v2/").as_str()).call() else { return Ok(None) };
+        let challenge = answer.headers().get("WWW-Authenticate").and_then(|header| header.to_str().ok());
+        let header = challenge.map(|challenge| self.answer(challenge, &base)).transpose()?.flatten();
+        *known = (!answer.status().is_server_error()).then(|| (Instant::now(), header.clone()));
+        Ok(header)
+    }
+
+    fn answer(&self, challenge: &str, base: &Url) -> Result<Option<String>> {
+        let own = self.outside.client.credentials_for(base);
+        let credentials =
+            own.map(Credentials::header).or_else(|| credentials::from_docker(crate::outside::host_of(base)));
+        let challenges = http_auth::parse_challenges(challenge).unwrap_or_default();
+        let bearer = challenges.iter().find(|challenge| challenge.scheme.eq_ignore_ascii_case("Bearer"));
+        let Some(bearer) = bearer.filter(|_| !matches!(own, Some(Credentials::Token { .. }))) else {
+            return Ok(credentials);
+        };
+        let parameter = |name: &str| {
+            bearer.params.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value.to_unescaped())
+        };
+        let mut url = parse_url(&parameter("realm").unwrap_or_default(), "the registry's token service")?;
+        if url.scheme() == "file" || (url.scheme() == "http" && base.scheme() == "https") {
+            return Err(Fault::Content
+                .error(format!("the registry of {} asks for a login without TLS", self.image), "check the registry"));
+        }
+        let scope = ("scope", format!("repository:{}:pull", self.repository));
+        url.query_pairs_mut()
+            .extend_pairs(parameter("service").map(|service| ("service", service)).into_iter().chain([scope]));
+        let request = Request { authorise: Some(&|| Ok(credentials.clone())), ..url.into() };
+        let (json, _) =
+            self.outside.page(&format!("a token for {}", self.image), &request).map_err(|error| match error {
+                crate::Error::Other { fault: Fault::Machine, message, .. } => {
+                    let hint = format!(
+                        "run `docker login`, or add `[credentials.\"{}\"]` to {USER_SETTINGS}",
+                        crate::outside::host_of(base)
+                    );
+                    Fault::Machine.error(message, hint)
+                }
+                other => other,
+            })?;
+        let token = serde_json::from_slice::<Token>(&json).ok().and_then(|answer| answer.token.or(answer.access_token));
+        Ok(token.map(|token| Credentials::Token { token }.header()))
+    }
+}
+
+/// Like Docker, forge expects no TLS of a registry there.
+fn is_this_machine(url: &Url) -> bool {
+    match url.host() {
+        Some(Host::Ipv4(address)) => address.is_loopback(),
+        Some(Host::Ipv6(address)) => address.is_loopback(),
+        other => other == Some(Host::Domain("localhost")),
+    }
+}

@@ -53,7 +53,7 @@ static BINARY: LazyLock<Vec<u8>> = LazyLock::new(|| {
     std::fs::read(folder.path("a.out")).unwrap()
 });
 
-fn workspace(attributes: &str) -> Workspace {
+pub fn workspace(attributes: &str) -> Workspace {
     let workspace =
         Workspace::new(&[("BUILD.forge", &format!("gtest(name = 't', binary = 'program', {attributes})\n"))]);
     std::fs::write(workspace.path("program"), &*BINARY).unwrap();

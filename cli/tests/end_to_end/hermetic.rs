@@ -140,3 +140,9 @@ fn an_action_may_hold_more_files_open_than_forge_can() {
 fn a_missing_tool_is_explained() {
     Workspace::genrule("cmd = 'only-on-my-path'", &[]).forge("build").exits(1).says("does not get your PATH");
 }
+
+#[test]
+fn sys_shows_the_processors_and_no_device() {
+    let workspace = Workspace::genrule("cmd = 'test -d /sys/devices/system/cpu/cpu0; echo /sys/* /sys/*/* > $@'", &[]);
+    assert_eq!(workspace.made(), "/sys/devices /sys/devices/system\n");
+}

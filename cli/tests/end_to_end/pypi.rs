@@ -1,11 +1,6 @@
 //! `pypi_source` and the lock file, against an index on loopback.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
-use std::sync::{Arc, Mutex};
-
-use sha2::{Digest, Sha256};
-
+use crate::http::{Server, sha256};
 use crate::workspace::Workspace;
 
 const BUILD: &str = "pypi_source(name = 'source', package = 'Tiny_Lib', version = '1.0')\n\
@@ -20,35 +15,14 @@ fn archive(text: &str) -> Vec<u8> {
     builder.into_inner().unwrap().finish().unwrap()
 }
 
-/// A workspace whose user has set up a mirror, and the archive that the mirror serves.
-fn with_mirror() -> (Workspace, Arc<Mutex<Vec<u8>>>) {
-    let (listener, served) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(Mutex::new(archive("x"))));
-    let workspace = Workspace::new(&[("BUILD.forge", BUILD)]);
-    workspace.write(
-        "../.config/forge/config.toml",
-        &format!("[mirrors]\npypi = 'http://{}/simple'", listener.local_addr().unwrap()),
-    );
-    let file = served.clone();
-    std::thread::spawn(move || {
-        for mut stream in listener.incoming().flatten() {
-            let request: Vec<_> =
-                BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-            let file = file.lock().unwrap().clone();
-            let link = format!(
-                "<a href='../../files/1#sha256={}'>tiny_lib-1.0.tar.gz</a>",
-                hex::encode(Sha256::digest(&file))
-            );
-            let (status, body) = match request[0].split(' ').nth(1).unwrap() {
-                "/simple/tiny-lib/" => (200, link.into_bytes()),
-                "/files/1" => (200, file),
-                _ => (404, Vec::new()),
-            };
-            write!(stream, "HTTP/1.1 {status} X\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len())
-                .unwrap();
-            stream.write_all(&body).unwrap();
-        }
-    });
-    (workspace, served)
+/// A workspace whose user has set up a mirror.
+fn with_mirror() -> (Workspace, Server) {
+    let (workspace, server) = (Workspace::new(&[("BUILD.forge", BUILD)]), Server::start());
+    workspace.user_settings(&format!("[mirrors]\npypi = '{}/simple'", server.url));
+    let link = format!("<a href='../../files/1#sha256={}'>tiny_lib-1.0.tar.gz</a>", sha256(&archive("x")));
+    server.put("/simple/tiny-lib/", link);
+    server.put("/files/1", archive("x"));
+    (workspace, server)
 }
 
 #[test]
@@ -57,7 +31,7 @@ fn a_source_is_pinned_without_its_mirror_and_fetched_once() {
     workspace.forge("build :g --locked").exits(2).says("run `forge lock`");
     workspace.forge("lock").exits(0);
     let lock = workspace.read("forge.lock");
-    assert!(lock.contains(&hex::encode(Sha256::digest(archive("x")))) && !lock.contains("127.0.0.1"), "{lock}");
+    assert!(lock.contains(&sha256(&archive("x"))) && !lock.contains("127.0.0.1"), "{lock}");
     workspace.forge("build :g --offline").exits(5).says("forge is offline");
     workspace.forge("build :g --locked").exits(0);
     assert_eq!(workspace.read("forge-out/g/out"), "xx");
@@ -74,21 +48,53 @@ fn a_source_is_pinned_without_its_mirror_and_fetched_once() {
 
 #[test]
 fn other_bytes_than_the_pinned_ones_are_refused() {
-    let (workspace, served) = with_mirror();
+    let (workspace, server) = with_mirror();
     workspace.forge("lock").exits(0);
-    *served.lock().unwrap() = archive("tampered");
-    workspace.forge("build :g").exits(1).says("but the lock file says").ran(&[]);
+    server.put("/files/1", archive("tampered"));
+    workspace.forge("build :g").exits(1).says("not the expected").ran(&[]);
 }
 
 #[test]
 fn what_cannot_be_pinned_is_named() {
     let (workspace, _) = with_mirror();
     workspace.replace("BUILD.forge", "1.0", "2.0");
-    workspace.forge("lock").exits(2).says("no source release (.tar.gz) of tiny-lib 2.0");
+    workspace.forge("lock").exits(2).says("no source release of tiny-lib 2.0");
     workspace.replace("BUILD.forge", "Tiny_Lib", "other");
     workspace.forge("build :g").exits(2).says("no package other").says("BUILD.forge:1");
     workspace.write("forge.lock", "version = 1\n<<<<<<< HEAD\n");
     workspace.forge("build :g").exits(2).says("forge.lock:2");
     let bare = Workspace::new(&[("BUILD.forge", BUILD)]);
     bare.run(bare.command("lock").env("PATH", "/nowhere")).exits(5).says("[mirrors]");
+}
+
+#[test]
+fn wheels_are_resolved_by_the_toolchain_pinned_and_installed_offline() {
+    let (workspace, server) = with_mirror();
+    let publish = |name: &str, version: &str, needs: &str| {
+        let (info, file) = (format!("{name}-{version}.dist-info"), format!("{name}-{version}-py3-none-any.whl"));
+        workspace.write(&format!("{name}.py"), &format!("V = '{name} {version}'"));
+        workspace.write(
+            &format!("{info}/METADATA"),
+            &format!("Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}"),
+        );
+        workspace.write(&format!("{info}/WHEEL"), "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n");
+        workspace.shell(&format!("touch {info}/RECORD; python3 -m zipfile -c {file} {name}.py {info}"));
+        let wheel = std::fs::read(workspace.path(&file)).unwrap();
+        server.put(&format!("/simple/{name}/"), format!("<a href='/{file}#sha256={}'>{file}</a>", sha256(&wheel)));
+        server.put(&format!("/{file}"), wheel);
+    };
+    publish("top", "1.0", "Requires-Dist: below\n");
+    publish("below", "1.0", "");
+    workspace.write(
+        "BUILD.forge",
+        "pip_packages(name = 'py', requirements = ['top'])
+genrule(name = 'g', toolchain = ':py', outs = ['out'], cmd = 'python3 -c \"import top, below; print(top.V, below.V)\" > $@')",
+    );
+    assert_eq!(workspace.made(), "top 1.0 below 1.0\n");
+    publish("below", "2.0", "");
+    workspace.forge("build :g --locked --offline").exits(0).ran(&[]);
+    workspace.forge("lock --update :py").exits(0);
+    assert_eq!(workspace.made(), "top 1.0 below 2.0\n");
+    workspace.replace("BUILD.forge", "['top']", "['top>7']");
+    workspace.forge("build :g").exits(1).says("each package needs a wheel");
 }

@@ -8,6 +8,8 @@ use std::process::Command;
 use serde_json::Value;
 use tempfile::TempDir;
 
+pub const PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
+
 pub struct Workspace {
     pub home: TempDir,
     pub root: PathBuf,
@@ -71,6 +73,27 @@ impl Workspace {
         self.write(path, &self.read(path).replace(old, new));
     }
 
+    pub fn user_settings(&self, text: &str) {
+        self.write("../.config/forge/config.toml", text);
+    }
+
+    /// Runs a script in the checkout, with nothing of the real user's, and gives what it printed.
+    #[track_caller]
+    pub fn shell(&self, script: &str) -> String {
+        let mut bash = Command::new("bash");
+        bash.args(["-euo", "pipefail", "-c", script]).current_dir(&self.root).env_clear();
+        let output = bash.env("HOME", self.home.path()).env("PATH", PATH).output().unwrap();
+        assert!(output.status.success(), "{script}\n{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    /// Builds the genrule `:g`, and gives its output.
+    #[track_caller]
+    pub fn made(&self) -> String {
+        self.forge("build :g").exits(0);
+        self.read("forge-out/g/out")
+    }
+
     /// The paths of all that is under `folder`.
     pub fn listing(&self, folder: &str) -> Vec<String> {
         let entries = walkdir::WalkDir::new(self.path(folder)).min_depth(1).sort_by_file_name().into_iter();
@@ -87,7 +110,7 @@ impl Workspace {
             command.arg("--summary-json").arg(self.home.path().join("summary.json"));
         }
         command.args(words).current_dir(&self.root).env_clear().env("HOME", self.home.path());
-        command.env("FORGE_CACHE_DIR", &self.cache);
+        command.env("FORGE_CACHE_DIR", &self.cache).env("PATH", PATH);
         command
     }
 

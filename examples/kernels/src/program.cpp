@@ -1,41 +1,30 @@
 #include "program.hpp"
 
-#include <algorithm>
-#include <cmath>
+#include <map>
 #include <sstream>
 #include <stdexcept>
 
 namespace kernels {
 
-Program::Program(const std::string& text) {
+Program parse(const std::string& text) {
+  const std::map<std::string, Op> names = {{"x", Op::Input},    {"exp", Op::Exp},  {"+", Op::Add},
+                                           {"*", Op::Multiply}, {"/", Op::Divide}, {"max", Op::Max}};
+  Program program;
+  int depth = 0;
   std::istringstream lines(text);
   for (std::string line; std::getline(lines, line);) {
     std::istringstream code(line.substr(0, line.find('#')));
-    for (std::string word; code >> word;) words_.push_back(word);
-  }
-}
-
-double Program::operator()(double x) const {
-  std::vector<double> stack;
-  const auto pop = [&stack] {
-    if (stack.empty()) throw std::logic_error("a kernel lacks an operand");
-    const double top = stack.back();
-    stack.pop_back();
-    return top;
-  };
-  for (const std::string& word : words_) {
-    if (word == "x") {
-      stack.push_back(x);
-    } else if (word == "exp") {
-      stack.push_back(std::exp(pop()));
-    } else if (word == "+" || word == "*" || word == "/" || word == "max") {
-      const double b = pop(), a = pop();
-      stack.push_back(word == "+" ? a + b : word == "*" ? a * b : word == "/" ? a / b : std::max(a, b));
-    } else {
-      stack.push_back(std::stod(word));
+    for (std::string word; code >> word;) {
+      const auto named = names.find(word);
+      const Step step = named == names.end() ? Step{Op::Constant, std::stod(word)} : Step{named->second, 0};
+      if (depth < operands(step.op)) throw std::logic_error("a kernel lacks an operand");
+      depth += 1 - operands(step.op);
+      if (depth > deepest_stack) throw std::logic_error("a kernel is nested too deeply");
+      program.push_back(step);
     }
   }
-  return pop();
+  if (depth != 1) throw std::logic_error("a kernel must leave one value");
+  return program;
 }
 
 }  // namespace kernels

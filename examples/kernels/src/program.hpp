@@ -3,16 +3,13 @@
 #include <string>
 #include <vector>
 
+#include "evaluate.hpp"
+
 namespace kernels {
 
-// A kernel is a postfix expression in x: `x 0 max` is max(x, 0). A `#` starts a comment.
-class Program {
- public:
-  explicit Program(const std::string& text);
-  double operator()(double x) const;
+using Program = std::vector<Step>;
 
- private:
-  std::vector<std::string> words_;
-};
+// A kernel is a postfix expression in x: `x 0 max` is max(x, 0). A `#` starts a comment.
+Program parse(const std::string& text);
 
 }  // namespace kernels

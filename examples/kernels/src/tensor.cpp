@@ -1,14 +1,14 @@
 #include "kernels/tensor.hpp"
 
-#include "program.hpp"
+#include "backend.hpp"
 #include "registry.hpp"
 
 namespace kernels {
 
 Tensor apply(const std::string& kernel, const Tensor& input) {
-  const Program program(kernel_text(kernel));
-  Tensor output;
-  for (const Scalar element : input) output.push_back(static_cast<Scalar>(program(element)));
+  const Program program = parse(kernel_text(kernel));
+  Tensor output = input;
+  if (!output.empty()) run_in_place(program, output);
   return output;
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use forge_cache::Tree;
-use forge_engine::{ActionView, Expansion, Gatherer, NodeId, Problem, RealPath, Sources, ViewPath};
+use forge_engine::{ActionView, Expansion, Gatherer, Item, NodeId, Problem, RealPath, Sources, View, ViewPath};
 
 use crate::Label;
 
@@ -51,6 +51,12 @@ impl Artifact {
         if let Origin::Made(node) = self.origin { Some(node) } else { None }
     }
 
+    pub fn is_file(&self, context: &Expansion<'_>) -> Result<bool, Problem> {
+        let view = self.view(context);
+        let found = view.resolve(&self.path)?.map(|path| view.look_up(&path)).transpose()?;
+        Ok(matches!(found, Some(Some(Item::File { .. }))))
+    }
+
     /// A view that holds only this.
     pub fn view(&self, context: &Expansion<'_>) -> ActionView {
         context.view_after(self.node(), only_sources([self]))
@@ -84,4 +90,15 @@ pub(crate) fn gather<'a>(
         }
     }
     Ok(tree)
+}
+
+/// As [`gather`], but one folder gives what is in it, and one file is at the top whatever its place.
+pub(super) fn gather_loose(artifacts: &[Artifact], context: &Expansion<'_>) -> Result<Tree, Problem> {
+    let [only] = artifacts else { return gather(artifacts, context) };
+    let view = only.view(context);
+    let path = view.resolve(&only.path)?.unwrap_or_else(|| only.path.clone());
+    let top = if only.is_file(context)? { path.join("..") } else { path.clone() };
+    let mut gatherer = Gatherer::new(&view, top);
+    gatherer.add(&path)?;
+    Ok(gatherer.finish())
 }

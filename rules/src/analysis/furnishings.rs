@@ -2,10 +2,10 @@
 
 use forge_cache::Entry;
 use forge_engine::{
-    Expanded, Expansion, FutureToolchain, Gatherer, Graph, Layer, Link, Location, Problem, Sources, ViewPath, Work,
+    Expanded, Expansion, FutureToolchain, Graph, Layer, Link, Location, Problem, Sources, ViewPath, Work,
 };
 
-use super::artifact::{Artifact, gather};
+use super::artifact::{Artifact, gather_loose};
 use crate::Label;
 use crate::loading::{AttributeValue, Reference, Target};
 
@@ -84,21 +84,11 @@ impl Furnishings {
 
 /// One file or folder appears as `at` itself, and several appear in it.
 fn mount(context: &Expansion<'_>, files: &[Artifact], at: &ViewPath, layer: &mut Layer) -> Result<(), Problem> {
-    let tree = if let [only] = files {
-        let view = only.view(context);
-        let path = view.resolve(&only.path)?.unwrap_or_else(|| only.path.clone());
-        if let Some(file @ Entry::File { .. }) = view.entry(&path)? {
-            layer.insert(at, file);
-            return Ok(());
-        }
-        let mut gatherer = Gatherer::new(&view, path.clone());
-        gatherer.add(&path)?;
-        gatherer.finish()
-    } else {
-        gather(files, context)?
-    };
+    let is_one_file = matches!(files, [only] if only.is_file(context)?);
     layer.insert(at, Entry::Folder);
-    tree.iter().for_each(|(path, entry)| layer.insert(&at.join(path), entry.clone()));
+    for (path, entry) in gather_loose(files, context)?.iter() {
+        layer.insert(&if is_one_file { at.clone() } else { at.join(path) }, entry.clone());
+    }
     Ok(())
 }
 

@@ -113,6 +113,10 @@ impl<'v> Attribute<'_, 'v> {
             ("bool", _, _, Some(number @ (0 | 1))) => AttributeValue::Bool(number == 1),
             ("int" | "scalar" | "amount", _, _, Some(number)) => AttributeValue::Number(number),
             ("label", Some(text), ..) if self.is_no_label(text) => AttributeValue::Text(text.to_owned()),
+            ("label", Some(text), ..) if self.text("or_string") == "host" && !text.contains([':', '/']) => {
+                let problem = Problem::input(format!("is \"host\" or a label such as `:{text}`, not `{text}`"));
+                return Err(suggest::among(problem, text, ["host"]));
+            }
             ("label", Some(text), ..) => AttributeValue::Label(self.reference(text)?),
             ("output", Some(text), ..) if is_plain_path(text) => AttributeValue::Output(text.to_owned()),
             ("output", Some(text), ..) => {

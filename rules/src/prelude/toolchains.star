@@ -7,6 +7,9 @@ _INDEX_LIBRARIES = "if [ -x /sbin/ldconfig ]; then /sbin/ldconfig; rm -f /var/ca
 # Some packages hold files that do not compile on purpose.
 _COMPILE_PYTHON = "if [ -x /usr/bin/python3 ]; then /usr/bin/python3 -m compileall -qq /usr/lib/python3* || true; fi"
 
+# Also left to a script. pip does not start with an empty list.
+_LIST_AUTHORITIES = "set -- /usr/share/ca-certificates/*/*.crt; if [ -f \"$1\" ]; then cat \"$@\" > /etc/ssl/certs/ca-certificates.crt; fi"
+
 _PIP_INSTALL = "PIP_BREAK_SYSTEM_PACKAGES=1 PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --no-index " + \
                "--no-deps --no-cache-dir --ignore-installed --disable-pip-version-check --no-warn-script-location"
 
@@ -32,7 +35,7 @@ def _debian_toolchain(ctx):
     unpacked = ctx.actions.fetch_toolchain({"rule": "debian_toolchain"} | fields, exclude = ctx.attr.exclude)
     ready = ctx.actions.change_toolchain(
         unpacked,
-        command = _INDEX_LIBRARIES + "\n" + _COMPILE_PYTHON,
+        command = "\n".join([_INDEX_LIBRARIES, _LIST_AUTHORITIES, _COMPILE_PYTHON]),
         if_present = ["/bin/sh", "/bin/rm", "/sbin/ldconfig"],
         progress_message = ctx.attr.suite,
     )
@@ -63,14 +66,16 @@ host_toolchain = _toolchain_rule(
     {"paths": attr.string_list()},
 )
 
-def _layer(target):
-    if InstallInfo not in target:
-        return (target.files.to_list(), None)
-    prefix = target[InstallInfo].prefix
-    return (target.files.to_list(), "/usr/local" if prefix == "/forge/deps" else prefix)
+def _layers(target):
+    files = target.files.to_list()
+    if InstallInfo in target:
+        prefix = target[InstallInfo].prefix
+        return [(files, "/usr/local" if prefix == "/forge/deps" else prefix)]
+    packed = [file for file in files if file.extension in ["deb", "tar", "tgz", "whl"] or ".tar." in file.basename]
+    return [([file], None) for file in packed] or [(files, None)]
 
 def _toolchain(ctx):
-    layers = [_layer(target) for target in ctx.attr.layers]
+    layers = [layer for target in ctx.attr.layers for layer in _layers(target)]
     made = ctx.actions.extend_toolchain(toolchain_of(ctx.attr.base), layers = layers, env = ctx.attr.env)
     if layers:
         loose = [file for files, prefix in layers if prefix == None for file in files]
@@ -111,7 +116,8 @@ def _pip_packages(ctx):
     )
     paths = {"PATH": site.path + "/bin:$PATH", "PYTHONPATH": site.path + ":$PYTHONPATH"}
     installed = ctx.actions.extend_toolchain(base, files = [site], env = paths)
-    return ctx.actions.extend_toolchain(installed, env = ctx.attr.env), [wheels]
+    own = {name: value.replace("$(SITE)", site.path) for name, value in ctx.attr.env.items()}
+    return ctx.actions.extend_toolchain(installed, env = own), [wheels]
 
 pip_packages = _toolchain_rule(_pip_packages, {
     "requirements": attr.string_list(mandatory = True),

@@ -78,6 +78,7 @@ pub(super) fn enter_view(command: &Command) -> Result<(), Report> {
     mount_tmp().map_err(unavailable("mount /tmp", NAMESPACE_CURE))?;
     mount_dev().map_err(unavailable("mount /dev", OVERLAY_CURE))?;
     mount_proc(command.sees_drivers).map_err(unavailable("mount /proc", NAMESPACE_CURE))?;
+    mount_sys().map_err(unavailable("mount /sys", NAMESPACE_CURE))?;
     if command.changes_root() || command.furnishings.iter().any(|(path, _)| path.under("/run").is_some()) {
         mount_new("tmpfs", "root/run", MsFlags::empty(), "mode=755")
             .map_err(unavailable("mount /run", NAMESPACE_CURE))?;
@@ -149,6 +150,17 @@ fn mount_dev() -> io::Result<()> {
     std::fs::create_dir("root/dev/shm")?;
     std::fs::create_dir("root/dev/pts")?;
     Ok(mount_new("devpts", "root/dev/pts", MsFlags::MS_NOEXEC, "ptmxmode=666")?)
+}
+
+/// Only the processors and their memory. Without those hwloc fails, and with it PoCL and Open MPI.
+fn mount_sys() -> io::Result<()> {
+    let (processors, at) = (Path::new("/sys/devices/system"), Path::new("root/sys/devices/system"));
+    if processors.is_dir() {
+        mount_new("tmpfs", "root/sys", MsFlags::empty(), "mode=755")?;
+        mount_point(processors, at)?;
+        bind_read_only(processors, at)?;
+    }
+    Ok(())
 }
 
 fn mount_proc(sees_drivers: bool) -> io::Result<()> {

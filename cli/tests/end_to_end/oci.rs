@@ -1,0 +1,156 @@
+//! `oci_toolchain`, against a real registry server on loopback, and from files.
+
+use std::net::{TcpListener, TcpStream};
+use std::process::{Child, Command, Stdio};
+
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
+use serde_json::{Value, json};
+
+use crate::http::{Server, sha256};
+use crate::processes::wait_until;
+use crate::tiny_root;
+use crate::workspace::Workspace;
+
+const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
+const INDEX: &str = "application/vnd.oci.image.index.v1+json";
+const SEEN: &str = "/data/kept /data/opaque /data/opaque/new yes\n";
+
+/// Writes the folder `layout`, and gives each blob with its type, those that others name first.
+fn write_layout(workspace: &Workspace) -> Vec<(&'static str, Vec<u8>)> {
+    tiny_root::write_layer(workspace);
+    workspace.shell(
+        "mkdir -p 1/data/{opaque,gone} 2/data/opaque; touch 1/data/{kept,gone/f,opaque/old} 2/data/{.wh.gone,opaque/new,opaque/.wh..wh..opq}
+        tar -C 1 -czf 1.tar .; tar -C 2 -czf 2.tar .; mkdir -p layout/blobs/sha256",
+    );
+    let mut blobs = Vec::new();
+    let mut add = |kind: &'static str, bytes: Vec<u8>| {
+        std::fs::write(workspace.path("layout/blobs/sha256").join(sha256(&bytes)), &bytes).unwrap();
+        let descriptor =
+            json!({"mediaType": kind, "size": bytes.len(), "digest": format!("sha256:{}", sha256(&bytes))});
+        blobs.push((kind, bytes));
+        descriptor
+    };
+    let read = |name| std::fs::read(workspace.path(name)).unwrap();
+    let layers =
+        ["base.tar", "1.tar", "2.tar"].map(|name| add("application/vnd.oci.image.layer.v1.tar+gzip", read(name)));
+    let config = add(
+        "application/vnd.oci.image.config.v1+json",
+        json!({"config": {"Env": ["FROM_IMAGE=yes"]}}).to_string().into(),
+    );
+    let here = workspace.shell("dpkg --print-architecture");
+    let manifests = [("s390x", &layers[..1]), (here.trim(), &layers[..])].map(|(architecture, layers)| {
+        let manifest = json!({"schemaVersion": 2, "mediaType": MANIFEST, "config": config, "layers": layers});
+        let mut descriptor = add(MANIFEST, manifest.to_string().into());
+        descriptor["platform"] = json!({"os": "linux", "architecture": architecture});
+        descriptor
+    });
+    let index = json!({"schemaVersion": 2, "mediaType": INDEX, "manifests": manifests}).to_string();
+    workspace.write("layout/index.json", &index);
+    add(INDEX, index.into());
+    blobs
+}
+
+fn use_image(workspace: &Workspace, image: &str) {
+    let show = "cmd = 'echo $$(find /data -mindepth 1 | sort) $$FROM_IMAGE > $@'";
+    let rules = format!(
+        "oci_toolchain(name = 't', image = '{image}')\ngenrule(name = 'g', toolchain = ':t', outs = ['out'], {show})"
+    );
+    workspace.write("BUILD.forge", &rules);
+}
+
+struct Registry {
+    host: String,
+    process: Child,
+    token: String,
+}
+
+impl Drop for Registry {
+    fn drop(&mut self) {
+        self.process.kill().and_then(|()| self.process.wait()).unwrap();
+    }
+}
+
+impl Registry {
+    /// It lets in only those who bring the token, which `tokens` gives out.
+    fn start(workspace: &Workspace, tokens: &Server) -> Self {
+        workspace
+            .shell("openssl req -x509 -newkey rsa:2048 -nodes -keyout ../key -out ../certificate -subj /CN=issuer");
+        let certificate = workspace.shell("grep -v ^- ../certificate | tr -d '\\n'");
+        let encode = |value: Value| BASE64_URL_SAFE_NO_PAD.encode(value.to_string());
+        let access = json!([{"type": "repository", "name": "team/image", "actions": ["pull", "push"]}]);
+        let claims = json!({"iss": "issuer", "sub": "n", "aud": "service", "exp": 1u64 << 33, "access": access});
+        let signed =
+            format!("{}.{}", encode(json!({"typ": "JWT", "alg": "RS256", "x5c": [certificate]})), encode(claims));
+        let signature =
+            workspace.shell(&format!("printf {signed} | openssl dgst -sha256 -sign ../key | basenc -w0 --base64url"));
+        let token = format!("{signed}.{}", signature.trim_end_matches('='));
+        tokens.put("/token", json!({"token": token}).to_string());
+
+        let host = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+        let auth = json!({"realm": format!("{}/token", tokens.url), "service": "service", "issuer": "issuer", "rootcertbundle": "certificate"});
+        let storage = json!({"filesystem": {"rootdirectory": workspace.home.path().join("registry")}});
+        let settings = json!({"version": "0.1", "storage": storage, "http": {"addr": host}, "auth": {"token": auth}});
+        workspace.write("../registry.yml", &settings.to_string());
+        let mut command = Command::new("docker-registry");
+        command
+            .args(["serve", "registry.yml"])
+            .current_dir(workspace.home.path())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        let registry = Self { process: command.spawn().unwrap(), host, token };
+        wait_until(|| TcpStream::connect(&registry.host).is_ok());
+        registry
+    }
+
+    fn push(&self, kind: &str, bytes: &[u8]) {
+        let (base, bearer) = (format!("http://{}/v2/team/image", self.host), format!("Bearer {}", self.token));
+        let url = match kind {
+            INDEX => format!("{base}/manifests/1.0"),
+            MANIFEST => format!("{base}/manifests/sha256:{}", sha256(bytes)),
+            _ => {
+                let started =
+                    ureq::post(format!("{base}/blobs/uploads/")).header("Authorization", &bearer).send_empty().unwrap();
+                format!("{}&digest=sha256:{}", started.headers()["Location"].to_str().unwrap(), sha256(bytes))
+            }
+        };
+        ureq::put(url).header("Authorization", &bearer).content_type(kind).send(bytes).unwrap();
+    }
+}
+
+#[test]
+fn an_image_is_pulled_by_tag_or_digest_with_a_token() {
+    let (workspace, tokens) = (Workspace::new(&[]), Server::start());
+    let (registry, blobs) = (Registry::start(&workspace, &tokens), write_layout(&workspace));
+    blobs.iter().for_each(|(kind, bytes)| registry.push(kind, bytes));
+    let login = BASE64_STANDARD.encode("n:sesame");
+    tokens.state.lock().unwrap().needs_authorization = Some(format!("Basic {login}"));
+
+    use_image(&workspace, &format!("{}/team/image:1.0", registry.host));
+    workspace.forge("build :g").exits(5).says("docker login");
+    workspace.write("../.docker/config.json", &json!({"auths": {&registry.host: {"auth": login}}}).to_string());
+    assert_eq!(workspace.made(), SEEN);
+    assert!(tokens.state.lock().unwrap().requests.last().unwrap().contains("scope=repository%3Ateam%2Fimage%3Apull"));
+    assert!(!workspace.read("forge.lock").contains("127.0.0.1"));
+
+    use_image(&workspace, &format!("team/image@sha256:{}", sha256(&blobs.last().unwrap().1)));
+    workspace.forge("build :g").exits(5).says("set `oci = \"URL\"`");
+    workspace.user_settings(&format!("[mirrors]\noci = 'http://{}'", registry.host));
+    workspace.forge("build :g").exits(0).ran(&[]);
+    use_image(&workspace, "team/image:2.0");
+    workspace.forge("build :g").exits(2).says("the registry has no image team/image:2.0");
+}
+
+#[test]
+fn a_layout_is_the_same_toolchain_as_a_folder_and_as_an_archive() {
+    let workspace = Workspace::new(&[]);
+    let blobs = write_layout(&workspace);
+    use_image(&workspace, "layout");
+    assert_eq!(workspace.made(), SEEN);
+    workspace.shell("tar -C layout -cf layout.tar .");
+    use_image(&workspace, "layout.tar");
+    workspace.forge("build :g --offline --locked").exits(0).ran(&[]);
+
+    workspace.write(&format!("layout/blobs/sha256/{}", sha256(&blobs[1].1)), "other");
+    use_image(&workspace, "layout");
+    workspace.forge("build :g").exits(1).says("has another SHA-256");
+}

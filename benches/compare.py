@@ -1,13 +1,14 @@
-"""Measures forge against CMake + Ninja in one run, and prints a Markdown table. Start it with benches/run."""
+"""Measures forge against its peers in one run, and prints a Markdown table. Start it with benches/run."""
 
 import argparse
 import tempfile
 from pathlib import Path
 
 import generated
+import miopen
 import tvm
 
-WORKLOADS = {"generated": generated.compare, "tvm": tvm.compare}
+WORKLOADS = {"generated": generated.compare, "miopen": miopen.compare, "tvm": tvm.compare}
 
 
 def main() -> None:
@@ -15,7 +16,7 @@ def main() -> None:
     parser.add_argument("--only", choices=WORKLOADS, help="run one workload")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="build in this empty folder, and leave it")
     arguments = parser.parse_args()
-    print("| Case | CMake + Ninja | forge | Ratio | forge's peak memory |\n|---|---|---|---|---|")
+    print("| Case | Peer | forge | Ratio | forge's peak memory |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as temporary:
         for name in [arguments.only] if arguments.only else WORKLOADS:
             for comparison in WORKLOADS[name]((arguments.keep or Path(temporary)).resolve() / name):

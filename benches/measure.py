@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -35,8 +36,8 @@ def own_peak(process: int) -> float:
     return max((int(line.split()[1]) / 1024 for line in lines if line.startswith("VmHWM:")), default=0)
 
 
-def timed(command: Command, folder: Path, path: str = "/usr/bin:/bin", *, watch_memory: bool = False) -> Timed:
-    """Runs a command that must succeed. Watching memory takes a little processor time, so short runs go without."""
+def timed(command: Command, folder: Path, path: str = "/usr/bin:/bin", *, watch_memory: bool = False, status: int = 0) -> Timed:
+    """Runs a command that must end with `status`. Watching memory takes a little time, so short runs go without."""
     result, ended = Timed(0), threading.Event()
     with tempfile.TemporaryFile() as log:
         started = time.perf_counter()
@@ -48,12 +49,12 @@ def timed(command: Command, folder: Path, path: str = "/usr/bin:/bin", *, watch_
 
         if watch_memory:
             threading.Thread(target=watch).start()
-        status = process.wait()
+        process.wait()
         result.seconds = time.perf_counter() - started
         ended.set()
-        if status != 0:
+        if process.returncode != status:
             log.seek(0)
-            sys.exit(f"{log.read().decode(errors='replace')}\n{command} exited with {status}")
+            sys.exit(f"{log.read().decode(errors='replace')}\n{command} exited with {process.returncode}")
     return result
 
 
@@ -64,9 +65,14 @@ class Checkout:
     root: Path
     cache: Path
 
-    def forge(self, *arguments: str | Path, watch_memory: bool = False) -> Timed:
+    @classmethod
+    def of_example(cls, name: str, root: Path, cache: Path) -> "Checkout":
+        shutil.copytree(REPOSITORY / "examples" / name, root, ignore=shutil.ignore_patterns("forge-out"))
+        return cls(root, cache)
+
+    def forge(self, *arguments: str | Path, watch_memory: bool = False, status: int = 0) -> Timed:
         flags: Command = ["-j", JOBS, "--cache-dir", self.cache, "--summary-json", self.cache / "summary.json"]
-        return timed([FORGE, *arguments, *flags], self.root, os.environ["PATH"], watch_memory=watch_memory)
+        return timed([FORGE, *arguments, *flags], self.root, os.environ["PATH"], watch_memory=watch_memory, status=status)
 
     def summary(self) -> dict[str, Any]:
         """Of the last run."""

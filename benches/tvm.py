@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from measure import JOBS, REPOSITORY, Checkout, Comparison, Timed, timed
+from measure import JOBS, Checkout, Comparison, Timed, timed
 
 # The peer gets what examples/gpu-stack/tvm/BUILD.forge gives forge.
 PATH = "/opt/forge-cmake/bin:/usr/local/bin:/usr/bin:/bin"
@@ -16,13 +16,8 @@ DEFINES = [
 ]
 
 
-def checkout(root: Path, cache: Path) -> Checkout:
-    shutil.copytree(REPOSITORY / "examples/gpu-stack", root, ignore=shutil.ignore_patterns("forge-out"))
-    return Checkout(root, cache)
-
-
 def compare(folder: Path) -> Iterator[Comparison]:
-    ours, theirs, build = checkout(folder / "forge", folder / "cache"), folder / "peer", folder / "peer-build"
+    ours, theirs, build = Checkout.of_example("gpu-stack", folder / "forge", folder / "cache"), folder / "peer", folder / "peer-build"
     # The download is in neither time.
     ours.forge("build", "//tvm:source", "--locked")
     shutil.copytree(ours.root / "forge-out/tvm/source", theirs, symlinks=True)

@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
-import tvm
 from measure import Checkout, timed
 
 
@@ -28,7 +27,7 @@ def main() -> None:
         sys.exit(f"the verdicts differ: {sorted(set(verdicts(ours)) ^ set(verdicts(theirs)))}")
     print(f"The same verdicts as the plain build, case by case: {first.summary()['tests']}")
 
-    for checkout in [first, tvm.checkout(folder / "another place", first.cache)]:
+    for checkout in [first, Checkout.of_example("gpu-stack", folder / "another place", first.cache)]:
         checkout.forge("test", "//tvm:gtest", "--offline", "--junit", ours)
         checkout.expect_to_have_run()
         if verdicts(ours) != verdicts(theirs):

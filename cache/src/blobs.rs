@@ -7,8 +7,12 @@ use std::fs::{File, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering;
 
 use crate::{Digest, Error, Result, Signature, Store};
+
+/// A file takes a whole number of these on most disks.
+pub(crate) const BLOCK: u64 = 4096;
 
 impl Store {
     pub fn add_bytes(&self, bytes: &[u8]) -> Result<Digest> {
@@ -28,20 +32,27 @@ impl Store {
         if file.metadata()?.nlink() > 1 {
             return self.add_reader(file);
         }
-        let digest = Digest::of_reader(file)?;
-        if !self.sound_blobs.lock().contains(&digest) {
+        let digest = self.function.digest_of_reader(file)?;
+        self.place_blob(path, &digest).map(|()| digest)
+    }
+
+    /// Takes a read-only file from a scratch folder, which is known to have that digest.
+    pub(crate) fn place_blob(&self, path: &Path, digest: &Digest) -> Result<()> {
+        let destination = self.blob_path(digest);
+        let is_there = destination.exists();
+        if !is_there || !self.sound_blobs.lock().contains(digest) {
             // A blob that is there already is replaced, since it may be a damaged one.
-            let destination = self.blob_path(&digest);
             if std::fs::rename(path, &destination).is_err() {
                 fs_err::create_dir_all(destination.parent().unwrap_or(&self.root))?;
                 fs_err::rename(path, &destination)?;
             }
-            self.sound_blobs.lock().insert(digest);
+            self.sound_blobs.lock().insert(*digest);
         }
-        Ok(digest)
+        self.grown.fetch_add(if is_there { 0 } else { digest.size.next_multiple_of(BLOCK) }, Ordering::Relaxed);
+        Ok(())
     }
 
-    /// Gives [`Error::Lost`] unless the blob is there and has the right bytes.
+    /// Gives [`Error::Lost`] unless the blob is on this machine and has the right bytes.
     pub fn check_blob(&self, digest: &Digest) -> Result<()> {
         if self.sound_blobs.lock().contains(digest) {
             return Ok(());
@@ -61,7 +72,14 @@ impl Store {
         Ok(())
     }
 
+    /// Whether opening it would wait for the remote cache.
+    pub fn is_remote(&self, digest: &Digest) -> bool {
+        self.remote.is_some() && self.check_blob(digest).is_err()
+    }
+
+    /// Fetches it, if it is only in the remote cache.
     pub fn open_blob(&self, digest: &Digest) -> Result<File> {
+        self.fetch_blobs(&[*digest])?;
         self.check_blob(digest)?;
         match fs_err::File::open(self.blob_path(digest)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Err(Error::Lost(*digest)),
@@ -75,7 +93,7 @@ impl Store {
         Ok(bytes)
     }
 
-    fn blob_path(&self, digest: &Digest) -> PathBuf {
+    pub(crate) fn blob_path(&self, digest: &Digest) -> PathBuf {
         let name = digest.hash.to_string();
         self.root.join("blobs").join(&name[..2]).join(name)
     }
@@ -84,24 +102,25 @@ impl Store {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Function;
 
     #[test]
     fn a_damaged_blob_is_lost_until_it_is_added_again() {
         let folder = tempfile::tempdir().unwrap();
-        let digest = Store::open(folder.path()).unwrap().add_bytes(b"right").unwrap();
-        let store = Store::open(folder.path()).unwrap();
+        let digest = Store::open(folder.path(), Function::Blake3).unwrap().add_bytes(b"right").unwrap();
+        let store = Store::open(folder.path(), Function::Blake3).unwrap();
         std::fs::remove_file(store.blob_path(&digest)).unwrap();
         assert!(matches!(store.read_blob(&digest), Err(Error::Lost(_))));
         std::fs::write(store.blob_path(&digest), b"wrong").unwrap();
         assert!(matches!(store.read_blob(&digest), Err(Error::Lost(_))));
         store.add_bytes(b"right").unwrap();
-        assert_eq!(Store::open(folder.path()).unwrap().read_blob(&digest).unwrap(), b"right");
+        assert_eq!(Store::open(folder.path(), Function::Blake3).unwrap().read_blob(&digest).unwrap(), b"right");
     }
 
     #[test]
     fn a_file_with_a_second_name_is_copied() {
         let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(folder.path()).unwrap();
+        let store = Store::open(folder.path(), Function::Blake3).unwrap();
         let (first, second) = (folder.path().join("first"), folder.path().join("second"));
         std::fs::write(&first, b"bytes").unwrap();
         std::fs::hard_link(&first, &second).unwrap();

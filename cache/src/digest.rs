@@ -1,26 +1,92 @@
 //! The two kinds of hash: a [`Digest`] names bytes, and a [`Key`] names a description of something.
 
 use std::fmt;
-use std::io::{self, Read};
+use std::io::{self, BufReader, Read, Write};
 
 use serde::{Deserialize, Serialize};
+use sha2::Digest as _;
 
-/// The BLAKE3 hash and the length of some bytes, as in the Remote Execution API.
+/// The hash and the length of some bytes, as in the Remote Execution API.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Digest {
     pub hash: Key,
     pub size: u64,
 }
 
-impl Digest {
-    pub fn of(bytes: &[u8]) -> Self {
-        Self { hash: Key(blake3::hash(bytes).into()), size: bytes.len() as u64 }
+/// What makes the digests of a store. BLAKE3 is quicker, but many servers take only SHA-256.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Function {
+    Blake3,
+    Sha256,
+}
+
+impl Function {
+    /// The better one first.
+    pub const ALL: [Self; 2] = [Self::Blake3, Self::Sha256];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Blake3 => "blake3",
+            Self::Sha256 => "sha256",
+        }
     }
 
-    pub fn of_reader(reader: impl Read) -> io::Result<Self> {
-        let mut hasher = blake3::Hasher::new();
-        hasher.update_reader(reader)?;
-        Ok(Self { hash: Key(hasher.finalize().into()), size: hasher.count() })
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|function| function.name() == name)
+    }
+
+    pub fn digest(self, bytes: &[u8]) -> Digest {
+        let hash = match self {
+            Self::Blake3 => blake3::hash(bytes).into(),
+            Self::Sha256 => sha2::Sha256::digest(bytes).into(),
+        };
+        Digest { hash: Key(hash), size: bytes.len() as u64 }
+    }
+
+    pub fn digest_of_reader(self, reader: impl Read) -> io::Result<Digest> {
+        let mut hasher = self.hasher();
+        let size = io::copy(&mut BufReader::with_capacity(1 << 16, reader), &mut hasher)?;
+        Ok(Digest { hash: hasher.finish(), size })
+    }
+
+    pub(crate) fn hasher(self) -> Hasher {
+        match self {
+            Self::Blake3 => Hasher::Blake3(Box::default()),
+            Self::Sha256 => Hasher::Sha256(sha2::Sha256::new()),
+        }
+    }
+}
+
+pub(crate) enum Hasher {
+    Blake3(Box<blake3::Hasher>),
+    Sha256(sha2::Sha256),
+}
+
+impl Hasher {
+    pub fn update(&mut self, bytes: &[u8]) {
+        match self {
+            Self::Blake3(hasher) => _ = hasher.update(bytes),
+            Self::Sha256(hasher) => hasher.update(bytes),
+        }
+    }
+
+    pub fn finish(&self) -> Key {
+        Key(match self {
+            Self::Blake3(hasher) => hasher.finalize().into(),
+            Self::Sha256(hasher) => hasher.clone().finalize().into(),
+        })
+    }
+}
+
+impl Write for Hasher {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.update(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
@@ -43,7 +109,7 @@ impl Key {
     /// Hashes the postcard encoding, in which every sequence carries its length: two values of one type that differ
     /// never give the same bytes.
     pub fn of(description: &impl Serialize) -> Self {
-        Digest::of(&encode(description)).hash
+        Function::Blake3.digest(&encode(description)).hash
     }
 
     pub fn from_hex(text: &str) -> Option<Self> {
@@ -73,10 +139,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_empty_digest_is_blake3s_published_one() {
-        let expected = "af1349b9f5f9a1a6a0404dea36dcc9499bcb25c9adc112b7cc9a93cae41f3262/0";
-        assert_eq!(Digest::of(b"").to_string(), expected);
-        assert_eq!(Digest::of_reader(io::empty()).unwrap().to_string(), expected);
+    fn the_empty_digests_are_the_published_ones() {
+        for (function, expected) in [
+            (Function::Blake3, "af1349b9f5f9a1a6a0404dea36dcc9499bcb25c9adc112b7cc9a93cae41f3262/0"),
+            (Function::Sha256, "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855/0"),
+        ] {
+            assert_eq!(function.digest(b"").to_string(), expected);
+            assert_eq!(function.digest_of_reader(io::empty()).unwrap().to_string(), expected);
+        }
     }
 
     #[test]

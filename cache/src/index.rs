@@ -1,10 +1,10 @@
 //! The SQLite index: small values by key.
 //!
-//! Format 1 is one table, `entries(kind, key, value)`. A value is 16 bytes of checksum, one byte that says whether
-//! zstd was used, and the bytes. SQLite does not notice damage inside a value; with the checksum, which covers the
-//! key too, such damage is a miss and never a wrong answer.
+//! Format 1 is the table `entries(kind, key, value)`, whose values are sealed ([`crate::seal`]), and the table
+//! `uses(key, time)`, which has a time in nanoseconds at which each entry was still in use.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -13,35 +13,45 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::digest::encode;
-use crate::{Digest, Error, Key, Result};
+use crate::seal::{seal, unseal};
+use crate::{Digest, Error, Function, Key, Result};
 
-const CHECKSUM_LENGTH: usize = 16;
-const SMALLEST_TO_COMPRESS: usize = 400;
+/// The key, twice, and SQLite's own bytes.
+const ROW_OVERHEAD: usize = 100;
 
 /// What a value is. The numbers are stored.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Table {
     /// Bytes under their own digest: the folders of trees, roots, and the chunks of footprints.
     Records = 0,
-    Footprints = 1,
-    Results = 2,
+    Lists = 1,
+    /// The value of each entry.
+    Values = 2,
     Usage = 3,
     Stats = 4,
-    Remembered = 5,
+    /// Apart from the values, since a hit does not need them.
+    References = 5,
 }
 
 /// Values that become visible together.
-#[derive(Default)]
-pub struct Batch(Vec<(Table, Key, Vec<u8>)>);
+pub struct Batch {
+    function: Function,
+    rows: Vec<(Table, Key, Vec<u8>)>,
+    pub(crate) uses: Vec<(Key, i64)>,
+}
 
 impl Batch {
     pub fn put(&mut self, table: Table, key: Key, value: &impl Serialize) {
-        self.0.push((table, key, seal(&key, &encode(value))));
+        self.put_bytes(table, key, &encode(value));
+    }
+
+    pub(crate) fn put_bytes(&mut self, table: Table, key: Key, bytes: &[u8]) {
+        self.rows.push((table, key, seal(&key, bytes)));
     }
 
     pub fn add_record(&mut self, bytes: &[u8]) -> Digest {
-        let digest = Digest::of(bytes);
-        self.0.push((Table::Records, digest.hash, seal(&digest.hash, bytes)));
+        let digest = self.function.digest(bytes);
+        self.put_bytes(Table::Records, digest.hash, bytes);
         digest
     }
 }
@@ -49,12 +59,19 @@ impl Batch {
 /// Opened on first use, so that a build with nothing to do never pays for it.
 pub struct Index {
     path: PathBuf,
+    function: Function,
     connection: Mutex<Option<Connection>>,
+    /// How many bytes this process has written.
+    pub(crate) grown: AtomicU64,
 }
 
 impl Index {
-    pub(crate) fn new(path: PathBuf) -> Self {
-        Self { path, connection: Mutex::new(None) }
+    pub(crate) fn new(path: PathBuf, function: Function) -> Self {
+        Self { path, function, connection: Mutex::new(None), grown: AtomicU64::new(0) }
+    }
+
+    pub fn batch(&self) -> Batch {
+        Batch { function: self.function, rows: Vec::new(), uses: Vec::new() }
     }
 
     pub fn get<T: DeserializeOwned>(&self, table: Table, key: &Key) -> Result<Option<T>> {
@@ -66,7 +83,7 @@ impl Index {
     }
 
     pub fn put(&self, table: Table, key: Key, value: &impl Serialize) -> Result<()> {
-        let mut batch = Batch::default();
+        let mut batch = self.batch();
         batch.put(table, key, value);
         self.write(batch)
     }
@@ -77,15 +94,55 @@ impl Index {
             let mut insert = transaction.prepare_cached(
                 "INSERT INTO entries VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET value = ?3 WHERE value != ?3",
             )?;
-            for (table, key, value) in &batch.0 {
-                insert.execute(params![*table as u8, key.0, value])?;
+            for (table, key, value) in &batch.rows {
+                let written = insert.execute(params![*table as u8, key.0, value])?;
+                self.grown.fetch_add((written * (value.len() + ROW_OVERHEAD)) as u64, Ordering::Relaxed);
             }
-            drop(insert);
+            let mut date = transaction
+                .prepare_cached("INSERT INTO uses VALUES (?1, ?2) ON CONFLICT DO UPDATE SET time = max(time, ?2)")?;
+            for (key, time) in &batch.uses {
+                date.execute(params![key.0, time])?;
+            }
+            drop((insert, date));
             transaction.commit()
         })
     }
 
-    fn bytes(&self, table: Table, key: &Key) -> Result<Option<Vec<u8>>> {
+    /// The key of each row, with about the space that it takes.
+    pub(crate) fn rows(&self, table: Table) -> Result<Vec<(Key, u64)>> {
+        let pairs = self.pairs("SELECT key, length(value) FROM entries WHERE kind = ?1", [table as u8])?;
+        Ok(pairs.into_iter().map(|(key, length)| (key, length.cast_unsigned() + ROW_OVERHEAD as u64)).collect())
+    }
+
+    pub(crate) fn uses(&self) -> Result<Vec<(Key, i64)>> {
+        self.pairs("SELECT key, time FROM uses", [])
+    }
+
+    fn pairs(&self, query: &str, parameters: impl rusqlite::Params) -> Result<Vec<(Key, i64)>> {
+        self.with_connection(|connection| {
+            connection.prepare(query)?.query_map(parameters, |row| Ok((Key(row.get(0)?), row.get(1)?)))?.collect()
+        })
+    }
+
+    /// Removes rows, and gives their space back to the filesystem.
+    pub(crate) fn remove(&self, rows: &[(Table, Key)]) -> Result<()> {
+        self.with_connection(|connection| {
+            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            let mut delete = transaction.prepare("DELETE FROM entries WHERE kind = ?1 AND key = ?2")?;
+            for (table, key) in rows {
+                delete.execute(params![*table as u8, key.0])?;
+            }
+            drop(delete);
+            let undated = "DELETE FROM uses WHERE key NOT IN (SELECT key FROM entries WHERE kind = ?1)";
+            transaction.execute(undated, [Table::Values as u8])?;
+            transaction.commit()?;
+            // It frees one page for each row that is fetched.
+            connection.pragma_query(None, "incremental_vacuum", |_| Ok(()))?;
+            connection.pragma_update_and_check(None, "wal_checkpoint", "TRUNCATE", |_| Ok(()))
+        })
+    }
+
+    pub(crate) fn bytes(&self, table: Table, key: &Key) -> Result<Option<Vec<u8>>> {
         let sealed = self.with_connection(|connection| {
             connection
                 .prepare_cached("SELECT value FROM entries WHERE kind = ?1 AND key = ?2")?
@@ -136,34 +193,15 @@ fn connect(path: &Path) -> rusqlite::Result<Connection> {
     let connection = Connection::open(path)?;
     connection.busy_timeout(Duration::from_secs(60))?;
     connection.execute_batch(
-        "PRAGMA journal_mode = WAL;
+        "PRAGMA auto_vacuum = INCREMENTAL;
+         PRAGMA journal_mode = WAL;
          PRAGMA synchronous = NORMAL;
          CREATE TABLE IF NOT EXISTS entries (
              kind INTEGER NOT NULL, key BLOB NOT NULL, value BLOB NOT NULL, PRIMARY KEY (kind, key)
-         );",
+         );
+         CREATE TABLE IF NOT EXISTS uses (key BLOB PRIMARY KEY, time INTEGER NOT NULL) WITHOUT ROWID;",
     )?;
     Ok(connection)
-}
-
-fn checksum(key: &Key, body: &[u8]) -> blake3::Hash {
-    blake3::keyed_hash(&key.0, body)
-}
-
-fn seal(key: &Key, bytes: &[u8]) -> Vec<u8> {
-    let compressed = (bytes.len() >= SMALLEST_TO_COMPRESS).then(|| zstd::bulk::compress(bytes, 1).ok()).flatten();
-    let body = [&[u8::from(compressed.is_some())], compressed.as_deref().unwrap_or(bytes)].concat();
-    [&checksum(key, &body).as_bytes()[..CHECKSUM_LENGTH], &body].concat()
-}
-
-fn unseal(key: &Key, sealed: &[u8]) -> Option<Vec<u8>> {
-    let (stored, body) = sealed.split_at_checked(CHECKSUM_LENGTH)?;
-    if !checksum(key, body).as_bytes().starts_with(stored) {
-        return None;
-    }
-    match body.split_first()? {
-        (0, bytes) => Some(bytes.to_vec()),
-        (_, compressed) => zstd::decode_all(compressed).ok(),
-    }
 }
 
 #[cfg(test)]
@@ -171,22 +209,7 @@ mod tests {
     use super::*;
 
     fn index(folder: &tempfile::TempDir) -> Index {
-        Index::new(folder.path().join("index.sqlite"))
-    }
-
-    #[test]
-    fn a_damaged_value_is_a_miss() {
-        let key = Key::of(&1);
-        for bytes in [vec![7; 10], vec![7; 5000]] {
-            let sealed = seal(&key, &bytes);
-            assert_eq!(unseal(&key, &sealed), Some(bytes));
-            assert_eq!(unseal(&Key::of(&2), &sealed), None);
-            for position in 0..sealed.len() {
-                let mut damaged = sealed.clone();
-                damaged[position] ^= 1;
-                assert_eq!(unseal(&key, &damaged), None);
-            }
-        }
+        Index::new(folder.path().join("index.sqlite"), Function::Blake3)
     }
 
     #[test]
@@ -194,9 +217,9 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("index.sqlite"), vec![b'x'; 8192]).unwrap();
         let index = index(&folder);
-        assert!(matches!(index.get::<u8>(Table::Results, &Key::of(&1)), Err(Error::DamagedIndex)));
-        index.put(Table::Results, Key::of(&1), &5u8).unwrap();
-        assert_eq!(index.get::<u8>(Table::Results, &Key::of(&1)).unwrap(), Some(5));
+        assert!(matches!(index.get::<u8>(Table::Values, &Key::of(&1)), Err(Error::DamagedIndex)));
+        index.put(Table::Values, Key::of(&1), &5u8).unwrap();
+        assert_eq!(index.get::<u8>(Table::Values, &Key::of(&1)).unwrap(), Some(5));
     }
 
     #[test]
@@ -205,13 +228,12 @@ mod tests {
         std::thread::scope(|scope| {
             for writer in 0..8u32 {
                 let index = index(&folder);
-                scope
-                    .spawn(move || (0..50).for_each(|n| index.put(Table::Results, Key::of(&(writer, n)), &n).unwrap()));
+                scope.spawn(move || (0..50).for_each(|n| index.put(Table::Values, Key::of(&(writer, n)), &n).unwrap()));
             }
         });
         let index = index(&folder);
         for (writer, n) in (0..8u32).flat_map(|writer| (0..50).map(move |n| (writer, n))) {
-            assert_eq!(index.get(Table::Results, &Key::of(&(writer, n))).unwrap(), Some(n));
+            assert_eq!(index.get(Table::Values, &Key::of(&(writer, n))).unwrap(), Some(n));
         }
     }
 }

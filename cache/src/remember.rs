@@ -3,35 +3,38 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Digest, Error, Key, Result, Root, RootId, Store, Table, Tree};
+use crate::{Digest, Error, Key, Namespace, Reach, References, Result, Root, RootId, Store, Tree};
 
 /// A value that refers to other things in the store.
 pub trait Whole: Serialize + DeserializeOwned {
-    /// Gives [`Error::Lost`] unless all of them are there.
-    fn check(&self, store: &Store) -> Result<()>;
+    /// Adds all of them to `references`.
+    fn refer(&self, store: &Store, references: &mut References) -> Result<()>;
 }
 
 impl Whole for Digest {
-    fn check(&self, store: &Store) -> Result<()> {
-        store.check_blob(self)
+    fn refer(&self, _: &Store, references: &mut References) -> Result<()> {
+        references.blobs.push(*self);
+        Ok(())
     }
 }
 
 impl Whole for Tree {
-    fn check(&self, store: &Store) -> Result<()> {
-        self.blobs().try_for_each(|blob| store.check_blob(blob))
+    fn refer(&self, _: &Store, references: &mut References) -> Result<()> {
+        references.blobs.extend(self.blobs());
+        Ok(())
     }
 }
 
 impl Whole for RootId {
-    fn check(&self, store: &Store) -> Result<()> {
-        Root::load(store, *self)?.tree().check(store)
+    fn refer(&self, store: &Store, references: &mut References) -> Result<()> {
+        references.own_records.push(self.0);
+        Root::load(store, *self)?.tree().refer(store, references)
     }
 }
 
 impl<T: Whole> Whole for Vec<T> {
-    fn check(&self, store: &Store) -> Result<()> {
-        self.iter().try_for_each(|item| item.check(store))
+    fn refer(&self, store: &Store, references: &mut References) -> Result<()> {
+        self.iter().try_for_each(|item| item.refer(store, references))
     }
 }
 
@@ -42,17 +45,35 @@ impl Store {
         recipe: &impl Serialize,
         make: impl FnOnce() -> Result<T, E>,
     ) -> Result<T, E> {
-        let key = Key::of(recipe);
-        let turn = self.turn(key);
+        self.find_or_make(&Key::of(recipe), true, make)
+    }
+
+    /// As [`Self::remember`], on any machine. It is for what a build uses, and not for the steps that lead there.
+    pub fn remember_everywhere<T: Whole, E: From<Error>>(
+        &self,
+        recipe: &impl Serialize,
+        make: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T, E> {
+        self.find_or_make(&Key::of(recipe), false, make)
+    }
+
+    fn find_or_make<T: Whole, E: From<Error>>(
+        &self,
+        key: &Key,
+        is_local: bool,
+        make: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T, E> {
+        let turn = self.turn(*key);
         let _alone = turn.lock();
-        if let Some(value) = self.index.get::<T>(Table::Remembered, &key)? {
-            match if self.suspect { value.check(self) } else { Ok(()) } {
-                Err(Error::Lost(_)) => {}
-                checked => return Ok(checked.map(|()| value)?),
+        for reach in self.reaches().filter(|reach| !is_local || matches!(reach, Reach::Local)) {
+            if let Some((id, value)) = self.find(reach, key)? {
+                return Ok(self.note_use(id).map(|()| value)?);
             }
         }
-        let value = make()?;
-        self.index.put(Table::Remembered, key, &value)?;
+        let (value, mut references) = (make()?, References { is_local, ..References::default() });
+        value.refer(self, &mut references)?;
+        // No action had a hand in it, so a pull request's build may make it for all builds on this machine.
+        self.put_in(&Namespace::default(), key, &value, references, self.index.batch())?;
         Ok(value)
     }
 }

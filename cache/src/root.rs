@@ -9,7 +9,7 @@ use bstr::{BString, ByteSlice};
 use serde::{Deserialize, Serialize};
 
 use crate::digest::encode;
-use crate::{Batch, Digest, Entry, Error, Result, Store, Tree};
+use crate::{Digest, Entry, Error, Result, Store, Tree};
 
 /// 2000-01-01, in seconds since 1970: the time of every file, so that no output can depend on one.
 pub const FIXED_TIME: u64 = 946_684_800;
@@ -106,7 +106,7 @@ impl Root {
 
     pub fn save(mut self, store: &Store) -> Result<RootId> {
         self.times.retain(|path, _| matches!(self.tree.get(path), Some(Entry::File { .. })));
-        let mut batch = Batch::default();
+        let mut batch = store.index.batch();
         let digest = batch.add_record(&encode(&self));
         store.index.write(batch).map(|()| RootId(digest))
     }

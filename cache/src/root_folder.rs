@@ -15,12 +15,14 @@ use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering;
 
-use nix::fcntl::AT_FDCWD;
+use nix::fcntl::{AT_FDCWD, FcntlArg, FdFlag, fcntl};
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 use walkdir::WalkDir;
 
+use crate::blobs::BLOCK;
 use crate::{Digest, Entry, Key, Result, Root, RootId, Signature, Store, remove_tree};
 
 impl Store {
@@ -30,7 +32,8 @@ impl Store {
         let turn = self.turn(id.0.hash);
         let mut is_checked = turn.lock();
         if !*is_checked {
-            fs_err::create_dir_all(&folder)?;
+            let in_use = hold(&folder)?;
+            self.roots_in_use.lock().push(in_use);
             let mut stamp =
                 fs_err::OpenOptions::new().read(true).append(true).create(true).open(folder.with_extension("stamp"))?;
             stamp.file().lock()?;
@@ -46,11 +49,20 @@ impl Store {
         Ok(folder)
     }
 
+    /// Leaves the roots that were asked for protected for as long as this process lives, whatever program it becomes.
+    pub fn hold_roots_for_good(&self) -> Result<()> {
+        for in_use in self.roots_in_use.lock().drain(..) {
+            fcntl(&in_use, FcntlArg::F_SETFD(FdFlag::empty())).map_err(io::Error::from)?;
+            std::mem::forget(in_use);
+        }
+        Ok(())
+    }
+
     fn mend(&self, folder: &Path, root: &Root) -> Result<()> {
         let mut found = WalkDir::new(folder).min_depth(1).into_iter();
         while let Some(item) = found.next().transpose().map_err(io::Error::from)? {
             let path = item.path().strip_prefix(folder).unwrap_or(item.path()).as_os_str().as_bytes();
-            if root.tree().get(path).is_some_and(|entry| is_right(item.path(), entry, root.time_of(path))) {
+            if root.tree().get(path).is_some_and(|entry| self.is_right(item.path(), entry, root.time_of(path))) {
                 continue;
             }
             if item.file_type().is_dir() {
@@ -61,7 +73,9 @@ impl Store {
             }
         }
         let on_disk = |path: &[u8]| folder.join(OsStr::from_bytes(path));
-        for (path, entry) in root.tree().iter().filter(|(path, _)| on_disk(path).symlink_metadata().is_err()) {
+        let missing = Vec::from_iter(root.tree().iter().filter(|(path, _)| on_disk(path).symlink_metadata().is_err()));
+        self.fetch_blobs(&Vec::from_iter(missing.iter().filter_map(|(_, entry)| entry.blob().copied())))?;
+        for (path, entry) in missing {
             match entry {
                 Entry::Folder => fs_err::create_dir(on_disk(path))?,
                 Entry::Link(target) => fs_err::os::unix::fs::symlink(OsStr::from_bytes(target), on_disk(path))?,
@@ -79,20 +93,58 @@ impl Store {
         Ok(())
     }
 
+    fn is_right(&self, path: &Path, entry: &Entry, modified: u64) -> bool {
+        let has_content = |found: &Metadata, digest: &Digest| {
+            found.size() == digest.size
+                && std::fs::File::open(path)
+                    .and_then(|file| self.function.digest_of_reader(file))
+                    .is_ok_and(|it| it == *digest)
+        };
+        path.symlink_metadata().is_ok_and(|found| match entry {
+            Entry::Folder => found.is_dir(),
+            Entry::Link(target) => {
+                path.read_link().is_ok_and(|found| found.as_os_str().as_bytes() == target.as_slice())
+            }
+            Entry::File { digest, .. } => {
+                found.is_file()
+                    && found.mode() & 0o7777 == mode_of(entry)
+                    && found.mtime() == modified.cast_signed()
+                    && has_content(&found, digest)
+            }
+        })
+    }
+
     fn place_file(&self, path: &Path, shared: &Key, digest: &Digest, entry: &Entry, modified: u64) -> Result<()> {
         let name = shared.to_string();
         let folder = self.root.join("roots/files").join(&name[..2]);
         let shared = folder.join(name);
-        if is_right(&shared, entry, modified) && std::fs::hard_link(&shared, path).is_ok() {
+        if self.is_right(&shared, entry, modified) && std::fs::hard_link(&shared, path).is_ok() {
             return Ok(());
         }
         io::copy(&mut self.open_blob(digest)?, fs_err::File::create_new(path)?.file_mut())?;
         set_attributes(path, entry, modified)?;
+        self.grown.fetch_add(digest.size.next_multiple_of(BLOCK), Ordering::Relaxed);
         // Sharing only saves space, so another process may win the name.
         fs_err::create_dir_all(folder)?;
         std::fs::remove_file(&shared).ok();
         std::fs::hard_link(path, &shared).ok();
         Ok(())
+    }
+}
+
+/// Makes the folder if need be, and takes a shared lock on it.
+fn hold(folder: &Path) -> io::Result<std::fs::File> {
+    loop {
+        fs_err::create_dir_all(folder)?;
+        let held = match std::fs::File::open(folder) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+            opened => opened?,
+        };
+        held.lock_shared()?;
+        // The collector may have removed it while this waited.
+        if held.metadata()?.nlink() > 0 {
+            return Ok(held);
+        }
     }
 }
 
@@ -114,23 +166,6 @@ fn set_attributes(path: &Path, entry: &Entry, modified: u64) -> io::Result<()> {
     Ok(utimensat(AT_FDCWD, path, &time, &time, UtimensatFlags::NoFollowSymlink)?)
 }
 
-fn is_right(path: &Path, entry: &Entry, modified: u64) -> bool {
-    let has_content = |found: &Metadata, digest: &Digest| {
-        found.size() == digest.size
-            && std::fs::File::open(path).and_then(Digest::of_reader).is_ok_and(|it| it == *digest)
-    };
-    path.symlink_metadata().is_ok_and(|found| match entry {
-        Entry::Folder => found.is_dir(),
-        Entry::Link(target) => path.read_link().is_ok_and(|found| found.as_os_str().as_bytes() == target.as_slice()),
-        Entry::File { digest, .. } => {
-            found.is_file()
-                && found.mode() & 0o7777 == mode_of(entry)
-                && found.mtime() == modified.cast_signed()
-                && has_content(&found, digest)
-        }
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -138,7 +173,7 @@ mod tests {
     #[test]
     fn any_damage_to_a_root_is_mended_before_its_next_use() {
         let cache = tempfile::tempdir().unwrap();
-        let store = Store::open(cache.path()).unwrap();
+        let store = Store::open(cache.path(), crate::Function::Blake3).unwrap();
         let mut root = Root::default();
         root.insert_dated(b"bin/tool", Entry::File { digest: store.add_bytes(b"right").unwrap(), executable: true }, 7);
         root.insert(b"link", Entry::Link("bin".into()));
@@ -157,7 +192,7 @@ mod tests {
             assert!(
                 std::process::Command::new("sh").args(["-c", &script]).current_dir(&folder).status().unwrap().success()
             );
-            Store::open(cache.path()).unwrap().root_folder(id).unwrap();
+            Store::open(cache.path(), crate::Function::Blake3).unwrap().root_folder(id).unwrap();
             let tool = folder.join("link/tool");
             assert_eq!(std::fs::read(&tool).unwrap(), b"right", "{damage}");
             assert_eq!((tool.metadata().unwrap().mode() & 0o777, tool.metadata().unwrap().mtime()), (0o755, 7));

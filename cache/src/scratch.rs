@@ -5,6 +5,11 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use crate::Signature;
+
+/// An empty file, whose time is when the process first needed the folder.
+const STARTED: &str = "started";
+
 pub(crate) struct Scratch {
     pub path: PathBuf,
     /// The kernel drops the lock when the process dies, which tells others that the folder is abandoned.
@@ -14,21 +19,34 @@ pub(crate) struct Scratch {
 impl Scratch {
     /// Makes a folder under `parent`, and removes the abandoned ones there.
     pub fn claim(parent: &Path) -> io::Result<Self> {
-        fs_err::create_dir_all(parent)?;
+        Self::all_in_use(parent)?;
         // Held so that nobody finds a folder between its creation and its lock.
         let claiming = fs_err::File::open(parent)?;
         claiming.file().lock()?;
+        let path = tempfile::Builder::new().prefix("").tempdir_in(parent)?.keep();
+        let in_use = File::open(&path)?;
+        in_use.lock()?;
+        fs_err::write(path.join(STARTED), "")?;
+        Ok(Self { path, _in_use: in_use })
+    }
+
+    /// The folder of each running process, with the time before which it wrote nothing to the cache. The other
+    /// folders are removed.
+    pub fn all_in_use(parent: &Path) -> io::Result<Vec<(PathBuf, i64)>> {
+        fs_err::create_dir_all(parent)?;
+        let claiming = fs_err::File::open(parent)?;
+        claiming.file().lock()?;
+        let mut in_use = Vec::new();
         for entry in fs_err::read_dir(parent)? {
             let path = entry?.path();
             if File::open(&path).is_ok_and(|folder| folder.try_lock().is_ok()) {
                 // What cannot be removed now costs only space, and the next process tries again.
                 remove_tree(&path).ok();
+            } else if let Ok(started) = path.join(STARTED).metadata() {
+                in_use.push((path, Signature::of(&started).modified));
             }
         }
-        let path = tempfile::Builder::new().prefix("").tempdir_in(parent)?.keep();
-        let in_use = File::open(&path)?;
-        in_use.lock()?;
-        Ok(Self { path, _in_use: in_use })
+        Ok(in_use)
     }
 }
 

@@ -20,7 +20,7 @@ pub struct Signature {
     pub size: u64,
     /// Nanoseconds since 1970.
     pub modified: i64,
-    changed: i64,
+    pub(crate) changed: i64,
     inode: u64,
 }
 

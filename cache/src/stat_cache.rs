@@ -23,7 +23,7 @@ impl Store {
         }
         let settled = signature.settle();
         let file = open_unchanged(path, signature)?;
-        let digest = Digest::of_reader(&file)?;
+        let digest = self.function.digest_of_reader(&file)?;
         if Signature::of(&file.metadata()?) != *signature {
             return Err(Error::Changed(path.to_owned()));
         }
@@ -55,7 +55,7 @@ mod tests {
     #[test]
     fn an_edit_that_keeps_size_and_mtime_is_hashed_again() {
         let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(folder.path()).unwrap();
+        let store = Store::open(folder.path(), crate::Function::Blake3).unwrap();
         let path = folder.path().join("file");
         let mut signatures = vec![];
         for byte in [1, 2] {
@@ -63,7 +63,7 @@ mod tests {
             std::fs::write(&path, &bytes).unwrap();
             File::open(&path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
             signatures.push(Signature::of(&path.metadata().unwrap()));
-            assert_eq!(store.digest_of_file(&path, signatures.last().unwrap()).unwrap(), Digest::of(&bytes));
+            assert_eq!(store.digest_of_file(&path, signatures.last().unwrap()).unwrap(), store.function.digest(&bytes));
         }
         assert!(matches!(store.digest_of_file(&path, &signatures[0]), Err(Error::Changed(_))));
     }

@@ -1,34 +1,94 @@
-//! One user's cache directory.
+//! One user's cache directory, for one digest function.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tempfile::{NamedTempFile, TempDir};
 
+use crate::remote::Outbox;
 use crate::scratch::Scratch;
-use crate::{Digest, Index, Key, Result};
+use crate::uses::Uses;
+use crate::{Digest, Function, Index, Key, Namespace, Remote, Result};
+
+/// For the trusted namespace, and for all the others.
+pub(crate) const LASTING: [&str; 2] = ["lasting", "untrusted"];
+
+/// How far an entry is believed to be whole. It grows each time that a build meets a lost blob and starts again.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Doubt {
+    None,
+    /// Each of its blobs is checked here, or the remote cache is asked whether it has it.
+    Some,
+    /// Each is fetched, since nothing but having it proves that it can be had.
+    Total,
+}
 
 pub struct Store {
     pub index: Index,
-    /// Whether it has lost something, so that what an entry refers to is checked before the entry is believed.
-    pub suspect: bool,
+    pub function: Function,
+    pub doubt: Doubt,
+    /// Where what is not here may be.
+    pub remote: Option<Arc<Remote>>,
+    /// All are read, in this order, and the first is written.
+    pub(crate) namespaces: Vec<Namespace>,
     pub(crate) root: PathBuf,
     /// The blobs that this process has written or checked.
     pub(crate) sound_blobs: Mutex<FxHashSet<Digest>>,
+    /// How many bytes of files this process has added.
+    pub(crate) grown: AtomicU64,
+    pub(crate) uses: Mutex<Uses>,
+    pub(crate) outbox: Outbox,
+    /// Each has a shared lock, which keeps the collector away.
+    pub(crate) roots_in_use: Mutex<Vec<File>>,
     scratch: Mutex<Option<Scratch>>,
     turns: Mutex<FxHashMap<Key, Arc<Mutex<bool>>>>,
 }
 
+fn folder_of(function: Function) -> &'static str {
+    match function {
+        Function::Blake3 => "v1",
+        Function::Sha256 => "v1-sha256",
+    }
+}
+
 impl Store {
-    pub fn open(cache_directory: &Path) -> Result<Self> {
-        let root = cache_directory.join("v1");
+    pub fn open(cache_directory: &Path, function: Function) -> Result<Self> {
+        let root = cache_directory.join(folder_of(function));
         fs_err::create_dir_all(root.join("snapshots"))?;
         let root = fs_err::canonicalize(root)?;
-        let index = Index::new(root.join("index.sqlite"));
-        let (sound_blobs, scratch, turns) = Default::default();
-        Ok(Self { index, suspect: false, root, sound_blobs, scratch, turns })
+        let (sound_blobs, grown, uses, outbox, roots_in_use, scratch, turns) = Default::default();
+        Ok(Self {
+            index: Index::new(root.join("index.sqlite"), function),
+            function,
+            doubt: Doubt::None,
+            remote: None,
+            namespaces: vec![Namespace::default()],
+            root,
+            sound_blobs,
+            grown,
+            uses,
+            outbox,
+            roots_in_use,
+            scratch,
+            turns,
+        })
+    }
+
+    /// Those that builds have used.
+    pub fn open_all(cache_directory: &Path) -> Result<Vec<Self>> {
+        let used = Function::ALL.into_iter().filter(|function| cache_directory.join(folder_of(*function)).exists());
+        used.map(|function| Self::open(cache_directory, function)).collect()
+    }
+
+    /// Entries are then written there, and read from there and then from the trusted namespace. That holds on this
+    /// machine too, where the next build may be one of the main branch.
+    pub fn enter(&mut self, namespace: &Namespace) {
+        self.namespaces = vec![namespace.clone(), Namespace::default()];
+        self.namespaces.dedup();
     }
 
     /// The cache directory, with no link in its path.
@@ -40,9 +100,10 @@ impl Store {
         self.root.join("snapshots").join(key.to_string())
     }
 
-    /// A folder whose content is up to the actions that ask for it by `name`.
+    /// A folder whose content is up to the actions that ask for it by `name`. A pull request's actions must not
+    /// leave anything there for those of the main branch.
     pub fn lasting_folder(&self, name: &str) -> Result<PathBuf> {
-        let folder = self.root.join("lasting").join(name);
+        let folder = self.root.join(LASTING[usize::from(!self.namespaces[0].is_trusted())]).join(name);
         Ok(fs_err::create_dir_all(&folder).map(|()| folder)?)
     }
 
@@ -65,10 +126,12 @@ impl Store {
     pub fn write_atomically(&self, path: &Path, bytes: &[u8]) -> Result<()> {
         let temporary = self.temporary_file()?.into_temp_path();
         fs_err::write(&temporary, bytes)?;
+        let replaced = path.metadata().map_or(0, |metadata| metadata.len());
+        self.grown.fetch_add((bytes.len() as u64).saturating_sub(replaced), Ordering::Relaxed);
         Ok(fs_err::rename(&temporary, path)?)
     }
 
-    fn scratch_root(&self) -> Result<PathBuf> {
+    pub(crate) fn scratch_root(&self) -> Result<PathBuf> {
         let mut slot = self.scratch.lock();
         let scratch = match &mut *slot {
             Some(scratch) => scratch,

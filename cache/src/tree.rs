@@ -5,12 +5,12 @@
 
 use std::collections::BTreeMap;
 
-use bazel_remote_apis::build::bazel::remote::execution::v2 as reapi;
 use bstr::{BString, ByteSlice, ByteVec};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use crate::{Batch, Digest, Error, Index, Key, Result};
+use crate::wire::{from_message, reapi, to_message};
+use crate::{Batch, Digest, Error, Index, References, Result};
 
 const FIRST_ESCAPE: u32 = 0x10_FF00;
 
@@ -19,6 +19,12 @@ pub enum Entry {
     Folder,
     File { digest: Digest, executable: bool },
     Link(BString),
+}
+
+impl Entry {
+    pub fn blob(&self) -> Option<&Digest> {
+        if let Self::File { digest, .. } = self { Some(digest) } else { None }
+    }
 }
 
 /// Entries by relative path. Every folder above an entry is an entry too.
@@ -62,21 +68,19 @@ impl Tree {
     }
 
     pub fn blobs(&self) -> impl Iterator<Item = &Digest> {
-        self.0.values().filter_map(|entry| match entry {
-            Entry::File { digest, .. } => Some(digest),
-            _ => None,
-        })
+        self.0.values().filter_map(Entry::blob)
     }
 
-    /// Adds the tree's folders to `batch`, and gives the digest of the top one.
-    pub fn save(&self, batch: &mut Batch) -> Digest {
+    /// Adds the tree's folders to `batch` and all of it to `references`, and gives the digest of the top folder.
+    pub fn save(&self, batch: &mut Batch, references: &mut References) -> Digest {
+        references.blobs.extend(self.blobs());
         let mut unfinished: BTreeMap<&[u8], reapi::Directory> = BTreeMap::new();
         for (path, entry) in self.iter().rev() {
             let (parent, name) = path.rsplit_once_str("/").unwrap_or((b"", path));
             let name = escape(name);
             match entry {
                 Entry::Folder => {
-                    let digest = save_folder(unfinished.remove(path.as_slice()).unwrap_or_default(), batch);
+                    let digest = save_folder(unfinished.remove(path.as_slice()).unwrap_or_default(), batch, references);
                     let node = reapi::DirectoryNode { name, digest: Some(to_message(&digest)) };
                     unfinished.entry(parent).or_default().directories.push(node);
                 }
@@ -91,7 +95,7 @@ impl Tree {
                 }
             }
         }
-        save_folder(unfinished.remove(b"".as_slice()).unwrap_or_default(), batch)
+        save_folder(unfinished.remove(b"".as_slice()).unwrap_or_default(), batch, references)
     }
 
     pub fn load(index: &Index, top: &Digest) -> Result<Self> {
@@ -107,7 +111,7 @@ impl Tree {
                 name => Ok(BString::from([prefix.as_slice(), &name].concat())),
             };
             for file in folder.files {
-                let digest = from_message(file.digest).ok_or_else(lost)?;
+                let digest = from_message(file.digest.as_ref()).ok_or_else(lost)?;
                 entries.insert(path_of(&file.name)?, Entry::File { digest, executable: file.is_executable });
             }
             for link in folder.symlinks {
@@ -117,27 +121,20 @@ impl Tree {
                 let mut path = path_of(&inner.name)?;
                 entries.insert(path.clone(), Entry::Folder);
                 path.push(b'/');
-                folders.push((path, from_message(inner.digest).ok_or_else(lost)?));
+                folders.push((path, from_message(inner.digest.as_ref()).ok_or_else(lost)?));
             }
         }
         Ok(Self(entries))
     }
 }
 
-fn save_folder(mut folder: reapi::Directory, batch: &mut Batch) -> Digest {
+fn save_folder(mut folder: reapi::Directory, batch: &mut Batch, references: &mut References) -> Digest {
     folder.files.sort_by(|a, b| a.name.cmp(&b.name));
     folder.directories.sort_by(|a, b| a.name.cmp(&b.name));
     folder.symlinks.sort_by(|a, b| a.name.cmp(&b.name));
-    batch.add_record(&folder.encode_to_vec())
-}
-
-fn to_message(digest: &Digest) -> reapi::Digest {
-    reapi::Digest { hash: digest.hash.to_string(), size_bytes: digest.size.cast_signed() }
-}
-
-fn from_message(digest: Option<reapi::Digest>) -> Option<Digest> {
-    let digest = digest?;
-    Some(Digest { hash: Key::from_hex(&digest.hash)?, size: digest.size_bytes.try_into().ok()? })
+    let digest = batch.add_record(&folder.encode_to_vec());
+    references.own_records.push(digest);
+    digest
 }
 
 fn escape(bytes: &[u8]) -> String {
@@ -166,10 +163,10 @@ fn unescape(text: &str) -> BString {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Store;
+    use crate::{Function, Store};
 
     fn file(content: &str) -> Entry {
-        Entry::File { digest: Digest::of(content.as_bytes()), executable: content.starts_with("#!") }
+        Entry::File { digest: Function::Blake3.digest(content.as_bytes()), executable: content.starts_with("#!") }
     }
 
     #[test]
@@ -181,16 +178,17 @@ mod tests {
         tree.insert(b"latin1-\xe9/\xff", Entry::Link(b"../\xfe".into()));
         tree.insert("é \u{10FFE9} \u{FFFD}".as_bytes(), file(""));
         let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(folder.path()).unwrap();
-        let mut batch = Batch::default();
-        let digest = tree.save(&mut batch);
+        let store = Store::open(folder.path(), Function::Blake3).unwrap();
+        let mut batch = store.index.batch();
+        let digest = tree.save(&mut batch, &mut References::default());
         store.index.write(batch).unwrap();
         assert_eq!(Tree::load(&store.index, &digest).unwrap(), tree);
     }
 
     #[test]
     fn the_empty_tree_is_the_empty_blob() {
-        assert_eq!(Tree::default().save(&mut Batch::default()), Digest::of(b""));
+        let mut batch = Index::new("unused".into(), Function::Sha256).batch();
+        assert_eq!(Tree::default().save(&mut batch, &mut References::default()), Function::Sha256.digest(b""));
     }
 
     #[test]

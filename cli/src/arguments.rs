@@ -4,7 +4,9 @@ use std::ffi::OsString;
 use std::num::NonZero;
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use forge_cache::{Namespace, parse_size};
+use serde::Deserialize;
 
 /// Takes the place of the `-` in `-//slow/...`, which the parser would take for a flag.
 const MINUS: &str = "\u{2212}";
@@ -41,6 +43,87 @@ pub enum Command {
         #[command(flatten)]
         common: Common,
     },
+    /// Look after the cache, move results in a file, or serve a shared cache
+    #[command(subcommand)]
+    Cache(CacheCommand),
+}
+
+#[derive(Subcommand)]
+pub enum CacheCommand {
+    /// Say what the cache holds
+    Stats {
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        place: Place,
+    },
+    /// Remove the results used longest ago, until the cache fits its size
+    Gc {
+        /// Such as 20G [default: `cache_size` of the settings, or 50G]
+        #[arg(long, value_name = "SIZE", value_parser = size)]
+        max_size: Option<u64>,
+        #[command(flatten)]
+        place: Place,
+    },
+    /// Check every byte of the cache, and remove what is damaged
+    Verify(Place),
+    /// Build targets, and write their results and those of their passed tests to one tar.zst
+    Export {
+        #[arg(short, long, value_name = "FILE")]
+        output: PathBuf,
+        #[command(flatten)]
+        selected: Box<Selected>,
+    },
+    /// Add the results of an exported file to the cache
+    Import {
+        file: PathBuf,
+        /// Let only the builds in this namespace use them
+        #[arg(long, value_name = "NAME")]
+        cache_namespace: Option<Namespace>,
+        #[command(flatten)]
+        place: Place,
+    },
+    /// Serve a shared cache to forge, Bazel, sccache and ccache
+    Serve(Serve),
+}
+
+#[derive(Args)]
+pub struct Serve {
+    /// Where the server keeps its data
+    #[arg(long, value_name = "DIR")]
+    pub dir: PathBuf,
+    /// One port for gRPC and HTTP. Anything but loopback needs --tokens
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:9092")]
+    pub listen: String,
+    /// Past this, what was used longest ago is removed
+    #[arg(long, value_name = "SIZE", value_parser = size, default_value = "100G")]
+    pub max_size: u64,
+    /// Who may read and write which namespaces, in TOML
+    #[arg(long, value_name = "FILE")]
+    pub tokens: Option<PathBuf>,
+    /// The certificate chain, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// Its private key, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Place {
+    /// Where results are kept [default: forge in the XDG cache folder]
+    #[arg(long, value_name = "DIR", env = "FORGE_CACHE_DIR")]
+    pub cache_dir: Option<OsString>,
+}
+
+#[derive(Clone, Copy, ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DigestChoice {
+    /// The best that the remote cache takes
+    #[value(alias = "")]
+    Auto,
+    Blake3,
+    Sha256,
 }
 
 #[derive(Args)]
@@ -60,6 +143,12 @@ pub struct Options {
     /// After a failure, go on with all that does not depend on it
     #[arg(short, long)]
     pub keep_going: bool,
+    /// Fail if anything but a test is not in the cache
+    #[arg(long)]
+    pub no_build: bool,
+    /// Run the tests even if they have passed before
+    #[arg(long)]
+    pub no_cache_tests: bool,
     /// Write what ran and what was cached as JSON, on failure too
     #[arg(long, value_name = "FILE")]
     pub summary_json: Option<PathBuf>,
@@ -78,10 +167,22 @@ pub struct Common {
     /// Add the flags of [config.NAME] in the settings
     #[arg(long = "config", value_name = "NAME")]
     pub configs: Vec<String>,
-    /// Where results are kept [default: forge in the XDG cache folder]
-    #[arg(long, value_name = "DIR", env = "FORGE_CACHE_DIR")]
-    pub cache_dir: Option<OsString>,
-    /// Download nothing
+    #[command(flatten)]
+    pub place: Place,
+    /// A shared cache to read: grpc://HOST:PORT, grpcs://HOST:PORT or s3://BUCKET/PREFIX
+    // Not parsed here, where an error would repeat it and any password in it.
+    #[arg(long, value_name = "URL", env = "FORGE_REMOTE_CACHE", hide_env_values = true)]
+    pub remote_cache: Option<String>,
+    /// Write to the remote cache too
+    #[arg(long)]
+    pub remote_upload: bool,
+    /// Write results under this name, and read there and then from the trusted namespace
+    #[arg(long, value_name = "NAME")]
+    pub cache_namespace: Option<Namespace>,
+    /// The hash that names files [default: auto]
+    #[arg(long, value_name = "FUNCTION", env = "FORGE_DIGEST")]
+    pub digest: Option<DigestChoice>,
+    /// Download nothing, and leave the remote cache alone
     #[arg(long)]
     pub offline: bool,
     /// Fail rather than add to forge.lock
@@ -95,24 +196,21 @@ impl Command {
             Self::Build(Selected { options, .. })
             | Self::Test(Selected { options, .. })
             | Self::Run { options, .. } => Some(options),
-            Self::Lock { .. } => None,
+            Self::Cache(CacheCommand::Export { selected, .. }) => Some(&selected.options),
+            Self::Lock { .. } | Self::Cache(_) => None,
         }
     }
 
-    pub fn common(&self) -> &Common {
-        match self {
-            Self::Build(Selected { options, .. })
-            | Self::Test(Selected { options, .. })
-            | Self::Run { options, .. } => &options.common,
-            Self::Lock { common, .. } => common,
-        }
+    /// `None` for a command that needs no workspace.
+    pub fn common(&self) -> Option<&Common> {
+        if let Self::Lock { common, .. } = self { Some(common) } else { self.options().map(|options| &options.common) }
     }
 }
 
 /// `extra` flags go right after the command, so that those typed by the user win.
 pub fn parse(extra: &[String]) -> Result<Command, clap::Error> {
     let mut words: Vec<OsString> = std::env::args_os().collect();
-    let after_command = words.len().min(2);
+    let after_command = words.len().min(if words.get(1).is_some_and(|word| word == "cache") { 3 } else { 2 });
     words.splice(after_command..after_command, extra.iter().map(OsString::from));
     for word in words.iter_mut().take_while(|word| *word != "--") {
         let subtracted =
@@ -131,4 +229,8 @@ fn restore_minus(pattern: &str) -> Result<String, String> {
 fn name_and_value(text: &str) -> Result<(String, String), String> {
     let (name, value) = text.split_once('=').ok_or("it must be NAME=VALUE")?;
     Ok((name.to_owned(), value.to_owned()))
+}
+
+pub fn size(text: &str) -> Result<u64, &'static str> {
+    parse_size(text).ok_or("a size is a number and a unit, such as 500M or 20G")
 }

@@ -1,8 +1,10 @@
 //! The `forge` program.
 
 mod arguments;
+mod caches;
 mod commands;
 mod interrupt;
+mod origin;
 mod report;
 mod session;
 mod settings;

@@ -5,20 +5,35 @@ use std::io;
 use std::num::NonZero;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use etcetera::BaseStrategy;
+use forge_cache::Address;
 use forge_engine::{Location, Problem, RealPath, Workspace};
 use forge_rules::{suggest, text_file};
 use forge_toolchains::gpu::GpuSettings;
 use forge_toolchains::{Credentials, Mirrors};
 use serde::Deserialize;
+use serde::de::{DeserializeOwned, Error};
+
+use crate::arguments::{DigestChoice, Place, size};
 
 const WORKSPACE_FILE: &str = "forge.toml";
+/// A shorter word is more likely a misspelt key, which an error should name.
+const SHORTEST_SECRET: usize = 16;
+const DEFAULT_CACHE_SIZE: u64 = 50 << 30;
+const DEFAULT_REMOTE_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct SettingsFile {
     cache_dir: Option<PathBuf>,
+    cache_size: Option<Size>,
+    remote_cache: Option<RemoteCache>,
+    remote_ca: Option<PathBuf>,
+    /// In seconds.
+    remote_timeout: Option<NonZero<u16>>,
+    digest: Option<DigestChoice>,
     jobs: Option<NonZero<usize>>,
     exclude: Vec<PathBuf>,
     mirrors: Mirrors,
@@ -33,6 +48,32 @@ struct FlagSet {
     flags: Vec<String>,
 }
 
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct Size(u64);
+
+impl TryFrom<String> for Size {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        size(&text).map(Self)
+    }
+}
+
+/// The empty text names none, which is how a user turns that of the workspace off.
+struct RemoteCache(Option<Address>);
+
+impl<'de> Deserialize<'de> for RemoteCache {
+    fn deserialize<D: serde::Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
+        remote_address(&String::deserialize(source)?).map(Self).map_err(D::Error::custom)
+    }
+}
+
+pub fn remote_address(text: &str) -> Result<Option<Address>, String> {
+    let address = Some(text).filter(|text| !text.is_empty()).map(str::parse).transpose();
+    address.map_err(|why| format!("the remote cache's address is wrong: {why}"))
+}
+
 pub struct Settings {
     pub root: RealPath,
     /// The working folder, as a path from the root.
@@ -42,22 +83,35 @@ pub struct Settings {
     pub mirrors: Mirrors,
     pub credentials: BTreeMap<String, Credentials>,
     pub gpu: GpuSettings,
+    pub cache_size: u64,
+    pub remote_cache: Option<Address>,
+    /// The remote caches that the user has named, and the checkout has had no say in.
+    pub own_remotes: Vec<Address>,
+    pub remote_ca: Option<PathBuf>,
+    pub remote_timeout: Duration,
+    pub digest: Option<DigestChoice>,
     cache_dir: Option<PathBuf>,
+    own_configs: Vec<String>,
     configs: BTreeMap<String, FlagSet>,
 }
 
 impl Settings {
-    pub fn load() -> Result<Self, Problem> {
+    pub fn load(needs_workspace: bool) -> Result<Self, Problem> {
         let here = std::env::current_dir()?;
-        let root = here.ancestors().find(|folder| folder.join(WORKSPACE_FILE).is_file()).ok_or_else(|| {
+        let root = here.ancestors().find(|folder| folder.join(WORKSPACE_FILE).is_file());
+        let root = root.or((!needs_workspace).then_some(&here)).ok_or_else(|| {
             Problem::input(format!("{} is not in a workspace", here.display()))
                 .hint(format!("put an empty {WORKSPACE_FILE} in the top folder of the project"))
         })?;
         let shared = read(&root.join(WORKSPACE_FILE), WORKSPACE_FILE)?;
         // A checkout is shared, and must neither hold secrets nor choose commands that run outside the sandbox.
-        let personal = [("credentials", shared.credentials.is_some()), ("gpu", shared.gpu.is_some())];
+        let personal = [
+            ("[credentials]", shared.credentials.is_some()),
+            ("[gpu]", shared.gpu.is_some()),
+            ("`remote_ca`", shared.remote_ca.is_some()),
+        ];
         if let Some((table, _)) = personal.iter().find(|(_, is_set)| *is_set) {
-            return Err(Problem::input(format!("{WORKSPACE_FILE} cannot hold [{table}]"))
+            return Err(Problem::input(format!("{WORKSPACE_FILE} cannot hold {table}"))
                 .hint("move it to ~/.config/forge/config.toml"));
         }
         let homes = etcetera::choose_base_strategy().ok();
@@ -78,6 +132,14 @@ impl Settings {
             mirrors: own.mirrors.or(shared.mirrors),
             credentials: own.credentials.unwrap_or_default(),
             gpu: own.gpu.unwrap_or_default(),
+            cache_size: own.cache_size.or(shared.cache_size).map_or(DEFAULT_CACHE_SIZE, |size| size.0),
+            own_remotes: own.remote_cache.iter().filter_map(|remote| remote.0.clone()).collect(),
+            remote_cache: own.remote_cache.or(shared.remote_cache).and_then(|remote| remote.0),
+            remote_ca: own.remote_ca,
+            remote_timeout: (own.remote_timeout.or(shared.remote_timeout))
+                .map_or(DEFAULT_REMOTE_TIMEOUT, |seconds| Duration::from_secs(seconds.get().into())),
+            digest: own.digest.or(shared.digest),
+            own_configs: own.config.keys().cloned().collect(),
             cache_dir: own.cache_dir.or(shared.cache_dir).or_else(|| Some(homes?.cache_dir().join("forge"))),
             configs: shared.config.into_iter().chain(own.config).collect(),
         })
@@ -87,12 +149,17 @@ impl Settings {
         Workspace::new(self.root.clone(), self.excluded.clone())
     }
 
-    /// `given` comes from the flag or the environment.
-    pub fn cache_directory<'a>(&'a self, given: Option<&'a std::ffi::OsStr>) -> Result<&'a Path, Problem> {
-        let chosen = given.filter(|given| !given.is_empty()).map(Path::new).or(self.cache_dir.as_deref());
+    pub fn cache_directory<'a>(&'a self, place: &'a Place) -> Result<&'a Path, Problem> {
+        let chosen =
+            place.cache_dir.as_deref().filter(|given| !given.is_empty()).map(Path::new).or(self.cache_dir.as_deref());
         chosen.ok_or_else(|| {
             Problem::input("there is no home folder to keep the cache in").hint("pass `--cache-dir DIR`")
         })
+    }
+
+    /// Those of `configs` that the user's own settings define.
+    pub fn own_among(&self, configs: &[String]) -> Vec<String> {
+        configs.iter().filter(|name| self.own_configs.contains(name)).cloned().collect()
     }
 
     pub fn flags_of(&self, configs: &[String]) -> Result<Vec<String>, Problem> {
@@ -113,21 +180,36 @@ fn read(path: &Path, name: &str) -> Result<SettingsFile, Problem> {
         Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => String::new(),
         bytes => text_file::decode(name, bytes.map_err(|error| Problem::input(error.to_string()))?)?,
     };
-    let mut settings: SettingsFile = toml::from_str(&text).map_err(|error| {
-        let mut location = Location::new(name, &text, error.span().unwrap_or_default());
-        if ["password", "token"].iter().any(|word| location.text.contains(word)) {
-            (location.text, location.span) = ("(a line that may hold a secret)".into(), 0..0);
-        }
-        Problem::input(error.message()).at(&location).hint("docs/reference.md in forge's source describes each setting")
-    })?;
+    let mut settings: SettingsFile =
+        parse_toml(name, &text, |line| ["password", "token", "@"].iter().any(|sign| line.contains(sign)))
+            .map_err(|problem| problem.hint("docs/reference.md in forge's source describes each setting"))?;
     let (root, leases) = settings.gpu.as_mut().map(|gpu| (gpu.root.as_mut(), gpu.leases.as_mut())).unwrap_or_default();
-    for place in
-        [settings.cache_dir.as_mut(), settings.mirrors.debian_keyring.as_mut(), root, leases].into_iter().flatten()
-    {
+    let (keyring, authority) = (settings.mirrors.debian_keyring.as_mut(), settings.remote_ca.as_mut());
+    for place in [settings.cache_dir.as_mut(), keyring, authority, root, leases].into_iter().flatten() {
         *place = match (place.strip_prefix("~"), std::env::home_dir()) {
             (Ok(rest), Some(home)) => home.join(rest),
             _ => path.with_file_name("").join(&*place),
         };
     }
     Ok(settings)
+}
+
+/// An error shows neither a line that `may_hold_a_secret`, nor the parser's quotation from it.
+pub fn parse_toml<T: DeserializeOwned>(
+    name: &str,
+    text: &str,
+    may_hold_a_secret: impl Fn(&str) -> bool,
+) -> Result<T, Problem> {
+    toml::from_str(text).map_err(|error| {
+        let (mut location, mut message) =
+            (Location::new(name, text, error.span().unwrap_or_default()), error.message().to_owned());
+        if may_hold_a_secret(&location.text) {
+            let quoted = location.text[location.span.clone()].trim_matches(['"', '\'']);
+            if quoted.len() >= SHORTEST_SECRET {
+                message = message.replace(quoted, "…");
+            }
+            (location.text, location.span) = ("(a line that may hold a secret)".into(), 0..0);
+        }
+        Problem::input(message).at(&location)
+    })
 }

@@ -41,6 +41,8 @@ pub struct Action {
     pub exact_sizes: bool,
     pub network: bool,
     pub cacheable: bool,
+    /// Whether its result may come from another machine, or go to one.
+    pub shareable: bool,
     pub timeout: Option<Duration>,
     pub resources: Resources,
     pub show: Show,
@@ -70,6 +72,7 @@ impl Action {
             exact_sizes: false,
             network: false,
             cacheable: true,
+            shareable: true,
             timeout: None,
             resources: Resources::default(),
             show: Show::Always,
@@ -132,6 +135,11 @@ pub trait Judge: Send + Sync {
     fn key(&self) -> Key;
 
     fn judge(&self, run: &Run, store: &Store) -> forge_cache::Result<Judgement>;
+
+    /// One that only lists cases need not run again when the tests do.
+    fn gives_verdicts(&self) -> bool {
+        true
+    }
 
     /// The cases of an action that this machine cannot run.
     fn unrun(&self, why: &str) -> Vec<Case>;

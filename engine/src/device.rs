@@ -8,6 +8,14 @@ pub trait DeviceRequest: Send + Sync {
     /// Of each device here that would serve. A result holds only for the identity that it ran on.
     fn identities(&self) -> Vec<String>;
 
+    /// Whether another machine's device would serve. That counts only where there is none that would.
+    fn is_served_by(&self, identity: &str) -> bool;
+
+    /// The identity of what [`Self::try_lease`] lends where no device would serve, if it lends anything.
+    fn stand_in(&self) -> Option<String> {
+        None
+    }
+
     /// Never waits: `None` means that all are busy, and an error that none here can serve.
     fn try_lease(&self) -> Result<Option<Box<dyn Lease>>, Problem>;
 }

@@ -237,7 +237,7 @@ mod tests {
     fn disk() -> (tempfile::TempDir, RealPath, Disk) {
         let folder = tempfile::tempdir().unwrap();
         let root = RealPath::from(folder.path().canonicalize().unwrap().as_path());
-        let store = Arc::new(Store::open(&folder.path().join("cache")).unwrap());
+        let store = Arc::new(Store::open(&folder.path().join("cache"), forge_cache::Function::Blake3).unwrap());
         (folder, root, Disk::new(store, Arc::default()))
     }
 

@@ -1,9 +1,10 @@
 //! All that a build has to say. Whatever is shown or reported is drawn from these.
 
 use bstr::BString;
+use forge_cache::Traffic;
 use serde::{Deserialize, Serialize};
 
-use crate::{Case, Info, Problem};
+use crate::{Case, Info, Origin, Problem};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Event {
@@ -40,6 +41,10 @@ pub enum Event {
     Restarted,
     Note(String),
     Warning(String),
+    /// A warning about the remote cache, which the same command need not give again.
+    RemoteTrouble(String),
+    /// The totals of the whole command.
+    Traffic(Traffic),
     Problem(Problem),
     /// A test target that was asked for and did not pass, whether or not any of it ran.
     TestUnfinished {
@@ -58,6 +63,8 @@ pub struct Finished {
     /// Whether a hit would show that output too.
     pub repeats_output: bool,
     pub cases: Vec<Case>,
+    /// Of a success that has cases.
+    pub origin: Option<Origin>,
     pub failure: Option<Failure>,
 }
 

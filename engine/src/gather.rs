@@ -82,6 +82,7 @@ impl<'a> Gatherer<'a> {
     /// Adds the shared libraries that were built, and that the files so far would load. One from outside the root
     /// goes beside the file that needs it.
     pub fn add_libraries(&mut self) -> Result<(), Error> {
+        self.view.fetch(self.binaries.iter().map(|(path, _)| path))?;
         while let Some((path, place)) = self.binaries.pop() {
             let Some(path) = self.view.resolve(&path)? else { continue };
             let Content::File(file) = self.view.open(&path)? else { continue };

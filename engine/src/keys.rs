@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
 use bstr::{BString, ByteSlice};
-use forge_cache::{Digest, Key};
+use forge_cache::{Digest, Function, Key};
 use forge_sandbox::{Ask, Error, Question, ViewPath};
 use serde::{Deserialize, Serialize};
 
@@ -74,6 +74,11 @@ pub(crate) fn on_device(recipe: &Key, identity: &str) -> Key {
     Key::of(&(recipe, identity))
 }
 
+/// The key of the list of the devices that an action has run on.
+pub(crate) fn devices_of(recipe: &Key) -> Key {
+    Key::of(&("devices", recipe))
+}
+
 /// What `-march=native` depends on, and learns from an instruction that no sandbox can observe.
 static PROCESSOR: LazyLock<String> = LazyLock::new(|| {
     let fields = ["vendor_id", "cpu family", "model", "cache size", "flags", "Features", "CPU implementer", "CPU part"];
@@ -93,12 +98,12 @@ pub(crate) struct Chunk {
 }
 
 impl Chunk {
-    pub fn split(footprint: &[Question]) -> Vec<Arc<Self>> {
+    pub fn split(footprint: &[Question], function: Function) -> Vec<Arc<Self>> {
         let (project, toolchain): (Vec<_>, Vec<_>) =
             footprint.iter().cloned().partition(|question| question.path.under_forge().is_some());
         let ends_a_chunk = |question: &Question| Key::of(&question.path).0[0].is_multiple_of(CHUNK_LENGTH);
         let chunks = toolchain.split_inclusive(ends_a_chunk).chain(project.split_inclusive(ends_a_chunk));
-        chunks.map(|run| Arc::new(Self { digest: Digest::of(&encode(run)), questions: run.to_vec() })).collect()
+        chunks.map(|run| Arc::new(Self { digest: function.digest(&encode(run)), questions: run.to_vec() })).collect()
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {

@@ -45,6 +45,7 @@ impl OutputFolder {
         for _ in 0..4 {
             let (disk, mut mended) = (self.world.new_disk(), false);
             disk.resolve(&self.world.workspace.root.join(OUTPUT_FOLDER).join(".gitignore"))?;
+            self.fetch(&disk, folders)?;
             for (folder, tree) in folders {
                 let folder = self.root.join(folder);
                 mended |= match tree {
@@ -63,6 +64,18 @@ impl OutputFolder {
 
     pub(crate) fn observations(&self) -> Vec<Observation> {
         self.checked.as_ref().map(Disk::observations).unwrap_or_default()
+    }
+
+    /// All that is to be written comes from the remote cache at once.
+    fn fetch(&self, disk: &Disk, folders: &[(BString, Option<Tree>)]) -> Result<(), Problem> {
+        let mut wanted = Vec::new();
+        for (folder, tree) in folders.iter().filter(|_| self.world.store.remote.is_some()) {
+            for (path, entry) in tree.iter().flat_map(Tree::iter) {
+                let seen = disk.stat(&self.root.join(folder).join(path))?;
+                wanted.extend(entry.blob().filter(|_| !seen.is_some_and(|seen| matches(disk, &seen, entry))));
+            }
+        }
+        Ok(self.world.store.fetch_blobs(&wanted)?)
     }
 
     /// Says whether anything was wrong.

@@ -1,21 +1,20 @@
 //! Finds and stores the results of actions.
 //!
-//! In the index, a recipe key gives the footprints seen under it, as lists of chunk digests, latest first. A result
-//! key gives a [`Stored`]. Both are postcard, in the cache's format 1. The hits of the previous build come from its
-//! snapshot and are tried first; they pass the same test, so they save time and nothing else.
+//! The list under a recipe key has the footprints seen there, each as its chunks' digests, latest first. The entry
+//! under a result key is a [`Stored`], or `None` for a pass that a later run has belied. Both are postcard, in the
+//! cache's format 1. The hits of the previous build come from its snapshot and are tried first; they pass the same
+//! test, so they save time and nothing else.
 
 use std::sync::Arc;
 
-use forge_cache::{Batch, Digest, Key, Store, Table, Tree};
+use forge_cache::{Batch, Digest, EntryId, Key, Reach, References, Store, Tree};
 use forge_sandbox::{Error, Layer, ViewPath};
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::keys::{Chunk, result_key};
-use crate::{ActionView, Case, Snapshot};
-
-const MOST_FOOTPRINTS: usize = 32;
+use crate::{ActionView, Case, Origin, Snapshot};
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Outcome {
@@ -30,6 +29,7 @@ pub(crate) struct Details {
     pub seconds: f64,
     /// If any, this is no success but a discovery: the action fails without these outputs of other actions.
     pub needs: Vec<ViewPath>,
+    pub origin: Origin,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -44,12 +44,15 @@ pub(crate) struct Evidence {
     pub recipe: Key,
     pub footprint: Vec<Arc<Chunk>>,
     pub key: Key,
+    /// What its entry refers to, apart from the result.
+    pub references: References,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Hit {
     footprint: Vec<Digest>,
     key: Key,
+    entry: EntryId,
     pub outcome: Arc<Outcome>,
 }
 
@@ -63,66 +66,79 @@ pub(crate) struct Memory {
 pub struct Results {
     store: Arc<Store>,
     chunks: RwLock<FxHashMap<Digest, Arc<Chunk>>>,
-    earlier: FxHashMap<Key, Vec<Hit>>,
+    earlier: RwLock<FxHashMap<Key, Vec<Hit>>>,
     used: Mutex<FxHashMap<Key, Vec<Hit>>>,
 }
 
 impl Results {
     pub fn new(store: Arc<Store>, earlier: Option<&Snapshot>) -> Self {
         let Memory { chunks, hits } = earlier.and_then(Snapshot::memory).unwrap_or_default();
-        Self { store, chunks: RwLock::new(chunks), earlier: hits, used: Mutex::default() }
+        Self { store, chunks: RwLock::new(chunks), earlier: RwLock::new(hits), used: Mutex::default() }
     }
 
-    pub(crate) fn find(&self, recipe: &Key, view: &ActionView) -> Result<Option<Hit>, Error> {
-        for hit in self.earlier.get(recipe).into_iter().flatten() {
+    pub(crate) fn find(&self, reach: Reach<'_>, recipe: &Key, view: &ActionView) -> Result<Option<Hit>, Error> {
+        let is_local = matches!(reach, Reach::Local);
+        let earlier = self.earlier.read().get(recipe).filter(|_| is_local).cloned();
+        for hit in earlier.into_iter().flatten() {
             if self.key_today(recipe, &hit.footprint, view)? == Some(hit.key) {
-                return Ok(Some(self.note_use(recipe, hit.clone())));
+                return self.note_use(recipe, hit).map(Some);
             }
         }
-        let (mut footprints, mut discovery) = (self.footprints(recipe)?, None);
-        for position in 0..footprints.len() {
-            let Some(key) = self.key_today(recipe, &footprints[position], view)? else { continue };
-            let Some(outcome) = self.load(&key)? else { continue };
-            let hit = Hit { footprint: footprints[position].clone(), key, outcome: Arc::new(outcome) };
+        let (footprints, mut discovery) = (self.store.list::<Vec<Digest>>(reach, recipe)?, None);
+        for (position, footprint) in footprints.iter().enumerate() {
+            // The first is most often the one, and if it is not, the others come in one trip.
+            match position {
+                0 if !is_local => self.fetch_chunks(&footprints[..1])?,
+                1 if !is_local => self.fetch_chunks(&footprints[1..])?,
+                _ => {}
+            }
+            let Some(key) = self.key_today(recipe, footprint, view)? else { continue };
+            let Some((entry, outcome)) = self.load(reach, &key)? else { continue };
+            let hit = Hit { footprint: footprint.clone(), key, entry, outcome: Arc::new(outcome) };
             if !hit.outcome.details.needs.is_empty() {
                 discovery.get_or_insert(hit);
                 continue;
             }
-            if position > 0 {
-                footprints[..=position].rotate_right(1);
-                self.store.index.put(Table::Footprints, *recipe, &footprints)?;
+            if position > 0 && is_local {
+                self.store.promote(recipe, footprint)?;
             }
-            return Ok(Some(self.note_use(recipe, hit)));
+            return self.note_use(recipe, hit).map(Some);
         }
-        Ok(discovery)
+        discovery.map(|hit| self.note_use(recipe, hit)).transpose()
     }
 
     /// Writes `batch` with the result. The blobs are in the store already, so whoever finds the entry finds them.
     pub(crate) fn store(&self, evidence: &Evidence, outcome: &Arc<Outcome>, mut batch: Batch) -> Result<(), Error> {
-        let Evidence { recipe, footprint: chunks, key } = evidence;
-        let footprint: Vec<_> = chunks.iter().map(|chunk| chunk.digest).collect();
-        let mut footprints = self.footprints(recipe)?;
-        footprints.retain(|other| *other != footprint);
-        footprints.insert(0, footprint.clone());
-        footprints.truncate(MOST_FOOTPRINTS);
-        batch.put(Table::Footprints, *recipe, &footprints);
+        let Evidence { recipe, footprint: chunks, key, references } = evidence;
+        let (footprint, mut references) = (Vec::from_iter(chunks.iter().map(|it| it.digest)), references.clone());
+        references.list(*recipe, &footprint);
         for chunk in chunks {
-            batch.add_record(&chunk.to_bytes());
+            references.common_records.push(batch.add_record(&chunk.to_bytes()));
             self.chunks.write().entry(chunk.digest).or_insert_with(|| chunk.clone());
         }
         let Outcome { layer, details } = &**outcome;
-        let written = layer.written.save(&mut batch);
-        batch.put(Table::Results, *key, &Stored { written, deleted: layer.deleted.clone(), details: details.clone() });
-        self.store.index.write(batch)?;
-        if details.needs.is_empty() {
-            self.note_use(recipe, Hit { footprint, key: *key, outcome: outcome.clone() });
+        references.blobs.extend(details.output);
+        let written = layer.written.save(&mut batch, &mut references);
+        let stored = Some(Stored { written, deleted: layer.deleted.clone(), details: details.clone() });
+        let entry = self.store.put(key, &stored, references, batch)?;
+        self.note_use(recipe, Hit { footprint, key: *key, entry, outcome: outcome.clone() }).map(drop)
+    }
+
+    /// Makes this machine forget each pass that holds for `view`, since the same test has just failed there.
+    pub(crate) fn revoke(&self, recipe: &Key, view: &ActionView) -> Result<(), Error> {
+        self.earlier.write().remove(recipe);
+        for reach in self.store.reaches() {
+            while let Some(hit) = self.find(reach, recipe, view)? {
+                self.store.put(&hit.key, &None::<Stored>, References::local(), self.store.index.batch())?;
+            }
         }
-        Ok(())
+        self.used.lock().remove(recipe);
+        Ok(self.store.forget_snapshots()?)
     }
 
     /// The hits of this build. One that stopped early also keeps those it never came to.
     pub(crate) fn memory(&self, complete: bool) -> Memory {
-        let mut hits = if complete { FxHashMap::default() } else { self.earlier.clone() };
+        let mut hits = if complete { FxHashMap::default() } else { self.earlier.read().clone() };
         hits.extend(self.used.lock().drain());
         let known = self.chunks.read();
         let digests = hits.values().flatten().flat_map(|hit| &hit.footprint);
@@ -133,16 +149,15 @@ impl Results {
         hit.footprint.iter().map(|digest| self.chunk(digest)).collect()
     }
 
-    fn note_use(&self, recipe: &Key, hit: Hit) -> Hit {
-        let mut used = self.used.lock();
-        let hits = used.entry(*recipe).or_default();
-        hits.retain(|other| other.key != hit.key);
-        hits.push(hit.clone());
-        hit
-    }
-
-    fn footprints(&self, recipe: &Key) -> Result<Vec<Vec<Digest>>, Error> {
-        Ok(self.store.index.get(Table::Footprints, recipe)?.unwrap_or_default())
+    fn note_use(&self, recipe: &Key, hit: Hit) -> Result<Hit, Error> {
+        self.store.note_use(hit.entry)?;
+        if hit.outcome.details.needs.is_empty() {
+            let mut used = self.used.lock();
+            let hits = used.entry(*recipe).or_default();
+            hits.retain(|other| other.key != hit.key);
+            hits.push(hit.clone());
+        }
+        Ok(hit)
     }
 
     /// `None` if the footprint cannot be answered, which only means that it is not today's.
@@ -156,6 +171,11 @@ impl Results {
         }
     }
 
+    fn fetch_chunks(&self, footprints: &[Vec<Digest>]) -> Result<(), Error> {
+        let is_new = |digest: &Digest| !self.chunks.read().contains_key(digest);
+        Ok(self.store.fetch_records(&Vec::from_iter(footprints.iter().flatten().copied().filter(is_new)))?)
+    }
+
     fn chunk(&self, digest: &Digest) -> Result<Arc<Chunk>, Error> {
         if let Some(chunk) = self.chunks.read().get(digest) {
             return Ok(chunk.clone());
@@ -165,19 +185,13 @@ impl Results {
         Ok(self.chunks.write().entry(*digest).or_insert(Arc::new(Chunk { digest: *digest, questions })).clone())
     }
 
-    fn load(&self, key: &Key) -> Result<Option<Outcome>, Error> {
-        let Some(Stored { written, deleted, details }) = self.store.index.get(Table::Results, key)? else {
+    fn load(&self, reach: Reach<'_>, key: &Key) -> Result<Option<(EntryId, Outcome)>, Error> {
+        let Some((entry, Some(Stored { written, deleted, details }))) = self.store.find(reach, key)? else {
             return Ok(None);
         };
-        let checked = Tree::load(&self.store.index, &written).and_then(|written| {
-            if self.store.suspect {
-                written.blobs().chain(&details.output).try_for_each(|blob| self.store.check_blob(blob))?;
-            }
-            Ok(written)
-        });
-        match checked {
+        match Tree::load(&self.store.index, &written) {
             Err(forge_cache::Error::Lost(_)) => Ok(None),
-            written => Ok(Some(Outcome { layer: Layer { written: written?, deleted }, details })),
+            written => Ok(Some((entry, Outcome { layer: Layer { written: written?, deleted }, details }))),
         }
     }
 }

@@ -6,13 +6,16 @@ use std::time::{Duration, Instant};
 
 use bstr::BString;
 use fixedbitset::FixedBitSet;
-use forge_cache::{Batch, FIXED_TIME, Key, Table};
-use forge_sandbox::{Ask, Command, Error, Exit, Run, Sandbox, View, ViewPath};
+use forge_cache::{FIXED_TIME, Key, Reach, References, Table};
+use forge_sandbox::{Command, Error, Exit, Run, Sandbox, View, ViewPath};
 use serde::{Deserialize, Serialize};
 
-use crate::keys::{Chunk, on_device, recipe_key, result_key};
-use crate::results::{Details, Evidence, Hit, Outcome};
-use crate::{Action, ActionView, Blame, Case, Judgement, Lease, Problem, Results, Show, Toolchain, World, hints};
+use crate::keys::{Chunk, devices_of, on_device, result_key};
+use crate::lookup::regenerated_reads;
+use crate::results::{Details, Evidence, Outcome};
+use crate::{
+    Action, ActionView, Blame, Case, Judgement, Lease, Origin, Problem, Results, Show, Toolchain, World, hints,
+};
 
 /// How often an action is tried while its sources keep changing under it.
 const MOST_ATTEMPTS: usize = 4;
@@ -45,6 +48,8 @@ pub enum Lookup {
     Miss {
         recipe: Key,
     },
+    /// A miss that is neither run nor reported.
+    Skipped,
 }
 
 pub struct Success {
@@ -98,15 +103,40 @@ pub trait Runner: Sync {
     fn remember_needs(&self, failed: &Failed, paths: Vec<ViewPath>) -> Result<(), Problem>;
 }
 
+/// What may run.
+#[derive(Clone, Copy)]
+pub struct Policy {
+    /// Whether an action that is no test may.
+    pub builds: bool,
+    pub tests: Tests,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tests {
+    RunOnMiss,
+    RunAlways,
+    RunNever,
+}
+
 pub struct LocalRunner<'a> {
     pub world: &'a Arc<World>,
     pub results: &'a Results,
     pub sandbox: &'a dyn Sandbox,
+    pub policy: Policy,
+    /// Of what runs here. It is asked for only when something has run.
+    pub origin: &'a (dyn Fn() -> Origin + Sync),
 }
 
 impl Runner for LocalRunner<'_> {
     fn look_up(&self, job: &Job) -> Result<Lookup, Problem> {
-        self.in_steady_view(job, |view| self.look_up_in(&job.action, view))
+        let (action, store) = (&job.action, &self.world.store);
+        let reaches = Vec::from_iter(store.reaches().take(if action.shareable { usize::MAX } else { 1 }));
+        match self.in_steady_view(job, |view| self.look_up_in(action, view, &reaches))? {
+            Lookup::Miss { .. } if action.judge.is_some() && self.policy.tests == Tests::RunNever => {
+                Ok(Lookup::Skipped)
+            }
+            lookup => Ok(lookup),
+        }
     }
 
     fn run(&self, job: &Job, grant: Grant, stop: &AtomicBool) -> Result<Attempt, Problem> {
@@ -115,11 +145,19 @@ impl Runner for LocalRunner<'_> {
             return Ok(Attempt::Void(sickness));
         }
         // A twin in another variant, or another process, may have stored the result while this action waited.
-        let attempt = self.in_steady_view(job, |view| match self.look_up_in(&job.action, view)? {
-            Lookup::Hit(success) => Ok(Attempt::Succeeded(success)),
-            Lookup::Needs { recipe, .. } | Lookup::Miss { recipe } => {
-                self.execute(&job.action, view, recipe, &grant, stop)
-            }
+        let attempt =
+            self.in_steady_view(job, |view| match self.look_up_in(&job.action, view, &[Reach::Local])? {
+                Lookup::Hit(success) => Ok(Some(Attempt::Succeeded(success))),
+                Lookup::Needs { recipe, .. } | Lookup::Miss { recipe }
+                    if self.policy.builds || job.action.judge.is_some() =>
+                {
+                    self.execute(&job.action, view, recipe, &grant, stop).map(Some)
+                }
+                _ => Ok(None),
+            })?;
+        let attempt = attempt.ok_or_else(|| {
+            Problem::new(Blame::Action, "it is not in the cache, and `--no-build` forbids running it")
+                .hint("build the same commit with `--remote-upload` first, in this namespace or the trusted one")
         })?;
         // A dying card gives wrong numbers as often as it gives a crash or a hang.
         if let Attempt::Failed(failed) = &attempt
@@ -138,7 +176,7 @@ impl Runner for LocalRunner<'_> {
     fn remember_needs(&self, failed: &Failed, needs: Vec<ViewPath>) -> Result<(), Problem> {
         let Some(evidence) = &failed.evidence else { return Ok(()) };
         let outcome = Outcome { details: Details { needs, ..Details::default() }, ..Outcome::default() };
-        Ok(self.results.store(evidence, &Arc::new(outcome), Batch::default())?)
+        Ok(self.results.store(evidence, &Arc::new(outcome), self.world.store.index.batch())?)
     }
 }
 
@@ -161,31 +199,23 @@ impl LocalRunner<'_> {
         }
     }
 
-    fn look_up_in(&self, action: &Action, view: &ActionView) -> Result<Lookup, Error> {
-        let recipe = recipe_key(action, view)?;
-        if !action.cacheable {
-            self.world.forbid_replay();
-            return Ok(Lookup::Miss { recipe });
+    /// Also gives the seconds that it took.
+    fn run_command(
+        &self,
+        action: &Action,
+        command: &Command,
+        view: &Arc<ActionView>,
+        stop: &AtomicBool,
+    ) -> Result<(Run, f64), Error> {
+        loop {
+            view.start_counting_fetches(&action.inputs);
+            let started = Instant::now();
+            let run = self.sandbox.run(command, view.clone(), &self.world.store, stop)?;
+            // Waiting for the remote cache must not fail it. What has come so far is here for the next run.
+            if !matches!(run.exit, Exit::TimedOut(_)) || !view.has_fetched() {
+                return Ok((run, started.elapsed().as_secs_f64()));
+            }
         }
-        // The timeout is in no key, so that raising it reruns nothing. Lowering it must not keep a slow success.
-        let in_time = |hit: &Hit| action.timeout.is_none_or(|limit| hit.outcome.details.seconds <= limit.as_secs_f64());
-        let mut recipes = vec![recipe];
-        if let Some(device) = &action.resources.device {
-            // No file that a snapshot checks would show another card or driver.
-            self.world.forbid_replay();
-            recipes = device.identities().iter().map(|identity| on_device(&recipe, identity)).collect();
-        }
-        let found = |recipe| self.results.find(recipe, view).map(|hit| hit.filter(in_time)).transpose();
-        let Some(hit) = recipes.iter().find_map(found).transpose()? else { return Ok(Lookup::Miss { recipe }) };
-        let footprint = (!action.regenerated.is_empty()).then(|| self.results.footprint_of(&hit)).transpose()?;
-        let regenerated = regenerated_reads(action, &footprint.unwrap_or_default());
-        let outcome = hit.outcome;
-        if !outcome.details.needs.is_empty() {
-            return Ok(Lookup::Needs { recipe, paths: outcome.details.needs.clone() });
-        }
-        let shown = outcome.details.output.filter(|_| action.show == Show::Always);
-        let shown = shown.map(|output| self.world.store.read_blob(&output)).transpose()?.unwrap_or_default().into();
-        Ok(Lookup::Hit(Success { outcome, seconds: None, shown, regenerated }))
     }
 
     fn execute(
@@ -199,12 +229,13 @@ impl LocalRunner<'_> {
         let (store, mut command) = (&self.world.store, command(action, &view.toolchain, grant.cores));
         view.toolchain.equip(&mut command, action.changes_root, store)?;
         grant.lease.iter().for_each(|lease| lease.equip(&mut command));
-        let recipe = grant.lease.as_ref().map_or(recipe, |lease| on_device(&recipe, &lease.identity()));
-        let started = Instant::now();
-        let run = self.sandbox.run(&command, view.clone(), store, stop)?;
-        let seconds = started.elapsed().as_secs_f64();
-        let footprint = Chunk::split(&run.footprint);
-        let evidence = Evidence { recipe, key: result_key(&recipe, &footprint, view)?, footprint };
+        let mut references = if action.shareable { References::default() } else { References::local() };
+        let card = grant.lease.as_ref().map(|lease| lease.identity());
+        card.iter().for_each(|card| references.list(devices_of(&recipe), card));
+        let recipe = card.as_ref().map_or(recipe, |card| on_device(&recipe, card));
+        let (run, seconds) = self.run_command(action, &command, view, stop)?;
+        let footprint = Chunk::split(&run.footprint, store.function);
+        let evidence = Evidence { recipe, key: result_key(&recipe, &footprint, view)?, footprint, references };
         view.check_opened_files()?;
 
         let Judgement { cases, complaint } = match &action.judge {
@@ -217,6 +248,9 @@ impl LocalRunner<'_> {
             let asked = run.footprint.iter().map(|question| &question.path).filter(|path| path.under_forge().is_some());
             let absent: Vec<_> = asked.filter(|path| matches!(view.look_up(path), Ok(None))).cloned().collect();
             problem.hints = hints::for_failure(action, self.world, &absent, &run);
+            if self.must_run_again(action) {
+                self.results.revoke(&recipe, view)?;
+            }
             let evidence = action.cacheable.then_some(evidence);
             return Ok(Attempt::Failed(Box::new(Failed {
                 problem,
@@ -231,9 +265,10 @@ impl LocalRunner<'_> {
         let output = (!run.output.is_empty()).then(|| store.add_bytes(&run.output)).transpose()?;
         // The time includes the sandbox's own, but a run that beat its timeout must count as having done so.
         let counted = seconds.min(action.timeout.unwrap_or(Duration::MAX).as_secs_f64());
-        let details = Details { output, cases, seconds: counted, needs: Vec::new() };
+        let origin = Origin { card, ..(self.origin)() };
+        let details = Details { output, cases, seconds: counted, needs: Vec::new(), origin };
         let outcome = Arc::new(Outcome { layer: run.layer, details });
-        let mut batch = Batch::default();
+        let mut batch = store.index.batch();
         batch.put(Table::Usage, usage_key(action), &Usage { seconds, memory: run.peak_memory });
         if action.cacheable {
             self.results.store(&evidence, &outcome, batch)?;
@@ -248,11 +283,6 @@ impl LocalRunner<'_> {
             regenerated: regenerated_reads(action, &evidence.footprint),
         }))
     }
-}
-
-fn regenerated_reads(action: &Action, footprint: &[Arc<Chunk>]) -> Vec<ViewPath> {
-    let read = footprint.iter().flat_map(|chunk| &chunk.questions).filter(|question| question.ask == Ask::Content);
-    read.map(|question| &question.path).filter(|path| action.regenerated.contains(path)).cloned().collect()
 }
 
 fn usage_key(action: &Action) -> Key {

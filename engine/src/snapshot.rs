@@ -12,7 +12,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use bstr::BString;
-use forge_cache::{Digest, Key, Store};
+use forge_cache::{Function, Key, Store};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -77,6 +77,7 @@ impl Snapshot {
         let mut bytes = MAGIC.to_vec();
         write_section(&mut bytes, &Front { observations, replay: replay.filter(|_| world.is_repeatable()) })?;
         write_section(&mut bytes, &memory)?;
+        world.store.keep_uses(command)?;
         Ok(world.store.write_atomically(&world.store.snapshot_path(command), &bytes)?)
     }
 
@@ -91,7 +92,7 @@ impl Snapshot {
 
 fn write_section(bytes: &mut Vec<u8>, value: &impl Serialize) -> std::io::Result<()> {
     let body = postcard::to_stdvec(value).map_err(std::io::Error::other)?;
-    let digest = Digest::of(&body);
+    let digest = Function::Blake3.digest(&body);
     bytes.extend(digest.size.to_le_bytes());
     bytes.extend(digest.hash.0);
     bytes.extend(body);
@@ -108,6 +109,6 @@ fn read_section<T: DeserializeOwned>(file: &File, offset: u64) -> Option<(T, u64
         return None;
     }
     let mut body = vec![0; length as usize];
-    file.read_exact_at(&mut body, start).ok().filter(|()| Digest::of(&body).hash.0 == hash)?;
+    file.read_exact_at(&mut body, start).ok().filter(|()| Function::Blake3.digest(&body).hash.0 == hash)?;
     Some((postcard::from_bytes(&body).ok()?, start + length))
 }

@@ -43,6 +43,7 @@ pub struct World {
     roots: Mutex<FxHashMap<RootId, Arc<Root>>>,
     machine: Mutex<Arc<Machine>>,
     repeatable: AtomicBool,
+    uses_host: AtomicBool,
 }
 
 /// A disk, with what has been worked out from it.
@@ -64,8 +65,8 @@ impl World {
         workspace.excluded.push(cache_directory.clone());
         let known = Arc::new(earlier.map(Snapshot::known_digests).unwrap_or_default());
         let machine = Mutex::new(Machine::new(&store, &known));
-        let (layers, roots, repeatable) = (RwLock::default(), Mutex::default(), AtomicBool::new(true));
-        Arc::new(Self { store, workspace, cache_directory, layers, known, roots, machine, repeatable })
+        let ((layers, roots, uses_host), repeatable) = (Default::default(), AtomicBool::new(true));
+        Arc::new(Self { store, workspace, cache_directory, layers, known, roots, machine, repeatable, uses_host })
     }
 
     /// Whatever decides what is built must be read through this, or a snapshot would miss a change to it.
@@ -98,6 +99,15 @@ impl World {
     /// Says that the same command might do more next time, even if no file changes.
     pub fn forbid_replay(&self) {
         self.repeatable.store(false, Ordering::Relaxed);
+    }
+
+    pub(crate) fn note_host_toolchain(&self) {
+        self.uses_host.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether an action whose result could be shared depends on this machine's own tools.
+    pub fn uses_host_toolchain(&self) -> bool {
+        self.uses_host.load(Ordering::Relaxed)
     }
 
     pub(crate) fn is_repeatable(&self) -> bool {

@@ -20,6 +20,10 @@ impl DeviceRequest for GpuRequest {
         self.gpus.identities(&self.need)
     }
 
+    fn is_served_by(&self, identity: &str) -> bool {
+        self.need.is_met_by(identity)
+    }
+
     fn try_lease(&self) -> Result<Option<Box<dyn Lease>>, Problem> {
         Ok(self.gpus.try_lease(&self.need).map_err(explain)?.map(|lease| Box::new(GpuLease(lease)) as _))
     }
@@ -66,7 +70,15 @@ impl IfPresent {
 
 impl DeviceRequest for IfPresent {
     fn identities(&self) -> Vec<String> {
-        Some(self.request.identities()).filter(|found| !found.is_empty()).unwrap_or_else(|| vec![NO_CARD.into()])
+        self.request.identities()
+    }
+
+    fn is_served_by(&self, identity: &str) -> bool {
+        self.request.is_served_by(identity)
+    }
+
+    fn stand_in(&self) -> Option<String> {
+        Some(NO_CARD.into())
     }
 
     fn try_lease(&self) -> Result<Option<Box<dyn Lease>>, Problem> {

@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, BufReader, Read, Seek};
 
 use bstr::{BString, ByteSlice};
-use forge_cache::{Digest, Entry, FIXED_TIME, Store, Tree, Whole};
+use forge_cache::{Digest, Entry, FIXED_TIME, References, Store, Tree, Whole};
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 use serde::{Deserialize, Serialize};
 use tar::EntryType;
@@ -32,8 +32,11 @@ pub(crate) enum Content {
 }
 
 impl Whole for Member {
-    fn check(&self, store: &Store) -> forge_cache::Result<()> {
-        if let Content::Own(Entry::File { digest, .. }) = &self.content { store.check_blob(digest) } else { Ok(()) }
+    fn refer(&self, _: &Store, references: &mut References) -> forge_cache::Result<()> {
+        if let Content::Own(entry) = &self.content {
+            references.blobs.extend(entry.blob());
+        }
+        Ok(())
     }
 }
 
@@ -233,7 +236,7 @@ mod tests {
         header.set_mode(0o755);
         header.set_cksum();
         let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(folder.path()).unwrap();
+        let store = Store::open(folder.path(), forge_cache::Function::Blake3).unwrap();
         unpack(&store, &store.add_bytes(header.as_bytes()).unwrap(), "a.tar")
     }
 

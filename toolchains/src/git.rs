@@ -21,12 +21,12 @@ pub(crate) fn pin(outside: &Outside<'_>, remote: &str, reference: &str, submodul
             .error(format!("{} has no branch, tag or commit `{reference}`", repository.shown()), "check `ref`")
     })?;
     // It is here already, and the next build would fetch it again.
-    outside.store.remember(&recipe(&commit, submodules), || repository.files(&commit, submodules, 0))?;
+    outside.store.remember_everywhere(&recipe(&commit, submodules), || repository.files(&commit, submodules, 0))?;
     Ok(vec![File { name: "commit".into(), version: commit, ..File::default() }])
 }
 
 pub(crate) fn tree(outside: &Outside<'_>, remote: &str, commit: &str, submodules: bool) -> Result<Tree> {
-    outside.store.remember(&recipe(commit, submodules), || {
+    outside.store.remember_everywhere(&recipe(commit, submodules), || {
         Repository::new(outside, remote, true)?.fetch_files(commit, submodules, 0)
     })
 }

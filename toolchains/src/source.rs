@@ -178,24 +178,27 @@ impl Outside<'_> {
         if let Source::GitRepository { remote, submodules, .. } = source {
             return git::tree(self, remote, &first.version, *submodules);
         }
-        store.remember(&("source", archive::VERSION, matches!(source, Source::PipPackages { .. }), files), || {
-            self.observer.note(format!("fetching {source}"));
-            let blob = match source {
-                Source::DebianSource { .. } => return debian::source_tree(self, files),
-                Source::PipPackages { .. } => return pypi::wheels(self, files),
-                Source::PypiSource { .. } => pypi::download(self, &first)?,
-                Source::HttpArchive { urls, sha256 } => {
-                    self.pinned(&first, || requests(urls)).map_err(|error| match error {
-                        crate::Error::Other { fault: Fault::Content, message, .. } if !sha256.is_empty() => {
-                            Fault::Content.error(message, "if you trust that file, put its hash in `sha256`")
-                        }
-                        other => other,
-                    })?
-                }
-                _ => return Err(wrong_use(source)),
-            };
-            archive::unpack(store, &blob, first.shown_name())
-        })
+        store.remember_everywhere(
+            &("source", archive::VERSION, matches!(source, Source::PipPackages { .. }), files),
+            || {
+                self.observer.note(format!("fetching {source}"));
+                let blob = match source {
+                    Source::DebianSource { .. } => return debian::source_tree(self, files),
+                    Source::PipPackages { .. } => return pypi::wheels(self, files),
+                    Source::PypiSource { .. } => pypi::download(self, &first)?,
+                    Source::HttpArchive { urls, sha256 } => {
+                        self.pinned(&first, || requests(urls)).map_err(|error| match error {
+                            crate::Error::Other { fault: Fault::Content, message, .. } if !sha256.is_empty() => {
+                                Fault::Content.error(message, "if you trust that file, put its hash in `sha256`")
+                            }
+                            other => other,
+                        })?
+                    }
+                    _ => return Err(wrong_use(source)),
+                };
+                archive::unpack(store, &blob, first.shown_name())
+            },
+        )
     }
 
     /// The root filesystem of a toolchain, less the paths that match `exclude`.

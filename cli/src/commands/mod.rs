@@ -1,19 +1,25 @@
 //! Chooses the command, and gives its exit status.
 
 mod build;
+mod cache;
 mod lock;
 mod run;
+mod serve;
 
 use forge_engine::Problem;
 
-use crate::arguments::{self, Command};
+use crate::arguments::{self, CacheCommand, Command};
 use crate::interrupt;
 use crate::report::Report;
 use crate::session::Goal;
-use crate::settings::Settings;
+use crate::settings::{Settings, remote_address};
 
 pub fn dispatch() -> u8 {
     let typed = arguments::parse(&[]).unwrap_or_else(|error| error.exit());
+    // A server has no use for a user's settings, and stops in its own way.
+    if let Command::Cache(CacheCommand::Serve(options)) = &typed {
+        return Report::new(None).close(None, serve::serve(options));
+    }
     let (settings, command) = match configure(&typed) {
         Ok(configured) => configured,
         Err(problem) => return Report::new(None).close(typed.options(), Err(problem)),
@@ -23,21 +29,29 @@ pub fn dispatch() -> u8 {
         Command::Test(selected) => build::build(Goal::Test, selected, &settings),
         Command::Run { label, options, arguments } => run::run(label, options, arguments, &settings),
         Command::Lock { update, common } => lock::lock(update, common, &settings),
+        Command::Cache(command) => cache::cache(command, &settings),
     }
 }
 
 fn configure(typed: &Command) -> Result<(Settings, Command), Problem> {
     interrupt::watch()?;
-    let (settings, configs) = (Settings::load()?, &typed.common().configs);
+    let mut settings = Settings::load(typed.common().is_some())?;
+    let configs_of = |command: &Command| command.common().map(|common| common.configs.clone()).unwrap_or_default();
+    let configs = configs_of(typed);
     let in_settings =
         |why: &str| Problem::input(format!("in [config.{}] of the settings: {why}", configs.join("] or [config.")));
-    let command = arguments::parse(&settings.flags_of(configs)?).map_err(|error| {
-        let text = error.to_string();
-        in_settings(text.lines().next().unwrap_or_default().trim_start_matches("error: "))
-            .hint("`forge help build` lists the flags")
-    })?;
-    if command.common().configs.len() != configs.len() {
+    let with = |configs: &[String]| {
+        arguments::parse(&settings.flags_of(configs)?).map_err(|error| {
+            let text = error.to_string();
+            in_settings(text.lines().next().unwrap_or_default().trim_start_matches("error: "))
+                .hint("`forge help build` lists the flags")
+        })
+    };
+    let (command, users_alone) = (with(&configs)?, with(&settings.own_among(&configs))?);
+    if configs_of(&command).len() != configs.len() {
         return Err(in_settings("`--config` cannot be nested").hint("pass both on the command line"));
     }
+    let named = [typed, &users_alone].into_iter().filter_map(|command| command.common()?.remote_cache.as_deref());
+    settings.own_remotes.extend(named.filter_map(|text| remote_address(text).ok().flatten()));
     Ok((settings, command))
 }

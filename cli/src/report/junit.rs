@@ -15,6 +15,7 @@ pub(super) fn to_xml(tally: &Tally, checkout: &Checkout) -> std::io::Result<Stri
     let mut report = Report::new("forge");
     for (label, test) in &tally.tests {
         let mut suite = TestSuite::new(label);
+        suite.add_properties(test.origins.iter().map(|origin| ("cached".to_owned(), super::message::origin(origin))));
         let mut cases: Vec<_> = test.cases.iter().collect();
         // Shards finish in any order.
         cases.sort_by_key(|case| (&case.suite, &case.name));

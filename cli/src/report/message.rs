@@ -7,7 +7,9 @@ use std::time::Duration;
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use bstr::{BString, ByteSlice};
 use console::{StyledObject, style};
-use forge_engine::{Problem, Verdict};
+use forge_cache::Traffic;
+use forge_engine::{Origin, Problem, Verdict};
+use indicatif::HumanBytes;
 
 use super::tally::{Tally, TestTarget};
 
@@ -64,12 +66,39 @@ pub(super) fn test_target(label: &str, test: &TestTarget) -> String {
         let is_cached = !test.any_ran && (test.count(Verdict::Passed) > 0 || !test.unfinished);
         write!(text, "  {}{}", counts.join(", "), if is_cached { " (cached)" } else { "" }).ok();
     }
+    let here = nix::unistd::gethostname().unwrap_or_default();
+    for origin in test.origins.iter().filter(|origin| origin.card.is_some() || here != *origin.host) {
+        write!(text, "\n          {}", styled(self::origin(origin)).dim()).ok();
+    }
     for case in test.cases.iter().filter(|case| case.verdict == Verdict::Failed).take(MOST_FAILED_CASES) {
         let name = format!("{}.{}", case.suite, case.name);
         let first_line = case.message.lines().next().unwrap_or_default();
         write!(text, "\n          {}: {first_line}", name.trim_start_matches('.')).ok();
     }
     text + "\n"
+}
+
+pub(super) fn origin(origin: &Origin) -> String {
+    let Origin { host, commit, link, card } = origin;
+    let mut text = format!("ran on {host}");
+    text.extend(card.iter().map(|card| format!(" with {card}")));
+    text.extend(commit.iter().map(|commit| format!(", at commit {commit:.12}")));
+    text.extend(link.iter().map(|link| format!(", in {link}")));
+    text.replace(|c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}'), " ")
+}
+
+/// `None` if nothing has moved.
+pub(super) fn traffic(traffic: &Traffic) -> Option<String> {
+    let moved = |verb, entries, bytes| {
+        (entries > 0 || bytes > 0).then(|| format!("{verb} {entries} results and {}", HumanBytes(bytes)))
+    };
+    let parts = [
+        moved("downloaded", traffic.entries_downloaded, traffic.bytes_downloaded),
+        moved("uploaded", traffic.entries_uploaded, traffic.bytes_uploaded),
+        (traffic.entries_not_uploaded > 0).then(|| format!("could not upload {}", traffic.entries_not_uploaded)),
+    ];
+    let parts = Vec::from_iter(parts.into_iter().flatten());
+    (!parts.is_empty()).then(|| format!("{} {}\n", styled("Remote cache:").bold(), parts.join(", ")))
 }
 
 /// `problem` is the end of a sentence about the target.

@@ -33,7 +33,8 @@ impl Progress {
     pub fn update(&self, tally: &Tally) {
         self.total.set_length(tally.needed as u64);
         self.total.set_position(tally.finished as u64);
-        self.total.set_message(format!("{} ran, {} cached", tally.ran.len(), tally.cached()));
+        let uploads = if tally.traffic.is_some_and(|it| it.entries_not_uploaded > 0) { ", uploading" } else { "" };
+        self.total.set_message(format!("{} ran, {} cached{uploads}", tally.ran.len(), tally.cached()));
     }
 
     pub fn start(&mut self, id: usize, name: String) {

@@ -1,6 +1,7 @@
 //! `--summary-json`, version 1. Scripts read it, so fields may be added but never changed.
 
-use forge_engine::{Info, Verdict};
+use forge_cache::Traffic;
+use forge_engine::{Info, Origin, Verdict};
 use serde::Serialize;
 
 use super::exit_status;
@@ -13,6 +14,17 @@ struct Summary<'a> {
     cached: usize,
     ran: Vec<Ran<'a>>,
     tests: Tests,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    cached_tests: Vec<CachedTest<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    remote_cache: Option<Traffic>,
+}
+
+#[derive(Serialize)]
+struct CachedTest<'a> {
+    target: &'a str,
+    #[serde(flatten)]
+    origin: &'a Origin,
 }
 
 #[derive(Serialize)]
@@ -45,7 +57,16 @@ pub(super) fn to_json(tally: &Tally) -> std::io::Result<String> {
     let [passed, failed, skipped, not_run] =
         [Verdict::Passed, Verdict::Failed, Verdict::Skipped, Verdict::NotRun].map(|verdict| tally.cases(verdict));
     let tests = Tests { passed, failed, skipped, flaky: 0, not_run };
-    let summary =
-        Summary { version: 1, exit: exit_status(&tally.blames), cached: tally.cached(), ran: ran.collect(), tests };
+    let origins =
+        tally.tests.iter().flat_map(|(target, test)| test.origins.iter().map(|origin| CachedTest { target, origin }));
+    let summary = Summary {
+        version: 1,
+        exit: exit_status(&tally.blames),
+        cached: tally.cached(),
+        ran: ran.collect(),
+        tests,
+        cached_tests: origins.collect(),
+        remote_cache: tally.traffic,
+    };
     Ok(serde_json::to_string_pretty(&summary)? + "\n")
 }

@@ -1,9 +1,10 @@
 //! The totals of a build so far.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bstr::BString;
-use forge_engine::{Blame, Case, Event, Finished, Info, Problem, Verdict};
+use forge_cache::Traffic;
+use forge_engine::{Blame, Case, Event, Finished, Info, Origin, Problem, Verdict};
 
 #[derive(Default)]
 pub struct Tally {
@@ -16,6 +17,8 @@ pub struct Tally {
     pub(super) tests: BTreeMap<String, TestTarget>,
     /// Why the machine cannot run each of these targets.
     pub(super) unrun: BTreeMap<String, Problem>,
+    /// If there is a remote cache.
+    pub(super) traffic: Option<Traffic>,
     /// The events that say something even for a hit.
     lasting: Vec<Event>,
 }
@@ -24,6 +27,8 @@ pub struct Tally {
 pub(super) struct TestTarget {
     pub cases: Vec<Case>,
     pub any_ran: bool,
+    /// Where its cached shards ran.
+    pub origins: BTreeSet<Origin>,
     /// Whether it did not pass as a whole, whatever its cases say.
     pub unfinished: bool,
     /// The output of its failed shards.
@@ -72,19 +77,21 @@ impl Tally {
                     self.tests.entry(info.target.clone()).or_default().cases.extend_from_slice(cases);
                 }
             }
-            Event::Started { .. } | Event::Withdrawn { .. } | Event::Note(_) => {}
+            Event::Traffic(traffic) => self.traffic = Some(*traffic),
+            Event::Started { .. } | Event::Withdrawn { .. } | Event::Note(_) | Event::RemoteTrouble(_) => {}
             Event::Transfer { .. } | Event::TransferEnded { .. } => {}
         }
     }
 
     fn count_finished(&mut self, finished: &Finished) {
-        let Finished { info, seconds, output, repeats_output, cases, failure, .. } = finished;
+        let Finished { info, seconds, output, repeats_output, cases, origin, failure, .. } = finished;
         self.finished += 1;
         self.ran.extend(seconds.map(|seconds| (info.clone(), seconds)));
         self.blames.extend(failure.as_ref().map(|failure| failure.problem.blame));
         if !cases.is_empty() {
             let test = self.tests.entry(info.target.clone()).or_default();
             test.cases.extend_from_slice(cases);
+            test.origins.extend(origin.clone().filter(|_| seconds.is_none()));
             test.any_ran |= seconds.is_some();
             test.output.extend_from_slice(output);
         }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::io::{self, IsTerminal, Write};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use forge_engine::{Event, Failure, Finished};
 
@@ -10,6 +10,9 @@ use super::Checkout;
 use super::message::{self, styled};
 use super::progress::Progress;
 use super::tally::Tally;
+
+/// A build that runs nothing shows its progress only once it has taken this long.
+const QUIET_START: Duration = Duration::from_millis(700);
 
 pub(super) struct Terminal {
     started: Instant,
@@ -28,6 +31,9 @@ impl Terminal {
     }
 
     pub fn show(&mut self, event: &Event, tally: &Tally) {
+        if self.is_live && matches!(event, Event::Finished(_)) && self.started.elapsed() > QUIET_START {
+            self.progress.get_or_insert_with(Progress::new);
+        }
         match event {
             Event::Started { id, info } if self.is_live => {
                 self.progress.get_or_insert_with(Progress::new).start(*id, info.to_string())
@@ -44,7 +50,9 @@ impl Terminal {
         match event {
             Event::Finished(finished) => self.show_finished(finished, tally),
             Event::Note(note) => self.print(format!("{} {note}\n", styled("note:").cyan().bold())),
-            Event::Warning(warning) => self.print_once(format!("{} {warning}\n", styled("warning:").yellow().bold())),
+            Event::Warning(warning) | Event::RemoteTrouble(warning) => {
+                self.print_once(format!("{} {warning}\n", styled("warning:").yellow().bold()))
+            }
             Event::Problem(problem) => self.print_once(message::headline(problem) + &message::hints(problem)),
             _ => {}
         }
@@ -76,6 +84,9 @@ impl Terminal {
         }
         for (label, test) in &tally.tests {
             self.print(self.checkout.show(message::test_target(label, test).as_bytes()));
+        }
+        if let Some(line) = tally.traffic.as_ref().and_then(message::traffic) {
+            self.print(line);
         }
         if is_build && (tally.finished > 0 || tally.blames.is_empty()) {
             self.print(message::closing_line(tally, self.started.elapsed()));

@@ -106,7 +106,8 @@ impl Workspace {
         let mut command = Command::new(env!("CARGO_BIN_EXE_forge"));
         let mut words = shlex::split(arguments).unwrap().into_iter();
         command.args(words.next());
-        if !arguments.starts_with("lock") {
+        command.args(arguments.starts_with("cache").then(|| words.next()).flatten());
+        if ["build", "test", "run", "cache export"].iter().any(|start| arguments.starts_with(start)) {
             command.arg("--summary-json").arg(self.home.path().join("summary.json"));
         }
         command.args(words).current_dir(&self.root).env_clear().env("HOME", self.home.path());

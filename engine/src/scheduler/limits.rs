@@ -2,6 +2,11 @@
 
 use std::num::NonZero;
 
+use forge_cache::Store;
+
+/// They spend their time waiting, for three round trips each.
+const REMOTE_LOOKUPS: usize = 64;
+
 pub struct Limits {
     pub cores: usize,
     /// In bytes.
@@ -12,10 +17,11 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub fn of_this_machine(jobs: Option<NonZero<usize>>, keep_going: bool) -> Self {
+    pub fn of_this_machine(store: &Store, jobs: Option<NonZero<usize>>, keep_going: bool) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         let memory = available_memory().into_iter().chain(container_memory()).min().unwrap_or(u64::MAX);
-        Self { cores: jobs.map_or(cores, NonZero::get), memory, lookup_threads: cores.min(8), keep_going }
+        let lookup_threads = if store.remote.is_some() { REMOTE_LOOKUPS } else { cores.min(8) };
+        Self { cores: jobs.map_or(cores, NonZero::get), memory, lookup_threads, keep_going }
     }
 }
 

@@ -56,6 +56,7 @@ impl Scheduler<'_, '_> {
         match lookup {
             Lookup::Hit(success) => self.succeed(node, success)?,
             Lookup::Miss { recipe } => self.enqueue(node, recipe),
+            Lookup::Skipped => self.fail(node),
             Lookup::Needs { recipe, paths } => {
                 if self.rescue(node, &paths)?.is_empty() {
                     self.enqueue(node, recipe);
@@ -103,6 +104,7 @@ impl Scheduler<'_, '_> {
         let (info, repeats_output) = (action.info.clone(), action.show == Show::Always);
         let Success { outcome, seconds, shown: output, .. } = success;
         let (name, cases) = (info.to_string(), outcome.details.cases.clone());
+        let origin = (!cases.is_empty()).then(|| outcome.details.origin.clone());
         self.emit(Event::Finished(Finished {
             id: node.index(),
             info,
@@ -110,6 +112,7 @@ impl Scheduler<'_, '_> {
             output,
             repeats_output,
             cases,
+            origin,
             failure: None,
         }));
         self.finish(node, Some((name, outcome)));
@@ -163,6 +166,7 @@ impl Scheduler<'_, '_> {
             output,
             repeats_output: false,
             cases,
+            origin: None,
             failure,
         }));
         Ok(())

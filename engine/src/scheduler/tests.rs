@@ -74,8 +74,11 @@ struct Ran {
 
 fn run(graph: &mut Graph, roots: &[NodeId], cores: usize, keep_going: bool) -> Ran {
     let folder = tempfile::tempdir().unwrap();
-    let world =
-        World::new(Arc::new(Store::open(folder.path()).unwrap()), Workspace::new(RealPath::new("/w"), vec![]), None);
+    let world = World::new(
+        Arc::new(Store::open(folder.path(), forge_cache::Function::Blake3).unwrap()),
+        Workspace::new(RealPath::new("/w"), vec![]),
+        None,
+    );
     let (runner, mut events) = (Pretender::default(), Vec::new());
     let context = Expansion { graph, world: &world, events: &mut |event| events.push(event) };
     let limits = Limits { cores, memory: 100, lookup_threads: 1, keep_going };

@@ -3,6 +3,7 @@
 mod host;
 mod loader_cache;
 mod pinned;
+mod read_ahead;
 mod sources;
 
 use std::collections::BTreeMap;
@@ -16,6 +17,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 pub(crate) use self::host::made_up as made_up_in_etc;
+use self::read_ahead::Fetches;
 use crate::disk::{Seen, follow_links};
 use crate::world::Machine;
 use crate::{FutureToolchain, Sources, Toolchain, World};
@@ -28,6 +30,7 @@ pub struct ActionView {
     visible: Arc<FixedBitSet>,
     sources: Sources,
     opened: Mutex<Vec<Arc<Seen>>>,
+    fetches: Mutex<Fetches>,
 }
 
 /// What is at a path, and where its content comes from.
@@ -71,8 +74,8 @@ pub(crate) enum Answer {
 
 impl ActionView {
     pub(crate) fn new(world: &Arc<World>, visible: Arc<FixedBitSet>, sources: Sources, network: bool) -> Self {
-        let (toolchain, opened) = Default::default();
-        Self { world: world.clone(), machine: world.machine(), toolchain, network, visible, sources, opened }
+        let (toolchain, opened, fetches) = Default::default();
+        Self { world: world.clone(), machine: world.machine(), toolchain, network, visible, sources, opened, fetches }
     }
 
     /// The toolchain's node must be done.
@@ -147,7 +150,9 @@ impl ActionView {
             }
             Found::Link(target) => Answer::Link(target),
             Found::Blob { digest, executable, .. } => file(executable, digest.size, in_full.then_some(digest)),
-            Found::MadeUp(text) => file(false, text.len() as u64, in_full.then(|| Digest::of(text.as_bytes()))),
+            Found::MadeUp(text) => {
+                file(false, text.len() as u64, in_full.then(|| self.world.store.function.digest(text.as_bytes())))
+            }
             Found::Disk(seen) if path.as_bytes() == loader_cache::PATH => {
                 Answer::LoaderCache(loader_cache::key(&self.machine.disk.read(&seen)?))
             }
@@ -216,7 +221,7 @@ impl View for ActionView {
 
     fn open(&self, path: &ViewPath) -> Result<Content, Error> {
         match self.find_to_open(path)? {
-            Some(Found::Blob { digest, .. }) => Ok(Content::File(self.world.store.open_blob(&digest)?)),
+            Some(Found::Blob { digest, .. }) => self.open_blob(&digest).map(Content::File),
             Some(Found::MadeUp(text)) => Ok(Content::Bytes(text.into_bytes().into())),
             Some(Found::Disk(seen)) => {
                 let file = open_unchanged(seen.path.as_path(), &seen.signature)?;

@@ -76,6 +76,7 @@ pub(super) fn of(target: &Target, gpus: &Arc<Gpus>) -> Result<Action, Problem> {
         action.resources.cores = Some(usize::MAX);
     }
     action.cacheable = !target.has_tag("no-cache");
+    action.shareable = !target.has_tag("no-remote");
     action.network = target.has_tag("requires-network");
     Ok(action)
 }
@@ -84,9 +85,6 @@ fn positive(number: i64) -> Option<u64> {
     number.try_into().ok().filter(|&number| number > 0)
 }
 
-/// `512M`, `1.5G` or `70GiB`, in powers of 1024.
 fn bytes(text: &str) -> Option<u64> {
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let power = ["", "K", "M", "G", "T"].iter().position(|known| *known == unit.trim_end_matches(['i', 'B']))?;
-    positive((number.trim().parse::<f64>().ok()? * 1024f64.powi(power as i32)) as i64)
+    forge_cache::parse_size(text).filter(|bytes| *bytes > 0)
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use forge_cache::{Root, RootId, Store, Tree, Whole};
+use forge_cache::{References, Root, RootId, Store, Tree, Whole};
 use forge_engine::{
     Action, Expanded, FutureToolchain, Layer, Link, NodeId, Problem, ROOT_VERSION, RealPath, Show, Sources, Toolchain,
     ViewPath, Work,
@@ -198,8 +198,8 @@ struct StoredImage {
 }
 
 impl Whole for StoredImage {
-    fn check(&self, store: &Store) -> forge_cache::Result<()> {
-        self.root.check(store)
+    fn refer(&self, store: &Store, references: &mut References) -> forge_cache::Result<()> {
+        self.root.refer(store, references)
     }
 }
 
@@ -210,7 +210,7 @@ fn stored(
     make: impl FnOnce() -> Result<Image, Error>,
 ) -> Result<Toolchain, Error> {
     let StoredImage { root, environment } =
-        store.remember(&("image", ROOT_VERSION, UNPACKING_VERSION, recipe), || {
+        store.remember_everywhere(&("image", ROOT_VERSION, UNPACKING_VERSION, recipe), || {
             let Image { root, environment } = make()?;
             Ok::<_, Error>(StoredImage { root: Toolchain::finish_root(root, store)?, environment })
         })?;

@@ -14,6 +14,10 @@ const VERSION: u32 = 1;
 pub(super) struct ListingJudge;
 
 impl Judge for ListingJudge {
+    fn gives_verdicts(&self) -> bool {
+        false
+    }
+
     fn key(&self) -> Key {
         Key::of(&("gtest listing", VERSION))
     }

@@ -120,6 +120,7 @@ impl Project {
             timeout: own.timeout.or(self.template.timeout),
             network: own.network || self.template.network,
             cacheable: own.cacheable && self.template.cacheable,
+            shareable: own.shareable && self.template.shareable,
             ..own.clone()
         };
         let view = self.view_after(context, self.node);

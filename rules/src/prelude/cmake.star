@@ -58,7 +58,7 @@ cmake_project = rule(_cmake_project, attrs = {
 })
 
 def _cmake_target(ctx):
-    tags = [tag for tag in ctx.attr.tags if tag in ["exclusive", "no-cache", "requires-network"]]
+    tags = [tag for tag in ctx.attr.tags if tag in ["exclusive", "no-cache", "no-remote", "requires-network"]]
     built = ctx.actions.build_ninja(
         ctx.attr.project[CMakeInfo].ninja,
         ctx.attr.target or ctx.label.name,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bstr::ByteSlice;
 use deb822_fast::{Deb822, Paragraph};
-use forge_cache::{Digest, Entry, Root, Store, Whole};
+use forge_cache::{Digest, Entry, References, Root, Store, Whole};
 use serde::{Deserialize, Serialize};
 
 use super::alternatives;
@@ -21,8 +21,8 @@ pub(crate) struct Package {
 }
 
 impl Whole for Package {
-    fn check(&self, store: &Store) -> forge_cache::Result<()> {
-        self.control.check(store).and_then(|()| self.data.check(store))
+    fn refer(&self, store: &Store, references: &mut References) -> forge_cache::Result<()> {
+        self.control.refer(store, references).and_then(|()| self.data.refer(store, references))
     }
 }
 

@@ -95,6 +95,17 @@ impl Need {
         Some(format!("{} × {}", self.count(), card.identity(|feature| wish.chooses(feature))))
     }
 
+    /// Whether [`Self::identity_on`] may have said this of a card that is not here.
+    pub fn is_met_by(&self, identity: &str) -> bool {
+        let Some(card) = identity.strip_prefix(&format!("{} × ", self.count())) else { return false };
+        let target_id = Vec::from_iter(card.split(',').next().unwrap_or_default().split(':'));
+        let has = |(name, on): &(String, bool)| target_id.contains(&&*format!("{name}{}", if *on { '+' } else { '-' }));
+        let is_met = |wish: &Wish| {
+            wish.architecture.as_ref().is_none_or(|it| it == target_id[0]) && wish.features.iter().all(has)
+        };
+        self.wishes.iter().any(is_met)
+    }
+
     /// The cards are alike.
     pub(super) fn access_to(&self, cards: &[&Card]) -> Access {
         let (mut access, mut uuids) = (cards[0].access.clone(), Vec::new());

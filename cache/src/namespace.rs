@@ -1,0 +1,62 @@
+//! The name under which results are kept apart from those that everyone trusts.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::Serialize;
+
+const TRUSTED: &str = "trusted";
+const LONGEST: usize = 200;
+/// The Remote Execution API finds the end of an instance name by these.
+const KEYWORDS: [&str; 7] =
+    ["blobs", "uploads", "actions", "actionResults", "operations", "capabilities", "compressed-blobs"];
+
+/// Fit to be a part of a URL, of an instance name and of an S3 key. The default is the trusted one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+pub struct Namespace(String);
+
+impl Namespace {
+    pub fn is_trusted(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn name(&self) -> &str {
+        if self.is_trusted() { TRUSTED } else { &self.0 }
+    }
+
+    /// An instance name may have several parts, and is empty for the trusted namespace.
+    pub(crate) fn of_instance(instance: &str) -> Result<Self, String> {
+        let is_sound = |part: &str| {
+            part.starts_with(|first: char| first.is_ascii_alphanumeric())
+                && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+                && !KEYWORDS.contains(&part)
+        };
+        match instance {
+            "" | TRUSTED => Ok(Self::default()),
+            _ if instance.len() <= LONGEST && instance.split('/').all(is_sound) => Ok(Self(instance.to_owned())),
+            _ => Err(rule()),
+        }
+    }
+}
+
+fn rule() -> String {
+    format!(
+        "a namespace is up to {LONGEST} letters, digits, `.`, `_` and `-`, starts with a letter or a digit, \
+         and is no keyword of the protocol, such as `blobs`"
+    )
+}
+
+impl FromStr for Namespace {
+    type Err = String;
+
+    /// The empty name is refused: it is what a CI variable that was not set looks like.
+    fn from_str(name: &str) -> Result<Self, String> {
+        if name.is_empty() || name.contains('/') { Err(rule()) } else { Self::of_instance(name) }
+    }
+}
+
+impl fmt::Display for Namespace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}

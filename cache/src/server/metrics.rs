@@ -1,0 +1,49 @@
+//! What the server counts, for Prometheus. Anyone may read it, so it names no namespace and no token.
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+
+use super::refusal::Refusal;
+use super::shelf::Shelf;
+
+#[derive(Default)]
+pub(super) struct Metrics {
+    requests: Family<[(&'static str, &'static str); 3], Counter>,
+    pub received: Counter,
+    pub read: Counter,
+    pub damaged: Counter,
+    pub connections: Gauge,
+}
+
+impl Metrics {
+    pub fn count(&self, protocol: &'static str, operation: &'static str, refusal: Option<&Refusal>) {
+        let outcome = refusal.map_or("ok", |refusal| refusal.names().2);
+        self.requests.get_or_create(&[("protocol", protocol), ("operation", operation), ("outcome", outcome)]).inc();
+    }
+
+    pub fn text(&self, shelf: &Shelf) -> String {
+        let (mut registry, totals, evicted) =
+            (Registry::with_prefix("forge_cache"), shelf.totals(), Counter::<u64>::default());
+        evicted.inc_by(totals.evicted);
+        registry.register("requests", "Requests", self.requests.clone());
+        registry.register("received_bytes", "Bytes of uploads", self.received.clone());
+        registry.register("read_bytes", "Bytes read from the disk to answer requests", self.read.clone());
+        registry.register("damaged_blobs", "Blobs that were removed for having other bytes", self.damaged.clone());
+        registry.register("evictions", "Files that were removed to make room", evicted);
+        registry.register("connections", "Open connections", self.connections.clone());
+        for (name, help, value) in [
+            ("files", "Blobs and entries", totals.files),
+            ("stored_bytes", "The space that they take", totals.bytes),
+            ("limit_bytes", "The most space that they may take", shelf.limit),
+        ] {
+            let gauge = Gauge::<i64>::default();
+            gauge.set(value.try_into().unwrap_or(i64::MAX));
+            registry.register(name, help, gauge);
+        }
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &registry).expect("a string takes any text");
+        text
+    }
+}

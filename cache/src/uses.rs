@@ -1,0 +1,108 @@
+//! When each entry was last used, kept without a write to the index for each hit.
+//!
+//! A journal is the ids of some entries, 32 bytes each. A running process appends to the one in its scratch folder,
+//! which protects those entries from the collector. When it ends, its journal moves beside the snapshot of its command,
+//! and the time of that file stands for every entry in it. So a build with nothing to do touches one file.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use rustc_hash::FxHashSet;
+
+use crate::{EntryId, Key, Result, Signature, Store};
+
+pub(crate) const JOURNAL: &str = "uses";
+
+/// Nanoseconds since 1970.
+pub(crate) fn now() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_nanos() as i64)
+}
+
+#[derive(Default)]
+pub(crate) struct Uses {
+    ids: FxHashSet<EntryId>,
+    journal: Option<File>,
+}
+
+/// Each entry of a journal, with the journal's time. One that is gone has none.
+pub(crate) fn read_journal(path: &Path) -> Vec<(Key, i64)> {
+    let (Ok(metadata), Ok(bytes)) = (path.metadata(), std::fs::read(path)) else { return Vec::new() };
+    bytes.as_chunks().0.iter().map(|id| (Key(*id), Signature::of(&metadata).modified)).collect()
+}
+
+impl Store {
+    /// Says that this build needs an entry. If the build uploads, the remote cache gets it unless it has it.
+    pub fn note_use(&self, id: EntryId) -> Result<()> {
+        if self.add_to_journal(id)? {
+            self.offer(id, false);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn note_new(&self, id: EntryId) -> Result<()> {
+        self.add_to_journal(id).map(|_| self.offer(id, true))
+    }
+
+    /// Says whether it was not there yet.
+    fn add_to_journal(&self, id: EntryId) -> Result<bool> {
+        let Uses { ids, journal } = &mut *self.uses.lock();
+        if !ids.insert(id) {
+            return Ok(false);
+        }
+        let journal = match journal {
+            Some(journal) => journal,
+            None => journal.insert(fs_err::File::create(self.scratch_root()?.join(JOURNAL))?.into()),
+        };
+        Ok(journal.write_all(&id.0.0).map(|()| true)?)
+    }
+
+    pub(crate) fn used(&self) -> Vec<EntryId> {
+        self.uses.lock().ids.iter().copied().collect()
+    }
+
+    /// Makes this process's uses those of `command`.
+    pub fn keep_uses(&self, command: &Key) -> Result<()> {
+        let (path, uses, mut batch) = (self.journal_of(command), self.uses.lock(), self.index.batch());
+        batch.uses.extend(read_journal(&path).into_iter().filter(|(key, _)| !uses.ids.contains(&EntryId(*key))));
+        if !batch.uses.is_empty() {
+            self.index.write(batch)?;
+        }
+        self.write_atomically(&path, &Vec::from_iter(uses.ids.iter().flat_map(|id| id.0.0)))
+    }
+
+    /// Says that `command` has used again what it used last time.
+    pub fn repeat_uses(&self, command: &Key) {
+        // At worst those entries look older than they are.
+        File::open(self.journal_of(command)).and_then(|journal| journal.set_modified(SystemTime::now())).ok();
+    }
+
+    fn journal_of(&self, command: &Key) -> PathBuf {
+        self.snapshot_path(command).with_extension(JOURNAL)
+    }
+
+    /// Moves what the journals say into the index, and removes them with their snapshots. No build can then skip its
+    /// lookups, so it is how they all learn that an entry is gone.
+    pub fn forget_snapshots(&self) -> Result<()> {
+        let files = fs_err::read_dir(self.root.join("snapshots"))?.map(|file| Ok(file?.path()));
+        let (files, mut batch) = (files.collect::<io::Result<Vec<_>>>()?, self.index.batch());
+        let journals = files.iter().filter(|file| file.extension().is_some_and(|extension| extension == JOURNAL));
+        batch.uses.extend(journals.flat_map(|journal| read_journal(journal)));
+        self.index.write(batch)?;
+        Ok(files.iter().try_for_each(|file| remove_if_there(file))?)
+    }
+}
+
+pub(crate) fn remove_if_there(file: &Path) -> io::Result<()> {
+    match fs_err::remove_file(file) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        outcome => outcome,
+    }
+}
+
+/// What a file takes of its disk.
+pub(crate) fn space_of(metadata: &std::fs::Metadata) -> u64 {
+    metadata.blocks() * 512
+}

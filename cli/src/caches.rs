@@ -1,0 +1,137 @@
+//! The local and the remote cache that the flags, the environment and the settings choose for a build.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use forge_cache::{Address, Doubt, Function, Namespace, Remote, RemoteOptions, S3Access, Store};
+use forge_engine::{Blame, Event, Problem};
+use forge_toolchains::Credentials;
+
+use crate::arguments::{Common, DigestChoice};
+use crate::interrupt::INTERRUPTED;
+use crate::report::Report;
+use crate::settings::{Settings, remote_address};
+
+/// One for each time that a build may start, which it does again if the cache lost something or a file changed.
+const DOUBTS: [Doubt; 4] = [Doubt::None, Doubt::Some, Doubt::Total, Doubt::Total];
+
+pub struct Caches<'a> {
+    directory: &'a Path,
+    size_limit: u64,
+    function: Function,
+    namespace: Namespace,
+    remote: Option<Arc<Remote>>,
+}
+
+impl<'a> Caches<'a> {
+    pub fn new(settings: &'a Settings, common: &'a Common) -> Result<Self, Problem> {
+        let directory = settings.cache_directory(&common.place)?;
+        let given = common.remote_cache.as_deref().map(remote_address).transpose().map_err(Problem::input)?;
+        let address = given.unwrap_or_else(|| settings.remote_cache.clone());
+        if common.remote_upload && address.is_none() {
+            return Err(Problem::input("`--remote-upload` needs a remote cache")
+                .hint("name one with `--remote-cache`, FORGE_REMOTE_CACHE or `remote_cache` in the settings"));
+        }
+        let remote = address.map(|address| remote_at(address, settings, common.remote_upload)).transpose()?;
+        let function = match (common.digest.or(settings.digest), &remote) {
+            (Some(DigestChoice::Sha256), _) => Function::Sha256,
+            (Some(DigestChoice::Blake3), _) | (_, None) => Function::Blake3,
+            (_, Some(remote)) if common.offline => remote.known_function(directory).unwrap_or(Function::Blake3),
+            (_, Some(remote)) => remote.function(directory),
+        };
+        let (namespace, size_limit) = (common.cache_namespace.clone().unwrap_or_default(), settings.cache_size);
+        let remote = remote.filter(|_| !common.offline).map(Arc::new);
+        Ok(Self { directory, size_limit, function, namespace, remote })
+    }
+
+    /// Gives `work` the store until it ends for no passing reason. Then uploads end, and the store is cut to size.
+    pub fn with_store<T>(
+        &self,
+        report: &mut Report,
+        work: impl Fn(&Arc<Store>, &mut Report) -> Result<T, Problem>,
+    ) -> Result<T, Problem> {
+        let mut doubts = DOUBTS.into_iter();
+        let (store, outcome) = loop {
+            let store = self.open(doubts.next().unwrap_or(Doubt::Total))?;
+            let outcome = store.uploading(&INTERRUPTED, || {
+                let outcome = work(&store, report);
+                self.remote.iter().for_each(|remote| report.take(Event::Traffic(remote.traffic())));
+                outcome
+            });
+            pass_on_trouble(&store, report);
+            match outcome {
+                Err(problem) if problem.blame == Blame::Transient && doubts.len() > 0 => {
+                    report.take(Event::Note(format!("{problem}; starting again")));
+                    report.take(Event::Restarted);
+                }
+                outcome => break (store, outcome),
+            }
+        };
+        if let Some(remote) = &self.remote {
+            remote.review_function(self.directory);
+            report.take(Event::Traffic(remote.traffic()));
+        }
+        if let Err(error) = self.trim(&store) {
+            report.take(Event::Warning(format!("the cache could not be cut to its size: {error}")));
+        }
+        outcome
+    }
+
+    fn open(&self, doubt: Doubt) -> Result<Arc<Store>, Problem> {
+        let store = Store::open(self.directory, self.function);
+        let mut store = store.map_err(|error| Problem::from(error).hint("choose another folder with `--cache-dir`"))?;
+        (store.doubt, store.remote) = (doubt, self.remote.clone());
+        store.enter(&self.namespace);
+        Ok(Arc::new(store))
+    }
+
+    /// To well under the limit, so that the next builds need not.
+    fn trim(&self, store: &Store) -> forge_cache::Result<()> {
+        if store.is_too_big(self.size_limit)? {
+            store.collect(self.size_limit / 5 * 4)?;
+        }
+        Ok(())
+    }
+}
+
+pub fn pass_on_trouble(store: &Store, report: &mut Report) {
+    if let Some(warning) = store.remote.as_ref().and_then(|remote| remote.take_warning()) {
+        report.take(Event::RemoteTrouble(warning));
+    }
+}
+
+pub fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+fn remote_at(address: Address, settings: &Settings, uploads: bool) -> Result<Remote, Problem> {
+    let is_own = settings.own_remotes.iter().any(|own| own.is_same_server(&address));
+    let given = variable("FORGE_REMOTE_TOKEN");
+    let kept = match settings.credentials.get(address.host()) {
+        // The checkout must not get it sent in the clear by writing `grpc` for `grpcs`.
+        Some(Credentials::Token { token }) if is_own || address.is_private() => Some(token.clone()),
+        _ => None,
+    };
+    let token_hint = match (is_own, &given) {
+        (false, Some(_)) => {
+            "FORGE_REMOTE_TOKEN is not sent to a host that only forge.toml names: name it in FORGE_REMOTE_CACHE too"
+        }
+        _ => "set FORGE_REMOTE_TOKEN",
+    };
+    let authority = settings.remote_ca.as_ref().map(fs_err::read).transpose();
+    Ok(Remote::new(RemoteOptions {
+        token: given.filter(|_| is_own).or(kept),
+        token_hint: token_hint.into(),
+        address,
+        authority: authority.map_err(|error| Problem::input(format!("`remote_ca` of the settings: {error}")))?,
+        s3: S3Access {
+            endpoint: variable("AWS_ENDPOINT_URL_S3").or_else(|| variable("AWS_ENDPOINT_URL")),
+            region: variable("AWS_REGION").or_else(|| variable("AWS_DEFAULT_REGION")),
+            key_id: variable("AWS_ACCESS_KEY_ID"),
+            secret_key: variable("AWS_SECRET_ACCESS_KEY"),
+            session_token: variable("AWS_SESSION_TOKEN"),
+        },
+        patience: settings.remote_timeout,
+        uploads,
+    }))
+}

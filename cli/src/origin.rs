@@ -1,0 +1,28 @@
+//! What this machine says of itself in the results that it makes.
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use forge_engine::Origin;
+
+use crate::caches::variable;
+
+pub fn of_this_build(workspace: &Path) -> Origin {
+    let github = || {
+        let [server, repository, run] = ["GITHUB_SERVER_URL", "GITHUB_REPOSITORY", "GITHUB_RUN_ID"].map(variable);
+        Some(format!("{}/{}/actions/runs/{}", server?, repository?, run?))
+    };
+    let commits = ["GIT_COMMIT", "CI_COMMIT_SHA", "GITHUB_SHA", "BUILDKITE_COMMIT"];
+    Origin {
+        host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
+        commit: checked_out(workspace).or_else(|| commits.into_iter().find_map(variable)),
+        link: ["BUILD_URL", "CI_JOB_URL", "BUILDKITE_BUILD_URL"].into_iter().find_map(variable).or_else(github),
+        card: None,
+    }
+}
+
+fn checked_out(workspace: &Path) -> Option<String> {
+    let mut git = Command::new("git");
+    let git = git.args(["rev-parse", "--verify", "HEAD"]).current_dir(workspace).stdin(Stdio::null()).output().ok()?;
+    git.status.success().then(|| String::from_utf8_lossy(&git.stdout).trim().to_owned())
+}

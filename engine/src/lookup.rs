@@ -1,0 +1,95 @@
+//! Looks for an action's result: nearest cache first, and on each device that would serve.
+
+use std::sync::Arc;
+
+use forge_cache::{Key, Reach};
+use forge_sandbox::{Ask, Error, ViewPath};
+
+use crate::keys::{Chunk, devices_of, on_device, recipe_key};
+use crate::results::Hit;
+use crate::runner::{Lookup, Success};
+use crate::{Action, ActionView, DeviceRequest, LocalRunner, Show, Tests};
+
+impl LocalRunner<'_> {
+    pub(crate) fn must_run_again(&self, action: &Action) -> bool {
+        self.policy.tests == Tests::RunAlways && action.judge.as_ref().is_some_and(|judge| judge.gives_verdicts())
+    }
+
+    pub(crate) fn look_up_in(
+        &self,
+        action: &Action,
+        view: &ActionView,
+        reaches: &[Reach<'_>],
+    ) -> Result<Lookup, Error> {
+        let recipe = recipe_key(action, view)?;
+        if view.toolchain.root.is_none() && action.cacheable && action.shareable {
+            self.world.note_host_toolchain();
+        }
+        if !action.cacheable || self.must_run_again(action) {
+            self.world.forbid_replay();
+            return Ok(Lookup::Miss { recipe });
+        }
+        let search = Search { runner: self, action, view, reaches };
+        let hit = match &action.resources.device {
+            Some(device) => {
+                // No file that a snapshot checks would show another card or driver.
+                self.world.forbid_replay();
+                search.on_devices(&recipe, &**device)?
+            }
+            None => search.among(|_| Ok(vec![recipe]))?,
+        };
+        let Some(hit) = hit else { return Ok(Lookup::Miss { recipe }) };
+        let footprint = (!action.regenerated.is_empty()).then(|| self.results.footprint_of(&hit)).transpose()?;
+        let regenerated = regenerated_reads(action, &footprint.unwrap_or_default());
+        let outcome = hit.outcome;
+        if !outcome.details.needs.is_empty() {
+            return Ok(Lookup::Needs { recipe, paths: outcome.details.needs.clone() });
+        }
+        let shown = outcome.details.output.filter(|_| action.show == Show::Always);
+        let shown = shown.map(|output| self.world.store.read_blob(&output)).transpose()?.unwrap_or_default().into();
+        Ok(Lookup::Hit(Success { outcome, seconds: None, shown, regenerated }))
+    }
+}
+
+struct Search<'a> {
+    runner: &'a LocalRunner<'a>,
+    action: &'a Action,
+    view: &'a ActionView,
+    reaches: &'a [Reach<'a>],
+}
+
+impl Search<'_> {
+    fn among(&self, recipes: impl Fn(Reach<'_>) -> Result<Vec<Key>, Error>) -> Result<Option<Hit>, Error> {
+        // The timeout is in no key, so that raising it reruns nothing. Lowering it must not keep a slow success.
+        let limit = self.action.timeout.map_or(f64::INFINITY, |limit| limit.as_secs_f64());
+        for &reach in self.reaches {
+            for recipe in recipes(reach)? {
+                let hit = self.runner.results.find(reach, &recipe, self.view)?;
+                if let Some(hit) = hit.filter(|hit| hit.outcome.details.seconds <= limit) {
+                    return Ok(Some(hit));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// A machine that has the device tests its own. One that has none takes the word of one that has.
+    fn on_devices(&self, recipe: &Key, device: &dyn DeviceRequest) -> Result<Option<Hit>, Error> {
+        let recipes = |identities: &[String]| Vec::from_iter(identities.iter().map(|it| on_device(recipe, it)));
+        let own = device.identities();
+        if !own.is_empty() {
+            return self.among(|_| Ok(recipes(&own)));
+        }
+        let elsewhere = self.among(|reach| {
+            let mut others: Vec<String> = self.runner.world.store.list(reach, &devices_of(recipe))?;
+            others.retain(|identity| device.is_served_by(identity));
+            Ok(recipes(&others))
+        })?;
+        elsewhere.map_or_else(|| self.among(|_| Ok(recipes(device.stand_in().as_slice()))), |hit| Ok(Some(hit)))
+    }
+}
+
+pub(crate) fn regenerated_reads(action: &Action, footprint: &[Arc<Chunk>]) -> Vec<ViewPath> {
+    let read = footprint.iter().flat_map(|chunk| &chunk.questions).filter(|question| question.ask == Ask::Content);
+    read.map(|question| &question.path).filter(|path| action.regenerated.contains(path)).cloned().collect()
+}

@@ -1,0 +1,50 @@
+//! Fetches an action's inputs together once it is seen to open them, since one at a time each takes a round trip.
+
+use std::fs::File;
+
+use forge_cache::Digest;
+use forge_sandbox::{Error, ViewPath};
+
+use super::{ActionView, Found};
+
+/// An action that opens fewer may be one that looks at a few of many.
+const FETCHES_BEFORE_READING_AHEAD: usize = 4;
+
+#[derive(Default)]
+pub(super) struct Fetches {
+    count: usize,
+    inputs: Vec<ViewPath>,
+}
+
+impl ActionView {
+    pub(crate) fn start_counting_fetches(&self, inputs: &[ViewPath]) {
+        if self.world.store.remote.is_some() {
+            *self.fetches.lock() = Fetches { count: 0, inputs: inputs.to_vec() };
+        }
+    }
+
+    pub(crate) fn has_fetched(&self) -> bool {
+        self.fetches.lock().count > 0
+    }
+
+    /// Brings the files at `paths` to this machine, in few round trips.
+    pub(crate) fn fetch<'a>(&self, paths: impl IntoIterator<Item = &'a ViewPath>) -> Result<(), Error> {
+        if self.world.store.remote.is_none() {
+            return Ok(());
+        }
+        let found = paths.into_iter().filter_map(|path| self.find(&self.resolve(path).ok()??).ok()?);
+        let blobs = found.filter_map(|found| if let Found::Blob { digest, .. } = found { Some(digest) } else { None });
+        Ok(self.world.store.fetch_blobs(&Vec::from_iter(blobs))?)
+    }
+
+    pub(super) fn open_blob(&self, blob: &Digest) -> Result<File, Error> {
+        if self.world.store.is_remote(blob) {
+            let mut fetches = self.fetches.lock();
+            fetches.count += 1;
+            if fetches.count == FETCHES_BEFORE_READING_AHEAD {
+                self.fetch(&fetches.inputs)?;
+            }
+        }
+        Ok(self.world.store.open_blob(blob)?)
+    }
+}

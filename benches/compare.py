@@ -6,9 +6,10 @@ from pathlib import Path
 
 import generated
 import miopen
+import remote
 import tvm
 
-WORKLOADS = {"generated": generated.compare, "miopen": miopen.compare, "tvm": tvm.compare}
+WORKLOADS = {"generated": generated.compare, "miopen": miopen.compare, "remote": remote.compare, "tvm": tvm.compare}
 
 
 def main() -> None:

@@ -85,6 +85,10 @@ class Checkout:
         if ran != sorted(kinds):
             sys.exit(f"expected {kinds or 'nothing'} to run in {self.root}, not {ran}")
 
+    def expect_all_uploaded(self) -> None:
+        if self.summary()["remote_cache"]["entries_not_uploaded"]:
+            sys.exit(f"{self.root} did not upload everything: {self.summary()['remote_cache']}")
+
 
 @dataclass
 class Comparison:

@@ -99,13 +99,15 @@ impl Store {
             times.insert(key, i64::MAX);
         }
         let fresh = running.iter().map(|(_, since)| *since).fold(started - TICK, i64::min);
-        let old_blobs = blobs.into_iter().filter(|(_, _, file)| Signature::of(file).changed < fresh);
-        let blobs = old_blobs.map(|(hash, path, file)| (hash, (path, space_of(&file)))).collect();
+        let (old_blobs, new_blobs): (Vec<_>, Vec<_>) =
+            blobs.into_iter().partition(|(_, _, file)| Signature::of(file).changed < fresh);
+        let room = limit.checked_sub(new_blobs.iter().map(|(_, _, file)| space_of(file)).sum());
+        let blobs = old_blobs.into_iter().map(|(hash, path, file)| (hash, (path, space_of(&file)))).collect();
         let mut unclaimed = Unclaimed { blobs, records, lists, roots: roots.into_iter().collect() };
 
         let mut newest_first = Vec::from_iter(values.keys().map(|key| (times.get(key).copied().unwrap_or(0), *key)));
         newest_first.sort_unstable_by(|a, b| b.cmp(a));
-        let (mut room, mut inodes, mut evicted) = (Some(limit), FxHashSet::default(), Vec::new());
+        let (mut room, mut inodes, mut evicted) = (room, FxHashSet::default(), Vec::new());
         for (time, key) in newest_first {
             let is_in_use = time >= fresh;
             let found = if is_in_use || room.is_some() { self.references(EntryId(key))? } else { None };

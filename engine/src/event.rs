@@ -64,7 +64,7 @@ pub struct Finished {
     pub repeats_output: bool,
     pub cases: Vec<Case>,
     /// Of a success that has cases.
-    pub origin: Option<Origin>,
+    pub origin: Option<Box<Origin>>,
     pub failure: Option<Failure>,
 }
 

@@ -8,6 +8,8 @@ mod metrics;
 mod refusal;
 mod results;
 mod shelf;
+#[cfg(test)]
+mod tests;
 mod transfer;
 
 use std::convert::Infallible;

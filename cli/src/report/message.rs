@@ -13,6 +13,8 @@ use indicatif::HumanBytes;
 
 use super::tally::{Tally, TestTarget};
 
+/// So many bytes may be nothing but lookups that missed.
+const CHATTER: u64 = 100_000;
 const MOST_FAILED_CASES: usize = 20;
 
 pub(super) fn styled<T>(text: T) -> StyledObject<T> {
@@ -90,7 +92,7 @@ pub(super) fn origin(origin: &Origin) -> String {
 /// `None` if nothing has moved.
 pub(super) fn traffic(traffic: &Traffic) -> Option<String> {
     let moved = |verb, entries, bytes| {
-        (entries > 0 || bytes > 0).then(|| format!("{verb} {entries} results and {}", HumanBytes(bytes)))
+        (entries > 0 || bytes > CHATTER).then(|| format!("{verb} {entries} results and {}", HumanBytes(bytes)))
     };
     let parts = [
         moved("downloaded", traffic.entries_downloaded, traffic.bytes_downloaded),

@@ -91,7 +91,7 @@ impl Tally {
         if !cases.is_empty() {
             let test = self.tests.entry(info.target.clone()).or_default();
             test.cases.extend_from_slice(cases);
-            test.origins.extend(origin.clone().filter(|_| seconds.is_none()));
+            test.origins.extend(origin.as_deref().filter(|_| seconds.is_none()).cloned());
             test.any_ran |= seconds.is_some();
             test.output.extend_from_slice(output);
         }

@@ -1,7 +1,9 @@
 //! The `forge` program, driven as a user would, with the real CMake, compilers and GoogleTest.
 
 mod build_files;
+mod bundles;
 mod cache;
+mod cache_server;
 mod cmake;
 mod command_line;
 mod debian;
@@ -13,11 +15,17 @@ mod hermetic;
 mod http;
 mod mistakes;
 mod oci;
+mod other_clients;
 mod outputs;
 mod processes;
 mod pypi;
+mod relay;
+mod remote_cache;
+mod remote_faults;
+mod servers;
 mod sources;
 mod staleness;
 mod tiny_root;
 mod toolchains;
+mod trust;
 mod workspace;

@@ -83,7 +83,8 @@ impl Workspace {
         let mut bash = Command::new("bash");
         bash.args(["-euo", "pipefail", "-c", script]).current_dir(&self.root).env_clear();
         let output = bash.env("HOME", self.home.path()).env("PATH", PATH).output().unwrap();
-        assert!(output.status.success(), "{script}\n{}", String::from_utf8_lossy(&output.stderr));
+        let said = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+        assert!(output.status.success(), "{script}\n{}", said.concat());
         String::from_utf8(output.stdout).unwrap()
     }
 
@@ -152,6 +153,13 @@ impl Outcome {
     #[track_caller]
     pub fn says(&self, text: &str) -> &Self {
         assert!(self.stderr.contains(text), "no `{text}` in:\n{}", self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn warns_of_the_remote(&self, times: usize) -> &Self {
+        let warnings = self.stderr.lines().filter(|line| line.starts_with("warning") && line.contains("remote cache"));
+        assert_eq!(warnings.count(), times, "{}", self.stderr);
         self
     }
 

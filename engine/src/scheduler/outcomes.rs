@@ -104,7 +104,7 @@ impl Scheduler<'_, '_> {
         let (info, repeats_output) = (action.info.clone(), action.show == Show::Always);
         let Success { outcome, seconds, shown: output, .. } = success;
         let (name, cases) = (info.to_string(), outcome.details.cases.clone());
-        let origin = (!cases.is_empty()).then(|| outcome.details.origin.clone());
+        let origin = (!cases.is_empty()).then(|| Box::new(outcome.details.origin.clone()));
         self.emit(Event::Finished(Finished {
             id: node.index(),
             info,

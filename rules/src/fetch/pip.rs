@@ -25,7 +25,8 @@ impl Wanted {
         let (wanted, template, probe) = (self.clone(), probe.clone(), graph.add(Work::Run(Arc::new(probe))));
 
         let pin = Work::expand(move |context, node| {
-            let python = context.output(probe)?.trim().lines().last().unwrap_or_default().to_str_lossy().into_owned();
+            let python =
+                context.output(probe)?.trim().lines().next_back().unwrap_or_default().to_str_lossy().into_owned();
             let source = Source::PipPackages { python, requirements: requirements.clone() };
             if let Some(files) = wanted.fetcher.pins.find(&wanted.label, &source).map_err(|it| wanted.blame(it))? {
                 wanted.pinned.get_or_init(|| (source, files));

@@ -52,7 +52,7 @@ pub(super) fn verify(
             format!("name the key's file: `[signed-by=FILE]` in `repositories`, or for the suite itself `debian_keyring` under `[mirrors]` in {USER_SETTINGS}"),
         ),
         None => Fault::Content.error(
-            format!("{name} has no good signature: {}", answer.stderr.lines().last().unwrap_or_default().as_bstr()),
+            format!("{name} has no good signature: {}", answer.stderr.lines().next_back().unwrap_or_default().as_bstr()),
             "the file is damaged or forged, or its key has expired: check the mirror",
         ),
     })

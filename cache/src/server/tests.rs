@@ -1,0 +1,153 @@
+//! The gRPC services against requests that no sound client makes.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use bazel_remote_apis::google::bytestream::byte_stream_client::ByteStreamClient;
+use bazel_remote_apis::google::bytestream::{ReadRequest, WriteRequest};
+use tonic::transport::Channel;
+use tonic::{Code, Request};
+
+use super::{Access, Options, Server};
+use crate::wire::reapi::action_cache_client::ActionCacheClient;
+use crate::wire::reapi::content_addressable_storage_client::ContentAddressableStorageClient;
+use crate::wire::{reapi, to_message};
+use crate::{Digest, Function};
+
+const SECRET: &str = "secret-of-pull-requests";
+
+fn with_server(access: Access, test: impl AsyncFnOnce(Client)) {
+    let (folder, listen) = (tempfile::tempdir().unwrap(), "127.0.0.1:0".parse().unwrap());
+    let options = Options { directory: folder.path().into(), listen, size_limit: 2 << 20, access, tls: None };
+    let (server, stop) = (Server::open(options).unwrap(), Arc::new(AtomicBool::new(false)));
+    let (address, stopper) = (server.address().unwrap(), stop.clone());
+    let serving = std::thread::spawn(move || server.run(&stop));
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        test(Client(Channel::from_shared(format!("http://{address}")).unwrap().connect().await.unwrap())).await;
+    });
+    stopper.store(true, std::sync::atomic::Ordering::Relaxed);
+    serving.join().unwrap().unwrap();
+}
+
+struct Client(Channel);
+
+fn signed<T>(message: T) -> Request<T> {
+    let mut request = Request::new(message);
+    request.metadata_mut().insert("authorization", format!("Bearer {SECRET}").parse().unwrap());
+    request
+}
+
+fn digest(bytes: &[u8]) -> Digest {
+    Function::Sha256.digest(bytes)
+}
+
+fn code<T>(answer: Result<T, tonic::Status>) -> Code {
+    answer.map_or_else(|status| status.code(), |_| Code::Ok)
+}
+
+impl Client {
+    async fn write(&self, name: &str, write_offset: i64, data: &[u8], finish_write: bool) -> Code {
+        let piece = WriteRequest { resource_name: name.into(), write_offset, finish_write, data: data.into() };
+        code(ByteStreamClient::new(self.0.clone()).write(signed(futures::stream::iter([piece]))).await)
+    }
+
+    async fn read(&self, name: &str, read_offset: i64) -> Result<Vec<u8>, Code> {
+        let request = ReadRequest { resource_name: name.into(), read_offset, read_limit: 0 };
+        let pieces = ByteStreamClient::new(self.0.clone()).read(signed(request)).await.map_err(|it| it.code())?;
+        Ok(pieces.into_inner().message().await.map_err(|it| it.code())?.unwrap_or_default().data)
+    }
+
+    async fn write_batch(&self, instance: &str, digest: reapi::Digest, data: &[u8]) -> Code {
+        let item =
+            reapi::batch_update_blobs_request::Request { digest: Some(digest), data: data.into(), compressor: 0 };
+        let batch =
+            reapi::BatchUpdateBlobsRequest { instance_name: instance.into(), requests: vec![item], digest_function: 0 };
+        match ContentAddressableStorageClient::new(self.0.clone()).batch_update_blobs(signed(batch)).await {
+            Ok(answer) => answer.get_ref().responses[0].status.as_ref().unwrap().code.into(),
+            Err(status) => status.code(),
+        }
+    }
+
+    async fn put_result(&self, instance: &str, output: &Digest) -> Code {
+        let result = reapi::ActionResult { stdout_digest: Some(to_message(output)), ..Default::default() };
+        let request = reapi::UpdateActionResultRequest {
+            instance_name: instance.into(),
+            action_digest: Some(to_message(&digest(b"action"))),
+            action_result: Some(result),
+            ..Default::default()
+        };
+        code(ActionCacheClient::new(self.0.clone()).update_action_result(signed(request)).await)
+    }
+
+    async fn get_result(&self, instance: &str) -> Code {
+        let action_digest = Some(to_message(&digest(b"action")));
+        let request =
+            reapi::GetActionResultRequest { instance_name: instance.into(), action_digest, ..Default::default() };
+        code(ActionCacheClient::new(self.0.clone()).get_action_result(signed(request)).await)
+    }
+}
+
+#[test]
+fn wrong_digests_sizes_and_names_are_refused_and_the_server_goes_on() {
+    with_server(Access::default(), async |client| {
+        let right = digest(b"right");
+        let (upload, download) = (format!("uploads/u/blobs/{right}"), format!("blobs/{right}"));
+        let (big, bomb) = (vec![0; 3 << 19], zstd::bulk::compress(&vec![0; 50 << 20], 1).unwrap());
+        for (name, offset, data) in [
+            (upload.clone(), 0, &b"wrong"[..]),
+            (upload.clone(), 0, b"righ"),
+            (upload.clone(), 0, b"right and more"),
+            (upload.clone(), 1, b"right"),
+            (download.clone(), 0, b"right"),
+            (format!("uploads/u/blobs/{}/-5", right.hash), 0, b"right"),
+            (format!("uploads/u/blobs/{}/0", right.hash), 0, b""),
+            (format!("../uploads/u/blobs/{right}"), 0, b"right"),
+            (format!("uploads/u/blobs/{}", digest(&big)), 0, &big),
+            (format!("uploads/u/compressed-blobs/zstd/{right}"), 0, b"right"),
+            (format!("uploads/u/compressed-blobs/zstd/{right}"), 0, &bomb),
+        ] {
+            assert_eq!(client.write(&name, offset, data, true).await, Code::InvalidArgument, "{name}");
+        }
+        assert_eq!(client.write(&upload, 0, b"right", false).await, Code::Aborted);
+        let sized = |size_bytes| reapi::Digest { size_bytes, ..to_message(&right) };
+        for wrong in [to_message(&digest(b"other")), sized(-1), sized(i64::MAX), reapi::Digest::default()] {
+            assert_eq!(client.write_batch("", wrong, b"right").await, Code::InvalidArgument);
+        }
+        assert_eq!(client.write_batch("", sized(5), &vec![0; 5 << 20]).await, Code::OutOfRange);
+        assert_eq!(client.read(&download, 0).await, Err(Code::NotFound));
+
+        assert_eq!(client.write(&upload, 0, b"right", true).await, Code::Ok);
+        assert_eq!(client.read(&download, 2).await.unwrap(), b"ght");
+        assert_eq!(client.read(&download, 6).await, Err(Code::OutOfRange));
+    });
+}
+
+#[test]
+fn a_result_is_served_only_with_its_blobs() {
+    with_server(Access::default(), async |client| {
+        assert_eq!(client.put_result("", &digest(b"output")).await, Code::Ok);
+        assert_eq!(client.get_result("").await, Code::NotFound);
+        assert_eq!(client.write_batch("", to_message(&digest(b"output")), b"output").await, Code::Ok);
+        assert_eq!(client.get_result("").await, Code::Ok);
+    });
+}
+
+#[test]
+fn no_call_lets_a_pull_request_write_the_trusted_namespace() {
+    let tokens = format!("[[token]]\nsecret = '{SECRET}'\nread = ['trusted']\nwrite = ['*']");
+    with_server(Access::new(toml::from_str(&tokens).unwrap()).unwrap(), async |client| {
+        let blob = digest(b"poison");
+        for instance in ["", "trusted", "pr-1/..", "/", "trusted/"] {
+            let name = format!("{instance}/uploads/u/blobs/{blob}");
+            for code in [
+                client.put_result(instance, &digest(b"")).await,
+                client.write_batch(instance, to_message(&blob), b"poison").await,
+                client.write(name.trim_start_matches('/'), 0, b"poison", true).await,
+            ] {
+                assert!(matches!(code, Code::PermissionDenied | Code::InvalidArgument), "{instance}: {code}");
+            }
+        }
+        assert_eq!(client.put_result("pr-1", &digest(b"")).await, Code::Ok);
+        assert_eq!([client.get_result("pr-1").await, client.get_result("").await], [Code::Ok, Code::NotFound]);
+    });
+}

@@ -1,0 +1,56 @@
+//! Stands between forge and a server on loopback, and keeps or withholds what passes.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+
+#[derive(Default)]
+pub struct Passed {
+    /// To the server, and from it.
+    pub bytes: [usize; 2],
+    /// Once so many have passed either way, nothing more does, and no connection is closed.
+    pub freeze_after: Option<usize>,
+    pub is_frozen: bool,
+}
+
+pub struct Relay {
+    pub url: String,
+    pub passed: Arc<Mutex<Passed>>,
+}
+
+impl Relay {
+    pub fn to(server: &str, freeze_after: Option<usize>) -> Self {
+        let (listener, server) = (TcpListener::bind("127.0.0.1:0").unwrap(), server.to_owned());
+        let passed = Arc::new(Mutex::new(Passed { freeze_after, ..Passed::default() }));
+        let relay = Self { url: format!("grpc://{}", listener.local_addr().unwrap()), passed: passed.clone() };
+        std::thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let Ok(server) = TcpStream::connect(&server) else { continue };
+                for (direction, ends) in [[&client, &server], [&server, &client]].into_iter().enumerate() {
+                    let ([from, to], passed) = (ends.map(|end| end.try_clone().unwrap()), passed.clone());
+                    std::thread::spawn(move || pass_on(from, to, direction, &passed));
+                }
+            }
+        });
+        relay
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.passed.lock().unwrap().is_frozen
+    }
+}
+
+fn pass_on(mut from: TcpStream, mut to: TcpStream, direction: usize, passed: &Mutex<Passed>) {
+    let mut buffer = vec![0; 1 << 16];
+    to.set_nodelay(true).unwrap();
+    while let Ok(length @ 1..) = from.read(&mut buffer) {
+        let mut passed = passed.lock().unwrap();
+        passed.is_frozen |= passed.freeze_after.is_some_and(|most| passed.bytes[direction] >= most);
+        if !passed.is_frozen {
+            passed.bytes[direction] += length;
+            drop(passed);
+            to.write_all(&buffer[..length]).ok();
+        }
+    }
+    to.shutdown(Shutdown::Both).ok();
+}

@@ -79,6 +79,25 @@ pub(crate) fn devices_of(recipe: &Key) -> Key {
     Key::of(&("devices", recipe))
 }
 
+/// Whether Clang, lld or llvm-ar would write one of `outputs` at `path` first. They make such a name up, and take
+/// another if it is there. So that it was absent decides nothing, and would only give each run a key of its own.
+pub(crate) fn is_random_draft(path: &ViewPath, outputs: &[ViewPath]) -> bool {
+    let is_draft_of = |output: &ViewPath| {
+        let extension: &[u8] = &output.name()[output.name().rfind_byte(b'.').unwrap_or(output.name().len())..];
+        let (output, stem) = (output.as_bytes(), &output.as_bytes()[..output.as_bytes().len() - extension.len()]);
+        let forms = [
+            ([stem, b"-"].concat(), 8, [extension, b".tmp"].concat()),
+            ([output, b".tmp"].concat(), 7, Vec::new()),
+            ([output, b".temp-archive-"].concat(), 7, b".a".into()),
+        ];
+        forms.into_iter().any(|(start, length, end)| {
+            let middle = path.as_bytes().strip_prefix(&*start).and_then(|rest| rest.strip_suffix(&*end));
+            middle.is_some_and(|digits| digits.len() == length && digits.iter().all(u8::is_ascii_hexdigit))
+        })
+    };
+    (path.name().contains_str(".tmp") || path.name().contains_str(".temp-")) && outputs.iter().any(is_draft_of)
+}
+
 /// What `-march=native` depends on, and learns from an instruction that no sandbox can observe.
 static PROCESSOR: LazyLock<String> = LazyLock::new(|| {
     let fields = ["vendor_id", "cpu family", "model", "cache size", "flags", "Features", "CPU implementer", "CPU part"];

@@ -10,7 +10,7 @@ use forge_cache::{FIXED_TIME, Key, Reach, References, Table};
 use forge_sandbox::{Command, Error, Exit, Run, Sandbox, View, ViewPath};
 use serde::{Deserialize, Serialize};
 
-use crate::keys::{Chunk, devices_of, on_device, result_key};
+use crate::keys::{Chunk, devices_of, is_random_draft, on_device, result_key};
 use crate::lookup::regenerated_reads;
 use crate::results::{Details, Evidence, Outcome};
 use crate::{
@@ -233,7 +233,9 @@ impl LocalRunner<'_> {
         let card = grant.lease.as_ref().map(|lease| lease.identity());
         card.iter().for_each(|card| references.list(devices_of(&recipe), card));
         let recipe = card.as_ref().map_or(recipe, |card| on_device(&recipe, card));
-        let (run, seconds) = self.run_command(action, &command, view, stop)?;
+        let (mut run, seconds) = self.run_command(action, &command, view, stop)?;
+        run.footprint
+            .retain(|it| !is_random_draft(&it.path, &action.outputs) || !matches!(view.look_up(&it.path), Ok(None)));
         let footprint = Chunk::split(&run.footprint, store.function);
         let evidence = Evidence { recipe, key: result_key(&recipe, &footprint, view)?, footprint, references };
         view.check_opened_files()?;

@@ -156,3 +156,25 @@ fn verify_finds_and_removes_damage() {
     workspace.forge("cache verify").exits(0);
     workspace.forge("build :g0 :g1").exits(0).ran(&["genrule o"]);
 }
+
+#[test]
+fn the_random_name_under_which_clang_writes_its_output_is_in_no_key() {
+    let keys = |draft: &str| {
+        let lists = "add_custom_command(OUTPUT a.o COMMAND sh ${CMAKE_SOURCE_DIR}/write.sh)\nadd_custom_target(app DEPENDS a.o)";
+        let script =
+            format!("random=$(tr -d - < /proc/sys/kernel/random/uuid | head -c 8); : > {draft}; mv {draft} a.o");
+        let workspace = Workspace::c_project(lists, &[("write.sh", &script)]);
+        [0, 1].map(|_| {
+            fs::remove_dir_all(&workspace.cache).ok();
+            workspace.forge("cache export :app -o ../bundle").exits(0);
+            let bundle = zstd::decode_all(fs::File::open(workspace.path("../bundle")).unwrap()).unwrap();
+            let mut bundle = tar::Archive::new(bundle.as_slice());
+            let names = bundle.entries().unwrap().map(|member| member.unwrap().path().unwrap().into_owned());
+            Vec::from_iter(names.filter(|name| name.starts_with("entries")))
+        })
+    };
+    let [first, second] = keys("a-$random.o.tmp");
+    assert!(first.len() == 2 && first == second);
+    let [first, second] = keys("other-$random.o.tmp");
+    assert_ne!(first, second);
+}

@@ -52,7 +52,7 @@ def check_kernels(folder: Path) -> None:
 
     first.forge("test", "//gpu:gtest_opencl", "--locked")
     first.forge("build", "//gpu:gtest_gfx90a", "//gpu:gtest_sm_90", "--locked")
-    expect_code_for(GFX90A, first.root / "forge-out/gpu/tests_gfx90a/libkernels.so.1")
+    expect_code_for(GFX90A, first.root / "forge-out/gpu/gtest_gfx90a/libkernels.so.1")
     expect_code_for(GFX942, first.root / "forge-out/gpu/tests_gfx942/libkernels.so.1")
     print("The OpenCL back end passes on PoCL, and those for HIP and CUDA build.")
 

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use forge_cache::{Namespace, parse_size};
+use forge_rules::{Partition, TagFilter};
 use serde::Deserialize;
 
 /// Takes the place of the `-` in `-//slow/...`, which the parser would take for a flag.
@@ -25,6 +26,22 @@ pub enum Command {
     Build(Selected),
     /// Build targets, and run the tests among them
     Test(Selected),
+    /// Run tests on code that counts its lines, and write the counts for lcov
+    Coverage {
+        /// [default: forge-out/coverage.info]
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
+        #[command(flatten)]
+        selected: Selected,
+    },
+    /// Join the summaries of several machines, and fail unless they account for every case
+    Report {
+        /// The files that --summary-json wrote
+        #[arg(long, value_name = "SUMMARY", num_args = 1.., required = true)]
+        merge: Vec<PathBuf>,
+        #[command(flatten)]
+        reports: Reports,
+    },
     /// Build a target, and start its program outside the sandbox
     Run {
         /// The target, such as //tools:viewer
@@ -146,17 +163,61 @@ pub struct Options {
     /// Fail if anything but a test is not in the cache
     #[arg(long)]
     pub no_build: bool,
+    /// Only the targets with these tags: + is and, a comma is or, and - leaves out
+    #[arg(long, value_name = "TAGS", allow_hyphen_values = true)]
+    pub tags: Option<TagFilter>,
+    #[command(flatten)]
+    pub reports: Reports,
+    #[command(flatten)]
+    pub common: Common,
+    #[command(flatten)]
+    pub tests: Tests,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Tests")]
+pub struct Tests {
+    /// Only some cases: a filter of GoogleTest, a regular expression of CTest, or a -k or a node of pytest
+    #[arg(long, value_name = "FILTER", allow_hyphen_values = true)]
+    pub test_filter: Option<String>,
+    /// Set a variable for tests. Without a value it has yours
+    #[arg(long, value_name = "NAME[=VALUE]", value_parser = variable)]
+    pub test_env: Vec<String>,
+    /// Whose output to show
+    #[arg(long, value_name = "WHICH", default_value = "errors")]
+    pub test_output: OutputChoice,
     /// Run the tests even if they have passed before
     #[arg(long)]
     pub no_cache_tests: bool,
+    /// Run each test this often, cached or not. It passes if every run does
+    #[arg(long, value_name = "N", default_value = "1")]
+    pub runs_per_test: NonZero<u32>,
+    /// Run each test under a command such as gdb, with your terminal and no timeout
+    #[arg(long, value_name = "CMD")]
+    pub run_under: Option<String>,
+    /// Run only this machine's share of the shards, from 1
+    #[arg(long, value_name = "I/N")]
+    pub partition: Option<Partition>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum OutputChoice {
+    /// That of the shards that fail
+    Errors,
+    /// That of cached ones too
+    All,
+    /// As it comes, from one shard at a time
+    Streamed,
+}
+
+#[derive(Args)]
+pub struct Reports {
     /// Write what ran and what was cached as JSON, on failure too
     #[arg(long, value_name = "FILE")]
     pub summary_json: Option<PathBuf>,
     /// Write the verdict of each case as JUnit XML
     #[arg(long, value_name = "FILE")]
     pub junit: Option<PathBuf>,
-    #[command(flatten)]
-    pub common: Common,
 }
 
 #[derive(Args)]
@@ -195,9 +256,10 @@ impl Command {
         match self {
             Self::Build(Selected { options, .. })
             | Self::Test(Selected { options, .. })
+            | Self::Coverage { selected: Selected { options, .. }, .. }
             | Self::Run { options, .. } => Some(options),
             Self::Cache(CacheCommand::Export { selected, .. }) => Some(&selected.options),
-            Self::Lock { .. } | Self::Cache(_) => None,
+            Self::Lock { .. } | Self::Cache(_) | Self::Report { .. } => None,
         }
     }
 
@@ -229,6 +291,10 @@ fn restore_minus(pattern: &str) -> Result<String, String> {
 fn name_and_value(text: &str) -> Result<(String, String), String> {
     let (name, value) = text.split_once('=').ok_or("it must be NAME=VALUE")?;
     Ok((name.to_owned(), value.to_owned()))
+}
+
+fn variable(text: &str) -> Result<String, &'static str> {
+    if text.is_empty() || text.starts_with('=') { Err("it needs a name") } else { Ok(text.to_owned()) }
 }
 
 pub fn size(text: &str) -> Result<u64, &'static str> {

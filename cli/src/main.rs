@@ -3,9 +3,11 @@
 mod arguments;
 mod caches;
 mod commands;
+mod exhibits;
 mod interrupt;
 mod origin;
 mod report;
+mod request;
 mod session;
 mod settings;
 

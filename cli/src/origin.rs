@@ -12,13 +12,17 @@ pub fn of_this_build(workspace: &Path) -> Origin {
         let [server, repository, run] = ["GITHUB_SERVER_URL", "GITHUB_REPOSITORY", "GITHUB_RUN_ID"].map(variable);
         Some(format!("{}/{}/actions/runs/{}", server?, repository?, run?))
     };
-    let commits = ["GIT_COMMIT", "CI_COMMIT_SHA", "GITHUB_SHA", "BUILDKITE_COMMIT"];
     Origin {
         host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
-        commit: checked_out(workspace).or_else(|| commits.into_iter().find_map(variable)),
+        commit: commit(workspace),
         link: ["BUILD_URL", "CI_JOB_URL", "BUILDKITE_BUILD_URL"].into_iter().find_map(variable).or_else(github),
         card: None,
     }
+}
+
+pub fn commit(workspace: &Path) -> Option<String> {
+    let variables = ["GIT_COMMIT", "CI_COMMIT_SHA", "GITHUB_SHA", "BUILDKITE_COMMIT"];
+    checked_out(workspace).or_else(|| variables.into_iter().find_map(variable))
 }
 
 fn checked_out(workspace: &Path) -> Option<String> {

@@ -1,6 +1,5 @@
 //! One build, from the patterns of a command line to `forge-out`.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
@@ -10,15 +9,17 @@ use forge_engine::{
     Blame, Event, Expansion, Limits, LocalRunner, NodeId, OutputFolder, Policy, Problem, Program, Replay, Results,
     Snapshot, Tests, World, schedule,
 };
-use forge_rules::{FetchOptions, Pattern, Plan, Request};
+use forge_rules::{Coverage, Plan, Request};
 use forge_sandbox::FuseSandbox;
 use serde::Serialize;
 
-use crate::arguments::{Common, Options};
+use crate::arguments::Options;
 use crate::caches::{Caches, pass_on_trouble};
+use crate::exhibits::Exhibits;
 use crate::interrupt::INTERRUPTED;
 use crate::origin;
 use crate::report::Report;
+use crate::request::{request, test_options};
 use crate::settings::Settings;
 
 const HOST_WARNING: &str = "the `host` toolchain seldom hits on another machine, whose tools differ: \
@@ -28,6 +29,7 @@ const HOST_WARNING: &str = "the `host` toolchain seldom hits on another machine,
 pub enum Goal {
     Build,
     Test,
+    Coverage,
     Run,
     /// Builds, and looks the tests up without running any.
     Export,
@@ -38,16 +40,6 @@ pub struct Session<'a> {
     pub patterns: &'a [String],
     pub options: &'a Options,
     pub settings: &'a Settings,
-}
-
-pub fn request(settings: &Settings, common: &Common, patterns: &[String]) -> Result<Request, Problem> {
-    let (mirrors, credentials) = (settings.mirrors.clone(), settings.credentials.clone());
-    Ok(Request {
-        patterns: patterns.iter().map(|pattern| Pattern::parse(pattern, &settings.folder)).collect::<Result<_, _>>()?,
-        parameters: common.parameters.iter().cloned().collect(),
-        fetch: FetchOptions { mirrors, credentials, offline: common.offline, locked: common.locked },
-        gpu: settings.gpu.clone(),
-    })
 }
 
 /// Brings `roots` up to date on this machine.
@@ -64,19 +56,27 @@ pub fn run_locally(
     schedule(context, roots, &runner, limits, &INTERRUPTED)
 }
 
-/// What `forge run` starts, with the folder of its toolchain if that is pinned.
-pub type Launch = (Program, Option<PathBuf>);
+/// What a build gives beside its events and `forge-out`.
+#[derive(Default)]
+pub struct Product {
+    pub program: Option<Program>,
+    /// The folder of the program's toolchain, if that is pinned.
+    pub root: Option<PathBuf>,
+    pub coverage: Coverage,
+}
 
-/// What each folder of `forge-out` should hold, and the program to run.
-type Gathered = (Vec<(BString, Option<Tree>)>, Option<Program>);
+/// What each folder of `forge-out` should hold.
+type Folders = Vec<(BString, Option<Tree>)>;
 
 impl Session<'_> {
-    pub fn run(&self, report: &mut Report) -> Result<Option<Launch>, Problem> {
+    pub fn run(&self, report: &mut Report) -> Result<Product, Problem> {
         self.caches()?.with_store(report, |store, report| {
-            let Some(program) = self.attempt(store, report)? else { return Ok(None) };
-            let root = program.toolchain.root.map(|root| store.root_folder(root)).transpose()?;
-            store.hold_roots_for_good()?;
-            Ok(Some((program, root)))
+            let mut product = self.attempt(store, report)?;
+            if let Some(root) = product.program.as_ref().and_then(|program| program.toolchain.root) {
+                product.root = Some(store.root_folder(root)?);
+                store.hold_roots_for_good()?;
+            }
+            Ok(product)
         })
     }
 
@@ -84,48 +84,72 @@ impl Session<'_> {
         Caches::new(self.settings, &self.options.common)
     }
 
+    fn request(&self) -> Result<Request, Problem> {
+        Ok(Request {
+            tags: self.options.tags.clone().unwrap_or_default(),
+            tests: test_options(&self.options.tests, self.goal == Goal::Coverage),
+            ..request(self.settings, &self.options.common, self.patterns)?
+        })
+    }
+
+    fn runs_tests(&self) -> bool {
+        matches!(self.goal, Goal::Test | Goal::Coverage)
+    }
+
+    fn policy(&self) -> Policy {
+        let flags = &self.options.tests;
+        let tests = match self.goal {
+            Goal::Export => Tests::RunNever,
+            _ if flags.no_cache_tests || flags.runs_per_test.get() > 1 => Tests::RunAlways,
+            _ => Tests::RunOnMiss,
+        };
+        Policy { builds: !self.options.no_build, tests }
+    }
+
     /// All that decides the build and is not a file.
-    fn snapshot_key(&self, store: &Store) -> Result<Key, Problem> {
+    fn snapshot_key(&self, request: &Request, store: &Store) -> Result<Key, Problem> {
         let Settings { root, folder, excluded, .. } = self.settings;
-        let parameters: BTreeMap<_, _> = self.options.common.parameters.iter().cloned().collect();
+        let Request { parameters, tags, tests, .. } = request;
         let forge = Signature::of(&fs_err::metadata("/proc/self/exe")?);
         // Machines may share a home folder and differ in what no file shows, such as their processor.
         let boot = fs_err::read("/proc/sys/kernel/random/boot_id")?;
         let caches = (self.options.common.cache_namespace.clone().unwrap_or_default(), store.remote.is_some());
-        Ok(Key::of(&(self.goal, self.patterns, root, folder, excluded, parameters, caches, forge, boot)))
+        Ok(Key::of(&(self.goal, self.patterns, root, folder, excluded, parameters, tags, tests, caches, forge, boot)))
     }
 
-    pub fn attempt(&self, store: &Arc<Store>, report: &mut Report) -> Result<Option<Program>, Problem> {
-        let key = self.snapshot_key(store)?;
+    pub fn attempt(&self, store: &Arc<Store>, report: &mut Report) -> Result<Product, Problem> {
+        let request = self.request()?;
+        let key = self.snapshot_key(&request, store)?;
         let mut snapshot = Snapshot::load(store, &key).filter(|_| store.doubt == Doubt::None);
-        // These need to meet each result.
-        let may_replay =
-            !self.options.common.remote_upload && !self.options.no_cache_tests && self.goal != Goal::Export;
+        // The others need to meet each result.
+        let may_replay = !self.options.common.remote_upload
+            && self.policy().tests == Tests::RunOnMiss
+            && self.goal != Goal::Coverage;
         if let Some(Replay { events, program }) =
             snapshot.as_mut().filter(|_| may_replay).and_then(Snapshot::take_replay)
         {
             store.repeat_uses(&key);
             events.into_iter().for_each(|event| report.take(event));
-            return Ok(program);
+            return Ok(Product { program, ..Product::default() });
         }
         let world = World::new(store.clone(), self.settings.workspace(), snapshot.as_ref());
         let results = Results::new(store.clone(), snapshot.as_ref());
         drop(snapshot);
         let mut outputs = OutputFolder::create(&world)?;
-        let mut plan = Plan::new(&world, &request(self.settings, &self.options.common, self.patterns)?)?;
+        let mut plan = Plan::new(&world, &request)?;
         if self.goal == Goal::Run && plan.targets.len() != 1 {
             return Err(Problem::input("`forge run` needs exactly one target")
                 .hint("name it, as in `forge run //tools:viewer`"));
         }
 
-        self.execute(&mut plan, &world, &results, report)?;
+        self.execute(&mut plan, &world, &results, &mut outputs, report)?;
         if self.goal == Goal::Export {
-            return Ok(None);
+            return Ok(Product::default());
         }
-        let (folders, program) = self.gather(&mut plan, &world, report)?;
+        let (folders, product) = self.gather(&mut plan, &world, report)?;
         outputs.publish(&folders)?;
-        let replay = report.tally.events_of_a_rerun().map(|events| Replay { events, program: program.clone() });
-        Snapshot::save(&key, &world, &results, &outputs, replay).map(|()| program)
+        let replay = report.tally.events_of_a_rerun().map(|events| Replay { events, program: product.program.clone() });
+        Snapshot::save(&key, &world, &results, &outputs, replay).map(|()| product)
     }
 
     fn execute(
@@ -133,57 +157,71 @@ impl Session<'_> {
         plan: &mut Plan,
         world: &Arc<World>,
         results: &Results,
+        outputs: &mut OutputFolder,
         report: &mut Report,
     ) -> Result<(), Problem> {
-        let tests = if matches!(self.goal, Goal::Test | Goal::Export) { plan.tests.as_slice() } else { &[] };
+        let Self { settings, options, .. } = *self;
+        let tests = if self.runs_tests() || self.goal == Goal::Export { plan.tests.as_slice() } else { &[] };
         let mut roots = Vec::from_iter(plan.targets.iter().flat_map(|target| target.nodes()));
         let built = roots.len();
         roots.extend(tests.iter().map(|test| test.node));
-        let Options { jobs, keep_going, no_build, no_cache_tests, .. } = *self.options;
-        let when = match self.goal {
-            Goal::Export => Tests::RunNever,
-            _ if no_cache_tests => Tests::RunAlways,
-            _ => Tests::RunOnMiss,
-        };
-        let limits = Limits::of_this_machine(&world.store, jobs.or(self.settings.jobs), keep_going);
-        let mut may_warn = world.store.remote.is_some();
-        let events = &mut |event| {
+        let limits = Limits::of_this_machine(&world.store, options.jobs.or(settings.jobs), options.keep_going);
+        let (mut may_warn, mut exhibits) = (world.store.remote.is_some(), Exhibits { outputs, settings, options });
+        let events = &mut |mut event| {
             if world.uses_host_toolchain() && std::mem::take(&mut may_warn) {
                 report.take(Event::Warning(HOST_WARNING.into()));
             }
             pass_on_trouble(&world.store, report);
-            report.take(event);
+            let kept = if let Event::Finished(finished) = &mut event { exhibits.keep(finished) } else { Ok(None) };
+            let also = kept.unwrap_or_else(|problem| Some(Event::Problem(problem)));
+            [event].into_iter().chain(also).for_each(|event| report.take(event));
         };
         let context = Expansion { graph: &mut plan.graph, world, events };
-        let scheduled = run_locally(context, &roots, results, Policy { builds: !no_build, tests: when }, &limits);
+        let scheduled = run_locally(context, &roots, results, self.policy(), &limits);
 
-        let required = if self.goal == Goal::Export { &roots[..built] } else { &roots };
-        for test in tests.iter().filter(|test| self.goal == Goal::Test && !plan.graph.is_done(test.node)) {
+        for test in tests.iter().filter(|test| self.runs_tests() && !plan.graph.is_done(test.node)) {
             report.take(Event::TestUnfinished { target: test.label.clone() });
         }
         scheduled?;
-        if self.goal == Goal::Test && tests.is_empty() {
-            let problem = Problem::new(Blame::NoTests, format!("no test matches {}", self.patterns.join(" ")));
-            report.take(Event::Problem(problem.hint("`forge build` builds targets that are not tests")));
+        if self.runs_tests() {
+            self.lack_of_tests(tests.is_empty(), report).into_iter().for_each(|it| report.take(Event::Problem(it)));
         }
         // Whatever went wrong unreported, unfinished work must not end in success.
+        let required = if self.runs_tests() { &roots } else { &roots[..built] };
         if report.tally.blames.is_empty() && !required.iter().all(|&root| plan.graph.is_done(root)) {
             return Err(Problem::new(Blame::Action, "the build stopped before it was complete"));
         }
         Ok(())
     }
 
-    fn gather(&self, plan: &mut Plan, world: &Arc<World>, report: &mut Report) -> Result<Gathered, Problem> {
+    fn lack_of_tests(&self, has_no_target: bool, report: &Report) -> Option<Problem> {
+        let flags = &self.options.tests;
+        if has_no_target {
+            let with_tags = if self.options.tags.is_some() { " with those tags" } else { "" };
+            let problem =
+                Problem::new(Blame::NoTests, format!("no test matches {}{with_tags}", self.patterns.join(" ")));
+            return Some(problem.hint("`forge build` builds targets that are not tests"));
+        }
+        let filter = flags.test_filter.as_ref().filter(|_| flags.partition.is_none() && report.tally.has_no_case())?;
+        let hint = "it is a filter for `gtest`, a regular expression for `ctest`, and a `-k` or a node for `pytest`";
+        Some(Problem::new(Blame::NoTests, format!("no case matches `--test-filter {filter}`")).hint(hint))
+    }
+
+    fn gather(&self, plan: &mut Plan, world: &Arc<World>, report: &mut Report) -> Result<(Folders, Product), Problem> {
         let context = Expansion { graph: &mut plan.graph, world, events: &mut |event| report.take(event) };
-        let (mut folders, mut program) = (Vec::new(), None);
+        let (mut folders, mut product) = (Vec::new(), Product::default());
+        // Programs that count their lines must not take the place of the real ones.
+        if self.goal == Goal::Coverage {
+            return Ok((folders, Product { coverage: plan.coverage.merge(&context)?, ..product }));
+        }
         for target in &plan.targets {
             let is_built = target.nodes().all(|node| context.graph.is_done(node));
             let tree = is_built.then(|| target.outputs(&context)).transpose()?;
             folders.push((target.label.path().into(), tree.filter(|tree| tree.iter().next().is_some())));
             if is_built && self.goal == Goal::Run {
-                program = Some(target.program(&context)?);
+                product.program = Some(target.program(&context)?);
             }
         }
-        Ok((folders, program))
+        Ok((folders, product))
     }
 }

@@ -6,11 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bstr::BString;
-use forge_cache::{Key, Store};
-use forge_sandbox::{Run, ViewPath};
+use forge_sandbox::{Console, ViewPath};
 use serde::{Deserialize, Serialize};
 
-use crate::{DeviceRequest, FutureToolchain, RealPath};
+use crate::{DeviceRequest, FutureToolchain, Judge, RealPath};
 
 #[derive(Clone)]
 pub struct Action {
@@ -46,6 +45,7 @@ pub struct Action {
     pub timeout: Option<Duration>,
     pub resources: Resources,
     pub show: Show,
+    pub console: Console,
     /// If it fails with one of these texts in its output, the hint that goes with it.
     pub failure_hints: Vec<(String, String)>,
     /// Makes the action a test, whose success is more than its exit status.
@@ -76,6 +76,7 @@ impl Action {
             timeout: None,
             resources: Resources::default(),
             show: Show::Always,
+            console: Console::Silent,
             failure_hints: Vec::new(),
             judge: None,
         }
@@ -110,7 +111,7 @@ pub struct Resources {
     pub cores: Option<usize>,
     /// In bytes. If unset, the peak of the last run.
     pub memory: Option<u64>,
-    pub pool: Option<Pool>,
+    pub pools: Vec<Pool>,
     pub device: Option<Arc<dyn DeviceRequest>>,
 }
 
@@ -128,43 +129,4 @@ pub enum Show {
     Always,
     WhenRun,
     Never,
-}
-
-pub trait Judge: Send + Sync {
-    /// All that the judgement depends on, apart from the run. It is in the recipe key.
-    fn key(&self) -> Key;
-
-    fn judge(&self, run: &Run, store: &Store) -> forge_cache::Result<Judgement>;
-
-    /// One that only lists cases need not run again when the tests do.
-    fn gives_verdicts(&self) -> bool {
-        true
-    }
-
-    /// The cases of an action that this machine cannot run.
-    fn unrun(&self, why: &str) -> Vec<Case>;
-}
-
-#[derive(Default)]
-pub struct Judgement {
-    pub cases: Vec<Case>,
-    /// Why the run is a failure, as the end of a sentence about the action.
-    pub complaint: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Case {
-    pub suite: String,
-    pub name: String,
-    pub verdict: Verdict,
-    pub seconds: f64,
-    pub message: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Verdict {
-    Passed,
-    Failed,
-    Skipped,
-    NotRun,
 }

@@ -1,7 +1,7 @@
 //! All that a build has to say. Whatever is shown or reported is drawn from these.
 
 use bstr::BString;
-use forge_cache::Traffic;
+use forge_cache::{Key, Traffic, Tree};
 use serde::{Deserialize, Serialize};
 
 use crate::{Case, Info, Origin, Problem};
@@ -46,6 +46,12 @@ pub enum Event {
     /// The totals of the whole command.
     Traffic(Traffic),
     Problem(Problem),
+    TestPlanned(TestPlan),
+    /// These cases cannot run, for a failure that has its own event.
+    Blocked {
+        target: String,
+        cases: Vec<Case>,
+    },
     /// A test target that was asked for and did not pass, whether or not any of it ran.
     TestUnfinished {
         target: String,
@@ -65,11 +71,29 @@ pub struct Finished {
     pub cases: Vec<Case>,
     /// Of a success that has cases.
     pub origin: Option<Box<Origin>>,
-    pub failure: Option<Failure>,
+    /// Of a test that has just failed, or passed on a retry: `test.log`, and what its judge adds.
+    pub exhibits: Option<Tree>,
+    pub failure: Option<Box<Failure>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Failure {
     pub problem: Problem,
     pub arguments: Vec<BString>,
+    /// See [`crate::Judgement::filter`].
+    pub filter: Option<String>,
+}
+
+/// How a test target is split, and this machine's part in it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TestPlan {
+    pub target: String,
+    /// The same on every machine that splits the same cases in the same way.
+    pub fingerprint: Key,
+    pub shards: usize,
+    /// From 0.
+    pub own: Vec<usize>,
+    pub needs_device: bool,
+    /// Whether a filter of the command line may have left it no case.
+    pub is_filtered: bool,
 }

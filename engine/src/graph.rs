@@ -9,7 +9,7 @@ use forge_sandbox::{Layer, ViewPath};
 use petgraph::graph::{DiGraph, NodeIndex};
 
 use crate::results::Outcome;
-use crate::{Action, ActionView, Event, Problem, Sources, World};
+use crate::{Action, ActionView, Case, Event, Problem, Sources, World};
 
 pub type NodeId = NodeIndex<u32>;
 
@@ -20,6 +20,8 @@ pub enum Link {
     Sees,
     /// It only waits. This keeps one project's build folder out of another's.
     After,
+    /// It waits, and goes on even if the other fails.
+    Outlasts,
 }
 
 type Expander = Box<dyn FnOnce(&mut Expansion<'_>, NodeId) -> Result<Expanded, Problem>>;
@@ -57,6 +59,8 @@ pub enum Expanded {
     Layer { name: String, layer: Layer },
     /// The node waits for the dependencies that it has been given, and then does this.
     Then(Work),
+    /// The node fails, for a reason that has been reported.
+    Failed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -141,6 +145,16 @@ impl Expansion<'_> {
     /// What a finished node wrote itself.
     pub fn layer(&self, node: NodeId) -> Option<&Layer> {
         self.graph.0[node].outcome.as_ref().map(|outcome| &outcome.layer)
+    }
+
+    /// Of an action, without its target and its kind.
+    pub fn name_of(&self, node: NodeId) -> String {
+        if let Work::Run(action) = &self.graph.0[node].work { action.info.name.clone() } else { String::new() }
+    }
+
+    /// The verdicts of a test that has passed.
+    pub fn cases(&self, node: NodeId) -> &[Case] {
+        self.graph.0[node].outcome.as_ref().map_or(&[], |outcome| &outcome.details.cases)
     }
 
     /// What a finished action printed.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use bstr::ByteSlice;
-use forge_sandbox::{Exit, Run, ViewPath};
+use forge_sandbox::{Exit, ViewPath};
 
 use crate::{Action, Sources, World};
 
@@ -21,10 +21,16 @@ const SIGNS_OF_NO_NETWORK: [&str; 5] = [
 ];
 
 /// `absent` are the paths under `/forge` that it looked for in vain.
-pub(crate) fn for_failure(action: &Action, world: &World, absent: &[ViewPath], run: &Run) -> Vec<String> {
-    let says = |text: &str| run.output.contains_str(text);
+pub(crate) fn for_failure(
+    action: &Action,
+    world: &World,
+    absent: &[ViewPath],
+    output: &[u8],
+    exit: Option<Exit>,
+) -> Vec<String> {
+    let says = |text: &str| output.contains_str(text);
     let own = action.failure_hints.iter().filter(|(text, _)| says(text)).map(|(_, hint)| hint.clone());
-    let mut hints: Vec<_> = own.chain(undeclared(action, world, absent, &run.output)).collect();
+    let mut hints: Vec<_> = own.chain(undeclared(action, world, absent, output)).collect();
     if !action.network && SIGNS_OF_NO_NETWORK.into_iter().any(says) {
         hints.push(
             "an action has no network: pin what it downloads as a source, or add the tag `requires-network`".into(),
@@ -33,7 +39,7 @@ pub(crate) fn for_failure(action: &Action, world: &World, absent: &[ViewPath], r
     if says("not a git repository") || absent.iter().any(|path| path.name() == ".git") {
         hints.push("it looked for `.git`, which no action sees: pass the version in `defines` or `env`".into());
     }
-    if run.exit == COMMAND_NOT_FOUND {
+    if exit == Some(COMMAND_NOT_FOUND) {
         hints.push(String::from(match action.toolchain.get().root {
             Some(_) => "an action finds only the tools of its toolchain: add the package that holds this one",
             None => {

@@ -7,9 +7,11 @@ mod action;
 mod device;
 mod disk;
 mod event;
+mod execute;
 mod gather;
 mod graph;
 mod hints;
+mod judge;
 mod keys;
 mod layers;
 mod libraries;
@@ -25,13 +27,16 @@ mod toolchain;
 mod view;
 mod world;
 
-pub use action::{Action, Case, Info, Judge, Judgement, Pool, Resources, Show, Sources, Verdict};
+pub use action::{Action, Info, Pool, Resources, Show, Sources};
 pub use device::{DeviceRequest, Lease};
 pub use disk::{Disk, RealPath, Seen};
-pub use event::{Event, Failure, Finished};
-pub use forge_sandbox::{Command, Exit, Furnishing, Item, Kind, Layer, Run, View, ViewPath};
+pub use event::{Event, Failure, Finished, TestPlan};
+pub use forge_sandbox::{
+    Command, Console, Error as RunError, Exit, Furnishing, Item, Kind, Layer, Run, View, ViewPath,
+};
 pub use gather::Gatherer;
 pub use graph::{Background, Expanded, Expansion, Graph, Link, NodeId, Rescue, Work};
+pub use judge::{Bench, Case, Judge, Judgement, Verdict};
 pub use origin::Origin;
 pub use problem::{Blame, Location, Problem};
 pub use publish::OutputFolder;

@@ -47,7 +47,7 @@ impl LocalRunner<'_> {
         }
         let shown = outcome.details.output.filter(|_| action.show == Show::Always);
         let shown = shown.map(|output| self.world.store.read_blob(&output)).transpose()?.unwrap_or_default().into();
-        Ok(Lookup::Hit(Success { outcome, seconds: None, shown, regenerated }))
+        Ok(Lookup::Hit(Success { outcome, seconds: None, shown, regenerated, exhibits: None }))
     }
 }
 

@@ -2,36 +2,18 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::{Duration, Instant};
 
 use bstr::BString;
 use fixedbitset::FixedBitSet;
-use forge_cache::{FIXED_TIME, Key, Reach, References, Table};
-use forge_sandbox::{Command, Error, Exit, Run, Sandbox, View, ViewPath};
+use forge_cache::{Key, Reach, Table, Tree};
+use forge_sandbox::{Error, Sandbox, ViewPath};
 use serde::{Deserialize, Serialize};
 
-use crate::keys::{Chunk, devices_of, is_random_draft, on_device, result_key};
-use crate::lookup::regenerated_reads;
 use crate::results::{Details, Evidence, Outcome};
-use crate::{
-    Action, ActionView, Blame, Case, Judgement, Lease, Origin, Problem, Results, Show, Toolchain, World, hints,
-};
+use crate::{Action, ActionView, Blame, Case, Event, Lease, Origin, Problem, Results, World};
 
 /// How often an action is tried while its sources keep changing under it.
 const MOST_ATTEMPTS: usize = 4;
-
-pub(crate) const FIXED_ENVIRONMENT: [(&str, &str); 9] = [
-    ("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"),
-    ("HOME", "/tmp/home"),
-    ("TMPDIR", "/tmp"),
-    ("USER", "forge"),
-    ("LANG", "C.UTF-8"),
-    ("TZ", "UTC"),
-    // CMake skips a file whose time has not changed, and here no time ever does.
-    ("CMAKE_INSTALL_ALWAYS", "1"),
-    ("PYTHONDONTWRITEBYTECODE", "1"),
-    ("PYTHONHASHSEED", "0"),
-];
 
 pub struct Job {
     pub(crate) action: Arc<Action>,
@@ -59,6 +41,8 @@ pub struct Success {
     pub(crate) shown: BString,
     /// Those of [`Action::regenerated`] that it read.
     pub(crate) regenerated: Vec<ViewPath>,
+    /// See [`crate::Finished::exhibits`].
+    pub(crate) exhibits: Option<Tree>,
 }
 
 pub struct Failed {
@@ -69,6 +53,8 @@ pub struct Failed {
     /// The paths under `/forge` that it looked for in vain.
     pub(crate) absent: Vec<ViewPath>,
     pub(crate) evidence: Option<Evidence>,
+    pub(crate) exhibits: Option<Tree>,
+    pub(crate) filter: Option<String>,
 }
 
 pub enum Attempt {
@@ -84,18 +70,26 @@ pub struct Grant {
     pub(crate) lease: Option<Box<dyn Lease>>,
 }
 
+/// The scheduler's side of a run.
+pub struct Caller<'a> {
+    pub(crate) stop: &'a AtomicBool,
+    pub(crate) events: &'a dyn Fn(Event),
+}
+
 /// What an action took when it last ran.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Usage {
     pub(crate) seconds: f64,
     pub(crate) memory: u64,
+    /// The suite and the name of each case that failed.
+    pub(crate) failed: Vec<(String, String)>,
 }
 
 /// All that the scheduler asks of the outside.
 pub trait Runner: Sync {
     fn look_up(&self, job: &Job) -> Result<Lookup, Problem>;
 
-    fn run(&self, job: &Job, grant: Grant, stop: &AtomicBool) -> Result<Attempt, Problem>;
+    fn run(&self, job: &Job, grant: Grant, caller: &Caller<'_>) -> Result<Attempt, Problem>;
 
     fn usage(&self, action: &Action) -> Option<Usage>;
 
@@ -139,7 +133,7 @@ impl Runner for LocalRunner<'_> {
         }
     }
 
-    fn run(&self, job: &Job, grant: Grant, stop: &AtomicBool) -> Result<Attempt, Problem> {
+    fn run(&self, job: &Job, grant: Grant, caller: &Caller<'_>) -> Result<Attempt, Problem> {
         let sickness = |after_trouble| grant.lease.as_ref().and_then(|lease| lease.check_health(after_trouble).err());
         if let Some(sickness) = sickness(false) {
             return Ok(Attempt::Void(sickness));
@@ -151,7 +145,7 @@ impl Runner for LocalRunner<'_> {
                 Lookup::Needs { recipe, .. } | Lookup::Miss { recipe }
                     if self.policy.builds || job.action.judge.is_some() =>
                 {
-                    self.execute(&job.action, view, recipe, &grant, stop).map(Some)
+                    self.execute(&job.action, view, recipe, &grant, caller).map(Some)
                 }
                 _ => Ok(None),
             })?;
@@ -198,131 +192,8 @@ impl LocalRunner<'_> {
             }
         }
     }
-
-    /// Also gives the seconds that it took.
-    fn run_command(
-        &self,
-        action: &Action,
-        command: &Command,
-        view: &Arc<ActionView>,
-        stop: &AtomicBool,
-    ) -> Result<(Run, f64), Error> {
-        loop {
-            view.start_counting_fetches(&action.inputs);
-            let started = Instant::now();
-            let run = self.sandbox.run(command, view.clone(), &self.world.store, stop)?;
-            // Waiting for the remote cache must not fail it. What has come so far is here for the next run.
-            if !matches!(run.exit, Exit::TimedOut(_)) || !view.has_fetched() {
-                return Ok((run, started.elapsed().as_secs_f64()));
-            }
-        }
-    }
-
-    fn execute(
-        &self,
-        action: &Action,
-        view: &Arc<ActionView>,
-        recipe: Key,
-        grant: &Grant,
-        stop: &AtomicBool,
-    ) -> Result<Attempt, Error> {
-        let (store, mut command) = (&self.world.store, command(action, &view.toolchain, grant.cores));
-        view.toolchain.equip(&mut command, action.changes_root, store)?;
-        grant.lease.iter().for_each(|lease| lease.equip(&mut command));
-        let mut references = if action.shareable { References::default() } else { References::local() };
-        let card = grant.lease.as_ref().map(|lease| lease.identity());
-        card.iter().for_each(|card| references.list(devices_of(&recipe), card));
-        let recipe = card.as_ref().map_or(recipe, |card| on_device(&recipe, card));
-        let (mut run, seconds) = self.run_command(action, &command, view, stop)?;
-        run.footprint
-            .retain(|it| !is_random_draft(&it.path, &action.outputs) || !matches!(view.look_up(&it.path), Ok(None)));
-        let footprint = Chunk::split(&run.footprint, store.function);
-        let evidence = Evidence { recipe, key: result_key(&recipe, &footprint, view)?, footprint, references };
-        view.check_opened_files()?;
-
-        let Judgement { cases, complaint } = match &action.judge {
-            Some(judge) => judge.judge(&run, store)?,
-            None => Judgement { cases: Vec::new(), complaint: complaint(action, &run) },
-        };
-        if let Some(complaint) = complaint {
-            let blame = if action.judge.is_some() { Blame::Test } else { Blame::Action };
-            let mut problem = Problem::new(blame, format!("{} {complaint}", action.info));
-            let asked = run.footprint.iter().map(|question| &question.path).filter(|path| path.under_forge().is_some());
-            let absent: Vec<_> = asked.filter(|path| matches!(view.look_up(path), Ok(None))).cloned().collect();
-            problem.hints = hints::for_failure(action, self.world, &absent, &run);
-            if self.must_run_again(action) {
-                self.results.revoke(&recipe, view)?;
-            }
-            let evidence = action.cacheable.then_some(evidence);
-            return Ok(Attempt::Failed(Box::new(Failed {
-                problem,
-                seconds,
-                output: run.output.into(),
-                cases,
-                absent,
-                evidence,
-            })));
-        }
-
-        let output = (!run.output.is_empty()).then(|| store.add_bytes(&run.output)).transpose()?;
-        // The time includes the sandbox's own, but a run that beat its timeout must count as having done so.
-        let counted = seconds.min(action.timeout.unwrap_or(Duration::MAX).as_secs_f64());
-        let origin = Origin { card, ..(self.origin)() };
-        let details = Details { output, cases, seconds: counted, needs: Vec::new(), origin };
-        let outcome = Arc::new(Outcome { layer: run.layer, details });
-        let mut batch = store.index.batch();
-        batch.put(Table::Usage, usage_key(action), &Usage { seconds, memory: run.peak_memory });
-        if action.cacheable {
-            self.results.store(&evidence, &outcome, batch)?;
-        } else {
-            store.index.write(batch)?;
-        }
-        let shown = if action.show == Show::Never { BString::default() } else { run.output.into() };
-        Ok(Attempt::Succeeded(Success {
-            outcome,
-            seconds: Some(seconds),
-            shown,
-            regenerated: regenerated_reads(action, &evidence.footprint),
-        }))
-    }
 }
 
-fn usage_key(action: &Action) -> Key {
+pub(crate) fn usage_key(action: &Action) -> Key {
     Key::of(&(&action.info, action.outputs.first()))
-}
-
-fn complaint(action: &Action, run: &Run) -> Option<String> {
-    if run.exit != Exit::SUCCESS {
-        return Some(run.exit.to_string());
-    }
-    let mut required = action.outputs.iter().filter(|_| action.outputs_required);
-    required.find(|output| run.layer.get(output).is_none()).map(|output| format!("did not create its output {output}"))
-}
-
-fn command(action: &Action, toolchain: &Toolchain, cores: usize) -> Command {
-    let fixed = FIXED_ENVIRONMENT.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned()));
-    let computed = [("SOURCE_DATE_EPOCH", FIXED_TIME.to_string()), ("FORGE_JOBS", cores.to_string())];
-    let environment = fixed.chain(computed.map(|(name, value)| (name.to_owned(), value))).chain(
-        toolchain.environment.iter().chain(&*action.environment).map(|(name, value)| (name.clone(), value.clone())),
-    );
-    Command {
-        arguments: action.arguments.clone(),
-        environment: environment.collect(),
-        working_folder: action.working_folder.clone(),
-        folders: action
-            .outputs
-            .iter()
-            .filter_map(ViewPath::parent)
-            .chain(action.folders.clone())
-            .chain([ViewPath::build()])
-            .collect(),
-        files: action.files.clone(),
-        discard: action.discard.clone(),
-        exact_sizes: action.exact_sizes,
-        network: action.network,
-        timeout: action.timeout,
-        root: None,
-        furnishings: Vec::new(),
-        sees_drivers: false,
-    }
 }

@@ -7,7 +7,7 @@ use forge_cache::{Entry, Key, Root, RootId, Store};
 use forge_sandbox::{CHANGED_ROOT, Command, Furnishing, Layer, NETWORK_FILES, PinnedRoot, USER_ID, ViewPath};
 use serde::{Deserialize, Serialize};
 
-use crate::runner::FIXED_ENVIRONMENT;
+use crate::execute::FIXED_ENVIRONMENT;
 use crate::view::made_up_in_etc;
 use crate::{NodeId, RealPath};
 
@@ -87,10 +87,15 @@ impl Toolchain {
         root.save(store)
     }
 
+    /// What an action that does not set it finds.
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        let fixed = FIXED_ENVIRONMENT.iter().find(|(fixed, _)| *fixed == name).map(|(_, value)| *value);
+        self.environment.get(name).map(String::as_str).or(fixed)
+    }
+
     /// In `value`, `$NAME` and `${NAME}` stand for what that same variable was, if they are one part of a `:` list.
     pub fn set_variable(&mut self, name: &str, value: &str) {
-        let fixed = FIXED_ENVIRONMENT.iter().find(|(fixed, _)| *fixed == name).map(|(_, value)| *value);
-        let before = self.environment.get(name).map(String::as_str).or(fixed);
+        let before = self.variable(name);
         let is_itself = |part: &str| part == format!("${name}") || part == format!("${{{name}}}");
         let parts: Vec<_> =
             value.split(':').filter_map(|part| if is_itself(part) { before } else { Some(part) }).collect();

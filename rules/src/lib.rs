@@ -2,12 +2,11 @@
 //!
 //! Loading runs each package's Starlark and gives its targets. Analysis runs each needed target's rule, which adds
 //! nodes to the graph. The rules themselves are Starlark, in `prelude/`; Rust holds only what expands the graph while
-//! the build runs (`ninja`, `gtest`, `fetch`) or judges a test.
+//! the build runs (`ninja`, `testing`, `fetch`).
 
 mod analysis;
 mod fetch;
 mod gpu;
-mod gtest;
 mod label;
 mod loading;
 mod lock;
@@ -22,3 +21,5 @@ pub use fetch::FetchOptions;
 pub use label::{Label, Pattern};
 pub use lock::LockPlan;
 pub use plan::{Plan, Request, Requested, Test};
+pub use testing::coverage::{Coverage, FileCoverage};
+pub use testing::{Partition, TagFilter, TestOptions, TestOutput};

@@ -13,19 +13,32 @@ use forge_toolchains::gpu::GpuSettings;
 use crate::analysis::{Analyser, Artifact, gather};
 use crate::label::Selection;
 use crate::loading::{Loader, Target};
-use crate::{FetchOptions, Label, Pattern};
+use crate::testing::coverage::{self, Reports};
+use crate::{Coverage, FetchOptions, Label, Pattern, TagFilter, TestOptions};
 
 pub struct Request {
     pub patterns: Vec<Pattern>,
     pub parameters: BTreeMap<String, String>,
     pub fetch: FetchOptions,
     pub gpu: GpuSettings,
+    pub tags: TagFilter,
+    pub tests: TestOptions,
 }
 
 pub struct Plan {
     pub graph: Graph,
     pub targets: Vec<Requested>,
     pub tests: Vec<Test>,
+    pub coverage: CoverageReports,
+}
+
+pub struct CoverageReports(Reports);
+
+impl CoverageReports {
+    /// Of the shards that have passed.
+    pub fn merge(&self, context: &Expansion<'_>) -> Result<Coverage, Problem> {
+        coverage::merge(&self.0, context)
+    }
 }
 
 pub struct Requested {
@@ -47,6 +60,10 @@ impl Plan {
         let mut analyser = Analyser::new(&loader, request);
         let (mut labels, mut targets, mut tests) =
             (select(&loader, &request.patterns)?, Vec::new(), Vec::<Test>::new());
+        labels = labels
+            .into_iter()
+            .filter_map(|label| has_tags(&loader, &label, &request.tags).map(|has| has.then_some(label)).transpose())
+            .collect::<Result<_, _>>()?;
         while let Some(label) = labels.get(targets.len()).cloned() {
             let analysed = analyser.analyse(&label, false)?;
             let package = loader.package(label.package())?;
@@ -59,7 +76,9 @@ impl Plan {
             for (test, node) in &analysed.tests {
                 // Asking for a suite is asking for its tests.
                 let member = Label::parse(test, "")?;
-                if tests.iter().all(|known| known.node != *node) && !is_subtracted(&member, &request.patterns) {
+                let is_wanted =
+                    !is_subtracted(&member, &request.patterns) && has_tags(&loader, &member, &request.tags)?;
+                if is_wanted && tests.iter().all(|known| known.node != *node) {
                     tests.push(Test { label: test.clone(), node: *node });
                     labels.extend((!labels.contains(&member)).then_some(member));
                 }
@@ -68,7 +87,8 @@ impl Plan {
             targets.push(Requested { label, files, executable, toolchain: analysed.toolchain.clone() });
         }
         check_parameters(&loader)?;
-        Ok(Self { graph: analyser.registry.into_inner().graph, targets, tests })
+        let registry = analyser.registry.into_inner();
+        Ok(Self { graph: registry.graph, targets, tests, coverage: CoverageReports(registry.coverage) })
     }
 }
 
@@ -115,6 +135,13 @@ pub(crate) fn covers(selection: &Selection, label: &Label) -> bool {
         Selection::Package(package) => package == label.package(),
         Selection::Beneath(top) => std::path::Path::new(label.package()).starts_with(top),
     }
+}
+
+/// A suite passes, since it is its tests that are filtered.
+fn has_tags(loader: &Loader, label: &Label, filter: &TagFilter) -> Result<bool, Problem> {
+    let package = loader.package(label.package())?;
+    let target = package.as_ref().and_then(|package| package.targets.get(label.name()));
+    Ok(target.is_none_or(|target| target.is_a_suite() || filter.admits(|tag| target.has_tag(tag))))
 }
 
 fn is_subtracted(label: &Label, patterns: &[Pattern]) -> bool {

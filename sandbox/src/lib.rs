@@ -1,5 +1,6 @@
 //! Runs one command in isolation: a view goes in, and a layer and a footprint come out.
 
+mod console;
 mod fuse;
 mod helper;
 mod layer;
@@ -8,9 +9,11 @@ mod path;
 mod run;
 mod view;
 
+pub use console::Console;
 pub use fuse::FuseSandbox;
 pub use helper::{ENTER_NAME, HELPER_NAME, NETWORK_FILES, USER_ID, command_in_root, enter_main, helper_main};
 pub use layer::Layer;
+pub use output::Output;
 pub use path::ViewPath;
 pub use run::{CHANGED_ROOT, Command, Error, Exit, Furnishing, PinnedRoot, Run, Sandbox};
 pub use view::{Ask, Content, Item, Kind, Question, View};

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 const KEPT: usize = 4 << 20;
 
 #[derive(Default)]
-pub(crate) struct Output {
+pub struct Output {
     head: Vec<u8>,
     tail: VecDeque<u8>,
     dropped: usize,
@@ -20,6 +20,10 @@ impl Output {
         let excess = self.tail.len().saturating_sub(KEPT);
         self.tail.drain(..excess);
         self.dropped += excess;
+    }
+
+    pub(crate) fn is_whole(&self) -> bool {
+        self.dropped == 0
     }
 
     pub fn finish(mut self) -> Vec<u8> {

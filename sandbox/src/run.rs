@@ -11,7 +11,7 @@ use forge_cache::Store;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
-use crate::{Layer, Question, USER_ID, View, ViewPath};
+use crate::{Console, Layer, Question, USER_ID, View, ViewPath};
 
 pub trait Sandbox: Send + Sync {
     /// When this returns, every process of the command has ended. The layer's blobs are in `store`.
@@ -40,6 +40,7 @@ pub struct Command {
     pub furnishings: Vec<(ViewPath, Furnishing)>,
     /// Whether drivers may show themselves in `/proc`.
     pub sees_drivers: bool,
+    pub console: Console,
 }
 
 impl Command {
@@ -81,6 +82,8 @@ pub struct Run {
     pub exit: Exit,
     /// Standard output and standard error, interleaved.
     pub output: Vec<u8>,
+    /// Whether nothing was left out of its middle.
+    pub is_output_whole: bool,
     /// Sorted, with one question for each path.
     pub footprint: Vec<Question>,
     pub layer: Layer,

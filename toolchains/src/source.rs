@@ -17,6 +17,9 @@ pub enum Source {
         package: String,
         #[serde(default, skip_serializing_if = "String::is_empty")]
         version: String,
+        /// The further tarballs to take. Mirrors do not always have them.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        components: Vec<String>,
     },
     DebianToolchain {
         suite: String,
@@ -158,7 +161,9 @@ impl Outside<'_> {
             _ => self.client.check_online(&name)?,
         }
         match source {
-            Source::DebianSource { suite, package, version } => debian::pin_source(self, suite, package, version),
+            Source::DebianSource { suite, package, version, components } => {
+                debian::pin_source(self, suite, package, version, components)
+            }
             Source::DebianToolchain { suite, architecture, components, packages, repositories } => {
                 debian::pin_packages(self, suite, architecture, components, packages, repositories)
             }

@@ -7,7 +7,7 @@ use crate::settings::Settings;
 
 pub fn build(goal: Goal, selected: &Selected, settings: &Settings) -> u8 {
     let Selected { patterns, options } = selected;
-    let mut report = Report::new(Some(&settings.root));
+    let mut report = Report::of_build(&settings.root, options);
     let outcome = Session { goal, patterns, options, settings }.run(&mut report);
-    report.close(Some(options), outcome.map(drop))
+    report.close(Some(&options.reports), outcome.map(drop))
 }

@@ -29,7 +29,7 @@ pub fn cache(command: &CacheCommand, settings: &Settings) -> u8 {
         }
         CacheCommand::Export { output, selected } => {
             let outcome = export(output, selected, settings, &mut report);
-            return report.close(Some(&selected.options), outcome);
+            return report.close(Some(&selected.options.reports), outcome);
         }
         CacheCommand::Serve(options) => super::serve::serve(options),
     };

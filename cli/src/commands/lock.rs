@@ -6,7 +6,8 @@ use forge_rules::LockPlan;
 use crate::arguments::Common;
 use crate::caches::Caches;
 use crate::report::Report;
-use crate::session::{request, run_locally};
+use crate::request::request;
+use crate::session::run_locally;
 use crate::settings::Settings;
 
 pub fn lock(update: &[String], common: &Common, settings: &Settings) -> u8 {

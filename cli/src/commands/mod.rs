@@ -2,7 +2,9 @@
 
 mod build;
 mod cache;
+mod coverage;
 mod lock;
+mod merge;
 mod run;
 mod serve;
 
@@ -22,12 +24,14 @@ pub fn dispatch() -> u8 {
     }
     let (settings, command) = match configure(&typed) {
         Ok(configured) => configured,
-        Err(problem) => return Report::new(None).close(typed.options(), Err(problem)),
+        Err(problem) => return Report::new(None).close(typed.options().map(|options| &options.reports), Err(problem)),
     };
     match &command {
         Command::Build(selected) => build::build(Goal::Build, selected, &settings),
         Command::Test(selected) => build::build(Goal::Test, selected, &settings),
         Command::Run { label, options, arguments } => run::run(label, options, arguments, &settings),
+        Command::Coverage { output, selected } => coverage::coverage(output.as_deref(), selected, &settings),
+        Command::Report { merge, reports } => merge::merge(merge, reports),
         Command::Lock { update, common } => lock::lock(update, common, &settings),
         Command::Cache(command) => cache::cache(command, &settings),
     }

@@ -14,10 +14,10 @@ use crate::settings::Settings;
 
 /// The program takes forge's place, and so has its terminal, its signals and its exit status.
 pub fn run(label: &str, options: &Options, arguments: &[OsString], settings: &Settings) -> u8 {
-    let mut report = Report::new(Some(&settings.root));
+    let mut report = Report::of_build(&settings.root, options);
     let outcome = Session { goal: Goal::Run, patterns: &[label.to_owned()], options, settings }.run(&mut report);
-    let program = outcome.as_ref().ok().cloned().flatten();
-    match (report.close(Some(options), outcome.map(drop)), program) {
+    let program = outcome.as_ref().ok().and_then(|product| Some((product.program.clone()?, product.root.clone())));
+    match (report.close(Some(&options.reports), outcome.map(drop)), program) {
         (0, Some((Program { path, toolchain }, root))) => {
             let program = settings.root.join(&path);
             let mut command =

@@ -15,6 +15,8 @@ use super::tally::{Tally, TestTarget};
 
 /// So many bytes may be nothing but lookups that missed.
 const CHATTER: u64 = 100_000;
+const LONGEST_LOG: usize = 16 << 10;
+const LINES_OF_A_MESSAGE: usize = 6;
 const MOST_FAILED_CASES: usize = 20;
 
 pub(super) fn styled<T>(text: T) -> StyledObject<T> {
@@ -47,9 +49,21 @@ pub(super) fn command(arguments: &[BString]) -> String {
     format!("  {} {text}\n", styled("command:").dim())
 }
 
+/// The whole of a test's log is in a file.
+pub(super) fn end_of_log(log: Vec<u8>) -> Vec<u8> {
+    let Some(cut) = log.len().checked_sub(LONGEST_LOG) else { return log };
+    let start = log[cut..].find_byte(b'\n').map_or(cut, |newline| cut + newline + 1);
+    [
+        format!("{}\n", styled(format!("[the log has {} before this]", HumanBytes(start as u64))).dim()).as_bytes(),
+        &log[start..],
+    ]
+    .concat()
+}
+
 pub(super) fn test_target(label: &str, test: &TestTarget) -> String {
     let word = match test.count(Verdict::Failed) {
         0 if test.unfinished => styled("NOT RUN").yellow(),
+        0 if test.count(Verdict::Flaky) > 0 => styled("FLAKY  ").yellow(),
         0 if test.count(Verdict::Passed) == 0 => styled("SKIPPED").yellow(),
         0 => styled("PASSED ").green(),
         _ => styled("FAILED ").red(),
@@ -57,6 +71,7 @@ pub(super) fn test_target(label: &str, test: &TestTarget) -> String {
     let verdicts = [
         (Verdict::Passed, "passed"),
         (Verdict::Failed, "failed"),
+        (Verdict::Flaky, "flaky"),
         (Verdict::Skipped, "skipped"),
         (Verdict::NotRun, "not run"),
     ];
@@ -72,10 +87,24 @@ pub(super) fn test_target(label: &str, test: &TestTarget) -> String {
     for origin in test.origins.iter().filter(|origin| origin.card.is_some() || here != *origin.host) {
         write!(text, "\n          {}", styled(self::origin(origin)).dim()).ok();
     }
-    for case in test.cases.iter().filter(|case| case.verdict == Verdict::Failed).take(MOST_FAILED_CASES) {
-        let name = format!("{}.{}", case.suite, case.name);
-        let first_line = case.message.lines().next().unwrap_or_default();
-        write!(text, "\n          {}: {first_line}", name.trim_start_matches('.')).ok();
+    let mut troubled = test.sorted_cases();
+    troubled.retain(|case| matches!(case.verdict, Verdict::Failed | Verdict::Flaky));
+    troubled.sort_by_key(|case| case.verdict == Verdict::Flaky);
+    let printable = |line: &str| format!("{line:.200}").replace(char::is_control, " ");
+    for case in troubled.iter().take(MOST_FAILED_CASES) {
+        let name = if case.suite.is_empty() { case.name.clone() } else { format!("{}.{}", case.suite, case.name) };
+        let flaky = if case.verdict == Verdict::Flaky { " (flaky)" } else { "" };
+        // GoogleTest starts with the place, and the others with the cause.
+        let has_a_place = case
+            .message
+            .lines()
+            .next()
+            .is_some_and(|line| line.ends_with(|c: char| c.is_ascii_digit()) && line.contains(':'));
+        let lines = case.message.lines().take(if has_a_place { LINES_OF_A_MESSAGE } else { 1 }).map(printable);
+        write!(text, "\n          {}{flaky}: {}", printable(&name), Vec::from_iter(lines).join("\n            ")).ok();
+    }
+    if troubled.len() > MOST_FAILED_CASES {
+        write!(text, "\n          and {} more", troubled.len() - MOST_FAILED_CASES).ok();
     }
     text + "\n"
 }

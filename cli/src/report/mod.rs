@@ -3,7 +3,7 @@
 mod junit;
 mod message;
 mod progress;
-mod summary;
+pub mod summary;
 mod tally;
 mod terminal;
 
@@ -11,10 +11,12 @@ use std::path::Path;
 
 use bstr::{BString, ByteSlice};
 use forge_engine::{Blame, Event, Problem, RealPath};
+use forge_rules::Partition;
 
 use self::tally::Tally;
 use self::terminal::Terminal;
-use crate::arguments::Options;
+use crate::arguments::{Options, OutputChoice, Reports};
+use crate::origin;
 
 /// Where several hold, the first counts.
 const EXIT_STATUSES: [(Blame, u8); 7] = [
@@ -31,6 +33,12 @@ pub fn exit_status(blames: &[Blame]) -> u8 {
     EXIT_STATUSES.iter().find(|(blame, _)| blames.contains(blame)).map_or(0, |(_, status)| *status)
 }
 
+/// Of a status other than 0.
+pub fn blame_of(status: u8) -> Blame {
+    let blames = EXIT_STATUSES.iter().filter(|(blame, _)| !matches!(blame, Blame::Interrupt | Blame::Input));
+    blames.into_iter().find(|(_, known)| *known == status).map_or(Blame::Action, |(blame, _)| *blame)
+}
+
 /// Makes the paths in what actions say lead to the user's files, so that an editor can jump to them.
 #[derive(Clone)]
 struct Checkout(Option<BString>);
@@ -45,12 +53,28 @@ pub struct Report {
     pub tally: Tally,
     terminal: Terminal,
     checkout: Checkout,
+    root: Option<RealPath>,
+    partition: Option<Partition>,
 }
 
 impl Report {
     pub fn new(root: Option<&RealPath>) -> Self {
         let checkout = Checkout(root.map(|root| root.as_bytes().into()));
-        Self { tally: Tally::default(), terminal: Terminal::new(checkout.clone()), checkout }
+        Self {
+            tally: Tally::default(),
+            terminal: Terminal::new(checkout.clone()),
+            checkout,
+            root: root.cloned(),
+            partition: None,
+        }
+    }
+
+    pub fn of_build(root: &RealPath, options: &Options) -> Self {
+        let mut report = Self { partition: options.tests.partition, ..Self::new(Some(root)) };
+        // Tests write to it themselves.
+        report.terminal.is_live &=
+            options.tests.run_under.is_none() && !matches!(options.tests.test_output, OutputChoice::Streamed);
+        report
     }
 
     pub fn take(&mut self, event: Event) {
@@ -59,21 +83,33 @@ impl Report {
     }
 
     /// Says the last words, writes the files asked for, and gives the exit status.
-    pub fn close(mut self, options: Option<&Options>, outcome: Result<(), Problem>) -> u8 {
+    pub fn close(mut self, reports: Option<&Reports>, outcome: Result<(), Problem>) -> u8 {
         if let Err(problem) = outcome {
             self.take(Event::Problem(problem));
         }
-        if let Some(path) = options.and_then(|options| options.junit.as_ref()) {
-            self.write(path, junit::to_xml(&self.tally, &self.checkout));
-        }
-        if let Some(path) = options.and_then(|options| options.summary_json.as_ref()) {
-            self.write(path, summary::to_json(&self.tally));
-        }
-        self.terminal.close(&self.tally, options.is_some());
+        reports.into_iter().for_each(|reports| self.write_reports(reports));
+        self.terminal.close(&self.tally, reports.is_some());
         exit_status(&self.tally.blames)
     }
 
-    fn write(&mut self, path: &Path, text: std::io::Result<String>) {
+    /// As [`Self::close`], where nothing was built.
+    pub fn close_merge(mut self, reports: &Reports) -> u8 {
+        self.write_reports(reports);
+        self.close(None, Ok(()))
+    }
+
+    fn write_reports(&mut self, reports: &Reports) {
+        if let Some(path) = &reports.junit {
+            self.write(path, junit::to_xml(&self.tally, &self.checkout));
+        }
+        if let Some(path) = &reports.summary_json {
+            let root = self.root.as_ref().filter(|_| !self.tally.tests.is_empty() || self.partition.is_some());
+            let commit = root.and_then(|root| origin::commit(root.as_path()));
+            self.write(path, summary::to_json(&self.tally, commit, self.partition));
+        }
+    }
+
+    fn write(&mut self, path: &Path, text: std::io::Result<Vec<u8>>) {
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
         if let Err(error) = folder.map_or(Ok(()), fs_err::create_dir_all).and_then(|()| fs_err::write(path, text?)) {
             self.take(Event::Problem(error.into()));

@@ -1,72 +1,112 @@
 //! `--summary-json`, version 1. Scripts read it, so fields may be added but never changed.
 
 use forge_cache::Traffic;
-use forge_engine::{Info, Origin, Verdict};
-use serde::Serialize;
+use forge_engine::{Case, Info, Origin, Verdict};
+use forge_rules::Partition;
+use serde::{Deserialize, Serialize};
 
 use super::exit_status;
-use super::tally::Tally;
+use super::tally::{Tally, TestTarget};
 
-#[derive(Serialize)]
-struct Summary<'a> {
-    version: u32,
-    exit: u8,
+pub const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub struct Summary {
+    pub version: u32,
+    pub exit: u8,
     cached: usize,
-    ran: Vec<Ran<'a>>,
+    ran: Vec<Ran>,
     tests: Tests,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    cached_tests: Vec<CachedTest<'a>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    cached_tests: Vec<CachedTest>,
     #[serde(skip_serializing_if = "Option::is_none")]
     remote_cache: Option<Traffic>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub commit: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub partition: Option<Partition>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub test_targets: Vec<Part>,
 }
 
-#[derive(Serialize)]
-struct CachedTest<'a> {
-    target: &'a str,
+#[derive(Serialize, Deserialize)]
+struct CachedTest {
+    target: String,
     #[serde(flatten)]
-    origin: &'a Origin,
+    origin: Origin,
 }
 
-#[derive(Serialize)]
-struct Ran<'a> {
-    target: &'a str,
-    kind: &'a str,
-    name: &'a str,
+#[derive(Serialize, Deserialize)]
+struct Ran {
+    target: String,
+    kind: String,
+    name: String,
     seconds: f64,
-    r#where: &'a str,
+    r#where: String,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 struct Tests {
     passed: usize,
     failed: usize,
     skipped: usize,
-    /// A failed case is never run again, so none passes on a second try.
     flaky: usize,
     not_run: usize,
 }
 
-pub(super) fn to_json(tally: &Tally) -> std::io::Result<String> {
-    let ran = tally.ran.iter().map(|(Info { target, kind, name }, seconds)| Ran {
+/// One machine's part in a test target.
+#[derive(Serialize, Deserialize)]
+pub struct Part {
+    pub target: String,
+    /// `None` if it never came that far.
+    pub split: Option<Split>,
+    pub cases: Vec<Case>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Split {
+    pub fingerprint: String,
+    pub shards: usize,
+    pub own_shards: Vec<usize>,
+    pub needs_gpu: bool,
+    pub is_filtered: bool,
+}
+
+fn part((target, test): (&String, &TestTarget)) -> Part {
+    let split = test.plan.as_ref().map(|plan| Split {
+        fingerprint: plan.fingerprint.to_string(),
+        shards: plan.shards,
+        own_shards: plan.own.clone(),
+        needs_gpu: plan.needs_device,
+        is_filtered: plan.is_filtered,
+    });
+    Part { target: target.clone(), split, cases: test.sorted_cases().into_iter().cloned().collect() }
+}
+
+pub(super) fn to_json(tally: &Tally, commit: Option<String>, partition: Option<Partition>) -> std::io::Result<Vec<u8>> {
+    let ran = tally.ran.iter().cloned().map(|(Info { target, kind, name }, seconds)| Ran {
         target,
         kind,
         name,
         seconds: (seconds * 1000.0).round() / 1000.0,
-        r#where: "local",
+        r#where: "local".into(),
     });
-    let [passed, failed, skipped, not_run] =
-        [Verdict::Passed, Verdict::Failed, Verdict::Skipped, Verdict::NotRun].map(|verdict| tally.cases(verdict));
-    let tests = Tests { passed, failed, skipped, flaky: 0, not_run };
-    let origins =
-        tally.tests.iter().flat_map(|(target, test)| test.origins.iter().map(|origin| CachedTest { target, origin }));
+    let [passed, failed, skipped, flaky, not_run] =
+        [Verdict::Passed, Verdict::Failed, Verdict::Skipped, Verdict::Flaky, Verdict::NotRun].map(|it| tally.cases(it));
+    let origins = tally.tests.iter().flat_map(|(target, test)| test.origins.iter().map(move |origin| (target, origin)));
     let summary = Summary {
-        version: 1,
+        version: VERSION,
         exit: exit_status(&tally.blames),
         cached: tally.cached(),
         ran: ran.collect(),
-        tests,
-        cached_tests: origins.collect(),
+        tests: Tests { passed, failed, skipped, flaky, not_run },
+        cached_tests: origins
+            .map(|(target, origin)| CachedTest { target: target.clone(), origin: origin.clone() })
+            .collect(),
         remote_cache: tally.traffic,
+        commit,
+        partition,
+        test_targets: tally.tests.iter().map(part).collect(),
     };
-    Ok(serde_json::to_string_pretty(&summary)? + "\n")
+    Ok([serde_json::to_vec_pretty(&summary)?, b"\n".into()].concat())
 }

@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bstr::BString;
 use forge_cache::Traffic;
-use forge_engine::{Blame, Case, Event, Finished, Info, Origin, Problem, Verdict};
+use forge_engine::{Blame, Case, Event, Finished, Info, Origin, Problem, TestPlan, Verdict};
+
+/// In bytes, for one target in the JUnit file. Each log is a file of its own too.
+const MOST_OUTPUT: usize = 1 << 20;
 
 #[derive(Default)]
 pub struct Tally {
@@ -25,6 +28,7 @@ pub struct Tally {
 
 #[derive(Default)]
 pub(super) struct TestTarget {
+    pub plan: Option<TestPlan>,
     pub cases: Vec<Case>,
     pub any_ran: bool,
     /// Where its cached shards ran.
@@ -38,7 +42,14 @@ pub(super) struct TestTarget {
 impl TestTarget {
     /// One entry that stands for all its cases is nothing to count.
     pub fn has_known_cases(&self) -> bool {
-        self.cases.iter().any(|case| case.verdict != Verdict::NotRun || !case.suite.is_empty())
+        self.cases.len() > 1 || self.cases.iter().any(|case| case.verdict != Verdict::NotRun || !case.suite.is_empty())
+    }
+
+    /// Shards finish in any order.
+    pub fn sorted_cases(&self) -> Vec<&Case> {
+        let mut cases = Vec::from_iter(&self.cases);
+        cases.sort_by_key(|case| (&case.suite, &case.name));
+        cases
     }
 
     pub fn count(&self, verdict: Verdict) -> usize {
@@ -77,6 +88,13 @@ impl Tally {
                     self.tests.entry(info.target.clone()).or_default().cases.extend_from_slice(cases);
                 }
             }
+            Event::TestPlanned(plan) => {
+                self.tests.entry(plan.target.clone()).or_default().plan = Some(plan.clone());
+                self.lasting.push(event.clone());
+            }
+            Event::Blocked { target, cases } => {
+                self.tests.entry(target.clone()).or_default().cases.extend_from_slice(cases)
+            }
             Event::Traffic(traffic) => self.traffic = Some(*traffic),
             Event::Started { .. } | Event::Withdrawn { .. } | Event::Note(_) | Event::RemoteTrouble(_) => {}
             Event::Transfer { .. } | Event::TransferEnded { .. } => {}
@@ -93,12 +111,27 @@ impl Tally {
             test.cases.extend_from_slice(cases);
             test.origins.extend(origin.as_deref().filter(|_| seconds.is_none()).cloned());
             test.any_ran |= seconds.is_some();
-            test.output.extend_from_slice(output);
+            let room = if failure.is_some() { MOST_OUTPUT.saturating_sub(test.output.len()) } else { 0 };
+            test.output.extend_from_slice(&output[output.len().saturating_sub(room)..]);
         }
         let output = if *repeats_output { output.as_slice() } else { b"" };
         if !cases.is_empty() || !output.is_empty() {
             self.lasting.push(Event::Finished(Finished { seconds: None, output: output.into(), ..finished.clone() }));
         }
+    }
+
+    /// Of a run on another machine.
+    pub fn add_cases(&mut self, target: &str, cases: Vec<Case>) {
+        if !cases.is_empty() {
+            let test = self.tests.entry(target.to_owned()).or_default();
+            test.any_ran = true;
+            test.unfinished |= cases.iter().any(|case| case.verdict == Verdict::NotRun);
+            test.cases.extend(cases);
+        }
+    }
+
+    pub fn has_no_case(&self) -> bool {
+        self.blames.is_empty() && self.tests.values().all(|test| test.cases.is_empty())
     }
 
     pub(super) fn cached(&self) -> usize {

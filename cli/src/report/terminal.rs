@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
-use forge_engine::{Event, Failure, Finished};
+use forge_engine::{Blame, Event, Failure, Finished};
 
 use super::Checkout;
 use super::message::{self, styled};
@@ -17,7 +17,7 @@ const QUIET_START: Duration = Duration::from_millis(700);
 pub(super) struct Terminal {
     started: Instant,
     checkout: Checkout,
-    is_live: bool,
+    pub is_live: bool,
     /// Drawn once an action runs, so that a quick build does not flicker.
     progress: Option<Progress>,
     /// One cause, such as a machine that cannot sandbox, may fail many actions.
@@ -63,7 +63,8 @@ impl Terminal {
         let Finished { info, seconds, output, failure, .. } = finished;
         let mut output = self.checkout.show(output);
         output.extend(output.last().filter(|last| **last != b'\n').map(|_| b'\n'));
-        if let Some(Failure { problem, arguments }) = failure {
+        if let Some(Failure { problem, arguments, .. }) = failure.as_deref() {
+            let output = if problem.blame == Blame::Test { message::end_of_log(output) } else { output };
             let start = message::headline(problem) + &message::command(arguments);
             self.print([start.as_bytes(), &output, message::hints(problem).as_bytes()].concat());
         } else if !output.is_empty() || (seconds.is_some() && !self.is_live) {
@@ -82,7 +83,7 @@ impl Terminal {
         for (label, problem) in &tally.unrun {
             self.print(message::unrun(label, problem, tally.tests.get(label)));
         }
-        for (label, test) in &tally.tests {
+        for (label, test) in tally.tests.iter().filter(|(_, test)| !test.cases.is_empty()) {
             self.print(self.checkout.show(message::test_target(label, test).as_bytes()));
         }
         if let Some(line) = tally.traffic.as_ref().and_then(message::traffic) {

@@ -133,7 +133,10 @@ fn a_source_package_is_upstreams_tarballs_without_debians_changes() {
         printf 'Format: 3.0 (quilt)\nSource: lib\nBinary: lib\nVersion: 1.0-1\nChecksums-Sha256:\n%s\nFiles:\n%s\n' "$(sums sha256sum)" "$(sums md5sum)" > lib.dsc)
         publish d debian"#,
     );
-    workspace.write("BUILD.forge", "debian_source(name = 's', suite = 's', package = 'lib', version = '1.0')");
+    workspace.write(
+        "BUILD.forge",
+        "debian_source(name = 's', suite = 's', package = 'lib', version = '1.0', components = ['docs'])",
+    );
     workspace.forge("build :s").exits(0);
     assert_eq!(workspace.listing("forge-out/s"), ["docs", "docs/page", "main.c"]);
     workspace.replace("BUILD.forge", "1.0", "2.0");

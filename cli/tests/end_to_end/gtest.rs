@@ -11,9 +11,26 @@ const SOURCE: &str = r#"
 #include <unistd.h>
 #include <fstream>
 static bool is(const char* mode) { return getenv("MODE") && std::string(getenv("MODE")) == mode; }
-TEST(A, First) {}
+// With the variable LOG, it adds each case to that file, and says how often the case is there.
+static int note() {
+  if (!getenv("LOG")) return 0;
+  std::string name = testing::UnitTest::GetInstance()->current_test_info()->name(), word;
+  std::ofstream(getenv("LOG"), std::ios::app) << name << " ";
+  int count = 0;
+  for (std::ifstream log(getenv("LOG")); log >> word;) count += word == name;
+  return count;
+}
+static bool first_has_run;
+TEST(A, First) { note(); first_has_run = true; }
 TEST(A, DISABLED_Slow) {}
 TEST(A, Second) {
+  const int runs = note();
+  if (is("fail_twice")) EXPECT_GT(runs, 2);
+  if (is("fail_third")) EXPECT_NE(runs, 3);
+  if (is("crash_once") && runs == 1) abort();
+  if (is("fail_after_first")) EXPECT_FALSE(first_has_run);
+  if (is("spam")) { std::string line(1 << 20, 'x'); for (int i = 0; i < 300; i++) puts(line.c_str()); abort(); }
+  if (is("leave_files")) { std::ofstream(std::string(getenv("TEST_UNDECLARED_OUTPUTS_DIR")) + "/dump") << "42"; FAIL(); }
   if (is("fail")) ADD_FAILURE() << "<&\"\xff\x01 ]]> wrong answer";
   if (is("crash")) abort();
   if (is("exit")) exit(0);
@@ -21,7 +38,7 @@ TEST(A, Second) {
   if (getenv("DATA")) { std::string word; std::ifstream(getenv("DATA")) >> word; EXPECT_EQ(word, "good"); }
 }
 TEST(B, Skips) { GTEST_SKIP() << "no card"; }
-TEST(B, Last) {}
+TEST(B, Last) { note(); }
 struct Environment : testing::Environment {
   void SetUp() override { if (is("skip_all")) GTEST_SKIP(); }
   void TearDown() override { if (is("fail_teardown")) FAIL(); }
@@ -61,7 +78,7 @@ pub fn workspace(attributes: &str) -> Workspace {
     workspace
 }
 
-fn in_mode(mode: &str) -> Workspace {
+pub fn in_mode(mode: &str) -> Workspace {
     workspace(&format!("env = {{'MODE': '{mode}'}}"))
 }
 
@@ -83,9 +100,10 @@ fn a_failure_is_never_cached_and_spares_the_other_shards() {
 }
 
 #[test]
-fn a_crash_or_an_early_exit_fails_the_running_case() {
-    in_mode("crash").forge("test").exits(3).cases([1, 1, 1, 2]).says("killed by SIGABRT");
-    in_mode("exit").forge("test").exits(3).cases([1, 1, 1, 2]).says("exited with status 0 and wrote no report");
+fn a_crash_or_an_early_exit_fails_the_running_case_and_hides_no_other() {
+    in_mode("crash").forge("test").exits(3).cases([2, 1, 2, 0]).says("killed by SIGABRT");
+    in_mode("exit").forge("test").exits(3).cases([2, 1, 2, 0]).says("exited with status 0 and wrote no report");
+    in_mode("spam").forge("test").exits(3).cases([2, 1, 2, 0]).says("failed A.Second");
 }
 
 #[test]
@@ -93,7 +111,7 @@ fn a_timeout_fails() {
     workspace("timeout = 2, env = {'MODE': 'hang'}")
         .forge("test")
         .exits(3)
-        .cases([1, 1, 1, 2])
+        .cases([2, 1, 2, 0])
         .says("timed out after 2 s");
 }
 

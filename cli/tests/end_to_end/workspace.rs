@@ -1,5 +1,6 @@
 //! A throwaway checkout with a cache of its own, and what a run of forge in it says.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
@@ -108,7 +109,10 @@ impl Workspace {
         let mut words = shlex::split(arguments).unwrap().into_iter();
         command.args(words.next());
         command.args(arguments.starts_with("cache").then(|| words.next()).flatten());
-        if ["build", "test", "run", "cache export"].iter().any(|start| arguments.starts_with(start)) {
+        if ["build", "test", "run", "coverage", "report", "cache export"]
+            .iter()
+            .any(|start| arguments.starts_with(start))
+        {
             command.arg("--summary-json").arg(self.home.path().join("summary.json"));
         }
         command.args(words).current_dir(&self.root).env_clear().env("HOME", self.home.path());
@@ -181,6 +185,28 @@ impl Outcome {
         expected.sort_unstable();
         assert_eq!(ran, expected, "{}", self.stderr);
         self
+    }
+
+    /// Each case's verdict, by its full name.
+    pub fn verdicts(&self) -> BTreeMap<String, String> {
+        let cases =
+            self.summary["test_targets"].as_array().unwrap().iter().flat_map(|it| it["cases"].as_array().unwrap());
+        let text = |case: &Value, field: &str| case[field].as_str().unwrap().to_owned();
+        let name = |case| format!("{}.{}", text(case, "suite"), text(case, "name")).trim_start_matches('.').to_owned();
+        cases.map(|case| (name(case), text(case, "verdict"))).collect()
+    }
+
+    #[track_caller]
+    pub fn judges(&self, expected: &[(&str, &str)]) -> &Self {
+        let expected = expected.iter().map(|(name, verdict)| (name.to_string(), verdict.to_string()));
+        assert_eq!(self.verdicts(), expected.collect(), "{}", self.stderr);
+        self
+    }
+
+    /// The rest of the first line that holds `start`.
+    #[track_caller]
+    pub fn after(&self, start: &str) -> &str {
+        self.says(start).stderr.split_once(start).unwrap().1.lines().next().unwrap()
     }
 
     /// Passed, failed, skipped and not run.

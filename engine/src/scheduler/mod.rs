@@ -24,7 +24,7 @@ pub use self::limits::Limits;
 use self::priority::Priorities;
 use self::queue::Queue;
 use crate::graph::{State, Task};
-use crate::runner::{Attempt, Grant, Job, Lookup, Runner};
+use crate::runner::{Attempt, Caller, Grant, Job, Lookup, Runner};
 use crate::{Action, Background, Blame, Event, Expanded, Expansion, Layer, Link, NodeId, Problem, Work};
 
 /// For how long a miss waits for the lookups still under way, one of which may be on a longer path.
@@ -75,7 +75,10 @@ pub fn schedule(
             }
             while let Some((node, job, grant)) = scheduler.next_to_run() {
                 let messages = messages.clone();
-                scope.spawn(move || messages.send(Message::Ran(node, guarded(|| runner.run(&job, grant, stop)))).ok());
+                scope.spawn(move || {
+                    let caller = Caller { stop, events: &|event| drop(messages.send(Message::Said(event))) };
+                    messages.send(Message::Ran(node, guarded(|| runner.run(&job, grant, &caller)))).ok()
+                });
             }
             if interrupted.load(Ordering::Relaxed) {
                 return Err(Problem::new(Blame::Interrupt, "interrupted"));
@@ -167,7 +170,9 @@ impl<'a, 'b> Scheduler<'a, 'b> {
             if graph[node].state != State::Idle {
                 continue;
             }
-            let unfinished = || graph.neighbors(node).filter(|&dependency| graph[dependency].state != State::Done);
+            let is_over = |state, link| state == State::Done || (state == State::Failed && link == Link::Outlasts);
+            let awaited = graph.edges(node).filter(|edge| !is_over(graph[edge.target()].state, *edge.weight()));
+            let unfinished = || awaited.clone().map(|edge| edge.target());
             let count = unfinished().count();
             to_visit.extend(unfinished());
             if unfinished().any(|dependency| graph[dependency].state == State::Failed) {
@@ -210,6 +215,7 @@ impl<'a, 'b> Scheduler<'a, 'b> {
             self.set_state(node, State::Idle);
             match expand(&mut self.context, node) {
                 Ok(Expanded::Layer { name, layer }) => self.finish_with(node, name, layer),
+                Ok(Expanded::Failed) => self.fail(node),
                 Ok(Expanded::Then(work)) => {
                     self.context.graph.0[node].work = work;
                     self.want(node);

@@ -6,6 +6,7 @@ use std::time::Instant;
 use forge_cache::Key;
 use forge_sandbox::ViewPath;
 use petgraph::Direction::Incoming;
+use petgraph::visit::EdgeRef;
 
 use super::{Message, Scheduler};
 use crate::graph::State;
@@ -68,8 +69,8 @@ impl Scheduler<'_, '_> {
 
     fn enqueue(&mut self, node: NodeId, recipe: Key) {
         let Some(action) = self.action(node).cloned() else { return };
-        let (priority, usage) = self.priorities.of(node, self.context.graph, self.runner);
-        let memory = action.resources.memory.or(usage.map(|usage| usage.memory)).unwrap_or(0);
+        let (priority, last_peak) = self.priorities.of(node, self.context.graph, self.runner);
+        let memory = action.resources.memory.or(last_peak).unwrap_or(0);
         self.set_state(node, State::Queued);
         self.held_since.get_or_insert_with(Instant::now);
         self.queue.push(node, priority, recipe, &action.resources, memory);
@@ -102,7 +103,7 @@ impl Scheduler<'_, '_> {
         }
         let Some(action) = self.action(node) else { return Ok(()) };
         let (info, repeats_output) = (action.info.clone(), action.show == Show::Always);
-        let Success { outcome, seconds, shown: output, .. } = success;
+        let Success { outcome, seconds, shown: output, exhibits, .. } = success;
         let (name, cases) = (info.to_string(), outcome.details.cases.clone());
         let origin = (!cases.is_empty()).then(|| Box::new(outcome.details.origin.clone()));
         self.emit(Event::Finished(Finished {
@@ -113,6 +114,7 @@ impl Scheduler<'_, '_> {
             repeats_output,
             cases,
             origin,
+            exhibits,
             failure: None,
         }));
         self.finish(node, Some((name, outcome)));
@@ -127,12 +129,16 @@ impl Scheduler<'_, '_> {
             graph[node].outcome = Some(outcome);
         }
         let mut dependents = graph.neighbors_directed(node, Incoming).detach();
-        while let Some(dependent) = dependents.next_node(graph) {
-            if let State::Waiting(count) = &mut graph[dependent].state {
-                *count -= 1;
-                if *count == 0 {
-                    self.ready.push_back(dependent);
-                }
+        while let Some(dependent) = dependents.next_node(&self.context.graph.0) {
+            self.wait_for_one_less(dependent);
+        }
+    }
+
+    fn wait_for_one_less(&mut self, node: NodeId) {
+        if let State::Waiting(count) = &mut self.context.graph.0[node].state {
+            *count -= 1;
+            if *count == 0 {
+                self.ready.push_back(node);
             }
         }
     }
@@ -156,9 +162,10 @@ impl Scheduler<'_, '_> {
             return self.runner.remember_needs(&failed, needs);
         }
         let Some(action) = self.action(node).cloned() else { return Ok(()) };
-        let Failed { problem, seconds, output, cases, .. } = failed;
+        let Failed { problem, seconds, output, cases, exhibits, filter, .. } = failed;
         self.note_failure(node, problem.blame);
-        let (info, failure) = (action.info.clone(), Some(Failure { problem, arguments: action.arguments.clone() }));
+        let (info, failure) =
+            (action.info.clone(), Some(Box::new(Failure { problem, arguments: action.arguments.clone(), filter })));
         self.emit(Event::Finished(Finished {
             id: node.index(),
             info,
@@ -167,6 +174,7 @@ impl Scheduler<'_, '_> {
             repeats_output: false,
             cases,
             origin: None,
+            exhibits,
             failure,
         }));
         Ok(())
@@ -187,12 +195,15 @@ impl Scheduler<'_, '_> {
     }
 
     pub(super) fn fail(&mut self, node: NodeId) {
-        let (graph, mut doomed) = (&mut self.context.graph.0, vec![node]);
+        let (graph, mut doomed, mut released) = (&mut self.context.graph.0, vec![node], Vec::new());
         while let Some(node) = doomed.pop() {
             if std::mem::replace(&mut graph[node].state, State::Failed) != State::Failed {
-                let dependents = graph.neighbors_directed(node, Incoming);
-                doomed.extend(dependents.filter(|&dependent| matches!(graph[dependent].state, State::Waiting(_))));
+                let edges = graph.edges_directed(node, Incoming);
+                for edge in edges.filter(|edge| matches!(graph[edge.source()].state, State::Waiting(_))) {
+                    if *edge.weight() == Link::Outlasts { &mut released } else { &mut doomed }.push(edge.source());
+                }
             }
         }
+        released.into_iter().for_each(|dependent| self.wait_for_one_less(dependent));
     }
 }

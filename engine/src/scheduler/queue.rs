@@ -15,7 +15,7 @@ struct Claim {
     recipe: Key,
     cores: usize,
     memory: u64,
-    pool: Option<Pool>,
+    pools: Vec<Pool>,
     device: Option<Arc<dyn DeviceRequest>>,
 }
 
@@ -35,8 +35,8 @@ impl Queue {
     /// An action that asks for more than there is gets all there is, and so runs alone.
     pub fn push(&mut self, node: NodeId, priority: u64, recipe: Key, resources: &Resources, memory: u64) {
         let cores = resources.cores.unwrap_or(1).clamp(1, self.cores);
-        let Resources { pool, device, .. } = resources.clone();
-        let claim = Claim { recipe, cores, memory: memory.min(self.memory), pool, device };
+        let Resources { pools, device, .. } = resources.clone();
+        let claim = Claim { recipe, cores, memory: memory.min(self.memory), pools, device };
         self.waiting.insert((Reverse(priority), node), claim);
     }
 
@@ -70,8 +70,8 @@ impl Queue {
 
     /// An action waits for a running twin, whose result is likely to be its own.
     fn is_held_back(&self, claim: &Claim) -> bool {
-        let in_pool = self.running.values().filter(|other| other.pool == claim.pool).count();
-        claim.pool.as_ref().is_some_and(|pool| in_pool >= pool.depth.max(1))
+        let in_pool = |pool| self.running.values().filter(|other| other.pools.contains(pool)).count();
+        claim.pools.iter().any(|pool| in_pool(pool) >= pool.depth.max(1))
             || self.running.values().any(|other| other.recipe == claim.recipe)
     }
 

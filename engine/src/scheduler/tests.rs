@@ -17,7 +17,7 @@ struct Pretender {
 }
 
 fn success(seconds: Option<f64>) -> Success {
-    Success { outcome: Arc::default(), seconds, shown: "".into(), regenerated: vec![] }
+    Success { outcome: Arc::default(), seconds, shown: "".into(), regenerated: vec![], exhibits: None }
 }
 
 impl Runner for Pretender {
@@ -26,7 +26,7 @@ impl Runner for Pretender {
         Ok(if name.starts_with("hit") { Lookup::Hit(success(None)) } else { Lookup::Miss { recipe: Key::of(name) } })
     }
 
-    fn run(&self, job: &Job, _: Grant, _: &AtomicBool) -> Result<Attempt, Problem> {
+    fn run(&self, job: &Job, _: Grant, _: &Caller) -> Result<Attempt, Problem> {
         let name = job.action.info.name.clone();
         self.started.lock().push(name.clone());
         *self.running.lock() += 1;
@@ -43,6 +43,8 @@ impl Runner for Pretender {
                 cases: vec![],
                 absent,
                 evidence: None,
+                exhibits: None,
+                filter: None,
             })));
         }
         Ok(Attempt::Succeeded(success(Some(0.0))))
@@ -50,7 +52,11 @@ impl Runner for Pretender {
 
     fn usage(&self, action: &Action) -> Option<Usage> {
         let is = |start| action.info.name.starts_with(start);
-        Some(Usage { seconds: if is("slow") { 100.0 } else { 1.0 }, memory: if is("big") { 60 } else { 1 } })
+        Some(Usage {
+            seconds: if is("slow") { 100.0 } else { 1.0 },
+            memory: if is("big") { 60 } else { 1 },
+            failed: vec![],
+        })
     }
 
     fn remember_needs(&self, _: &Failed, _: Vec<ViewPath>) -> Result<(), Problem> {
@@ -116,7 +122,7 @@ fn cores_memory_pools_and_twins_each_limit_what_runs_at_once() {
         ran.most_at_once
     };
     let with = |n: usize, cores, pool| Action {
-        resources: crate::Resources { cores, memory: None, pool, device: None },
+        resources: crate::Resources { cores, memory: None, pools: Vec::from_iter::<Option<Pool>>(pool), device: None },
         ..action(&n.to_string())
     };
     assert!(at_once(2, &|n| with(n, None, None)) <= 2);

@@ -26,24 +26,29 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         #[starlark(require = named, default = false)] shell: bool,
         eval: &mut Evaluator,
     ) -> anyhow::Result<String> {
-        let package = analysing(eval)?.target.label.package();
-        let by_label =
-            |(label, paths): (String, UnpackList<_>)| Ok((Label::parse(&label, package)?.to_string(), paths.items));
-        let locations = locations.into_iter().map(by_label).collect::<Result<_, Problem>>()?;
-        let variables = variables.into_iter().map(|(name, words)| (name, words.items)).collect();
-        Ok(Expander { variables, locations, package, shell }.expand(text)?)
+        let mut expander = Expander::new(analysing(eval)?.target.label.package(), locations, shell)?;
+        expander.variables.extend(variables.into_iter().map(|(name, words)| (name, words.items)));
+        Ok(expander.expand(text)?)
     }
 }
 
-struct Expander<'a> {
-    variables: Words,
+#[derive(Clone)]
+pub(super) struct Expander {
+    pub variables: Words,
     locations: Words,
-    package: &'a str,
+    package: String,
     shell: bool,
 }
 
-impl Expander<'_> {
-    fn expand(&self, text: &str) -> Result<String, Problem> {
+impl Expander {
+    pub fn new(package: &str, locations: SmallMap<String, UnpackList<String>>, shell: bool) -> Result<Self, Problem> {
+        let by_label =
+            |(label, paths): (String, UnpackList<_>)| Ok((Label::parse(&label, package)?.to_string(), paths.items));
+        let locations = locations.into_iter().map(by_label).collect::<Result<_, Problem>>()?;
+        Ok(Self { variables: Words::new(), locations, package: package.to_owned(), shell })
+    }
+
+    pub fn expand(&self, text: &str) -> Result<String, Problem> {
         let (mut expanded, mut rest) = (String::new(), text);
         while let Some((before, after)) = rest.split_once('$') {
             expanded.push_str(before);
@@ -71,7 +76,7 @@ impl Expander<'_> {
                 function @ ("location" | "locations" | "execpath" | "execpaths" | "rootpath" | "rootpaths"),
                 label,
             )) => {
-                let label = Label::parse(label.trim(), self.package)?.to_string();
+                let label = Label::parse(label.trim(), &self.package)?.to_string();
                 let unknown =
                     || Problem::input(format!("`$({name})` names something that the target does not depend on"));
                 let words = self
@@ -144,7 +149,7 @@ mod tests {
         let expander = Expander {
             variables: [("<".into(), vec![name.into()])].into(),
             locations: Words::new(),
-            package: "",
+            package: String::new(),
             shell: true,
         };
         for place in ["$<", "\"$<\"", "'$<'", "\"$$(printf %s $<)\"", "\"$$(printf %s \"$<\")\""] {

@@ -1,10 +1,7 @@
 //! The functions of `ctx.actions` whose work is known only once the build is under way.
 
-use std::sync::Arc;
-
-use forge_cache::{Entry, Tree};
-use forge_engine::{Expanded, Expansion, Gatherer, Item, Layer, Link, NodeId, Problem, Sources, View, ViewPath, Work};
-use starlark::collections::SmallMap;
+use forge_cache::Tree;
+use forge_engine::{Expanded, Expansion, Gatherer, Layer, Link, NodeId, Problem, Sources, ViewPath, Work};
 use starlark::environment::GlobalsBuilder;
 use starlark::eval::Evaluator;
 use starlark::starlark_module;
@@ -16,10 +13,9 @@ use super::artifact::{Artifact, InPlace, Origin, output_folder};
 use super::values::{FileValue, NinjaValue, StepValue};
 use super::{Registry, analysing};
 use crate::loading::glob_set;
-use crate::ninja::{Export, Project, build_target};
-use crate::{gtest, testing};
+use crate::ninja::{Export, Project, build_edges, build_target};
 
-fn step(node: NodeId) -> StepValue {
+pub(super) fn step(node: NodeId) -> StepValue {
     StepValue(node.index() as u32)
 }
 
@@ -34,6 +30,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             configure.0.into(),
             context.template.borrow().clone(),
             ViewPath::new(&sources.path),
+            context.test_options.coverage,
         ));
         Ok(NinjaValue(projects.len() as u32 - 1))
     }
@@ -70,6 +67,26 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         Ok(heap.alloc(AllocStruct([("file", heap.alloc(file)), ("step", heap.alloc(step(built)))])))
     }
 
+    /// As `_build_ninja`, but `file` is an empty folder: asking for it builds the target, and copies nothing.
+    fn _build_in_place<'v>(
+        ninja: &NinjaValue,
+        target: &str,
+        eval: &mut Evaluator<'v, '_, '_>,
+    ) -> anyhow::Result<Value<'v>> {
+        let context = analysing(eval)?;
+        let (label, registry) = (&context.target.label, &mut *context.registry.borrow_mut());
+        let (project, location) = (&registry.projects[ninja.0 as usize], context.target.location_of("targets"));
+        let (built, folder) =
+            (build_edges(&mut registry.graph, project, target.to_owned(), None, location), output_folder(label));
+        let (name, layer) = (label.to_string(), Layer::placing(&Tree::default(), &folder));
+        let empty =
+            registry.graph.add_with(Work::expand(|_, _| Ok(Expanded::Layer { name, layer })), Link::After, [built]);
+        let file = registry.add(Artifact::new(folder.clone(), Origin::Made(empty), folder), label.path());
+        Ok(eval
+            .heap()
+            .alloc(AllocStruct([("file", eval.heap().alloc(file)), ("step", eval.heap().alloc(step(built)))])))
+    }
+
     /// Makes what an action wrote under some folders, merged, the target's output folder.
     fn _export(action: &StepValue, folders: List<&str>, eval: &mut Evaluator) -> anyhow::Result<FileValue> {
         let context = analysing(eval)?;
@@ -104,49 +121,6 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         });
         Ok(step(registry.graph.add_with(place, Link::After, dependency)))
     }
-
-    /// A step that runs a test: a GoogleTest binary if it is given shards, else a program judged by its exit status.
-    fn _test<'v>(
-        #[starlark(require = named)] executable: &'v FileValue,
-        #[starlark(require = named, default = List::default())] arguments: List<Value<'v>>,
-        #[starlark(require = named, default = List::default())] data: List<&'v FileValue>,
-        #[starlark(require = named, default = SmallMap::new())] env: SmallMap<String, String>,
-        #[starlark(require = named)] gtest_shards: Option<u32>,
-        eval: &mut Evaluator<'v, '_, '_>,
-    ) -> anyhow::Result<StepValue> {
-        let context = analysing(eval)?;
-        let mut test = context.action(arguments.items.into_iter(), env)?;
-        testing::prepare(&mut test);
-        let (registry, location) = (&mut *context.registry.borrow_mut(), context.target.location_of("binary"));
-        let binary = registry.artifact(executable);
-        let ready = test_view(registry, &binary, &data.items, &test.info.target);
-        test.toolchain.node.into_iter().for_each(|toolchain| registry.graph.depend(ready, Link::Sees, toolchain));
-        let run = Work::expand(move |context, node| {
-            let view = context.view_after(Some(ready), Sources::Workspace).in_toolchain(&test.toolchain);
-            let program = view.resolve(binary.in_place.as_ref().map_or(&binary.path, |in_place| &in_place.link))?;
-            let is_program =
-                |path: &ViewPath| matches!(view.look_up(path), Ok(Some(Item::File { executable: true, .. })));
-            let Some(program) = program.filter(is_program) else {
-                let problem = Problem::input(format!("{} has no program to run", test.info.target));
-                return Err(problem.at(&location).hint(match binary.origin {
-                    Origin::Toolchain => format!("its toolchain has no program {}", binary.path),
-                    _ => "a test's binary is one executable file".into(),
-                }));
-            };
-            // Some programs of a toolchain act on the name of the link that they are started by.
-            let program = if let Origin::Toolchain = binary.origin { binary.path } else { program };
-            test.info.name = program.name().to_string();
-            test.arguments.insert(0, program.as_bytes().into());
-            test.inputs.push(program);
-            if let Some(shards) = gtest_shards {
-                return Ok(gtest::list_then_shard(context, node, ready, test, shards.max(1) as usize));
-            }
-            let run = context.graph.add_with(Work::Run(Arc::new(test)), Link::Sees, [ready]);
-            context.graph.depend(node, Link::After, run);
-            Ok(Expanded::Then(Work::Join))
-        });
-        Ok(step(registry.graph.add_with(run, Link::After, [ready])))
-    }
 }
 
 /// Each entry belongs to the innermost of the `folders` that holds it.
@@ -166,22 +140,4 @@ fn written_under(context: &Expansion<'_>, action: NodeId, folders: &[ViewPath]) 
         gatherer.finish().iter().for_each(|(path, entry)| tree.insert(path, entry.clone()));
     }
     Ok(tree)
-}
-
-/// A node that sees all that a test needs.
-fn test_view(registry: &mut Registry, binary: &Artifact, data: &[&FileValue], name: &str) -> NodeId {
-    let mut nodes = Vec::from_iter(binary.in_place.as_ref().map(|in_place| in_place.node).or(binary.node()));
-    let mut layer = Layer::default();
-    for (file, artifact) in data.iter().map(|file| (file, registry.artifact(file))) {
-        nodes.extend(artifact.node());
-        let is_of_same_project =
-            |other: &InPlace| binary.in_place.as_ref().is_some_and(|own| own.project == other.project);
-        nodes.extend(artifact.in_place.clone().filter(is_of_same_project).map(|in_place| in_place.node));
-        // As in Bazel's runfiles, a generated file also seems to lie in its package.
-        if artifact.path.under(&artifact.root).is_some_and(|rest| !rest.is_empty()) && !file.is_source {
-            layer.insert(&ViewPath::sources().join(&file.short_path), Entry::Link(file.path.as_str().into()));
-        }
-    }
-    let name = name.to_owned();
-    registry.graph.add_with(Work::expand(|_, _| Ok(Expanded::Layer { name, layer })), Link::Sees, nodes)
 }

@@ -8,6 +8,7 @@ mod expanders;
 mod furnishings;
 mod sources;
 mod template;
+mod tests;
 mod toolchains;
 mod values;
 
@@ -35,7 +36,8 @@ use crate::fetch::Fetcher;
 use crate::loading::{AttributeValue, Loader, Package, Reference, Target, evaluator, field};
 use crate::ninja::Project;
 use crate::starlark_error::explain;
-use crate::{Label, Request, suggest};
+use crate::testing::coverage::Reports;
+use crate::{Label, Request, TestOptions, suggest};
 
 const LONGEST_CHAIN: usize = 5000;
 
@@ -44,6 +46,7 @@ pub(crate) fn register(builder: &mut GlobalsBuilder) {
     expanders::register(builder);
     expand::register(builder);
     sources::register(builder);
+    tests::register(builder);
     toolchains::register(builder);
 }
 
@@ -53,6 +56,7 @@ pub(crate) struct Registry {
     pub graph: Graph,
     /// The node that pins each outside source, by its target.
     pub pins: Vec<(Label, NodeId)>,
+    pub coverage: Reports,
     artifacts: Vec<Artifact>,
     projects: Vec<Rc<Project>>,
     toolchains: Vec<FutureToolchain>,
@@ -89,6 +93,7 @@ struct Analysing<'a> {
     furnishings: Furnishings,
     registry: &'a RefCell<Registry>,
     fetcher: &'a Arc<Fetcher>,
+    test_options: &'a Arc<TestOptions>,
     declared: RefCell<Vec<Declared>>,
 }
 
@@ -123,6 +128,7 @@ pub(crate) struct Analyser<'a> {
     pub fetcher: Arc<Fetcher>,
     loader: &'a Loader,
     gpus: Arc<Gpus>,
+    test_options: Arc<TestOptions>,
     /// By label, and whether the source of that name is meant.
     done: HashMap<(Label, bool), Rc<Analysed>>,
     chain: Vec<Label>,
@@ -136,6 +142,7 @@ impl<'a> Analyser<'a> {
             loader,
             fetcher,
             gpus: Gpus::new(&request.gpu),
+            test_options: Arc::new(request.tests.clone()),
             done: HashMap::new(),
             chain: Vec::new(),
         }
@@ -167,6 +174,7 @@ impl<'a> Analyser<'a> {
             furnishings: Furnishings::of(target, files_of)?,
             registry: &self.registry,
             fetcher: &self.fetcher,
+            test_options: &self.test_options,
             declared: RefCell::default(),
         };
         let about = |problem: Problem| problem.about(&target.label).at(&target.location());

@@ -57,6 +57,10 @@ impl Target {
         argument_location(self.call.as_ref(), attribute)
     }
 
+    pub fn is_a_suite(&self) -> bool {
+        !self.is_test && matches!(self.attributes.get("tests"), Some(AttributeValue::List(_)))
+    }
+
     pub fn has_tag(&self, tag: &str) -> bool {
         self.texts("tags").any(|other| other == tag)
     }

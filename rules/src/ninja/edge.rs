@@ -76,7 +76,10 @@ impl Project {
         if !pool.is_empty() {
             let depth =
                 *manifest.pools.get(&pool).ok_or_else(|| failure(format!("names the unknown pool `{pool}`")))?;
-            action.resources.pool = (depth > 0).then(|| Pool { name: format!("{} {pool}", self.label()), depth });
+            action
+                .resources
+                .pools
+                .extend((depth > 0).then(|| Pool { name: format!("{} {pool}", self.label()), depth }));
         }
         Ok(Work::Run(Arc::new(action)))
     }
@@ -96,7 +99,7 @@ impl Imported {
 }
 
 /// forge does the job of ccache and sccache, and a hit of theirs would hide what the compiler reads.
-fn without_launcher(command: &[u8]) -> &[u8] {
+pub(super) fn without_launcher(command: &[u8]) -> &[u8] {
     match command.split_once_str(" ") {
         Some((first, rest)) if matches!(first.rsplit_str("/").next(), Some(b"ccache" | b"sccache")) => {
             without_launcher(rest.trim_start())

@@ -18,7 +18,8 @@ pub(crate) struct Project {
     /// What every action of the project starts from.
     template: Action,
     /// Compiles are named by their paths from here.
-    pub(super) source_folder: ViewPath,
+    pub source_folder: ViewPath,
+    has_coverage: bool,
     imported: RefCell<Option<Imported>>,
 }
 
@@ -39,7 +40,17 @@ pub(super) fn in_build_folder(path: &[u8]) -> ViewPath {
 }
 
 impl Project {
-    pub fn new(graph: &mut Graph, configure: NodeId, template: Action, source_folder: ViewPath) -> Rc<Self> {
+    pub fn new(
+        graph: &mut Graph,
+        configure: NodeId,
+        mut template: Action,
+        source_folder: ViewPath,
+        has_coverage: bool,
+    ) -> Rc<Self> {
+        if has_coverage {
+            // What the build's own generators count is no test's doing.
+            Arc::make_mut(&mut template.environment).insert("GCOV_PREFIX".into(), "/tmp".into());
+        }
         Rc::new_cyclic(|project: &std::rc::Weak<Self>| {
             let project = project.clone();
             let import = Work::expand(move |context, _| {
@@ -52,6 +63,7 @@ impl Project {
                 node: graph.add_with(import, Link::Sees, [configure]),
                 template,
                 source_folder,
+                has_coverage,
                 imported: RefCell::default(),
             }
         })
@@ -61,13 +73,20 @@ impl Project {
         &self.template.info.target
     }
 
-    pub(super) fn view_after(&self, context: &Expansion<'_>, node: NodeId) -> ActionView {
+    pub fn lend_toolchain(&self, action: &mut Action) {
+        (action.toolchain, action.environment) = (self.template.toolchain.clone(), self.template.environment.clone());
+    }
+
+    pub fn view_after(&self, context: &Expansion<'_>, node: NodeId) -> ActionView {
         context.view_after(Some(node), Sources::Workspace).in_toolchain(&self.template.toolchain)
     }
 
     fn import(&self, view: &ActionView) -> Result<(), Problem> {
         let manifest = parse(b"build.ninja", &|name| Ok(view.read(&in_build_folder(name))?));
-        let manifest = manifest.map_err(|problem| problem.about(self.label()))?;
+        let mut manifest = manifest.map_err(|problem| problem.about(self.label()))?;
+        if self.has_coverage {
+            super::compiles::instrument(&mut manifest);
+        }
         let mut producers = BTreeMap::new();
         for (index, edge) in manifest.edges.iter().enumerate() {
             for output in edge.all_outputs() {

@@ -1,5 +1,6 @@
 //! Ninja files: reading them, and turning their edges into actions.
 
+mod compiles;
 mod discovery;
 mod edge;
 mod import;
@@ -10,5 +11,6 @@ mod target;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use compiles::Compile;
 pub(crate) use import::Project;
-pub(crate) use target::{Export, build_target};
+pub(crate) use target::{Export, build_edges, build_target};

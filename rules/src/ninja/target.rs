@@ -25,20 +25,19 @@ pub(crate) struct Export {
     pub extra: Vec<(String, GlobSet)>,
 }
 
-/// Gives a node that sees the build folder with `target` built, and a node that holds only the exported files.
+/// Gives a node that sees the build folder with `target` built.
 ///
 /// `own_attributes` apply to the target's last step alone, since the steps before it are shared with other targets.
-pub(crate) fn build_target(
+pub(crate) fn build_edges(
     graph: &mut Graph,
     project: &Rc<Project>,
     target: String,
     own_attributes: Option<Action>,
-    export: Export,
     location: Location,
-) -> (NodeId, NodeId) {
-    let (owner, name, outs_location) = (project.clone(), target.clone(), location.clone());
+) -> NodeId {
+    let owner = project.clone();
     let add_edges = Work::expand(move |context, node| {
-        let edge = find(&owner, &name).map_err(|problem| problem.at(&location))?;
+        let edge = find(&owner, &target).map_err(|problem| problem.at(&location))?;
         let built = match own_attributes {
             Some(own) => {
                 let edges = last_steps(&owner.imported(), edge);
@@ -54,7 +53,19 @@ pub(crate) fn build_target(
         }
         Ok(Expanded::Then(Work::Join))
     });
-    let built = graph.add_with(add_edges, Link::Sees, [project.node]);
+    graph.add_with(add_edges, Link::Sees, [project.node])
+}
+
+/// As [`build_edges`], and also a node that holds only the exported files.
+pub(crate) fn build_target(
+    graph: &mut Graph,
+    project: &Rc<Project>,
+    target: String,
+    own_attributes: Option<Action>,
+    export: Export,
+    location: Location,
+) -> (NodeId, NodeId) {
+    let built = build_edges(graph, project, target.clone(), own_attributes, location.clone());
 
     let (owner, name, link) = (project.clone(), target.clone(), export.link_in_place.clone());
     let point_at_it = Work::expand(move |context, _| {
@@ -75,7 +86,7 @@ pub(crate) fn build_target(
                     Blame::Action,
                     format!("the CMake target `{target}` made nothing that matches `{text}`"),
                 );
-                return Err(problem.at(&outs_location).hint("a pattern in `outs` starts at the build folder"));
+                return Err(problem.at(&location).hint("a pattern in `outs` starts at the build folder"));
             }
             extra.extend(found);
         }

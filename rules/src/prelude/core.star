@@ -124,8 +124,10 @@ def _run_shell(command, arguments = [], **options):
 
 _ACTIONS = struct(
     args = _args,
+    build_in_place = _build_in_place,
     build_ninja = _build_ninja,
     change_toolchain = _change_toolchain,
+    ctest = _ctest,
     declare_directory = lambda name: _declare(name, True),
     declare_file = lambda name: _declare(name, False),
     export = _export,
@@ -137,10 +139,12 @@ _ACTIONS = struct(
     import_ninja = _import_ninja,
     load_image = _load_image,
     place = _place,
+    pytest = _pytest,
     run = _run,
     run_shell = _run_shell,
     take = _take,
     test = _test,
+    test_each = _test_each,
     write = _write,
 )
 

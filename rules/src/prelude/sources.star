@@ -45,6 +45,7 @@ def _source_rule(name, attrs):
     })
 
 debian_source = _source_rule("debian_source", {
+    "components": attr.string_list(),
     "package": attr.string(mandatory = True),
     "suite": attr.string(mandatory = True),
     "version": attr.string(),

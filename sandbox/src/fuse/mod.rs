@@ -4,7 +4,7 @@ mod recorder;
 mod server;
 mod upper;
 
-use std::io::{self, PipeReader, Read};
+use std::io;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -16,10 +16,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use forge_cache::Store;
-use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, poll};
 
 use self::recorder::Recorder;
+use crate::console::{Ends, Streams};
 use crate::helper::{self, Report, channel};
 use crate::output::Output;
 use crate::{Command, Error, Exit, Run, Sandbox, View};
@@ -55,13 +54,15 @@ fn run_in(
     upper::prepare(&upper, command)?;
 
     let recorder = Arc::new(Recorder::new(view));
-    let (helper, pipe) = Helper::start(scratch)?;
+    let (streams, Ends { input, output }) = Streams::open(command.console)?;
+    let helper = Helper::start(scratch, output)?;
     channel::send(&helper.socket, command)?;
+    input.map(|input| channel::send_descriptor(&helper.socket, Some(input.as_fd()))).transpose()?;
     let server = match channel::receive_descriptor(&helper.socket)? {
         Some(device) => Some(server::start(device, recorder.clone(), command)?),
         None => None,
     };
-    let (output, cut_short) = helper.watch(pipe, command, stop)?;
+    let (output, cut_short) = helper.watch(streams, command, stop)?;
     let report = channel::receive::<Report>(&helper.socket);
     drop(helper);
     if let Some(server) = server {
@@ -83,7 +84,14 @@ fn run_in(
     if command.changes_root() {
         upper::collect_root(&scratch.join(helper::ROOT_UPPER), &mut layer, store)?;
     }
-    Ok(Run { exit, output, footprint: recorder.footprint(), layer, peak_memory })
+    Ok(Run {
+        exit,
+        is_output_whole: output.is_whole(),
+        output: output.finish(),
+        footprint: recorder.footprint(),
+        layer,
+        peak_memory,
+    })
 }
 
 /// The helper ends its sandbox when its socket closes, so not even `kill -9` of forge leaves a process behind.
@@ -93,24 +101,23 @@ struct Helper {
 }
 
 impl Helper {
-    fn start(scratch: &Path) -> io::Result<(Self, PipeReader)> {
+    fn start(scratch: &Path, output: OwnedFd) -> io::Result<Self> {
         let (socket, their_socket) = UnixStream::pair()?;
-        let (pipe, their_pipe) = io::pipe()?;
         let process = process::Command::new("/proc/self/exe")
             .arg0(helper::HELPER_NAME)
             .env_clear()
             .current_dir(scratch)
             .stdin(OwnedFd::from(their_socket))
-            .stdout(their_pipe.try_clone()?)
-            .stderr(their_pipe)
+            .stdout(output.try_clone()?)
+            .stderr(output)
             // Ctrl-C goes to forge alone, so that no action is blamed for dying of it.
             .process_group(0)
             .spawn()?;
-        Ok((Self { process, socket }, pipe))
+        Ok(Self { process, socket })
     }
 
     /// Reads the output until the last process has ended. Also says whether the command had to be cut short.
-    fn watch(&self, mut pipe: PipeReader, command: &Command, stop: &AtomicBool) -> io::Result<(Vec<u8>, bool)> {
+    fn watch(&self, mut streams: Streams, command: &Command, stop: &AtomicBool) -> io::Result<(Output, bool)> {
         let started = Instant::now();
         let (mut output, mut cut_short) = (Output::default(), false);
         let mut buffer = vec![0; 64 * 1024];
@@ -120,13 +127,10 @@ impl Helper {
                 cut_short = true;
                 self.socket.shutdown(Shutdown::Write)?;
             }
-            match poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], CHECK_INTERVAL) {
-                Ok(0) | Err(Errno::EINTR) => continue,
-                ready => ready?,
-            };
-            match pipe.read(&mut buffer)? {
-                0 => return Ok((output.finish(), cut_short)),
-                length => output.push(&buffer[..length]),
+            match streams.read(&mut buffer, CHECK_INTERVAL)? {
+                None => {}
+                Some(0) => return Ok((output, cut_short)),
+                Some(length) => output.push(&buffer[..length]),
             }
         }
     }

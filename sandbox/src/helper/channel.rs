@@ -1,4 +1,4 @@
-//! The socket between forge and a helper. It carries the command, then the FUSE device, then the report.
+//! The socket between forge and a helper. It carries the command and any standard input, then the FUSE device, then the report.
 
 use std::io::{self, IoSlice, Read, Write};
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -24,7 +24,7 @@ pub(crate) fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Resul
 }
 
 /// One byte, with the descriptor attached if there is one.
-pub(super) fn send_descriptor(socket: &UnixStream, descriptor: Option<BorrowedFd<'_>>) -> io::Result<()> {
+pub(crate) fn send_descriptor(socket: &UnixStream, descriptor: Option<BorrowedFd<'_>>) -> io::Result<()> {
     let descriptor = descriptor.map(|descriptor| [descriptor.as_raw_fd()]);
     let rights = descriptor.as_ref().map(|descriptor| ControlMessage::ScmRights(descriptor));
     sendmsg::<()>(socket.as_raw_fd(), &[IoSlice::new(&[0])], rights.as_slice(), MsgFlags::empty(), None)?;

@@ -10,8 +10,8 @@ mod mounts;
 mod system_calls;
 
 use std::ffi::OsStr;
-use std::io;
-use std::os::fd::AsFd;
+use std::io::{self, IsTerminal};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::process::{self, Stdio};
@@ -23,8 +23,8 @@ use nix::unistd::{self, ForkResult};
 use serde::{Deserialize, Serialize};
 
 pub use self::enter::{ENTER_NAME, command_in_root, enter_main};
-pub(crate) use self::system_calls::keep_large_allocations_lazy;
-use crate::{Command, Exit};
+pub(crate) use self::system_calls::{keep_large_allocations_lazy, window_size};
+use crate::{Command, Console, Exit};
 
 /// The `argv[0]` that makes the program a helper.
 pub const HELPER_NAME: &str = "forge-sandbox";
@@ -62,6 +62,7 @@ pub fn helper_main() -> ! {
 
 fn serve(socket: &UnixStream) -> io::Result<()> {
     let command: Command = channel::receive(socket)?;
+    let input = if command.console == Console::Attached { channel::receive_descriptor(socket)? } else { None };
     if let Err(report) = enter_namespaces(&command).and_then(|()| mounts::mount_view(socket, command.user())) {
         channel::send_descriptor(socket, None)?;
         return channel::send(socket, &report);
@@ -76,7 +77,7 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
         process::exit(1)
     });
     let report =
-        mounts::enter_view(&command).and_then(|()| run(&command).map_err(unavailable("start", NAMESPACE_CURE)));
+        mounts::enter_view(&command).and_then(|()| run(&command, input).map_err(unavailable("start", NAMESPACE_CURE)));
     channel::send(socket, &report.unwrap_or_else(|report| report))
 }
 
@@ -101,8 +102,11 @@ fn enter_namespaces(command: &Command) -> Result<(), Report> {
 }
 
 /// Runs the command as a child of process 1, and reaps the orphans until it has ended.
-fn run(command: &Command) -> io::Result<Report> {
+fn run(command: &Command, input: Option<OwnedFd>) -> io::Result<Report> {
     unistd::setsid()?;
+    if let Some(terminal) = input.as_ref().filter(|input| input.is_terminal() && io::stdout().is_terminal()) {
+        system_calls::control(terminal.as_fd())?;
+    }
     setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
     prctl::set_no_new_privs()?;
     let mut arguments = command.arguments.iter().map(|argument| OsStr::from_bytes(argument));
@@ -111,7 +115,7 @@ fn run(command: &Command) -> io::Result<Report> {
         .args(arguments)
         .envs(&command.environment)
         .current_dir(command.working_folder.as_path())
-        .stdin(Stdio::null())
+        .stdin(input.map_or_else(Stdio::null, Stdio::from))
         .spawn();
     let exit = match child {
         Ok(child) => system_calls::reap_until(child.id())?,

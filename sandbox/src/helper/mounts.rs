@@ -133,7 +133,7 @@ fn mount_tmp() -> io::Result<()> {
 
 fn mount_dev() -> io::Result<()> {
     mount_new("tmpfs", "root/dev", MsFlags::empty(), "mode=755")?;
-    for name in ["null", "zero", "full", "random", "urandom"] {
+    for name in ["null", "zero", "full", "random", "urandom", "tty"] {
         let at = format!("root/dev/{name}");
         File::create(&at)?;
         bind_read_only(format!("/dev/{name}"), &at)?;

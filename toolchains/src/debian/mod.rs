@@ -81,7 +81,13 @@ fn download(outside: &Outside<'_>, file: &File, lines: &[String]) -> Result<Dige
 }
 
 /// `version` may be empty, Debian's full one, or upstream's.
-pub(crate) fn pin_source(outside: &Outside<'_>, suite: &str, package: &str, version: &str) -> Result<Vec<File>> {
+pub(crate) fn pin_source(
+    outside: &Outside<'_>,
+    suite: &str,
+    package: &str,
+    version: &str,
+    components: &[String],
+) -> Result<Vec<File>> {
     let release = Repository::distribution(outside.client, suite, &[])?.release(outside)?;
     let mut found = Vec::new();
     for component in release.components() {
@@ -121,6 +127,12 @@ pub(crate) fn pin_source(outside: &Outside<'_>, suite: &str, package: &str, vers
         sha256: sha256.to_owned(),
     };
     let mut files: Vec<_> = upstreams.map(file).collect();
+    if let Some(unknown) = components.iter().find(|name| files.iter().all(|file| component_of(file) != *name)) {
+        let known = Vec::from_iter(files.iter().map(component_of).filter(|name| !name.is_empty()));
+        return Err(Fault::Request
+            .error(format!("{package} {exact} has no component `{unknown}`"), format!("it has {known:?}")));
+    }
+    files.retain(|file| component_of(file).is_empty() || components.iter().any(|name| name == component_of(file)));
     files.sort_by_key(|file| (component_of(file).to_owned(), file.path.clone()));
     Ok(files)
 }

@@ -1,0 +1,54 @@
+//! What the flags and the settings ask the rules for.
+
+use forge_engine::Problem;
+use forge_rules::{FetchOptions, Pattern, Request, TestOptions, TestOutput};
+
+use crate::arguments::{Common, Options, OutputChoice, Tests};
+use crate::settings::Settings;
+
+pub fn request(settings: &Settings, common: &Common, patterns: &[String]) -> Result<Request, Problem> {
+    let (mirrors, credentials) = (settings.mirrors.clone(), settings.credentials.clone());
+    Ok(Request {
+        patterns: patterns.iter().map(|pattern| Pattern::parse(pattern, &settings.folder)).collect::<Result<_, _>>()?,
+        parameters: common.parameters.iter().cloned().collect(),
+        fetch: FetchOptions { mirrors, credentials, offline: common.offline, locked: common.locked },
+        gpu: settings.gpu.clone(),
+        tags: Default::default(),
+        tests: TestOptions::default(),
+    })
+}
+
+pub fn test_options(flags: &Tests, coverage: bool) -> TestOptions {
+    // As in Bazel, a variable that the user does not have is left unset.
+    let variable = |text: &String| match text.split_once('=') {
+        Some((name, value)) => Some((name.to_owned(), value.to_owned())),
+        None => Some((text.clone(), std::env::var(text).ok()?)),
+    };
+    let given = |text: &Option<String>| text.clone().filter(|text| !text.trim().is_empty());
+    TestOptions {
+        filter: given(&flags.test_filter),
+        environment: flags.test_env.iter().filter_map(variable).collect(),
+        output: match flags.test_output {
+            OutputChoice::Errors => TestOutput::Errors,
+            OutputChoice::All => TestOutput::All,
+            OutputChoice::Streamed => TestOutput::Streamed,
+        },
+        repeats: flags.runs_per_test.get() - 1,
+        run_under: given(&flags.run_under),
+        partition: flags.partition,
+        coverage,
+    }
+}
+
+/// The command that runs a failed test again, or with a `filter` some of its cases.
+pub fn reproduction(options: &Options, target: &str, filter: Option<&str>) -> String {
+    let (Common { configs, parameters, .. }, tests) = (&options.common, &options.tests);
+    let mut flags = Vec::from_iter(configs.iter().map(|name| ("--config", name.clone())));
+    flags.extend(parameters.iter().map(|(name, value)| ("--param", format!("{name}={value}"))));
+    flags.extend(tests.test_env.iter().map(|variable| ("--test-env", variable.clone())));
+    flags.extend((tests.runs_per_test.get() > 1).then(|| ("--runs-per-test", tests.runs_per_test.to_string())));
+    flags.extend(filter.or(tests.test_filter.as_deref()).map(|filter| ("--test-filter", filter.to_owned())));
+    let words =
+        ["forge", "test", target].into_iter().chain(flags.iter().flat_map(|(flag, value)| [*flag, value.as_str()]));
+    Vec::from_iter(words.map(|word| shlex::try_quote(word).unwrap_or(word.into()))).join(" ")
+}

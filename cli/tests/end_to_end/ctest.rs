@@ -1,0 +1,143 @@
+//! `ctest` gives the verdicts that CTest itself does.
+
+use std::collections::BTreeMap;
+
+use crate::workspace::Workspace;
+
+fn project(attributes: &str, lists: &str, files: &[(&str, &str)]) -> Workspace {
+    let start = "enable_testing()\nfunction(sh name script)\n  add_test(NAME ${name} COMMAND sh -c \"${script}\")\n\
+        if(ARGN)\n cmake_parse_arguments(PARSE_ARGV 2 it \"\" \"\" \"\")\n\
+        set_tests_properties(${name} PROPERTIES ${it_UNPARSED_ARGUMENTS})\n endif()\nendfunction()";
+    let workspace = Workspace::c_project(&format!("{start}\n{lists}"), files);
+    workspace
+        .write("BUILD.forge", &format!("cmake_project(name = 'p')\nctest(name = 't', project = ':p', {attributes})"));
+    workspace
+}
+
+/// CTest calls a test that could not start "not run", and counts it as failed.
+fn verdicts_of_ctest(workspace: &Workspace) -> BTreeMap<String, String> {
+    workspace.shell("cp -r . ../plain; cd ../plain; cmake -G Ninja -B b; ninja -C b; ctest --test-dir b --output-junit junit.xml || true");
+    let text = workspace.read("../plain/b/junit.xml");
+    let verdict = |case: roxmltree::Node<'_, '_>| {
+        let why = case.first_element_child().and_then(|child| child.attribute("message")).unwrap_or_default();
+        let verdict = match case.attribute("status").unwrap() {
+            "run" => "passed",
+            "disabled" => "skipped",
+            "notrun" if why.starts_with("SKIP_") => "skipped",
+            "notrun" if why.contains("Fixture") => "not_run",
+            _ => "failed",
+        };
+        (case.attribute("name").unwrap().to_owned(), verdict.to_owned())
+    };
+    roxmltree::Document::parse(&text)
+        .unwrap()
+        .descendants()
+        .filter(|node| node.has_tag_name("testcase"))
+        .map(verdict)
+        .collect()
+}
+
+#[test]
+fn each_property_means_what_it_does_to_ctest() {
+    let lists = r#"
+        add_executable(app main.c)
+        add_test(NAME "built é/[1]" COMMAND app "a b")
+        add_test(NAME absent COMMAND no_such_program)
+        add_test(NAME absent_will_fail COMMAND no_such_program)
+        set_tests_properties(absent_will_fail PROPERTIES WILL_FAIL ON)
+        sh(fails "exit 1")
+        sh(will_fail "exit 1" WILL_FAIL ON)
+        sh(should_fail "true" WILL_FAIL ON)
+        sh(crash_will_fail "kill -SEGV $$" WILL_FAIL ON)
+        sh(pass "echo a && echo b && false" PASS_REGULAR_EXPRESSION "no;a.b")
+        sh(pass_missing "echo a" PASS_REGULAR_EXPRESSION "^b")
+        sh(pass_will_fail "echo a" PASS_REGULAR_EXPRESSION b WILL_FAIL ON)
+        sh(fail "echo good error >&2" FAIL_REGULAR_EXPRESSION "[Ee]rror" PASS_REGULAR_EXPRESSION good)
+        sh(skip_code "exit 77" SKIP_RETURN_CODE 77)
+        sh(skip_text "echo no card && false" SKIP_REGULAR_EXPRESSION "no card")
+        sh(disabled "false" DISABLED ON)
+        sh(slow "sleep 30" TIMEOUT 0.5)
+        sh(folder "test -e main.c" WORKING_DIRECTORY "${CMAKE_SOURCE_DIR}")
+        sh(own_folder "test -e app")
+        sh(variables "test $A$B$C = 1=2x:yz && test -z \"$HOME\"" ENVIRONMENT "A=1=2;B=y"
+           ENVIRONMENT_MODIFICATION "B=path_list_prepend:x;C=set:z;HOME=unset:")
+        sh(requires "true" REQUIRED_FILES "${CMAKE_SOURCE_DIR}/main.c")
+        sh(requires_absent "true" REQUIRED_FILES /nowhere)
+        sh(user "grep made fixture && echo used > used" FIXTURES_REQUIRED f)
+        sh(cleanup "rm fixture used" FIXTURES_CLEANUP f)
+        sh(setup "echo made > fixture" FIXTURES_SETUP f)
+        sh(later "grep early ${CMAKE_SOURCE_DIR}/note" DEPENDS "early;fails;unknown")
+        sh(early "echo early > ${CMAKE_SOURCE_DIR}/note")
+        sh(bad_setup "false" FIXTURES_SETUP bad)
+        sh(bad_user "true" FIXTURES_REQUIRED bad)
+        sh(bad_cleanup "true" FIXTURES_CLEANUP bad)"#;
+    let workspace = project("", lists, &[("main.c", "int main(int count, char** words) { return count - 2; }")]);
+    let expected = verdicts_of_ctest(&workspace);
+    assert_eq!(expected.len(), 27);
+    assert_eq!(workspace.forge("test").exits(3).verdicts(), expected);
+    let again = workspace.forge("test");
+    assert_eq!(again.exits(3).verdicts(), expected);
+    assert_eq!(again.summary["ran"].as_array().unwrap().len(), expected.values().filter(|it| *it == "failed").count());
+    workspace.forge(again.after("to reproduce: forge ")).exits(3).cases([0, 1, 0, 0]);
+    workspace.forge("test --test-filter ^user").exits(0).judges(&[
+        ("setup", "passed"),
+        ("user", "passed"),
+        ("cleanup", "passed"),
+    ]);
+    workspace.forge("test --test-filter built").exits(0).judges(&[("built é/[1]", "passed")]);
+}
+
+#[test]
+fn a_test_reruns_for_what_it_read_and_still_has_a_cached_fixtures_files() {
+    let lists = "sh(setup \"cp ${CMAKE_SOURCE_DIR}/seed $TMPDIR/made\" FIXTURES_SETUP f)\n\
+        sh(user \"cmp $TMPDIR/made ${CMAKE_SOURCE_DIR}/expected\" FIXTURES_REQUIRED f LABELS quick)\n\
+        sh(other true LABELS \"quick;flaky\")\nsh(quicker false LABELS quicker)";
+    let workspace = project("labels = ['quick', '-flaky']", lists, &[("seed", "1"), ("expected", "1")]);
+    workspace.forge("test").exits(0).judges(&[("setup", "passed"), ("user", "passed")]);
+    workspace.write("expected", "2");
+    workspace.forge("test").exits(3).ran(&["test user"]);
+    workspace.write("seed", "2");
+    workspace.forge("test").exits(0).ran(&["test setup", "test user"]);
+    workspace.replace("BUILD.forge", "labels = ['quick', '-flaky']", "filter = 'nothing'");
+    workspace.forge("test").exits(4);
+}
+
+#[test]
+fn locks_and_serial_tests_never_overlap() {
+    let alone = |name: &str| {
+        format!("mkdir /state/{name} && sleep 0.3 && test $(ls /state | wc -l) -le $0 && rmdir /state/{name}")
+    };
+    let lists = format!(
+        "foreach(n 1 2 3)\n add_test(locked${{n}} sh -c \"{}\" 9)\n set_tests_properties(locked${{n}} PROPERTIES RESOURCE_LOCK \"card;own${{n}}\")\n\
+         add_test(free${{n}} sh -c \"{}\" 9)\nendforeach()\nadd_test(serial sh -c \"{}\" 1)\nset_tests_properties(serial PROPERTIES RUN_SERIAL ON)",
+        alone("card"),
+        alone("free${n}"),
+        alone("serial")
+    );
+    project("caches = {'state': '/state'}", &lists, &[]).forge("test -j 8").exits(0).cases([7, 0, 0, 0]);
+}
+
+#[test]
+fn only_the_named_targets_are_built_and_a_cycle_is_named() {
+    let lists = "add_executable(good good.c)\nadd_executable(bad bad.c)\nadd_test(NAME good COMMAND good)\nadd_test(NAME bad COMMAND bad)";
+    let workspace = project("targets = ['good']", lists, &[("good.c", "int main() {}"), ("bad.c", "no C")]);
+    workspace.forge("build :t").exits(0).ran(&["configure .", "compile good.c", "link good"]);
+    workspace.forge("test :t").exits(3).judges(&[("good", "passed"), ("bad", "failed")]).says("among `targets`");
+    project("", "sh(a true DEPENDS b)\nsh(b true DEPENDS a)", &[]).forge("test").exits(3).says("waits for itself");
+}
+
+#[test]
+fn discovered_cases_share_processes_and_keep_their_own_verdicts() {
+    let source = "#include <gtest/gtest.h>\n#include <unistd.h>\nstatic int runs;\nstruct Many : testing::TestWithParam<int> {};\n\
+        TEST_P(Many, Case) { runs++; int n = GetParam(); if (n == 3) FAIL(); if (n == 5) abort(); if (n == 7) GTEST_SKIP();\n\
+          if (n == 9) pause(); if (n > 590) usleep(400000); }\n\
+        INSTANTIATE_TEST_SUITE_P(Some, Many, testing::Range(0, 600));\nTEST(A, DISABLED_Slow) {}\n\
+        TEST(Z, NeedsAFreshProcess) { EXPECT_EQ(runs, 0); }";
+    let lists = "enable_language(CXX)\ninclude(GoogleTest)\nadd_executable(app t.cpp)\ntarget_link_libraries(app gtest gtest_main)\n\
+        gtest_discover_tests(app PROPERTIES TIMEOUT 2 DISCOVERY_TIMEOUT 60)";
+    let workspace = project("shards = 2", lists, &[("t.cpp", source)]);
+    let (mut expected, outcome) = (verdicts_of_ctest(&workspace), workspace.forge("test"));
+    assert_eq!(expected.insert("Z.NeedsAFreshProcess".into(), "flaky".into()).unwrap(), "passed");
+    assert_eq!(outcome.exits(3).cases([596, 3, 2, 0]).verdicts(), expected);
+    assert_eq!(outcome.summary["ran"].as_array().unwrap().iter().filter(|it| it["kind"] == "test").count(), 2);
+}

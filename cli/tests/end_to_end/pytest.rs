@@ -1,0 +1,139 @@
+//! `pytest`, both Debian's and a later one, which collects in another way.
+
+use crate::servers::PEERS;
+use crate::workspace::Workspace;
+
+fn each_version(attributes: &str, files: &[(&str, &str)], check: impl Fn(&Workspace)) {
+    for is_later in [false, true] {
+        let workspace = Workspace::new(files);
+        let later = PEERS.join("../pytest").canonicalize().unwrap();
+        let toolchain = if is_later {
+            format!("paths = ['{0}'], env = {{'PYTHONPATH': '{0}'}}", later.display())
+        } else {
+            String::new()
+        };
+        let rules = format!(
+            "host_toolchain(name = 'python', {toolchain})\npytest(name = 't', toolchain = ':python', {attributes})\n"
+        );
+        workspace.write("BUILD.forge", &rules);
+        check(&workspace);
+    }
+}
+
+const KINDS: &str = "import os, pytest
+def test_passes(): pass
+def test_fails(): assert 1 + 1 == 3
+def test_crashes(): os.abort()
+@pytest.mark.skip(reason='no card')
+def test_skipped(): pass
+@pytest.mark.xfail
+def test_expected(): assert False
+@pytest.fixture
+def broken():
+    yield
+    raise RuntimeError
+def test_teardown(broken): pass
+class TestClass:
+    @pytest.mark.parametrize('word', ['a::b', 'c d'])
+    def test_word(self, word): assert word == 'c d'
+";
+
+#[test]
+fn every_case_has_its_verdict_past_a_crash_and_a_collection_error() {
+    let files = [
+        ("tests/test_kinds.py", KINDS),
+        ("tests/test_broken.py", "import no_such_module"),
+        ("tests/deep/other_test.py", "import pytest\npytest.importorskip('no_such_module')"),
+        ("tests/helper.py", "def test_no_test_file(): assert False"),
+    ];
+    each_version("srcs = ['tests']", &files, |workspace| {
+        for _ in 0..2 {
+            workspace.forge("test").exits(3).says("no_such_module").says("assert (1 + 1) == 3").judges(&[
+                ("tests.deep.other_test.collection", "skipped"),
+                ("tests.test_broken.collection", "failed"),
+                ("tests.test_kinds.TestClass.test_word[a::b]", "failed"),
+                ("tests.test_kinds.TestClass.test_word[c d]", "passed"),
+                ("tests.test_kinds.test_crashes", "failed"),
+                ("tests.test_kinds.test_expected", "skipped"),
+                ("tests.test_kinds.test_fails", "failed"),
+                ("tests.test_kinds.test_passes", "passed"),
+                ("tests.test_kinds.test_skipped", "skipped"),
+                ("tests.test_kinds.test_teardown", "failed"),
+            ]);
+        }
+        workspace.shell("rm -r tests/test_broken.py tests/deep");
+        let outcome = workspace.forge("test --test-filter 'passes or fails'");
+        workspace
+            .forge(outcome.exits(3).cases([1, 1, 0, 0]).after("to reproduce: forge "))
+            .exits(3)
+            .cases([0, 1, 0, 0]);
+        workspace.forge("test --test-filter tests/test_kinds.py::TestClass").exits(3).cases([1, 1, 0, 0]);
+    });
+}
+
+#[test]
+fn a_shard_reruns_only_for_what_it_imported() {
+    let names = Vec::from_iter((0..8).map(|number| format!("tests/test_{number}.py")));
+    let mut files = Vec::from_iter(names.iter().map(|name| (name.as_str(), "def test(word): assert word\n")));
+    files.extend([
+        ("tests/conftest.py", "import pytest\n@pytest.fixture\ndef word(): return 'a'\n"),
+        ("tests/test_user.py", "import helper, library.part\ndef test(): assert helper.GOOD\n"),
+        ("tests/helper.py", "GOOD = True\n"),
+        ("library/part.py", ""),
+    ]);
+    each_version("srcs = glob(['tests/test_*.py']), shards = 3", &files, |workspace| {
+        let ran = |status| workspace.forge("test").exits(status).summary["ran"].as_array().unwrap().len();
+        assert_eq!([ran(0), ran(0)], [3, 0]);
+        for (file, text, status, shards) in [
+            ("tests/test_3.py", "def test_more(): pass\n", 0, 1),
+            ("tests/test_new.py", "def test(): pass\n", 0, 1),
+            ("library/part.py", "edited = 1\n", 0, 1),
+            ("tests/conftest.py", "import pytest\n@pytest.fixture\ndef word(): return 'b'\n", 0, 3),
+            ("tests/helper/__init__.py", "GOOD = False\n", 3, 1),
+        ] {
+            workspace.write(file, text);
+            assert_eq!(ran(status), shards, "{file}");
+        }
+    });
+}
+
+#[test]
+fn only_failed_cases_are_retried_and_no_early_end_is_a_pass() {
+    let flaky = "import pathlib\ndef count(name):\n    with open('/state/' + name, 'a+') as file: file.write('.'); return file.tell()\n\
+        def test_flaky(): assert count('a') == 2\ndef test_once(): assert count('b') == 1\n";
+    each_version(
+        "srcs = ['test_a.py'], retries = 1, caches = {'state': '/state'}",
+        &[("test_a.py", flaky)],
+        |workspace| {
+            workspace.forge("test").exits(0).judges(&[("test_a.test_flaky", "flaky"), ("test_a.test_once", "passed")]);
+            for text in [
+                "import os\nos._exit(0)",
+                "import os\ndef test(): os._exit(0)",
+                "import pytest\ndef test(): pytest.exit('done', returncode=0)",
+                "import atexit, os\natexit.register(os.abort)\ndef test(): pass",
+            ] {
+                workspace.write("test_a.py", text);
+                workspace.forge("test").exits(3);
+            }
+            workspace.write("test_a.py", "");
+            workspace.forge("test").exits(4).says("holds no case");
+        },
+    );
+}
+
+#[test]
+fn a_test_loads_a_library_that_forge_built() {
+    let test = "import ctypes, os\ndef test(): assert ctypes.CDLL(os.environ['LIBRARY']).answer() == 42";
+    let workspace = Workspace::c_project(
+        "add_library(app SHARED a.c)",
+        &[("a.c", "int answer() { return 42; }"), ("test_a.py", test)],
+    );
+    workspace.append(
+        "BUILD.forge",
+        "pytest(name = 't', srcs = ['test_a.py'], data = [':app'], env = {'LIBRARY': '$(location :app)'})",
+    );
+    workspace.forge("test :t").exits(0).cases([1, 0, 0, 0]);
+    workspace.forge("coverage :t").exits(0).says("1 of 1 lines ran");
+    workspace.replace("a.c", "42", "41");
+    workspace.forge("test :t").exits(3);
+}

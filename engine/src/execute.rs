@@ -1,0 +1,170 @@
+//! Runs one action in the sandbox, and stores its result if it has succeeded.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use bstr::BString;
+use forge_cache::{Entry, FIXED_TIME, Key, References, Table};
+use forge_sandbox::{Command, Console, Error, Exit, Question, Run, View, ViewPath};
+
+use crate::judge::Total;
+use crate::keys::{Chunk, devices_of, is_random_draft, on_device, result_key};
+use crate::lookup::regenerated_reads;
+use crate::results::{Details, Evidence, Outcome};
+use crate::runner::{Attempt, Caller, Failed, Grant, Runner, Success, Usage, usage_key};
+use crate::{
+    Action, ActionView, Bench, Blame, Judgement, LocalRunner, Origin, Problem, Show, Toolchain, Verdict, hints,
+};
+
+pub(crate) const FIXED_ENVIRONMENT: [(&str, &str); 9] = [
+    ("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"),
+    ("HOME", "/tmp/home"),
+    ("TMPDIR", "/tmp"),
+    ("USER", "forge"),
+    ("LANG", "C.UTF-8"),
+    ("TZ", "UTC"),
+    // CMake skips a file whose time has not changed, and here no time ever does.
+    ("CMAKE_INSTALL_ALWAYS", "1"),
+    ("PYTHONDONTWRITEBYTECODE", "1"),
+    ("PYTHONHASHSEED", "0"),
+];
+
+impl LocalRunner<'_> {
+    pub(crate) fn execute(
+        &self,
+        action: &Action,
+        view: &Arc<ActionView>,
+        recipe: Key,
+        grant: &Grant,
+        caller: &Caller<'_>,
+    ) -> Result<Attempt, Error> {
+        let (store, started) = (&self.world.store, Instant::now());
+        let (total, judgement) = self.conduct(action, view, grant, caller)?;
+        let (seconds, card) = (started.elapsed().as_secs_f64(), grant.lease.as_ref().map(|lease| lease.identity()));
+        let evidence = evidence(action, view, recipe, card.as_deref(), &total)?;
+        view.check_opened_files()?;
+
+        let Judgement { cases, complaint, filter, is_fleeting, mut exhibits } = judgement;
+        let Total { asked, output, layer, longest, peak_memory, last_exit } = total;
+        let (output, is_flaky) = (output.finish(), cases.iter().any(|case| case.verdict == Verdict::Flaky));
+        let has_exhibits = action.judge.is_some() && (complaint.is_some() || is_flaky);
+        if has_exhibits {
+            exhibits.insert(b"test.log", Entry::File { digest: store.add_bytes(&output)?, executable: false });
+        }
+        let exhibits = has_exhibits.then_some(exhibits);
+        let failed = cases.iter().filter(|case| case.verdict == Verdict::Failed);
+        let failed = failed.map(|case| (case.suite.clone(), case.name.clone())).collect();
+        let mut batch = store.index.batch();
+        batch.put(Table::Usage, usage_key(action), &Usage { seconds, memory: peak_memory, failed });
+        let has_been_seen = action.console != Console::Silent;
+
+        if let Some(complaint) = complaint {
+            let blame = if action.judge.is_some() { Blame::Test } else { Blame::Action };
+            let mut problem = Problem::new(blame, format!("{} {complaint}", action.info));
+            let asked = asked.into_keys().filter(|path| path.under_forge().is_some());
+            let absent: Vec<_> = asked.filter(|path| matches!(view.look_up(path), Ok(None))).collect();
+            problem.hints = hints::for_failure(action, self.world, &absent, &output, last_exit);
+            if action.judge.is_some() {
+                store.index.write(batch)?;
+            }
+            if self.must_run_again(action) {
+                self.results.revoke(&evidence.recipe, view)?;
+            }
+            let output = if has_been_seen { BString::default() } else { output.into() };
+            let evidence = action.cacheable.then_some(evidence);
+            let failed = Failed { problem, seconds, output, cases, absent, evidence, exhibits, filter };
+            return Ok(Attempt::Failed(Box::new(failed)));
+        }
+
+        let details = Details {
+            output: (!output.is_empty()).then(|| store.add_bytes(&output)).transpose()?,
+            cases,
+            seconds: longest.as_secs_f64(),
+            needs: Vec::new(),
+            origin: Origin { card, ..(self.origin)() },
+        };
+        let outcome = Arc::new(Outcome { layer, details });
+        if action.cacheable && !is_fleeting {
+            self.results.store(&evidence, &outcome, batch)?;
+        } else {
+            self.world.forbid_replay();
+            store.index.write(batch)?;
+        }
+        let shown = if action.show == Show::Never || has_been_seen { BString::default() } else { output.into() };
+        let regenerated = regenerated_reads(action, &evidence.footprint);
+        Ok(Attempt::Succeeded(Success { outcome, seconds: Some(seconds), shown, regenerated, exhibits }))
+    }
+
+    fn conduct(
+        &self,
+        action: &Action,
+        view: &Arc<ActionView>,
+        grant: &Grant,
+        caller: &Caller<'_>,
+    ) -> Result<(Total, Judgement), Error> {
+        let mut command = command(action, &view.toolchain, grant.cores);
+        view.toolchain.equip(&mut command, action.changes_root, &self.world.store)?;
+        grant.lease.iter().for_each(|lease| lease.equip(&mut command));
+        let failed_before = action.judge.as_ref().and_then(|_| self.usage(action)).unwrap_or_default().failed;
+        let (&Caller { stop, events }, sandbox) = (caller, self.sandbox);
+        let mut bench = Bench { action, failed_before, events, command, view, sandbox, stop, total: Total::default() };
+        let judgement = match &action.judge {
+            Some(judge) => judge.judge(&mut bench)?,
+            None => Judgement { complaint: complaint(action, &bench.run(|_| {})?), ..Judgement::default() },
+        };
+        Ok((bench.total, judgement))
+    }
+}
+
+fn evidence(
+    action: &Action,
+    view: &ActionView,
+    recipe: Key,
+    card: Option<&str>,
+    total: &Total,
+) -> Result<Evidence, Error> {
+    let mut references = if action.shareable { References::default() } else { References::local() };
+    card.iter().for_each(|card| references.list(devices_of(&recipe), card));
+    let recipe = card.map_or(recipe, |card| on_device(&recipe, card));
+    let counts =
+        |it: &Question| !is_random_draft(&it.path, &action.outputs) || !matches!(view.look_up(&it.path), Ok(None));
+    let footprint = Chunk::split(&Vec::from_iter(total.footprint().filter(counts)), view.world.store.function);
+    Ok(Evidence { recipe, key: result_key(&recipe, &footprint, view)?, footprint, references })
+}
+
+fn complaint(action: &Action, run: &Run) -> Option<String> {
+    if run.exit != Exit::SUCCESS {
+        return Some(run.exit.to_string());
+    }
+    let mut required = action.outputs.iter().filter(|_| action.outputs_required);
+    required.find(|output| run.layer.get(output).is_none()).map(|output| format!("did not create its output {output}"))
+}
+
+fn command(action: &Action, toolchain: &Toolchain, cores: usize) -> Command {
+    let fixed = FIXED_ENVIRONMENT.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned()));
+    let computed = [("SOURCE_DATE_EPOCH", FIXED_TIME.to_string()), ("FORGE_JOBS", cores.to_string())];
+    let environment = fixed.chain(computed.map(|(name, value)| (name.to_owned(), value))).chain(
+        toolchain.environment.iter().chain(&*action.environment).map(|(name, value)| (name.clone(), value.clone())),
+    );
+    Command {
+        arguments: action.arguments.clone(),
+        environment: environment.collect(),
+        working_folder: action.working_folder.clone(),
+        folders: action
+            .outputs
+            .iter()
+            .filter_map(ViewPath::parent)
+            .chain(action.folders.clone())
+            .chain([ViewPath::build()])
+            .collect(),
+        files: action.files.clone(),
+        discard: action.discard.clone(),
+        exact_sizes: action.exact_sizes,
+        network: action.network,
+        timeout: action.timeout,
+        root: None,
+        furnishings: Vec::new(),
+        sees_drivers: false,
+        console: action.console,
+    }
+}

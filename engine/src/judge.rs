@@ -1,0 +1,134 @@
+//! Tests: actions whose success is more than an exit status, and which may take several processes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::{Duration, Instant};
+
+use forge_cache::{Key, Store, Tree};
+use forge_sandbox::{Ask, Command, Error, Exit, Layer, Output, Question, Run, Sandbox, ViewPath};
+use serde::{Deserialize, Serialize};
+
+use crate::{Action, ActionView, Event};
+
+pub trait Judge: Send + Sync {
+    /// All that the judgement depends on, apart from the action and what it reads. It is in the recipe key.
+    fn key(&self) -> Key;
+
+    /// Runs the action's command, as often as that takes.
+    fn judge(&self, bench: &mut Bench<'_>) -> Result<Judgement, Error>;
+
+    /// One that only lists cases need not run again when the tests do.
+    fn gives_verdicts(&self) -> bool {
+        true
+    }
+
+    /// The cases of an action that this machine cannot run.
+    fn unrun(&self, why: &str) -> Vec<Case>;
+}
+
+#[derive(Default)]
+pub struct Judgement {
+    pub cases: Vec<Case>,
+    /// Why the action has failed, as the end of a sentence about it.
+    pub complaint: Option<String>,
+    /// What `--test-filter` takes to run the failed cases alone.
+    pub filter: Option<String>,
+    /// Whether a pass says too little to be stored.
+    pub is_fleeting: bool,
+    /// The files that a person may want to see, beside the log, if all did not go well.
+    pub exhibits: Tree,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Case {
+    pub suite: String,
+    pub name: String,
+    pub verdict: Verdict,
+    pub seconds: f64,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Passed,
+    Failed,
+    Skipped,
+    NotRun,
+    /// It failed, and then passed.
+    Flaky,
+}
+
+/// Runs one action's commands, each in a sandbox of its own on the same view, and adds up what they did.
+pub struct Bench<'a> {
+    pub action: &'a Action,
+    /// The suite and the name of each case that failed when this action last ran here.
+    pub failed_before: Vec<(String, String)>,
+    pub events: &'a dyn Fn(Event),
+    pub(crate) command: Command,
+    pub(crate) view: &'a Arc<ActionView>,
+    pub(crate) sandbox: &'a dyn Sandbox,
+    pub(crate) stop: &'a AtomicBool,
+    pub(crate) total: Total,
+}
+
+#[derive(Default)]
+pub(crate) struct Total {
+    pub asked: BTreeMap<ViewPath, Ask>,
+    pub output: Output,
+    /// That of the last command, with what the others wrote and it did not.
+    pub layer: Layer,
+    /// Of the longest command, within its limit: one that beat its timeout must count as having done so.
+    pub longest: Duration,
+    pub peak_memory: u64,
+    pub last_exit: Option<Exit>,
+}
+
+impl Total {
+    pub fn footprint(&self) -> impl Iterator<Item = Question> {
+        self.asked.iter().map(|(path, ask)| Question { path: path.clone(), ask: *ask })
+    }
+}
+
+impl<'a> Bench<'a> {
+    pub fn store(&self) -> &'a Store {
+        &self.view.world.store
+    }
+
+    pub fn written(&self) -> &Layer {
+        &self.total.layer
+    }
+
+    /// Adds a line of forge's own to the log.
+    pub fn log(&mut self, line: &str) {
+        self.total.output.push(format!("\n[forge: {line}]\n").as_bytes());
+    }
+
+    /// Runs the command as `change` leaves it. What `change` depends on must be in [`Judge::key`].
+    pub fn run(&mut self, change: impl FnOnce(&mut Command)) -> Result<Run, Error> {
+        let mut command = self.command.clone();
+        change(&mut command);
+        let (run, time) = loop {
+            self.view.start_counting_fetches(&self.action.inputs);
+            let started = Instant::now();
+            let run = self.sandbox.run(&command, self.view.clone(), self.store(), self.stop)?;
+            // Waiting for the remote cache must not fail it. What has come so far is here for the next run.
+            if !matches!(run.exit, Exit::TimedOut(_)) || !self.view.has_fetched() {
+                break (run, started.elapsed());
+            }
+        };
+        let Total { asked, output, layer, longest, peak_memory, last_exit } = &mut self.total;
+        for Question { path, ask } in &run.footprint {
+            asked.entry(path.clone()).and_modify(|known| *known = (*known).max(*ask)).or_insert(*ask);
+        }
+        output.push(&run.output);
+        run.layer.deleted.iter().filter_map(ViewPath::under_forge).for_each(|path| layer.written.remove(path));
+        run.layer.written.iter().for_each(|(path, entry)| layer.written.insert(path, entry.clone()));
+        layer.deleted.clone_from(&run.layer.deleted);
+        *longest = time.min(command.timeout.unwrap_or(Duration::MAX)).max(*longest);
+        *peak_memory = run.peak_memory.max(*peak_memory);
+        *last_exit = Some(run.exit);
+        Ok(run)
+    }
+}

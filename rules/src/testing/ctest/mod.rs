@@ -1,0 +1,177 @@
+//! Runs the tests that CTest lists, each as an action of its own or in a batch.
+
+mod batch;
+mod listing;
+mod order;
+mod pattern;
+mod single;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forge_cache::Key;
+use forge_engine::{Action, Blame, Expanded, Expansion, Link, NodeId, Pool, Problem, Sources, ViewPath, Work};
+use rustc_hash::FxHashMap;
+
+use self::batch::Batch;
+use self::listing::{Properties, Test};
+use self::single::Single;
+use super::{Name, Shard, Tester, bucket, gtest, set_variable, shard_name};
+
+const LISTING: &str = "/forge/test/listing.json";
+/// Where the tests that depend on each other have their `TMPDIR`, since `/tmp` is each action's own.
+const SHARED_TMP: &str = "/forge/tmp";
+/// Fewer gain little from sharing a process.
+const SMALLEST_BATCH: usize = 8;
+const LARGEST_BATCH: usize = 250;
+
+/// The arguments of the tester's template are CTest's, and select the tests. With `shards` at 0, forge chooses.
+pub(crate) fn run(mut tester: Tester, context: &mut Expansion<'_>, node: NodeId, shards: usize) -> Expanded {
+    tester.template.working_folder = ViewPath::build();
+    let mut list = tester.template.clone();
+    let script = format!("exec ctest --show-only=json-v1 \"$@\" > {LISTING}");
+    list.arguments.splice(..0, ["/bin/sh", "-c", &script, "ctest"].map(Into::into));
+    (list.info.kind, list.info.name) = ("list".into(), "ctest".into());
+    // Only `DISCOVERY_MODE PRE_TEST` would start a test's program here, and it is worth trying without the card.
+    list.resources = Default::default();
+    list.judge = Some(Arc::new(gtest::ListingJudge));
+    let list = context.graph.add_with(Work::Run(Arc::new(list)), Link::Sees, [tester.ready]);
+    context.graph.depend(node, Link::After, list);
+
+    Expanded::Then(Work::expand(move |context, node| {
+        let failure = |why: String| Problem::new(Blame::Test, format!("{}: {why}", tester.label()));
+        let json = context.view_after(Some(list), Sources::Workspace).read(&ViewPath::new(LISTING))?;
+        let tests = listing::parse(&json.unwrap_or_default());
+        let mut tests = tests.map_err(|error| failure(format!("CTest's listing cannot be read: {error}")))?;
+        if tests.iter().all(|test| test.properties.disabled) {
+            return Err(
+                tester.holds_no_case("check its `filter` and `labels`, and that the project calls `enable_testing()`")
+            );
+        }
+        if let Some(filter) = &tester.options.filter {
+            // It may have been meant for a test of another kind.
+            let filter = pattern::compile(filter).ok();
+            tests = order::select(tests, |test| filter.as_ref().is_some_and(|it| it.is_match(test.name.as_bytes())));
+        }
+        let (disabled, tests): (Vec<_>, Vec<_>) = tests.into_iter().partition(|test| test.properties.disabled);
+        let mut shards = split(&tester, &tests, shards).map_err(failure)?;
+        shards
+            .iter_mut()
+            .take(1)
+            .for_each(|it| it.disabled.extend(disabled.iter().map(|test| Name::alone(&test.name))));
+        Ok(tester.run(context, node, shards))
+    }))
+}
+
+/// Tests that differ only in their case of GoogleTest.
+struct Alike<'a> {
+    command: Vec<String>,
+    members: Vec<(&'a Test, Name)>,
+}
+
+fn split(tester: &Tester, tests: &[Test], wanted: usize) -> Result<Vec<Shard>, String> {
+    let order = order::of(tests)
+        .map_err(|test| format!("the test {} waits for itself, through DEPENDS or fixtures", test.name))?;
+    let mut sizes = vec![0; tests.len()];
+    order.group.iter().for_each(|group| sizes[*group] += 1);
+    let (mut alike, mut singles) = (BTreeMap::<_, Alike<'_>>::new(), Vec::new());
+    for &number in &order.sorted {
+        let test = &tests[number];
+        let is_free = sizes[order.group[number]] == 1 && tester.options.run_under.is_none();
+        let Some((case, command)) = batch::case_and_command(test).filter(|_| is_free) else {
+            singles.push((test, Some(number)));
+            continue;
+        };
+        let kind = alike.entry((command.clone(), Key::of(&test.properties)));
+        kind.or_insert(Alike { command, members: Vec::new() }).members.push((test, case));
+    }
+    let (many, few): (Vec<_>, Vec<_>) = alike.into_values().partition(|alike| alike.members.len() >= SMALLEST_BATCH);
+    singles.extend(few.into_iter().flat_map(|alike| alike.members).map(|(test, _)| (test, None)));
+
+    let (mut shards, mut places, mut shares) = (Vec::new(), FxHashMap::default(), FxHashMap::default());
+    for (test, number) in singles {
+        let group = number.map(|number| order.group[number]).filter(|group| sizes[*group] > 1);
+        let mut shard = single(tester, test, group.is_some());
+        shard.share = group.map_or(shards.len(), |group| *shares.entry(group).or_insert(shards.len()));
+        let after = number.into_iter().flat_map(|number| &order.after[number]);
+        shard.after = after.map(|(earlier, has_to_pass)| (places[earlier], *has_to_pass)).collect();
+        places.extend(number.map(|number| (number, shards.len())));
+        shards.push(shard);
+    }
+    for alike in many {
+        add_batches(tester, alike, wanted, &mut shards)?;
+    }
+    Ok(shards)
+}
+
+fn single(tester: &Tester, test: &Test, is_tied: bool) -> Shard {
+    let mut template = tester.template.clone();
+    template.info.name.clone_from(&test.name);
+    if is_tied {
+        template.folders.push(ViewPath::new(SHARED_TMP));
+        set_variable(&mut template, "TMPDIR", SHARED_TMP);
+    }
+    let (action, defect) = match action_of(&template, &test.command, &test.properties) {
+        Ok(action) if test.command.is_empty() => {
+            (action, Some("has no program: is what makes it among `targets`?".into()))
+        }
+        Ok(action) => (action, None),
+        Err(why) => (template, Some(why)),
+    };
+    // The limit is in no key, and the order is in the view.
+    let properties = Properties { timeout: None, ..test.properties.clone() };
+    Shard::new(action, 0, Single { name: Name::alone(&test.name), properties, defect })
+}
+
+fn add_batches(tester: &Tester, alike: Alike<'_>, wanted: usize, shards: &mut Vec<Shard>) -> Result<(), String> {
+    let (first, _) = alike.members[0];
+    let mut action = action_of(&tester.template, &alike.command, &first.properties)
+        .map_err(|why| format!("{} {why}", first.name))?;
+    gtest::ask_for_a_report(&mut action);
+    let total = if wanted > 0 { wanted } else { alike.members.len().div_ceil(LARGEST_BATCH).next_power_of_two() };
+    let mut batches = BTreeMap::<_, Batch>::new();
+    for (test, case) in alike.members {
+        let batch = batches.entry(bucket(test.name.as_bytes(), total)).or_default();
+        batch.names.push(Name::alone(&test.name));
+        batch.cases.push(case);
+    }
+    let program = ViewPath::new(&alike.command[0]).name().to_string();
+    for (index, batch) in batches {
+        let mut action = action.clone();
+        action.info.name = format!("{program}, {}", shard_name(index, total));
+        while shards.iter().any(|other| other.action.info.name == action.info.name) {
+            action.info.name.push('\'');
+        }
+        shards.push(Shard::new(action, shards.len(), batch));
+    }
+    Ok(())
+}
+
+/// The error is the end of a sentence about the test.
+fn action_of(template: &Action, command: &[String], properties: &Properties) -> Result<Action, String> {
+    let (mut action, toolchain) = (template.clone(), template.toolchain.get());
+    action.arguments = command.iter().map(|word| word.as_str().into()).collect();
+    action.inputs = command.iter().take(1).map(|program| ViewPath::build().join(program)).collect();
+    action.working_folder = ViewPath::build().join(properties.working_directory.as_deref().unwrap_or_default());
+    let before =
+        |name: &str| template.environment.get(name).map(String::as_str).or(toolchain.variable(name)).map(Into::into);
+    for (name, value) in properties.variables(before)? {
+        match value {
+            Some(value) => set_variable(&mut action, &name, value),
+            None if before(&name).is_some() => drop(action.arguments.splice(..0, ["env", "-u", &name].map(Into::into))),
+            None => {}
+        }
+    }
+    // With 0, CTest sets no limit.
+    if let Some(seconds) = properties.timeout {
+        action.timeout = Duration::try_from_secs_f64(seconds).ok().filter(|limit| !limit.is_zero());
+    }
+    let cores = if properties.run_serial { Some(usize::MAX) } else { properties.processors };
+    action.resources.cores = cores.max(action.resources.cores);
+    action
+        .resources
+        .pools
+        .extend(properties.resource_lock.iter().map(|lock| Pool { name: format!("lock {lock}"), depth: 1 }));
+    Ok(action)
+}

@@ -1,0 +1,101 @@
+//! One test, judged as CTest does.
+
+use std::time::Instant;
+
+use bstr::ByteSlice;
+use forge_cache::Key;
+use forge_engine::{Case, Exit, Run, RunError, Verdict};
+
+use super::listing::Properties;
+use super::pattern;
+use crate::testing::script::last_words;
+use crate::testing::{Framework, Name, Round, Selection, Starter};
+
+pub(super) struct Single {
+    pub name: Name,
+    pub properties: Properties,
+    /// Why it cannot start.
+    pub defect: Option<String>,
+}
+
+impl Framework for Single {
+    fn key(&self) -> Key {
+        Key::of(&("ctest", &self.name, &self.properties, &self.defect))
+    }
+
+    fn known(&self) -> &[Name] {
+        std::slice::from_ref(&self.name)
+    }
+
+    fn can_select(&self) -> bool {
+        false
+    }
+
+    fn run(&self, starter: &mut Starter<'_, '_>, _: &Selection) -> Result<Round, RunError> {
+        let started = Instant::now();
+        let case = match self.obstacle(starter)? {
+            Some(obstacle) => self.name.with(Verdict::Failed, &obstacle),
+            None => {
+                let run = starter.run(|_| {})?;
+                match self.verdict(&run) {
+                    Ok(verdict) => self.name.with(verdict, ""),
+                    Err(why) => self.name.with(Verdict::Failed, &format!("{why}\n{}", last_words(&run.output))),
+                }
+            }
+        };
+        Ok(Round { cases: vec![Case { seconds: started.elapsed().as_secs_f64(), ..case }], ..Round::default() })
+    }
+
+    fn filter_for(&self, _: &[Name]) -> Option<String> {
+        Some(pattern::of([&*self.name.case]))
+    }
+}
+
+impl Single {
+    fn obstacle(&self, starter: &mut Starter<'_, '_>) -> Result<Option<String>, RunError> {
+        for file in self.properties.required_files.iter().filter(|_| self.defect.is_none()) {
+            // In the sandbox, so that the answer is in the footprint.
+            let check = ["/bin/sh", "-c", "test -e \"$0\"", file].map(Into::into);
+            if starter.bench().run(|command| command.arguments = check.into())?.exit != Exit::SUCCESS {
+                return Ok(Some(format!("requires the file {file}, which is missing")));
+            }
+        }
+        Ok(self.defect.clone())
+    }
+
+    fn verdict(&self, run: &Run) -> Result<Verdict, String> {
+        let (properties, output) = (&self.properties, run.output.replace("\r\n", "\n"));
+        let first_match = |patterns: &[String]| {
+            let matched = |text: &String| pattern::compile(text).map(|it| it.is_match(&output).then(|| text.clone()));
+            patterns.iter().find_map(|text| matched(text).transpose()).transpose()
+        };
+        // Neither `WILL_FAIL` nor an expression excuses a crash, a timeout or a program that never started.
+        let status = match run.exit {
+            Exit::Status(127) if output.starts_with(b"cannot run ") => return Err("could not start".into()),
+            Exit::Status(status) => status,
+            exit => return Err(exit.to_string()),
+        };
+        if properties.skip_return_code == Some(status) || first_match(&properties.skip_regular_expression)?.is_some() {
+            return Ok(Verdict::Skipped);
+        }
+        let (wanted, forbidden) = (&properties.pass_regular_expression, &properties.fail_regular_expression);
+        let fault = match (first_match(forbidden)?, first_match(wanted)?) {
+            (Some(pattern), _) => Some(format!("printed what its FAIL_REGULAR_EXPRESSION `{pattern}` matches")),
+            (None, found)
+                if !run.is_output_whole && (!forbidden.is_empty() || (!wanted.is_empty() && found.is_none())) =>
+            {
+                return Err("printed too much for its regular expressions to be checked".into());
+            }
+            (None, None) if !wanted.is_empty() => {
+                Some("printed nothing that its PASS_REGULAR_EXPRESSION matches".into())
+            }
+            (None, None) if status != 0 => Some(run.exit.to_string()),
+            (None, _) => None,
+        };
+        match (fault, properties.will_fail) {
+            (None, true) => Err("passed, although it has WILL_FAIL".into()),
+            (Some(fault), false) => Err(fault),
+            _ => Ok(Verdict::Passed),
+        }
+    }
+}

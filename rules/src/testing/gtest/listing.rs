@@ -1,0 +1,78 @@
+//! The cases that a binary says it has.
+
+use bstr::ByteSlice;
+use forge_cache::Key;
+use forge_engine::{Bench, Case, Exit, Judge, Judgement, RunError, Verdict};
+
+use crate::testing::Name;
+use crate::testing::junit::{self, Reported};
+
+pub(in crate::testing) struct ListingJudge;
+
+impl Judge for ListingJudge {
+    fn gives_verdicts(&self) -> bool {
+        false
+    }
+
+    fn key(&self) -> Key {
+        Key::of(&"gtest listing 1")
+    }
+
+    fn judge(&self, bench: &mut Bench<'_>) -> Result<Judgement, RunError> {
+        let run = bench.run(|_| {})?;
+        let complaint = match (run.exit, junit::read(&run.layer, bench.store())?) {
+            (Exit::SUCCESS, Some(report)) => report.err(),
+            (Exit::SUCCESS, None) => (!run.is_output_whole).then(|| "printed too long a list of cases".to_owned()),
+            (exit, _) => Some(format!("{exit} while listing its cases")),
+        };
+        let cases = complaint.iter().map(|complaint| Name::alone("listing").with(Verdict::Failed, complaint)).collect();
+        Ok(Judgement { cases, complaint, ..Judgement::default() })
+    }
+
+    fn unrun(&self, _: &str) -> Vec<Case> {
+        Vec::new()
+    }
+}
+
+pub(super) fn is_disabled(name: &Name) -> bool {
+    [&name.suite, &name.case].iter().any(|part| part.starts_with("DISABLED_") || part.contains("/DISABLED_"))
+}
+
+/// Since 1.8.1 GoogleTest also writes its listing as XML, which no banner can confuse.
+pub(super) fn from_report(report: Result<Vec<Reported>, String>) -> Result<Vec<Name>, String> {
+    Ok(report?.into_iter().map(|case| Name { suite: case.suite, case: case.name }).collect())
+}
+
+pub(super) fn from_text(printed: &[u8]) -> Vec<Name> {
+    let text = printed.to_str_lossy();
+    let (mut names, mut suite) = (Vec::new(), None);
+    for line in text.lines().map(|line| line.split("  # ").next().unwrap_or(line).trim_end()) {
+        let is_one_word = |word: &&str| !word.is_empty() && !word.contains(' ');
+        match (line.strip_prefix("  ").filter(is_one_word), suite) {
+            (Some(case), Some(suite)) => names.push(Name { suite: String::from(suite), case: case.to_owned() }),
+            _ => suite = line.strip_suffix('.').filter(is_one_word),
+        }
+    }
+    names
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn banners_and_comments_are_not_cases() {
+        let text = "Running main() from x.cc\nPRNG seed: 5.\n  indented\nSmoke/Conv.  # TypeParam = float\n  \
+            Run/0  # GetParam() = 0x55d0\n  DISABLED_Slow/0\nPlain.\n  One\n";
+        let names = from_text(text.as_bytes());
+        let found: Vec<_> = names.iter().map(|name| (name.to_string(), is_disabled(name))).collect();
+        assert_eq!(
+            found,
+            [
+                ("Smoke/Conv.Run/0".into(), false),
+                ("Smoke/Conv.DISABLED_Slow/0".into(), true),
+                ("Plain.One".into(), false)
+            ]
+        );
+    }
+}

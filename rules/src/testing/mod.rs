@@ -1,0 +1,88 @@
+//! Tests of every kind.
+//!
+//! A kind splits a target into [`Shard`]s, each with a [`Framework`] that reads one process's verdicts. What follows a
+//! crash or a failure is the same for all ([`series`]), and so are partitions, order and coverage ([`tester`]).
+
+pub(crate) mod coverage;
+pub(crate) mod ctest;
+pub(crate) mod each_source;
+pub(crate) mod gtest;
+mod junit;
+mod options;
+pub(crate) mod pytest;
+pub(crate) mod script;
+mod series;
+mod tester;
+
+use std::sync::Arc;
+
+use forge_engine::{Action, Case, Run, Verdict, ViewPath};
+use serde::Serialize;
+
+pub use self::options::{Partition, TagFilter, TestOptions, TestOutput};
+use self::series::{Ending, Framework, Round, Selection, Starter};
+use self::tester::Shard;
+pub(crate) use self::tester::Tester;
+
+/// What forge and a test tell each other is in here.
+const TEST_FOLDER: &str = "/forge/test";
+const REPORT: &str = "/forge/test/report.xml";
+const PREMATURE_EXIT: &str = "/forge/test/running";
+const UNDECLARED_OUTPUTS: &str = "/forge/test/outputs";
+const SHARD_STATUS: &str = "/tmp/shard_status";
+/// In bytes. The rest is in the log.
+const LONGEST_MESSAGE: usize = 16 << 10;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+struct Name {
+    /// Empty where the tool has no such thing.
+    suite: String,
+    case: String,
+}
+
+impl Name {
+    fn alone(case: &str) -> Self {
+        Self { suite: String::new(), case: case.to_owned() }
+    }
+
+    fn of(case: &Case) -> Self {
+        Self { suite: case.suite.clone(), case: case.name.clone() }
+    }
+
+    fn with(&self, verdict: Verdict, message: &str) -> Case {
+        let message = message[..message.floor_char_boundary(LONGEST_MESSAGE)].to_owned();
+        Case { suite: self.suite.clone(), name: self.case.clone(), verdict, seconds: 0.0, message }
+    }
+}
+
+impl std::fmt::Display for Name {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}{}{}", self.suite, if self.suite.is_empty() { "" } else { "." }, self.case)
+    }
+}
+
+fn set_variable(action: &mut Action, name: &str, value: impl ToString) {
+    Arc::make_mut(&mut action.environment).insert(name.to_owned(), value.to_string());
+}
+
+/// Sets Bazel's variables for a shard, or with another `prefix` GoogleTest's.
+fn set_shard(action: &mut Action, prefix: &str, index: usize, total: usize) {
+    set_variable(action, &format!("{prefix}_TOTAL_SHARDS"), total);
+    set_variable(action, &format!("{prefix}_SHARD_INDEX"), index);
+    set_variable(action, &format!("{prefix}_SHARD_STATUS_FILE"), SHARD_STATUS);
+}
+
+fn shard_name(index: usize, total: usize) -> String {
+    format!("shard {} of {total}", index + 1)
+}
+
+/// The same on every machine and in every release, whatever other names there are.
+fn bucket(name: &[u8], buckets: usize) -> usize {
+    let hash = forge_cache::Function::Blake3.digest(name).hash.0;
+    u32::from_le_bytes([hash[0], hash[1], hash[2], hash[3]]) as usize % buckets
+}
+
+/// A framework makes the file when it starts, and removes it when it ends.
+fn exited_early(run: &Run) -> Option<String> {
+    run.layer.get(&ViewPath::new(PREMATURE_EXIT)).map(|_| "exited before its test framework had finished".to_owned())
+}

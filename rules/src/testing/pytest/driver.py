@@ -1,0 +1,157 @@
+"""Runs pytest on the files of one shard, and tells forge of each case as it starts and ends.
+
+Importing from a folder, or collecting in it, would list it, and then a new test file there would rerun every shard.
+So in the folders above the shard's files, both ask for single names instead.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import pkgutil
+import sys
+from collections.abc import Callable, Generator, Iterator
+from importlib import machinery, util
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+FOLDER = Path("/forge/test")
+LONGEST_MESSAGE = 16000
+
+Name = list[str]
+
+
+def name_of(node: str) -> Name:
+    """As in pytest's own JUnit files."""
+    path, bracket, parameters = node.partition("[")
+    file, *inner = path.split("::")
+    parts = [file.removesuffix(".py").replace("/", "."), *(inner or ["collection"])]
+    return [".".join(parts[:-1]), parts[-1] + bracket + parameters]
+
+
+def message_of(report: Any) -> str:
+    if isinstance(report.longrepr, tuple):
+        return str(report.longrepr[2])
+    crash = getattr(getattr(report.longrepr, "reprcrash", None), "message", "")
+    if hasattr(report, "wasxfail"):
+        return f"expected to fail: {report.wasxfail}"
+    text = str(report.longreprtext)
+    return f"{(crash or text.strip().rpartition(chr(10))[2])[:1000]}\n{text[-LONGEST_MESSAGE:]}"
+
+
+class Prober:
+    """Finds the modules of one folder."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def find_spec(self, name: str, target: object = None) -> machinery.ModuleSpec | None:
+        base = os.path.join(self.path, name.rpartition(".")[2])
+        for start in [os.path.join(base, "__init__"), base]:
+            for suffix in machinery.EXTENSION_SUFFIXES + machinery.SOURCE_SUFFIXES + machinery.BYTECODE_SUFFIXES:
+                if os.path.isfile(start + suffix):
+                    return util.spec_from_file_location(name, start + suffix)
+        if not os.path.isdir(base):
+            return None
+        namespace = machinery.ModuleSpec(name, None)
+        namespace.submodule_search_locations = [base]
+        return namespace
+
+    def iter_modules(self, prefix: str = "") -> Iterator[tuple[str, bool]]:
+        yield from pkgutil.iter_importer_modules(machinery.FileFinder(self.path), prefix)  # type: ignore[attr-defined]
+
+
+class Shard:
+    def __init__(self, files: list[Path], orders: dict[str, Any]) -> None:
+        self.children: dict[Path, set[Path]] = {}
+        for file in files:
+            for path in [file, *file.parents][:-1]:
+                self.children.setdefault(path.parent, set()).add(path)
+        self.orders = orders
+        self.reports: dict[str, list[Any]] = {}
+        self.process = os.getpid()
+        self.events = (FOLDER / "events").open("w", buffering=1, encoding="utf-8", errors="replace")
+
+    def tell(self, kind: str, value: object) -> None:
+        # A test may fork, and its child may find its way back into pytest.
+        if os.getpid() == self.process:
+            self.events.write(json.dumps({kind: value}, ensure_ascii=False) + "\n")
+
+    def finder_for(self, path: str) -> Prober:
+        if Path(path) not in self.children:
+            raise ImportError(path)
+        return Prober(path)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_load_initial_conftests(self) -> None:
+        # As with `python -m pytest`, but after the search for plugins, which lists all that is on the path.
+        sys.path.insert(0, os.getcwd())
+
+    @pytest.hookimpl(hookwrapper=True, optionalhook=True)
+    def pytest_collect_directory(self, path: Path) -> Generator[None, Any, None]:
+        node = (yield).get_result()
+        if type(node) in (pytest.Dir, pytest.Package) and path in self.children:
+            node.collect = self.collector(node)
+
+    def collector(self, node: Any) -> Callable[[], Iterator[object]]:
+        def collect() -> Iterator[object]:
+            for child in sorted(self.children[node.path]):
+                if child in self.children:
+                    yield from filter(None, [node.ihook.pytest_collect_directory(path=child, parent=node)])
+                else:
+                    yield from node.ihook.pytest_collect_file(file_path=child, parent=node)
+
+        return collect
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[Any]) -> None:
+        names, wanted = {tuple(name) for name in self.orders["names"]}, self.orders["id"]
+
+        def is_wanted(node: str) -> bool:
+            ids = [node, "::".join(name_of(node))]
+            is_named = not wanted or any(it == wanted or it.startswith((wanted + "::", wanted + "[")) for it in ids)
+            return is_named and (tuple(name_of(node)) in names) == bool(self.orders["only"])
+
+        items[:] = [item for item in items if is_wanted(item.nodeid)]
+
+    def pytest_collectreport(self, report: Any) -> None:
+        if not report.passed:
+            self.end(report.nodeid, [report])
+
+    def pytest_collection_finish(self, session: Any) -> None:
+        self.tell("collected", [name_of(item.nodeid) for item in session.items])
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self.tell("started", name_of(nodeid))
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        self.reports.setdefault(report.nodeid, []).append(report)
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        self.end(nodeid, self.reports.pop(nodeid, []))
+
+    def end(self, node: str, reports: list[Any]) -> None:
+        failed, skipped = [it for it in reports if it.failed], [it for it in reports if it.skipped]
+        has_run = any(it.passed and it.when == "call" for it in reports)
+        verdict = "failed" if failed else "passed" if has_run else "skipped" if skipped else "not_run"
+        message = "" if verdict == "passed" else "\n".join(map(message_of, (failed or skipped)[:3]))
+        seconds = sum(getattr(it, "duration", 0) for it in reports)
+        suite, name = name_of(node)
+        self.tell("ended", {"suite": suite, "name": name, "verdict": verdict, "seconds": seconds, "message": message})
+
+
+def main() -> int:
+    orders = json.loads((FOLDER / "orders").read_text(encoding="utf-8"))
+    shard = Shard([Path(file) for file in orders["files"]], orders)
+    sys.path.remove(str(FOLDER))
+    sys.path_hooks.insert(0, shard.finder_for)
+    options = ["-p", "no:cacheprovider", "--continue-on-collection-errors"]
+    status = int(pytest.main([*options, *sys.argv[1:], *orders["files"]], plugins=[shard]))
+    shard.tell("finished", status)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

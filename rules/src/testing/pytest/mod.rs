@@ -1,0 +1,199 @@
+//! Runs pytest on shards of whole files, through `driver.py`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{BufRead, BufReader};
+
+use bstr::ByteSlice;
+use forge_cache::{Entry, Key};
+use forge_engine::{
+    ActionView, Case, Exit, Expanded, Expansion, Item, Kind, NodeId, Problem, Run, RunError, Verdict, View, ViewPath,
+};
+use globset::GlobSet;
+use rustc_hash::FxHashMap;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::script::last_words;
+use super::{Ending, Framework, Name, Round, Selection, Shard, Starter, Tester, bucket, shard_name};
+
+const DRIVER: &str = "/forge/test/forge_pytest.py";
+const ORDERS: &str = "/forge/test/orders";
+const EVENTS: &str = "/forge/test/events";
+const LARGEST_EVENTS: u64 = 256 << 20;
+const NOTHING_COLLECTED: Exit = Exit::Status(5);
+
+pub(crate) struct Files {
+    /// Files, and folders.
+    pub sources: Vec<ViewPath>,
+    /// What counts in a folder, and what does not after all.
+    pub include: GlobSet,
+    pub exclude: GlobSet,
+}
+
+/// The arguments of the tester's template are pytest's.
+pub(crate) fn run(
+    mut tester: Tester,
+    context: &mut Expansion<'_>,
+    node: NodeId,
+    files: &Files,
+    shards: usize,
+) -> Result<Expanded, Problem> {
+    let (view, total) = (tester.view(context), tester.shard_count(shards));
+    let mut buckets = BTreeMap::<_, Vec<_>>::new();
+    for file in files.find(&view)? {
+        buckets.entry(bucket(file.as_bytes(), total)).or_default().push(file.to_string());
+    }
+    if buckets.is_empty() {
+        return Err(tester.holds_no_case("its `srcs` hold no test file"));
+    }
+    let template = &mut tester.template;
+    // A fetched project has its own settings, and the names of its cases start there.
+    if let [only] = &files.sources[..]
+        && only.under(ViewPath::sources()).is_none()
+        && view.look_up(only)? == Some(Item::Folder)
+    {
+        template.working_folder = only.clone();
+    }
+    template.arguments.splice(..0, ["python3", DRIVER].map(Into::into));
+    template.files.push((ViewPath::new(DRIVER), include_str!("driver.py").into()));
+    template.discard.extend([DRIVER, ORDERS].map(ViewPath::new));
+    template.exact_sizes = true;
+    let (id, keywords) = match tester.options.filter.clone() {
+        Some(id) if id.contains("::") || id.ends_with(".py") => (Some(id), None),
+        keywords => (None, keywords),
+    };
+    template.arguments.extend(keywords.map(|keywords| format!("-k{keywords}").into()));
+    let shard = |(index, files): (usize, Vec<String>)| {
+        let mut action = tester.template.clone();
+        action.info.name = if total > 1 { shard_name(index, total) } else { "pytest".into() };
+        Shard::new(action, index, Pytest { files, id: id.clone() })
+    };
+    let shards = buckets.into_iter().map(shard).collect();
+    Ok(tester.run(context, node, shards))
+}
+
+impl Files {
+    fn find(&self, view: &ActionView) -> Result<BTreeSet<ViewPath>, Problem> {
+        let mut found = BTreeSet::new();
+        for top in &self.sources {
+            let is_folder =
+                view.resolve(top)?.map(|top| view.look_up(&top)).transpose()?.flatten() == Some(Item::Folder);
+            let mut folders = Vec::from_iter(is_folder.then(|| top.clone()));
+            let is_a_test = top.name().ends_with(b".py") && top.name() != "conftest.py" && top.name() != "__init__.py";
+            found.extend((!is_folder && is_a_test).then(|| top.clone()));
+            while let Some(folder) = folders.pop() {
+                for (name, kind) in view.list(&view.resolve(&folder)?.unwrap_or_else(|| folder.clone()))? {
+                    let (path, relative) = (folder.join(&name), folder.join(&name).relative_to(top));
+                    match kind {
+                        _ if name.starts_with(b".") || self.exclude.is_match(relative.to_path_lossy()) => {}
+                        Kind::Folder => folders.push(path),
+                        _ if self.include.is_match(relative.to_path_lossy()) => _ = found.insert(path),
+                        _ => {}
+                    }
+                }
+            }
+        }
+        Ok(found)
+    }
+}
+
+struct Pytest {
+    files: Vec<String>,
+    /// Of the one file, class or case to run.
+    id: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Told {
+    Collected(Vec<[String; 2]>),
+    Started([String; 2]),
+    Ended(Case),
+    Finished(i32),
+}
+
+impl Framework for Pytest {
+    fn key(&self) -> Key {
+        Key::of(&("pytest", &self.files, &self.id))
+    }
+
+    fn can_select(&self) -> bool {
+        true
+    }
+
+    fn run(&self, starter: &mut Starter<'_, '_>, selection: &Selection) -> Result<Round, RunError> {
+        let (only, names) = match selection {
+            Selection::All => (false, None),
+            Selection::Only(names) => (true, Some(names)),
+            Selection::Except(names) => (false, Some(names)),
+        };
+        let names = Vec::from_iter(names.into_iter().flatten().map(|name| [&name.suite, &name.case]));
+        let orders = json!({"files": self.files, "id": self.id, "only": only, "names": names}).to_string();
+        let run = starter.run(|command| command.files.push((ViewPath::new(ORDERS), orders.into())))?;
+        let events = match run.layer.get(&ViewPath::new(EVENTS)) {
+            Some(Entry::File { digest, .. }) if digest.size <= LARGEST_EVENTS => {
+                Some(starter.store().open_blob(digest)?)
+            }
+            _ => None,
+        };
+        let lines = events.into_iter().flat_map(|file| BufReader::new(file).split(b'\n').map_while(Result::ok));
+        let mut round = follow(lines.map_while(|line| serde_json::from_slice(&line).ok()), &run);
+        round.cases.retain(|case| selection.covers(&Name::of(case)));
+        Ok(round)
+    }
+
+    fn filter_for(&self, failed: &[Name]) -> Option<String> {
+        failed.iter().find(|name| name.case != "collection").map(|name| format!("{}::{}", name.suite, name.case))
+    }
+}
+
+fn follow(events: impl Iterator<Item = Told>, run: &Run) -> Round {
+    let named = |[suite, case]: [String; 2]| Name { suite, case };
+    let (mut round, mut waiting) = (Round::default(), FxHashMap::<Name, Vec<usize>>::default());
+    let (mut running, mut status) = (None, None);
+    let mut settle = |round: &mut Round, case: Case, is_final: bool| {
+        let places = waiting.entry(Name::of(&case)).or_default();
+        match places.pop_if(|_| is_final) {
+            Some(place) => round.cases[place] = case,
+            None => {
+                places.extend((!is_final).then_some(round.cases.len()));
+                round.cases.push(case);
+            }
+        }
+    };
+    for event in events {
+        match event {
+            Told::Collected(names) => {
+                let unrun = names.into_iter().map(|name| named(name).with(Verdict::NotRun, "pytest ended before it"));
+                unrun.for_each(|case| settle(&mut round, case, false));
+            }
+            Told::Started(name) => running = Some(named(name)),
+            Told::Ended(case) => {
+                running = None;
+                settle(
+                    &mut round,
+                    Case { seconds: case.seconds, ..Name::of(&case).with(case.verdict, &case.message) },
+                    true,
+                );
+            }
+            Told::Finished(told) => status = Some(Exit::Status(told)),
+        }
+    }
+    match (status, running) {
+        (None, Some(name)) => {
+            let message = format!("its process {}\n{}", run.exit, last_words(&run.output));
+            settle(&mut round, name.with(Verdict::Failed, &message), true);
+        }
+        (None, None) => round.complaint = Some(format!("{} before pytest had finished", run.exit)),
+        (Some(told), _) if told == run.exit && [Exit::SUCCESS, NOTHING_COLLECTED].contains(&told) => {}
+        (Some(told), _) if told == run.exit && round.has(Verdict::Failed) => {}
+        (Some(told), _) => {
+            round.complaint = Some(format!(
+                "{} although no case explains it",
+                if run.exit == Exit::SUCCESS { told } else { run.exit }
+            ))
+        }
+    }
+    round.ending = if status.is_some() { Ending::Orderly } else { Ending::cut_short_by(run.exit) };
+    round
+}

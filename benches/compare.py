@@ -4,12 +4,13 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import cases
 import generated
 import miopen
 import remote
 import tvm
 
-WORKLOADS = {"generated": generated.compare, "miopen": miopen.compare, "remote": remote.compare, "tvm": tvm.compare}
+WORKLOADS = {"cases": cases.compare, "generated": generated.compare, "miopen": miopen.compare, "remote": remote.compare, "tvm": tvm.compare}
 
 
 def main() -> None:

@@ -50,5 +50,10 @@ pub fn reproduction(options: &Options, target: &str, filter: Option<&str>) -> St
     flags.extend(filter.or(tests.test_filter.as_deref()).map(|filter| ("--test-filter", filter.to_owned())));
     let words =
         ["forge", "test", target].into_iter().chain(flags.iter().flat_map(|(flag, value)| [*flag, value.as_str()]));
-    Vec::from_iter(words.map(|word| shlex::try_quote(word).unwrap_or(word.into()))).join(" ")
+    // Single quotes alone keep a regular expression readable.
+    let quote = |word: &str| match shlex::try_quote(word) {
+        Ok(plain) if plain == word => word.to_owned(),
+        _ => format!("'{}'", word.replace('\'', r"'\''")),
+    };
+    Vec::from_iter(words.map(quote)).join(" ")
 }

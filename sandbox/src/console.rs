@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
@@ -11,6 +12,9 @@ use nix::sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
 use serde::{Deserialize, Serialize};
 
 use crate::helper::window_size;
+
+const SMALL_PIECE: usize = 16 << 10;
+const PAUSE: Duration = Duration::from_micros(500);
 
 /// Whatever else happens to a command's output, it is kept.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,6 +81,8 @@ impl Streams {
         };
         // A closed pipe is no reason to fail a command.
         match self.console {
+            // A test that flushes each of its lines would otherwise spend its time waking this thread.
+            Console::Silent if (1..SMALL_PIECE).contains(&length) => std::thread::sleep(PAUSE),
             Console::Silent => {}
             Console::Streamed => _ = io::stderr().write_all(&buffer[..length]),
             Console::Attached => _ = io::stdout().write_all(&buffer[..length]).and_then(|()| io::stdout().flush()),

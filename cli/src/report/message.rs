@@ -15,6 +15,7 @@ use super::tally::{Tally, TestTarget};
 
 /// So many bytes may be nothing but lookups that missed.
 const CHATTER: u64 = 100_000;
+const SHORT_LOG: usize = 2 << 10;
 const LONGEST_LOG: usize = 16 << 10;
 const LINES_OF_A_MESSAGE: usize = 6;
 const MOST_FAILED_CASES: usize = 20;
@@ -51,13 +52,27 @@ pub(super) fn command(arguments: &[BString]) -> String {
 
 /// The whole of a test's log is in a file.
 pub(super) fn end_of_log(log: Vec<u8>) -> Vec<u8> {
+    let log = if log.len() > SHORT_LOG { without_passes(&log) } else { log };
     let Some(cut) = log.len().checked_sub(LONGEST_LOG) else { return log };
     let start = log[cut..].find_byte(b'\n').map_or(cut, |newline| cut + newline + 1);
-    [
-        format!("{}\n", styled(format!("[the log has {} before this]", HumanBytes(start as u64))).dim()).as_bytes(),
-        &log[start..],
-    ]
-    .concat()
+    [format!("{}\n", styled("[the start is left out]").dim()).as_bytes(), &log[start..]].concat()
+}
+
+/// Among GoogleTest's thousands of passes, nobody finds the failure.
+fn without_passes(log: &[u8]) -> Vec<u8> {
+    let (mut kept, mut case_start) = (Vec::new(), None);
+    for line in log.lines_with_terminator() {
+        case_start = if line.starts_with(b"[ RUN      ] ") { Some(kept.len()) } else { case_start };
+        if line.starts_with(b"[       OK ] ") || line.starts_with(b"[  SKIPPED ] ") {
+            kept.truncate(case_start.take().unwrap_or(kept.len()));
+        } else if !["[----------]", "Note: Google Test filter"].iter().any(|noise| line.starts_with_str(noise))
+            && (line != b"\n" || case_start.is_some())
+        {
+            kept.extend_from_slice(line);
+        }
+        case_start = case_start.filter(|_| !line.starts_with(b"[  FAILED  ] "));
+    }
+    kept
 }
 
 pub(super) fn test_target(label: &str, test: &TestTarget) -> String {

@@ -73,7 +73,7 @@ fn each_property_means_what_it_does_to_ctest() {
         sh(bad_cleanup "true" FIXTURES_CLEANUP bad)"#;
     let workspace = project("", lists, &[("main.c", "int main(int count, char** words) { return count - 2; }")]);
     let expected = verdicts_of_ctest(&workspace);
-    assert_eq!(expected.len(), 27);
+    assert_eq!(expected.len(), 28);
     assert_eq!(workspace.forge("test").exits(3).verdicts(), expected);
     let again = workspace.forge("test");
     assert_eq!(again.exits(3).verdicts(), expected);
@@ -130,14 +130,13 @@ fn only_the_named_targets_are_built_and_a_cycle_is_named() {
 fn discovered_cases_share_processes_and_keep_their_own_verdicts() {
     let source = "#include <gtest/gtest.h>\n#include <unistd.h>\nstatic int runs;\nstruct Many : testing::TestWithParam<int> {};\n\
         TEST_P(Many, Case) { runs++; int n = GetParam(); if (n == 3) FAIL(); if (n == 5) abort(); if (n == 7) GTEST_SKIP();\n\
-          if (n == 9) pause(); if (n > 590) usleep(400000); }\n\
-        INSTANTIATE_TEST_SUITE_P(Some, Many, testing::Range(0, 600));\nTEST(A, DISABLED_Slow) {}\n\
-        TEST(Z, NeedsAFreshProcess) { EXPECT_EQ(runs, 0); }";
+          if (n == 9) pause(); if (n == 400) EXPECT_EQ(runs, 1); if (n > 590) usleep(400000); }\n\
+        INSTANTIATE_TEST_SUITE_P(Some, Many, testing::Range(0, 600));\nTEST(A, DISABLED_Slow) {}";
     let lists = "enable_language(CXX)\ninclude(GoogleTest)\nadd_executable(app t.cpp)\ntarget_link_libraries(app gtest gtest_main)\n\
         gtest_discover_tests(app PROPERTIES TIMEOUT 2 DISCOVERY_TIMEOUT 60)";
     let workspace = project("shards = 2", lists, &[("t.cpp", source)]);
     let (mut expected, outcome) = (verdicts_of_ctest(&workspace), workspace.forge("test"));
-    assert_eq!(expected.insert("Z.NeedsAFreshProcess".into(), "flaky".into()).unwrap(), "passed");
-    assert_eq!(outcome.exits(3).cases([596, 3, 2, 0]).verdicts(), expected);
+    assert_eq!(expected.insert("Some/Many.Case/400".into(), "flaky".into()).unwrap(), "passed");
+    assert_eq!(outcome.exits(3).cases([595, 3, 2, 0]).verdicts(), expected);
     assert_eq!(outcome.summary["ran"].as_array().unwrap().iter().filter(|it| it["kind"] == "test").count(), 2);
 }

@@ -4,7 +4,7 @@ use crate::workspace::Workspace;
 
 #[test]
 fn clang_tidy_checks_again_only_what_an_edit_reaches() {
-    let lists = "add_custom_command(OUTPUT made.h COMMAND echo \"int made()\\;\" > made.h VERBATIM)\n\
+    let lists = "add_custom_command(OUTPUT made.h COMMAND echo \"// made\" > made.h VERBATIM)\n\
         add_library(app a.c \"b é.c\" c.c made.h)\ntarget_include_directories(app PRIVATE ${CMAKE_BINARY_DIR})\n\
         target_compile_definitions(app PRIVATE \"WORDS=\\\"two words\\\"\")";
     let workspace = Workspace::c_project(

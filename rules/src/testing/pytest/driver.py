@@ -1,7 +1,8 @@
 """Runs pytest on the files of one shard, and tells forge of each case as it starts and ends.
 
 Importing from a folder, or collecting in it, would list it, and then a new test file there would rerun every shard.
-So in the folders above the shard's files, both ask for single names instead.
+So in the folders above the shard's files, both ask for single names instead, and no installed package is looked for
+there unless PYTHONPATH says so.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable, Generator, Iterator
-from importlib import machinery, util
+from importlib import machinery, metadata, util
 from pathlib import Path
 from typing import Any
 
@@ -84,9 +85,20 @@ class Shard:
             raise ImportError(path)
         return Prober(path)
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_load_initial_conftests(self) -> None:
-        # As with `python -m pytest`, but after the search for plugins, which lists all that is on the path.
+    def prepare_imports(self) -> None:
+        sys.path.remove(str(FOLDER))
+        unlisted = {str(folder) for folder in self.children} - set(sys.path)
+        search = machinery.PathFinder.find_distributions
+
+        def find_distributions(context: Any = None) -> Any:
+            context = context or metadata.DistributionFinder.Context()
+            if "path" not in vars(context):
+                context = metadata.DistributionFinder.Context(**vars(context), path=[it for it in sys.path if it not in unlisted])
+            return search(context)
+
+        machinery.PathFinder.find_distributions = staticmethod(find_distributions)  # type: ignore[method-assign]
+        sys.path_hooks.insert(0, self.finder_for)
+        # As with `python -m pytest`.
         sys.path.insert(0, os.getcwd())
 
     @pytest.hookimpl(hookwrapper=True, optionalhook=True)
@@ -145,8 +157,7 @@ class Shard:
 def main() -> int:
     orders = json.loads((FOLDER / "orders").read_text(encoding="utf-8"))
     shard = Shard([Path(file) for file in orders["files"]], orders)
-    sys.path.remove(str(FOLDER))
-    sys.path_hooks.insert(0, shard.finder_for)
+    shard.prepare_imports()
     options = ["-p", "no:cacheprovider", "--continue-on-collection-errors"]
     status = int(pytest.main([*options, *sys.argv[1:], *orders["files"]], plugins=[shard]))
     shard.tell("finished", status)

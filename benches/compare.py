@@ -5,12 +5,13 @@ import tempfile
 from pathlib import Path
 
 import cases
+import edges
 import generated
 import miopen
 import remote
 import tvm
 
-WORKLOADS = {"cases": cases.compare, "generated": generated.compare, "miopen": miopen.compare, "remote": remote.compare, "tvm": tvm.compare}
+WORKLOADS = {"cases": cases.compare, "edges": edges.compare, "generated": generated.compare, "miopen": miopen.compare, "remote": remote.compare, "tvm": tvm.compare}
 
 
 def main() -> None:

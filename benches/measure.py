@@ -70,8 +70,9 @@ class Checkout:
         shutil.copytree(REPOSITORY / "examples" / name, root, ignore=shutil.ignore_patterns("forge-out"))
         return cls(root, cache)
 
-    def forge(self, *arguments: str | Path, watch_memory: bool = False, status: int = 0) -> Timed:
+    def forge(self, *arguments: str | Path, watch_memory: bool = False, status: int = 0, program_arguments: Command = ()) -> Timed:
         flags: Command = ["-j", JOBS, "--cache-dir", self.cache, "--summary-json", self.cache / "summary.json"]
+        flags = [*flags, "--", *program_arguments] if program_arguments else flags
         return timed([FORGE, *arguments, *flags], self.root, os.environ["PATH"], watch_memory=watch_memory, status=status)
 
     def summary(self) -> dict[str, Any]:

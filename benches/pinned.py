@@ -69,7 +69,8 @@ def check_rocrand(folder: Path) -> None:
     for value in [1, 2]:
         build_file.with_name("edit.patch").write_text(DEVICE_ONLY.format(value, first_line))
         checkout.forge("build", "//rocrand:gtest_gfx942", "--locked")
-    checkout.expect_to_have_run("patch", "compile", "link")
+    # Nothing uses the variable, so the object is the same, and nothing is linked.
+    checkout.expect_to_have_run("patch", "compile")
     print("rocRAND has code for gfx942, and an edit to a header of the device pass alone recompiles its one user.")
 
 

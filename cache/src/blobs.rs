@@ -74,11 +74,12 @@ impl Store {
 
     /// Whether opening it would wait for the remote cache.
     pub fn is_remote(&self, digest: &Digest) -> bool {
-        self.remote.is_some() && self.check_blob(digest).is_err()
+        self.remote.is_some() && !self.promises.lock().contains_key(digest) && self.check_blob(digest).is_err()
     }
 
     /// Fetches it, if it is only in the remote cache.
     pub fn open_blob(&self, digest: &Digest) -> Result<File> {
+        let digest = &self.real_digest(digest)?;
         self.fetch_blobs(&[*digest])?;
         self.check_blob(digest)?;
         match fs_err::File::open(self.blob_path(digest)) {

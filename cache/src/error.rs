@@ -7,6 +7,9 @@ use crate::Digest;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    /// A promised file cannot be had. With a hint.
+    #[error("{0}")]
+    BrokenPromise(String, String),
     /// Something that an entry refers to is missing or damaged. Running its producer again replaces it.
     #[error("the cache has lost {0}")]
     Lost(Digest),

@@ -25,6 +25,7 @@ mod index;
 mod inventory;
 mod namespace;
 mod parcel;
+mod promise;
 mod remember;
 mod remote;
 mod root;

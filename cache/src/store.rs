@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tempfile::{NamedTempFile, TempDir};
 
+use crate::promise::Keeper;
 use crate::remote::Outbox;
 use crate::scratch::Scratch;
 use crate::uses::Uses;
@@ -41,6 +42,8 @@ pub struct Store {
     /// How many bytes of files this process has added.
     pub(crate) grown: AtomicU64,
     pub(crate) uses: Mutex<Uses>,
+    /// Each with its real digest, once that is known.
+    pub(crate) promises: Mutex<FxHashMap<Digest, (Keeper, Option<Digest>)>>,
     pub(crate) outbox: Outbox,
     /// Each has a shared lock, which keeps the collector away.
     pub(crate) roots_in_use: Mutex<Vec<File>>,
@@ -60,7 +63,7 @@ impl Store {
         let root = cache_directory.join(folder_of(function));
         fs_err::create_dir_all(root.join("snapshots"))?;
         let root = fs_err::canonicalize(root)?;
-        let (sound_blobs, grown, uses, outbox, roots_in_use, scratch, turns) = Default::default();
+        let (sound_blobs, grown, uses, promises, outbox, roots_in_use, scratch, turns) = Default::default();
         Ok(Self {
             index: Index::new(root.join("index.sqlite"), function),
             function,
@@ -71,6 +74,7 @@ impl Store {
             sound_blobs,
             grown,
             uses,
+            promises,
             outbox,
             roots_in_use,
             scratch,

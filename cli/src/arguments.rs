@@ -218,6 +218,9 @@ pub struct Reports {
     /// Write the verdict of each case as JUnit XML
     #[arg(long, value_name = "FILE")]
     pub junit: Option<PathBuf>,
+    /// Draw the memory of the actions that run, over time
+    #[arg(long, value_name = "FILE")]
+    pub memory_svg: Option<PathBuf>,
 }
 
 #[derive(Args)]

@@ -8,6 +8,7 @@ mod interrupt;
 mod origin;
 mod report;
 mod request;
+mod secrets;
 mod session;
 mod settings;
 

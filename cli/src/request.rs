@@ -13,6 +13,7 @@ pub fn request(settings: &Settings, common: &Common, patterns: &[String]) -> Res
         parameters: common.parameters.iter().cloned().collect(),
         fetch: FetchOptions { mirrors, credentials, offline: common.offline, locked: common.locked },
         gpu: settings.gpu.clone(),
+        find_commit: crate::origin::commit,
         tags: Default::default(),
         tests: TestOptions::default(),
     })

@@ -20,6 +20,7 @@ use crate::interrupt::INTERRUPTED;
 use crate::origin;
 use crate::report::Report;
 use crate::request::{request, test_options};
+use crate::secrets;
 use crate::settings::Settings;
 
 const HOST_WARNING: &str = "the `host` toolchain seldom hits on another machine, whose tools differ: \
@@ -93,7 +94,7 @@ impl Session<'_> {
     }
 
     fn runs_tests(&self) -> bool {
-        matches!(self.goal, Goal::Test | Goal::Coverage)
+        matches!(self.goal, Goal::Test | Goal::Coverage | Goal::Run)
     }
 
     fn policy(&self) -> Policy {
@@ -103,7 +104,7 @@ impl Session<'_> {
             _ if flags.no_cache_tests || flags.runs_per_test.get() > 1 => Tests::RunAlways,
             _ => Tests::RunOnMiss,
         };
-        Policy { builds: !self.options.no_build, tests }
+        Policy { builds: !self.options.no_build, tests, watches_memory: self.options.reports.memory_svg.is_some() }
     }
 
     /// All that decides the build and is not a file.
@@ -137,9 +138,8 @@ impl Session<'_> {
         drop(snapshot);
         let mut outputs = OutputFolder::create(&world)?;
         let mut plan = Plan::new(&world, &request)?;
-        if self.goal == Goal::Run && plan.targets.len() != 1 {
-            return Err(Problem::input("`forge run` needs exactly one target")
-                .hint("name it, as in `forge run //tools:viewer`"));
+        if self.goal == Goal::Run {
+            self.prepare_to_run(&mut plan)?;
         }
 
         self.execute(&mut plan, &world, &results, &mut outputs, report)?;
@@ -150,6 +150,24 @@ impl Session<'_> {
         outputs.publish(&folders)?;
         let replay = report.tally.events_of_a_rerun().map(|events| Replay { events, program: product.program.clone() });
         Snapshot::save(&key, &world, &results, &outputs, replay).map(|()| product)
+    }
+
+    /// The only tests that it leaves in the plan are those that a `command` waits for.
+    fn prepare_to_run(&self, plan: &mut Plan) -> Result<(), Problem> {
+        let [target] = &plan.targets[..] else {
+            return Err(Problem::input("`forge run` needs exactly one target")
+                .hint("name it, as in `forge run //tools:viewer`"));
+        };
+        secrets::values(target.secrets())?;
+        plan.tests = target.gates();
+        let flags = &self.options.tests;
+        if !plan.tests.is_empty()
+            && (flags.test_filter.is_some() || flags.partition.is_some() || flags.run_under.is_some())
+        {
+            return Err(Problem::input(format!("{} waits for whole tests", target.label))
+                .hint("leave out `--test-filter`, `--partition` and `--run-under`"));
+        }
+        Ok(())
     }
 
     fn execute(
@@ -183,7 +201,7 @@ impl Session<'_> {
             report.take(Event::TestUnfinished { target: test.label.clone() });
         }
         scheduled?;
-        if self.runs_tests() {
+        if self.runs_tests() && self.goal != Goal::Run {
             self.lack_of_tests(tests.is_empty(), report).into_iter().for_each(|it| report.take(Event::Problem(it)));
         }
         // Whatever went wrong unreported, unfinished work must not end in success.

@@ -74,6 +74,7 @@ pub struct Finished {
     /// Of a test that has just failed, or passed on a retry: `test.log`, and what its judge adds.
     pub exhibits: Option<Tree>,
     pub failure: Option<Box<Failure>>,
+    pub memory: Memory,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -96,4 +97,21 @@ pub struct TestPlan {
     pub needs_device: bool,
     /// Whether a filter of the command line may have left it no case.
     pub is_filtered: bool,
+}
+
+impl Finished {
+    /// For work of forge's own that counts as an action.
+    pub fn quietly(id: usize, info: Info, seconds: Option<f64>) -> Self {
+        let (output, cases, origin, exhibits, failure, memory) = Default::default();
+        Self { id, info, seconds, output, repeats_output: false, cases, origin, exhibits, failure, memory }
+    }
+}
+
+/// What an action took while it ran, in bytes.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Memory {
+    /// Of its largest process, or of all together if it was watched.
+    pub peak: u64,
+    /// If it was watched: seconds from its start, and all its processes together.
+    pub samples: Vec<(f64, u64)>,
 }

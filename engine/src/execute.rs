@@ -45,7 +45,7 @@ impl LocalRunner<'_> {
         view.check_opened_files()?;
 
         let Judgement { cases, complaint, filter, is_fleeting, mut exhibits } = judgement;
-        let Total { asked, output, layer, longest, peak_memory, last_exit } = total;
+        let Total { asked, output, layer, longest, memory, last_exit } = total;
         let (output, is_flaky) = (output.finish(), cases.iter().any(|case| case.verdict == Verdict::Flaky));
         let has_exhibits = action.judge.is_some() && (complaint.is_some() || is_flaky);
         if has_exhibits {
@@ -55,7 +55,7 @@ impl LocalRunner<'_> {
         let failed = cases.iter().filter(|case| case.verdict == Verdict::Failed);
         let failed = failed.map(|case| (case.suite.clone(), case.name.clone())).collect();
         let mut batch = store.index.batch();
-        batch.put(Table::Usage, usage_key(action), &Usage { seconds, memory: peak_memory, failed });
+        batch.put(Table::Usage, usage_key(action), &Usage { seconds, memory: memory.peak, failed });
         let has_been_seen = action.console != Console::Silent;
 
         if let Some(complaint) = complaint {
@@ -72,7 +72,7 @@ impl LocalRunner<'_> {
             }
             let output = if has_been_seen { BString::default() } else { output.into() };
             let evidence = action.cacheable.then_some(evidence);
-            let failed = Failed { problem, seconds, output, cases, absent, evidence, exhibits, filter };
+            let failed = Failed { problem, seconds, output, cases, absent, evidence, exhibits, filter, memory };
             return Ok(Attempt::Failed(Box::new(failed)));
         }
 
@@ -92,7 +92,7 @@ impl LocalRunner<'_> {
         }
         let shown = if action.show == Show::Never || has_been_seen { BString::default() } else { output.into() };
         let regenerated = regenerated_reads(action, &evidence.footprint);
-        Ok(Attempt::Succeeded(Success { outcome, seconds: Some(seconds), shown, regenerated, exhibits }))
+        Ok(Attempt::Succeeded(Success { outcome, seconds: Some(seconds), shown, regenerated, exhibits, memory }))
     }
 
     fn conduct(
@@ -103,6 +103,7 @@ impl LocalRunner<'_> {
         caller: &Caller<'_>,
     ) -> Result<(Total, Judgement), Error> {
         let mut command = command(action, &view.toolchain, grant.cores);
+        command.watches_memory = self.policy.watches_memory;
         view.toolchain.equip(&mut command, action.changes_root, &self.world.store)?;
         grant.lease.iter().for_each(|lease| lease.equip(&mut command));
         let failed_before = action.judge.as_ref().and_then(|_| self.usage(action)).unwrap_or_default().failed;
@@ -166,5 +167,6 @@ fn command(action: &Action, toolchain: &Toolchain, cores: usize) -> Command {
         furnishings: Vec::new(),
         sees_drivers: false,
         console: action.console,
+        watches_memory: false,
     }
 }

@@ -9,7 +9,7 @@ use forge_cache::{Key, Store, Tree};
 use forge_sandbox::{Ask, Command, Error, Exit, Layer, Output, Question, Run, Sandbox, ViewPath};
 use serde::{Deserialize, Serialize};
 
-use crate::{Action, ActionView, Event};
+use crate::{Action, ActionView, Event, Memory};
 
 pub trait Judge: Send + Sync {
     /// All that the judgement depends on, apart from the action and what it reads. It is in the recipe key.
@@ -81,7 +81,7 @@ pub(crate) struct Total {
     pub layer: Layer,
     /// Of the longest command, within its limit: one that beat its timeout must count as having done so.
     pub longest: Duration,
-    pub peak_memory: u64,
+    pub memory: Memory,
     pub last_exit: Option<Exit>,
 }
 
@@ -118,7 +118,7 @@ impl<'a> Bench<'a> {
                 break (run, started.elapsed());
             }
         };
-        let Total { asked, output, layer, longest, peak_memory, last_exit } = &mut self.total;
+        let Total { asked, output, layer, longest, memory, last_exit } = &mut self.total;
         for Question { path, ask } in &run.footprint {
             asked.entry(path.clone()).and_modify(|known| *known = (*known).max(*ask)).or_insert(*ask);
         }
@@ -127,7 +127,9 @@ impl<'a> Bench<'a> {
         run.layer.written.iter().for_each(|(path, entry)| layer.written.insert(path, entry.clone()));
         layer.deleted.clone_from(&run.layer.deleted);
         *longest = time.min(command.timeout.unwrap_or(Duration::MAX)).max(*longest);
-        *peak_memory = run.peak_memory.max(*peak_memory);
+        memory.peak = run.memory.iter().map(|(_, bytes)| *bytes).fold(run.peak_memory.max(memory.peak), u64::max);
+        let start = memory.samples.last().map_or(0.0, |(seconds, _)| *seconds);
+        memory.samples.extend(run.memory.iter().map(|(seconds, bytes)| (start + seconds, *bytes)));
         *last_exit = Some(run.exit);
         Ok(run)
     }

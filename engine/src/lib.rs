@@ -30,7 +30,7 @@ mod world;
 pub use action::{Action, Info, Pool, Resources, Show, Sources};
 pub use device::{DeviceRequest, Lease};
 pub use disk::{Disk, RealPath, Seen};
-pub use event::{Event, Failure, Finished, TestPlan};
+pub use event::{Event, Failure, Finished, Memory, TestPlan};
 pub use forge_sandbox::{
     Command, Console, Error as RunError, Exit, Furnishing, Item, Kind, Layer, Run, View, ViewPath,
 };
@@ -43,7 +43,7 @@ pub use publish::OutputFolder;
 pub use results::Results;
 pub use runner::{LocalRunner, Policy, Tests};
 pub use scheduler::{Limits, schedule};
-pub use snapshot::{Program, Replay, Snapshot};
+pub use snapshot::{Program, Replay, SideEffect, Snapshot};
 pub use toolchain::{FutureToolchain, ROOT_VERSION, Toolchain};
 pub use view::ActionView;
 pub use world::{OUTPUT_FOLDER, Workspace, World};

@@ -47,7 +47,14 @@ impl LocalRunner<'_> {
         }
         let shown = outcome.details.output.filter(|_| action.show == Show::Always);
         let shown = shown.map(|output| self.world.store.read_blob(&output)).transpose()?.unwrap_or_default().into();
-        Ok(Lookup::Hit(Success { outcome, seconds: None, shown, regenerated, exhibits: None }))
+        Ok(Lookup::Hit(Success {
+            outcome,
+            seconds: None,
+            shown,
+            regenerated,
+            exhibits: None,
+            memory: Default::default(),
+        }))
     }
 }
 

@@ -95,8 +95,9 @@ impl From<io::Error> for Problem {
 
 impl From<forge_cache::Error> for Problem {
     fn from(error: forge_cache::Error) -> Self {
-        use forge_cache::Error::{Changed, DamagedIndex, Index, Io, Lost};
+        use forge_cache::Error::{BrokenPromise, Changed, DamagedIndex, Index, Io, Lost};
         let blame = match error {
+            BrokenPromise(message, hint) => return Self::new(Blame::Action, message).hint(hint),
             Lost(_) | DamagedIndex | Changed(_) => Blame::Transient,
             Index { .. } | Io(_) => Blame::Machine,
         };

@@ -10,7 +10,7 @@ use forge_sandbox::{Error, Sandbox, ViewPath};
 use serde::{Deserialize, Serialize};
 
 use crate::results::{Details, Evidence, Outcome};
-use crate::{Action, ActionView, Blame, Case, Event, Lease, Origin, Problem, Results, World};
+use crate::{Action, ActionView, Blame, Case, Event, Lease, Memory, Origin, Problem, Results, World};
 
 /// How often an action is tried while its sources keep changing under it.
 const MOST_ATTEMPTS: usize = 4;
@@ -43,6 +43,7 @@ pub struct Success {
     pub(crate) regenerated: Vec<ViewPath>,
     /// See [`crate::Finished::exhibits`].
     pub(crate) exhibits: Option<Tree>,
+    pub(crate) memory: Memory,
 }
 
 pub struct Failed {
@@ -55,6 +56,7 @@ pub struct Failed {
     pub(crate) evidence: Option<Evidence>,
     pub(crate) exhibits: Option<Tree>,
     pub(crate) filter: Option<String>,
+    pub(crate) memory: Memory,
 }
 
 pub enum Attempt {
@@ -97,12 +99,13 @@ pub trait Runner: Sync {
     fn remember_needs(&self, failed: &Failed, paths: Vec<ViewPath>) -> Result<(), Problem>;
 }
 
-/// What may run.
+/// What may run, and how.
 #[derive(Clone, Copy)]
 pub struct Policy {
     /// Whether an action that is no test may.
     pub builds: bool,
     pub tests: Tests,
+    pub watches_memory: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -8,8 +8,10 @@
 //!
 //! A snapshot is never needed: one that cannot be read is ignored, and replaced.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::time::Duration;
 
 use bstr::BString;
 use forge_cache::{Function, Key, Store};
@@ -36,6 +38,17 @@ pub struct Program {
     /// From the workspace root, or absolute if it is part of the toolchain.
     pub path: BString,
     pub toolchain: Toolchain,
+    /// What the program, which is then a shell, is to do.
+    pub effect: Option<SideEffect>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SideEffect {
+    pub script: String,
+    pub environment: BTreeMap<String, String>,
+    /// The names of variables. Their values are never anywhere but in the environment.
+    pub secrets: Vec<String>,
+    pub timeout: Option<Duration>,
 }
 
 #[derive(Serialize, Deserialize)]

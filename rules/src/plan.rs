@@ -10,7 +10,7 @@ use forge_engine::{
 };
 use forge_toolchains::gpu::GpuSettings;
 
-use crate::analysis::{Analyser, Artifact, gather};
+use crate::analysis::{Analyser, Artifact, Command, gather};
 use crate::label::Selection;
 use crate::loading::{Loader, Target};
 use crate::testing::coverage::{self, Reports};
@@ -21,6 +21,8 @@ pub struct Request {
     pub parameters: BTreeMap<String, String>,
     pub fetch: FetchOptions,
     pub gpu: GpuSettings,
+    /// Of the workspace at that path.
+    pub find_commit: fn(&std::path::Path) -> Option<String>,
     pub tags: TagFilter,
     pub tests: TestOptions,
 }
@@ -46,6 +48,7 @@ pub struct Requested {
     files: Vec<Artifact>,
     executable: Option<Artifact>,
     toolchain: FutureToolchain,
+    command: Option<Command>,
 }
 
 pub struct Test {
@@ -84,7 +87,13 @@ impl Plan {
                 }
             }
             let (files, executable) = (analysed.files.clone(), analysed.executable.clone());
-            targets.push(Requested { label, files, executable, toolchain: analysed.toolchain.clone() });
+            targets.push(Requested {
+                label,
+                files,
+                executable,
+                toolchain: analysed.toolchain.clone(),
+                command: analysed.command.clone(),
+            });
         }
         check_parameters(&loader)?;
         let registry = analyser.registry.into_inner();
@@ -95,15 +104,37 @@ impl Plan {
 impl Requested {
     /// Its outputs exist once these are done.
     pub fn nodes(&self) -> impl Iterator<Item = NodeId> {
-        self.files.iter().chain(&self.executable).filter_map(Artifact::node).chain(self.toolchain.node)
+        let needs = self.command.iter().flat_map(|command| command.needs.iter().copied());
+        self.files.iter().chain(&self.executable).filter_map(Artifact::node).chain(self.toolchain.node).chain(needs)
+    }
+
+    /// What must pass before it runs.
+    pub fn gates(&self) -> Vec<Test> {
+        let tests = self.command.iter().flat_map(|command| &command.tests);
+        tests.map(|(label, node)| Test { label: label.clone(), node: *node }).collect()
+    }
+
+    pub fn secrets(&self) -> &[String] {
+        self.command.as_ref().map_or(&[], |command| &command.effect.secrets)
     }
 
     /// What belongs in its folder of `forge-out`.
     pub fn outputs(&self, context: &Expansion<'_>) -> Result<Tree, Problem> {
-        gather(self.files.iter().chain(&self.executable), context).map_err(|problem| problem.about(&self.label))
+        let tree = gather(self.files.iter().chain(&self.executable), context);
+        let kept = tree.and_then(|mut tree| Ok(context.world.store.keep_promises(&mut tree).map(|()| tree)?));
+        kept.map_err(|problem| problem.about(&self.label))
     }
 
     pub fn program(&self, context: &Expansion<'_>) -> Result<Program, Problem> {
+        let toolchain = (*self.toolchain.get()).clone();
+        if let Some(command) = &self.command {
+            let folder = context.world.workspace.root.join(OUTPUT_FOLDER).join(self.label.path());
+            return Ok(Program {
+                path: "/bin/bash".into(),
+                toolchain,
+                effect: Some(command.ready_to_run(context, &folder)?),
+            });
+        }
         let only_file = self.files.first().filter(|_| self.files.len() == 1);
         if let Some(artifact) = self.executable.as_ref().or(only_file) {
             let view = artifact.view(context).in_toolchain(&self.toolchain);
@@ -113,7 +144,7 @@ impl Requested {
                 let place = Gatherer::new(&view, artifact.root.clone()).place_of(&path);
                 let published = [format!("{OUTPUT_FOLDER}/{}/", self.label.path()).as_bytes(), &place].concat();
                 let path = if path.under_forge().is_some() { published } else { artifact.path.as_bytes().to_vec() };
-                return Ok(Program { path: path.into(), toolchain: (*self.toolchain.get()).clone() });
+                return Ok(Program { path: path.into(), toolchain, effect: None });
             }
         }
         Err(Problem::input(format!("{} has no program to run", self.label))

@@ -4,6 +4,7 @@ mod console;
 mod fuse;
 mod helper;
 mod layer;
+mod memory;
 mod output;
 mod path;
 mod run;

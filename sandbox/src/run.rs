@@ -41,6 +41,8 @@ pub struct Command {
     /// Whether drivers may show themselves in `/proc`.
     pub sees_drivers: bool,
     pub console: Console,
+    /// Whether to fill [`Run::memory`].
+    pub watches_memory: bool,
 }
 
 impl Command {
@@ -89,6 +91,8 @@ pub struct Run {
     pub layer: Layer,
     /// Of its largest process, in bytes.
     pub peak_memory: u64,
+    /// Seconds from its start, and the bytes of all its processes.
+    pub memory: Vec<(f64, u64)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

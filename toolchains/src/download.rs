@@ -109,7 +109,7 @@ impl Outside<'_> {
         Ok((fs_err::read(file.path())?, url))
     }
 
-    fn save(&self, name: &str, request: &Request<'_>) -> Result<(String, NamedTempFile)> {
+    pub(crate) fn save(&self, name: &str, request: &Request<'_>) -> Result<(String, NamedTempFile)> {
         let mut file = self.store.temporary_file()?;
         self.transfer(name, request, LARGEST_FILE, file.as_file_mut())?;
         Ok((sha256_of(io::BufReader::with_capacity(1 << 16, file.reopen()?))?, file))

@@ -1,16 +1,27 @@
 //! `forge run`.
 
 use std::ffi::OsString;
-use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::io;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, Stdio};
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
-use forge_engine::{Blame, Problem, Program};
+use forge_engine::{Blame, Problem, Program, SideEffect};
 use forge_sandbox::command_in_root;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use crate::arguments::Options;
+use crate::interrupt::INTERRUPTED;
 use crate::report::Report;
+use crate::secrets;
 use crate::session::{Goal, Session};
 use crate::settings::Settings;
+
+const CHECK_INTERVAL: Duration = Duration::from_millis(10);
+/// For how long a command's last words are waited for, since what it left running may hold its output open.
+const LAST_WORDS: Duration = Duration::from_secs(2);
 
 /// The program takes forge's place, and so has its terminal, its signals and its exit status.
 pub fn run(label: &str, options: &Options, arguments: &[OsString], settings: &Settings) -> u8 {
@@ -18,15 +29,59 @@ pub fn run(label: &str, options: &Options, arguments: &[OsString], settings: &Se
     let outcome = Session { goal: Goal::Run, patterns: &[label.to_owned()], options, settings }.run(&mut report);
     let program = outcome.as_ref().ok().and_then(|product| Some((product.program.clone()?, product.root.clone())));
     match (report.close(Some(&options.reports), outcome.map(drop)), program) {
-        (0, Some((Program { path, toolchain }, root))) => {
+        (0, Some((Program { path, toolchain, effect }, root))) => {
             let program = settings.root.join(&path);
             let mut command =
                 root.map_or_else(|| Command::new(program.as_path()), |root| command_in_root(&root, program.as_path()));
             // What lies under /forge exists only in a sandbox.
             let variables = toolchain.environment.iter().filter(|(_, value)| !value.contains("/forge/"));
-            let error = command.envs(variables).args(arguments).exec();
-            Report::new(None).close(None, Err(Problem::new(Blame::Action, format!("cannot start {path}: {error}"))))
+            command.envs(variables);
+            let problem = match effect {
+                Some(effect) => match cause(command.current_dir(settings.root.as_path()), &effect, label, arguments) {
+                    Ok(status) => return status,
+                    Err(problem) => problem,
+                },
+                None => Problem::new(Blame::Action, format!("cannot start {path}: {}", command.args(arguments).exec())),
+            };
+            Report::new(None).close(None, Err(problem))
         }
         (status, _) => status,
     }
+}
+
+/// forge stays, to mask the secrets. Gives the script's exit status.
+fn cause(shell: &mut Command, effect: &SideEffect, label: &str, arguments: &[OsString]) -> Result<u8, Problem> {
+    let secrets = secrets::values(&effect.secrets)?;
+    shell.args(["-euo", "pipefail", "-c", &effect.script, label]).args(arguments).envs(&effect.environment);
+    if !secrets.is_empty() {
+        shell.stdout(Stdio::piped()).stderr(Stdio::piped());
+    }
+    let (mut child, started, also) = (shell.spawn()?, Instant::now(), secrets.clone());
+    let copiers = [
+        child.stdout.take().map(|from| std::thread::spawn(move || secrets::copy_masked(from, io::stdout(), &secrets))),
+        child.stderr.take().map(|from| std::thread::spawn(move || secrets::copy_masked(from, io::stderr(), &also))),
+    ];
+    let status = loop {
+        let limit = effect.timeout.filter(|limit| started.elapsed() > *limit);
+        let problem = match (child.try_wait()?, limit) {
+            _ if INTERRUPTED.load(Ordering::Relaxed) => Problem::new(Blame::Interrupt, "interrupted"),
+            (Some(status), _) => break status,
+            (None, Some(limit)) => {
+                Problem::new(Blame::Action, format!("{label} timed out after {} s", limit.as_secs()))
+            }
+            (None, None) => {
+                std::thread::sleep(CHECK_INTERVAL);
+                continue;
+            }
+        };
+        if child.try_wait()?.is_none() {
+            kill(Pid::from_raw(child.id().cast_signed()), Signal::SIGTERM).ok();
+        }
+        return Err(problem);
+    };
+    let ended = Instant::now();
+    while !copiers.iter().flatten().all(|copier| copier.is_finished()) && ended.elapsed() < LAST_WORDS {
+        std::thread::sleep(CHECK_INTERVAL);
+    }
+    Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
 }

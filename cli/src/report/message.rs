@@ -161,7 +161,7 @@ pub(super) fn unrun(label: &str, problem: &Problem, test: Option<&TestTarget>) -
 
 pub(super) fn closing_line(tally: &Tally, elapsed: Duration) -> String {
     let mut kinds: BTreeMap<&str, usize> = BTreeMap::new();
-    tally.ran.iter().for_each(|(info, _)| *kinds.entry(&info.kind).or_default() += 1);
+    tally.ran.iter().for_each(|(info, ..)| *kinds.entry(&info.kind).or_default() += 1);
     let kinds: Vec<_> = kinds.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
     let ran = match tally.ran.len() {
         0 => "nothing ran".to_owned(),

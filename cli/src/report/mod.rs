@@ -1,6 +1,7 @@
 //! Everything that forge shows or writes about a build, drawn from its events.
 
 mod junit;
+mod memory;
 mod message;
 mod progress;
 pub mod summary;
@@ -101,6 +102,15 @@ impl Report {
     fn write_reports(&mut self, reports: &Reports) {
         if let Some(path) = &reports.junit {
             self.write(path, junit::to_xml(&self.tally, &self.checkout));
+        }
+        if let Some(path) = &reports.memory_svg {
+            if self.tally.ran.is_empty() {
+                self.take(Event::Warning(
+                    "no action ran, so there is no memory to draw: tag the target `no-cache`".into(),
+                ));
+            }
+            let svg = memory::to_svg(self.tally.ran.iter().map(|(info, _, memory)| (info, memory)));
+            self.write(path, svg.map(String::into_bytes).map_err(std::io::Error::other));
         }
         if let Some(path) = &reports.summary_json {
             let root = self.root.as_ref().filter(|_| !self.tally.tests.is_empty() || self.partition.is_some());

@@ -15,6 +15,9 @@ pub struct Summary {
     pub version: u32,
     pub exit: u8,
     cached: usize,
+    /// All that were found to be needed, which after a failure is more than ran or were cached.
+    #[serde(default)]
+    needed: usize,
     ran: Vec<Ran>,
     tests: Tests,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -43,6 +46,8 @@ struct Ran {
     name: String,
     seconds: f64,
     r#where: String,
+    #[serde(default)]
+    peak_memory: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -84,12 +89,13 @@ fn part((target, test): (&String, &TestTarget)) -> Part {
 }
 
 pub(super) fn to_json(tally: &Tally, commit: Option<String>, partition: Option<Partition>) -> std::io::Result<Vec<u8>> {
-    let ran = tally.ran.iter().cloned().map(|(Info { target, kind, name }, seconds)| Ran {
+    let ran = tally.ran.iter().cloned().map(|(Info { target, kind, name }, seconds, memory)| Ran {
         target,
         kind,
         name,
         seconds: (seconds * 1000.0).round() / 1000.0,
         r#where: "local".into(),
+        peak_memory: memory.peak,
     });
     let [passed, failed, skipped, flaky, not_run] =
         [Verdict::Passed, Verdict::Failed, Verdict::Skipped, Verdict::Flaky, Verdict::NotRun].map(|it| tally.cases(it));
@@ -98,6 +104,7 @@ pub(super) fn to_json(tally: &Tally, commit: Option<String>, partition: Option<P
         version: VERSION,
         exit: exit_status(&tally.blames),
         cached: tally.cached(),
+        needed: tally.needed.max(tally.finished),
         ran: ran.collect(),
         tests: Tests { passed, failed, skipped, flaky, not_run },
         cached_tests: origins

@@ -185,7 +185,7 @@ fn a_failed_validation_fails_the_build() {
 fn edges_that_ninja_would_not_run_are_refused() {
     for (text, status, message) in [
         ("build app: sh gone\n  script = touch app\n", 1, "app needs /forge/build/gone, which is missing"),
-        ("build app: sh\n  script = true\n  dyndep = dd\n", 1, "uses Ninja's `dyndep`"),
+        ("build app: sh\n  script = true\n  dyndep = dd\n", 1, "is not in its dyndep file"),
         (
             "build app: sh b\n  script = true\nbuild b: sh app\n  script = true\n",
             2,

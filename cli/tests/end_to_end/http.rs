@@ -1,7 +1,7 @@
 //! A web server on loopback, which can misbehave.
 
 use std::collections::HashMap;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 
@@ -54,14 +54,16 @@ impl Server {
 }
 
 fn answer(mut stream: TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
-    let head: Vec<_> =
-        BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let mut reader = BufReader::new(&stream);
+    let head: Vec<_> = reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
     let header = |name: &str| {
         head.iter()
             .filter_map(|line| line.split_once(": "))
             .find(|(key, _)| key.eq_ignore_ascii_case(name))
             .map(|(_, value)| value)
     };
+    // Closing on a body that was not read would reset the connection.
+    reader.read_exact(&mut vec![0; header("Content-Length").map_or(0, |length| length.parse().unwrap())])?;
     let mut state = state.lock().unwrap();
     state.requests.push(head.join("\n"));
     let path = head.first().and_then(|line| line.split([' ', '?']).nth(1)).unwrap_or_default();

@@ -103,7 +103,7 @@ impl Scheduler<'_, '_> {
         }
         let Some(action) = self.action(node) else { return Ok(()) };
         let (info, repeats_output) = (action.info.clone(), action.show == Show::Always);
-        let Success { outcome, seconds, shown: output, exhibits, .. } = success;
+        let Success { outcome, seconds, shown: output, exhibits, memory, .. } = success;
         let (name, cases) = (info.to_string(), outcome.details.cases.clone());
         let origin = (!cases.is_empty()).then(|| Box::new(outcome.details.origin.clone()));
         self.emit(Event::Finished(Finished {
@@ -116,6 +116,7 @@ impl Scheduler<'_, '_> {
             origin,
             exhibits,
             failure: None,
+            memory,
         }));
         self.finish(node, Some((name, outcome)));
         Ok(())
@@ -162,7 +163,7 @@ impl Scheduler<'_, '_> {
             return self.runner.remember_needs(&failed, needs);
         }
         let Some(action) = self.action(node).cloned() else { return Ok(()) };
-        let Failed { problem, seconds, output, cases, exhibits, filter, .. } = failed;
+        let Failed { problem, seconds, output, cases, exhibits, filter, memory, .. } = failed;
         self.note_failure(node, problem.blame);
         let (info, failure) =
             (action.info.clone(), Some(Box::new(Failure { problem, arguments: action.arguments.clone(), filter })));
@@ -176,6 +177,7 @@ impl Scheduler<'_, '_> {
             origin: None,
             exhibits,
             failure,
+            memory,
         }));
         Ok(())
     }

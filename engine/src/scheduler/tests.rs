@@ -17,7 +17,14 @@ struct Pretender {
 }
 
 fn success(seconds: Option<f64>) -> Success {
-    Success { outcome: Arc::default(), seconds, shown: "".into(), regenerated: vec![], exhibits: None }
+    Success {
+        outcome: Arc::default(),
+        seconds,
+        shown: "".into(),
+        regenerated: vec![],
+        exhibits: None,
+        memory: Default::default(),
+    }
 }
 
 impl Runner for Pretender {
@@ -45,6 +52,7 @@ impl Runner for Pretender {
                 evidence: None,
                 exhibits: None,
                 filter: None,
+                memory: Default::default(),
             })));
         }
         Ok(Attempt::Succeeded(success(Some(0.0))))

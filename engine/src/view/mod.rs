@@ -117,7 +117,7 @@ impl ActionView {
     }
 
     /// What is at `path`, with its content in the store.
-    pub(crate) fn entry(&self, path: &ViewPath) -> Result<Option<Entry>, Error> {
+    pub fn entry(&self, path: &ViewPath) -> Result<Option<Entry>, Error> {
         let (store, disk) = (&self.world.store, &self.machine.disk);
         let Some(found) = self.find_to_open(path)? else { return Ok(None) };
         Ok(Some(match found {

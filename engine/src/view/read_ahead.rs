@@ -18,9 +18,8 @@ pub(super) struct Fetches {
 
 impl ActionView {
     pub(crate) fn start_counting_fetches(&self, inputs: &[ViewPath]) {
-        if self.world.store.remote.is_some() {
-            *self.fetches.lock() = Fetches { count: 0, inputs: inputs.to_vec() };
-        }
+        let inputs = if self.world.store.remote.is_some() { inputs.to_vec() } else { Vec::new() };
+        *self.fetches.lock() = Fetches { count: 0, inputs };
     }
 
     pub(crate) fn has_fetched(&self) -> bool {
@@ -38,7 +37,7 @@ impl ActionView {
     }
 
     pub(super) fn open_blob(&self, blob: &Digest) -> Result<File, Error> {
-        if self.world.store.is_remote(blob) {
+        if self.world.store.is_remote(blob) || self.world.store.is_only_promised(blob) {
             let mut fetches = self.fetches.lock();
             fetches.count += 1;
             if fetches.count == FETCHES_BEFORE_READING_AHEAD {

@@ -1,10 +1,13 @@
 //! The functions of `ctx.actions` that declare files and run commands.
 
+use std::cell::RefMut;
 use std::sync::Arc;
 
 use bstr::BString;
 use forge_cache::Entry;
-use forge_engine::{Action, Expanded, Gatherer, Layer, Link, NodeId, Problem, Show, Sources, ViewPath, Work};
+use forge_engine::{
+    Action, Expanded, Gatherer, Graph, Layer, Link, NodeId, Problem, Show, Sources, View, ViewPath, Work,
+};
 use starlark::collections::SmallMap;
 use starlark::environment::GlobalsBuilder;
 use starlark::eval::Evaluator;
@@ -15,7 +18,7 @@ use starlark::values::{Value, ValueLike};
 
 use super::artifact::{Artifact, Origin, only_sources, output_folder};
 use super::values::{FileValue, StepValue, ToolchainValue};
-use super::{Analysing, Declared, analysing};
+use super::{Analysing, Declared, analysing, sccache};
 use crate::label::{is_plain_path, join};
 use crate::suggest;
 
@@ -23,6 +26,10 @@ use crate::suggest;
 pub(super) fn register(builder: &mut GlobalsBuilder) {
     fn _output_folder(eval: &mut Evaluator) -> anyhow::Result<String> {
         Ok(output_folder(&analysing(eval)?.target.label).to_string())
+    }
+
+    fn _tensile_driver() -> anyhow::Result<&'static str> {
+        Ok(include_str!("../prelude/tensile.py"))
     }
 
     fn _declare(name: &str, is_folder: bool, eval: &mut Evaluator) -> anyhow::Result<FileValue> {
@@ -55,9 +62,11 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         #[starlark(require = named)] executable: Value<'v>,
         #[starlark(require = named, default = List::default())] arguments: List<Value<'v>>,
         #[starlark(require = named, default = List::default())] inputs: List<&'v FileValue>,
+        #[starlark(require = named, default = List::default())] may_read: List<&'v FileValue>,
         #[starlark(require = named, default = List::default())] outputs: List<&'v FileValue>,
         #[starlark(require = named, default = List::default())] after: List<&'v StepValue>,
         #[starlark(require = named, default = SmallMap::new())] env: SmallMap<String, String>,
+        #[starlark(require = named, default = SmallMap::new())] files: SmallMap<String, String>,
         #[starlark(require = named, default = "action")] mnemonic: &str,
         #[starlark(require = named)] progress_message: Option<&str>,
         #[starlark(require = named, default = "/forge/src")] working_folder: &str,
@@ -66,18 +75,28 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         #[starlark(require = named, default = false)] exact_sizes: bool,
         #[starlark(require = named, default = false)] every_core: bool,
         #[starlark(require = named, default = SmallMap::new())] hints: SmallMap<String, String>,
+        #[starlark(require = named, default = true)] allow_sccache: bool,
+        #[starlark(require = named)] for_each_in: Option<&str>,
         #[starlark(require = named)] toolchain: Option<NoneOr<&'v ToolchainValue>>,
         eval: &mut Evaluator<'v, '_, '_>,
     ) -> anyhow::Result<StepValue> {
         let context = analysing(eval)?;
-        let files = inputs.items.into_iter().chain(executable.downcast_ref());
-        let inputs: Vec<_> = files.map(|file| context.registry.borrow().artifact(file)).collect();
+        let named = inputs.items.into_iter().chain(executable.downcast_ref());
+        let mut inputs: Vec<_> = named.map(|file| context.registry.borrow().artifact(file)).collect();
+        let in_recipe = inputs.iter().map(|input| input.path.clone()).collect();
+        inputs.extend(may_read.items.iter().map(|file| context.registry.borrow().artifact(file)));
         let mut action = context.action([executable].into_iter().chain(arguments.items), env)?;
         action.outputs = outputs.items.iter().map(|output| ViewPath::new(&output.path)).collect();
         action.outputs_required = true;
         action.folders = context.folders_among(&outputs.items);
         action.working_folder = ViewPath::new(working_folder);
         action.exact_sizes = exact_sizes;
+        action.files = files.into_iter().map(|(path, text)| (ViewPath::new(path), text.into())).collect();
+        if let Some((path, _)) = action.files.iter().find(|(path, _)| path.under_forge().is_none()) {
+            return Err(Problem::input(format!("nothing can be written at {path}"))
+                .hint("choose a path under /forge")
+                .into());
+        }
         action.failure_hints = hints.into_iter().collect();
         if let Some(toolchain) = toolchain {
             action.toolchain = context.template_in(toolchain).toolchain;
@@ -85,7 +104,10 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         action.show = show(show_output)?;
         if !whole_workspace {
             action.sources = only_sources(&inputs);
-            action.inputs = inputs.iter().map(|input| input.path.clone()).collect();
+            action.inputs = in_recipe;
+        }
+        if allow_sccache && context.target.has_flag("sccache") {
+            sccache::wrap(&mut action);
         }
         if every_core {
             action.resources.cores.get_or_insert(usize::MAX);
@@ -98,7 +120,11 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         let sources = action.sources.clone();
         let dependencies =
             inputs.iter().filter_map(Artifact::node).chain(after.items.iter().map(|step| NodeId::from(step.0)));
-        let node = context.registry.borrow_mut().graph.add_with(Work::Run(Arc::new(action)), Link::Sees, dependencies);
+        let graph = || RefMut::map(context.registry.borrow_mut(), |registry| &mut registry.graph);
+        let node = match for_each_in {
+            Some(folder) => fan_out(&mut graph(), action, ViewPath::new(folder), dependencies),
+            None => graph().add_with(Work::Run(Arc::new(action)), Link::Sees, dependencies),
+        };
         for output in outputs.items {
             let lifted = context.lift(output, node, sources.clone());
             context.make(output, lifted)?;
@@ -114,6 +140,23 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         let Artifact { path, root, .. } = registry.artifact(file);
         Ok(registry.add(Artifact::new(path, Origin::Made(node), root), file.short_path.clone()))
     }
+}
+
+/// One action for each entry of a folder that the dependencies make, with that entry as its last argument.
+fn fan_out(graph: &mut Graph, action: Action, folder: ViewPath, dependencies: impl Iterator<Item = NodeId>) -> NodeId {
+    let ready = graph.add_with(Work::Join, Link::Sees, dependencies);
+    let add_each = Work::expand(move |context, node| {
+        for (name, _) in context.view_after(Some(ready), action.sources.clone()).list(&folder)? {
+            let mut own = action.clone();
+            own.arguments.push(folder.join(&name).as_bytes().into());
+            own.inputs.push(folder.join(&name));
+            own.info.name = format!("{} {name}", own.info.name);
+            let own = context.graph.add_with(Work::Run(Arc::new(own)), Link::Sees, [ready]);
+            context.graph.depend(node, Link::Sees, own);
+        }
+        Ok(Expanded::Then(Work::Join))
+    });
+    graph.add_with(add_each, Link::Sees, [ready])
 }
 
 fn show(name: &str) -> Result<Show, Problem> {
@@ -185,7 +228,7 @@ impl Analysing<'_> {
     }
 
     /// Says that `node` holds a declared output.
-    fn make(&self, output: &FileValue, node: NodeId) -> Result<(), Problem> {
+    pub(super) fn make(&self, output: &FileValue, node: NodeId) -> Result<(), Problem> {
         let (registry, declared) = (&mut *self.registry.borrow_mut(), &mut *self.declared.borrow_mut());
         let unmade = declared.iter_mut().find(|declared| declared.file.index == output.index && !declared.is_made);
         let (Some(unmade), Some(holder)) = (unmade, registry.artifact(output).node()) else {

@@ -12,8 +12,10 @@ use starlark::eval::Evaluator;
 use starlark::starlark_module;
 use starlark::values::list::UnpackList;
 
-use super::analysing;
+use super::{Analysing, analysing};
 use crate::{Label, suggest};
+
+pub(super) const COMMIT: &str = "GIT_COMMIT";
 
 type Words = BTreeMap<String, Vec<String>>;
 
@@ -26,7 +28,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         #[starlark(require = named, default = false)] shell: bool,
         eval: &mut Evaluator,
     ) -> anyhow::Result<String> {
-        let mut expander = Expander::new(analysing(eval)?.target.label.package(), locations, shell)?;
+        let mut expander = analysing(eval)?.expander(locations, shell)?;
         expander.variables.extend(variables.into_iter().map(|(name, words)| (name, words.items)));
         Ok(expander.expand(text)?)
     }
@@ -35,19 +37,27 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
 #[derive(Clone)]
 pub(super) struct Expander {
     pub variables: Words,
-    locations: Words,
+    pub locations: Words,
     package: String,
-    shell: bool,
+    pub shell: bool,
 }
 
-impl Expander {
-    pub fn new(package: &str, locations: SmallMap<String, UnpackList<String>>, shell: bool) -> Result<Self, Problem> {
+impl Analysing<'_> {
+    pub(super) fn expander(
+        &self,
+        locations: SmallMap<String, UnpackList<String>>,
+        shell: bool,
+    ) -> Result<Expander, Problem> {
+        let package = self.target.label.package();
         let by_label =
             |(label, paths): (String, UnpackList<_>)| Ok((Label::parse(&label, package)?.to_string(), paths.items));
         let locations = locations.into_iter().map(by_label).collect::<Result<_, Problem>>()?;
-        Ok(Self { variables: Words::new(), locations, package: package.to_owned(), shell })
+        let variables = self.commit.iter().map(|commit| (COMMIT.to_owned(), vec![commit.clone()])).collect();
+        Ok(Expander { variables, locations, package: package.to_owned(), shell })
     }
+}
 
+impl Expander {
     pub fn expand(&self, text: &str) -> Result<String, Problem> {
         let (mut expanded, mut rest) = (String::new(), text);
         while let Some((before, after)) = rest.split_once('$') {
@@ -87,8 +97,11 @@ impl Expander {
             }
             _ => {
                 let unknown = || {
-                    let problem = Problem::input(format!("there is no variable `{name}`"))
-                        .hint("a `$` for the shell is written `$$`");
+                    let problem = Problem::input(format!("there is no variable `{name}`")).hint(if name == COMMIT {
+                        "it needs `stamp = True`"
+                    } else {
+                        "a `$` for the shell is written `$$`"
+                    });
                     suggest::among(problem, name, self.variables.keys().map(String::as_str).filter(|_| name.len() > 2))
                 };
                 let instead = [("<", "$(SRCS)"), ("@", "$(OUTS)")]

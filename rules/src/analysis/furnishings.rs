@@ -6,6 +6,7 @@ use forge_engine::{
 };
 
 use super::artifact::{Artifact, gather_loose};
+use super::sccache;
 use crate::Label;
 use crate::loading::{AttributeValue, Reference, Target};
 
@@ -37,6 +38,9 @@ impl Furnishings {
             } else if let AttributeValue::Text(path) = value {
                 caches.push((free_place(path, &mut taken).map_err(|it| wrong("caches", it))?, name.clone()));
             }
+        }
+        if target.has_flag("sccache") {
+            caches.push((ViewPath::new(sccache::CACHE_FOLDER), sccache::CACHE_NAME.into()));
         }
         Ok(Self { label: target.label.clone(), location: target.location(), mounts, caches })
     }

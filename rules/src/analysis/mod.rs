@@ -3,9 +3,12 @@
 
 mod actions;
 mod artifact;
+mod command;
 mod expand;
 mod expanders;
 mod furnishings;
+mod packaging;
+mod sccache;
 mod sources;
 mod template;
 mod tests;
@@ -14,6 +17,7 @@ mod values;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -30,6 +34,7 @@ use starlark::values::{FrozenValue, Heap, Value, ValueLike};
 
 pub(crate) use self::artifact::{Artifact, gather};
 use self::artifact::{Origin, output_folder};
+pub(crate) use self::command::Command;
 use self::furnishings::Furnishings;
 use self::values::{FileValue, LabelValue, StepValue, TargetValue, ToolchainValue};
 use crate::fetch::Fetcher;
@@ -43,7 +48,9 @@ const LONGEST_CHAIN: usize = 5000;
 
 pub(crate) fn register(builder: &mut GlobalsBuilder) {
     actions::register(builder);
+    command::register(builder);
     expanders::register(builder);
+    packaging::register(builder);
     expand::register(builder);
     sources::register(builder);
     tests::register(builder);
@@ -57,6 +64,7 @@ pub(crate) struct Registry {
     /// The node that pins each outside source, by its target.
     pub pins: Vec<(Label, NodeId)>,
     pub coverage: Reports,
+    commands: Vec<Command>,
     artifacts: Vec<Artifact>,
     projects: Vec<Rc<Project>>,
     toolchains: Vec<FutureToolchain>,
@@ -94,6 +102,8 @@ struct Analysing<'a> {
     registry: &'a RefCell<Registry>,
     fetcher: &'a Arc<Fetcher>,
     test_options: &'a Arc<TestOptions>,
+    /// If the target has `stamp`.
+    commit: Option<String>,
     declared: RefCell<Vec<Declared>>,
 }
 
@@ -117,6 +127,7 @@ pub(crate) struct Analysed {
     pub toolchain: FutureToolchain,
     /// Each test's label, and the node that runs it.
     pub tests: Vec<(String, NodeId)>,
+    pub command: Option<Command>,
     providers: FrozenValue,
     declared: Vec<FileValue>,
     /// Owns `providers`.
@@ -129,6 +140,7 @@ pub(crate) struct Analyser<'a> {
     loader: &'a Loader,
     gpus: Arc<Gpus>,
     test_options: Arc<TestOptions>,
+    find_commit: fn(&Path) -> Option<String>,
     /// By label, and whether the source of that name is meant.
     done: HashMap<(Label, bool), Rc<Analysed>>,
     chain: Vec<Label>,
@@ -143,6 +155,7 @@ impl<'a> Analyser<'a> {
             fetcher,
             gpus: Gpus::new(&request.gpu),
             test_options: Arc::new(request.tests.clone()),
+            find_commit: request.find_commit,
             done: HashMap::new(),
             chain: Vec::new(),
         }
@@ -168,9 +181,11 @@ impl<'a> Analyser<'a> {
         self.analyse_dependencies(target)?;
         let files_of =
             |Reference { label, is_source }: &Reference| self.done[&(label.clone(), *is_source)].files.clone();
+        let commit = target.has_flag("stamp").then(|| self.commit_for(target)).transpose()?;
         let context = Analysing {
             target,
-            template: RefCell::new(template::of(target, &self.gpus)?),
+            template: RefCell::new(template::of(target, &self.gpus, commit.as_deref())?),
+            commit,
             furnishings: Furnishings::of(target, files_of)?,
             registry: &self.registry,
             fetcher: &self.fetcher,
@@ -193,6 +208,15 @@ impl<'a> Analyser<'a> {
             analysed.declared.push(file);
         }
         Ok(analysed)
+    }
+
+    fn commit_for(&self, target: &Target) -> Result<String, Problem> {
+        // No snapshot sees what Git does.
+        self.loader.world.forbid_replay();
+        (self.find_commit)(self.loader.world.workspace.root.as_path()).ok_or_else(|| {
+            let problem = Problem::input(format!("{} has `stamp`, and the workspace has no commit", target.label));
+            problem.at(&target.location_of("stamp")).hint("build in a Git checkout, or set GIT_COMMIT")
+        })
     }
 
     fn analyse_dependencies(&mut self, target: &Target) -> Result<(), Problem> {
@@ -294,6 +318,9 @@ impl<'a> Analyser<'a> {
             executable: if let Some(file) = executable { Some(artifact(file)?) } else { None },
             toolchain: registry.toolchain(NoneOr::from_option(field(result.value(), "toolchain")?.downcast_ref())),
             tests: list("tests")?.map(test).collect::<Option<_>>()?,
+            command: field(result.value(), "command")?
+                .unpack_i32()
+                .and_then(|it| registry.commands.get(it as usize).cloned()),
             providers: field(result.value(), "providers")?.unpack_frozen()?,
             declared: Vec::new(),
             _module: module,

@@ -9,10 +9,10 @@ use starlark::values::Value;
 use starlark::values::list_or_tuple::UnpackListOrTuple as List;
 use starlark::values::none::NoneOr;
 
-use super::artifact::{Artifact, Origin};
+use super::artifact::{Artifact, Origin, only_sources};
 use super::values::{FileValue, ToolchainValue};
 use super::{Analysing, analysing};
-use crate::fetch::Wanted;
+use crate::fetch::{Pointers, Wanted};
 
 #[starlark_module]
 pub(super) fn register(builder: &mut GlobalsBuilder) {
@@ -30,6 +30,28 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             pin,
             Trim { strip_prefix: strip_prefix.into_option(), exclude: exclude.items },
         ))
+    }
+
+    /// The data behind pointers, each at its pointer's path, without any `.dvc`.
+    fn _fetch_pointed(
+        files: List<&FileValue>,
+        is_dvc: bool,
+        remote: String,
+        eval: &mut Evaluator,
+    ) -> anyhow::Result<Vec<FileValue>> {
+        let context = analysing(eval)?;
+        let registry = &mut *context.registry.borrow_mut();
+        let artifacts = Vec::from_iter(files.items.iter().map(|file| registry.artifact(file)));
+        let (paths, sources) = (artifacts.iter().map(|it| it.path.clone()).collect(), only_sources(&artifacts));
+        let pointers = Pointers { wanted: context.wanted(), files: paths, sources, is_dvc, remote };
+        let node = pointers.add_to(&mut registry.graph, artifacts.iter().filter_map(Artifact::node).collect());
+        let bare = |path: &str| path.strip_suffix(if is_dvc { ".dvc" } else { "" }).unwrap_or(path).to_owned();
+        let data = files.items.iter().zip(artifacts).map(|(file, Artifact { root, .. })| {
+            let artifact = Artifact::new(ViewPath::new(bare(&file.path)), Origin::Made(node), root);
+            // So a test that names it neither links to it nor copies it to `forge-out`.
+            FileValue { is_source: true, ..registry.add(artifact, bare(&file.short_path)) }
+        });
+        Ok(data.collect())
     }
 
     /// A folder of the wheels that meet `requirements` in a toolchain.

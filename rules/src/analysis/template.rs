@@ -7,13 +7,14 @@ use std::time::Duration;
 use forge_engine::{Action, Info, Problem};
 use forge_toolchains::gpu::{Gpus, Need};
 
+use super::expand::COMMIT;
 use crate::fetch::explain;
 use crate::gpu::GpuRequest;
 use crate::loading::{AttributeValue, Target};
 use crate::suggest;
 
 /// An action with no command yet.
-pub(super) fn of(target: &Target, gpus: &Arc<Gpus>) -> Result<Action, Problem> {
+pub(super) fn of(target: &Target, gpus: &Arc<Gpus>, commit: Option<&str>) -> Result<Action, Problem> {
     let info = Info { target: target.label.to_string(), kind: String::new(), name: String::new() };
     let mut action = Action::new(info, Vec::new());
     let wrong = |name: &str, problem: Problem| problem.about(&target.label).at(&target.location_of(name));
@@ -22,7 +23,10 @@ pub(super) fn of(target: &Target, gpus: &Arc<Gpus>) -> Result<Action, Problem> {
     for (name, value) in target.entries("env") {
         match value {
             AttributeValue::Text(text) if !name.is_empty() && !name.contains(['=', '\0']) && !text.contains('\0') => {
-                environment.insert(name.clone(), text.clone());
+                environment.insert(
+                    name.clone(),
+                    commit.map_or_else(|| text.clone(), |it| text.replace(&format!("$({COMMIT})"), it)),
+                );
             }
             _ => {
                 return Err(wrong(

@@ -15,7 +15,6 @@ use starlark::values::list_or_tuple::UnpackListOrTuple as List;
 use starlark::values::none::NoneOr;
 
 use super::artifact::Origin;
-use super::expand::Expander;
 use super::expanders::step;
 use super::values::{FileValue, NinjaValue, StepValue};
 use super::{Analysing, analysing};
@@ -128,7 +127,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         let mut also = analysing.nodes_of(&sources);
         also.extend(project.as_ref().map(|project| project.node));
         let tester = analysing.tester(Given { arguments: List::default(), data, env, retries }, None, also)?;
-        let (expander, text) = (Expander::new(analysing.target.label.package(), locations, true)?, command.to_owned());
+        let (expander, text) = (analysing.expander(locations, true)?, command.to_owned());
         let has_flags = project.is_some();
         let command = Box::new(move |file: &ViewPath, flags: &[String]| {
             let mut expander = expander.clone();

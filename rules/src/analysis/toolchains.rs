@@ -238,7 +238,13 @@ impl Analysing<'_> {
         let makers: Vec<NodeId> = groups.iter().flatten().filter_map(Artifact::node).collect();
         let (promise, base_node, registry) = (future.clone(), base.node, &mut *self.registry.borrow_mut());
         let work = Work::expand(move |context, _| {
-            let trees = groups.iter().map(|group| gather_loose(group, context)).collect::<Result<_, _>>();
+            let trees = groups
+                .iter()
+                .map(|group| {
+                    let mut tree = gather_loose(group, context)?;
+                    Ok::<_, Problem>(context.world.store.keep_promises(&mut tree).map(|()| tree)?)
+                })
+                .collect::<Result<_, _>>();
             let trees = trees.map_err(|problem| problem.about(&label).at(&location))?;
             Ok(Expanded::Then(Work::background(label.to_string(), move |background| {
                 let built = build((*base.get()).clone(), trees, &background.world.store);

@@ -2,6 +2,7 @@
 
 mod pins;
 mod pip;
+mod pointers;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
@@ -11,6 +12,7 @@ use forge_engine::{Background, Blame, Event, Graph, Layer, Link, Location, NodeI
 use forge_toolchains::{Client, Credentials, Error, Fault, File, Mirrors, Observer, Outside, Source};
 
 pub(crate) use self::pins::Pins;
+pub(crate) use self::pointers::Pointers;
 use crate::Label;
 
 #[derive(Clone, Default)]
@@ -23,14 +25,17 @@ pub struct FetchOptions {
 }
 
 pub(crate) struct Fetcher {
-    client: Client,
+    client: Arc<Client>,
     pub pins: Pins,
 }
 
 impl Fetcher {
     pub fn new(world: &Arc<World>, options: &FetchOptions, parameters: &BTreeMap<String, String>) -> Self {
         let FetchOptions { mirrors, credentials, offline, locked } = options.clone();
-        Self { client: Client::new(mirrors, credentials, offline), pins: Pins::new(world.clone(), locked, parameters) }
+        Self {
+            client: Client::new(mirrors, credentials, offline).into(),
+            pins: Pins::new(world.clone(), locked, parameters),
+        }
     }
 }
 
@@ -78,7 +83,7 @@ impl Wanted {
         Work::background(label.clone(), move |background| {
             let World { store, workspace, .. } = &**background.world;
             let folder = workspace.root.join(wanted.label.package()).as_path().to_owned();
-            let (client, observer) = (&wanted.fetcher.client, &AsEvents(background));
+            let (client, observer) = (&*wanted.fetcher.client, &AsEvents(background));
             work(&wanted, &Outside { client, store, observer, label: &label, folder }).map_err(|it| wanted.blame(it))
         })
     }

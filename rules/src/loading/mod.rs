@@ -30,13 +30,15 @@ use crate::{Label, analysis, suggest, text_file};
 pub(crate) const BUILD_FILE: &str = "BUILD.forge";
 
 /// In order: each may use those before it.
-const PRELUDE_FILES: [(&str, &str); 7] = [
+const PRELUDE_FILES: [(&str, &str); 9] = [
     ("core.star", include_str!("../prelude/core.star")),
     ("general.star", include_str!("../prelude/general.star")),
     ("cmake.star", include_str!("../prelude/cmake.star")),
     ("tests.star", include_str!("../prelude/tests.star")),
     ("sources.star", include_str!("../prelude/sources.star")),
     ("toolchains.star", include_str!("../prelude/toolchains.star")),
+    ("release.star", include_str!("../prelude/release.star")),
+    ("tensile.star", include_str!("../prelude/tensile.star")),
     ("native.star", include_str!("../prelude/native.star")),
 ];
 

@@ -61,6 +61,10 @@ impl Target {
         !self.is_test && matches!(self.attributes.get("tests"), Some(AttributeValue::List(_)))
     }
 
+    pub fn has_flag(&self, attribute: &str) -> bool {
+        matches!(self.attributes.get(attribute), Some(AttributeValue::Bool(true)))
+    }
+
     pub fn has_tag(&self, tag: &str) -> bool {
         self.texts("tags").any(|other| other == tag)
     }

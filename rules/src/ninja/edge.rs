@@ -1,5 +1,6 @@
 //! The action of one edge.
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use bstr::{BString, ByteSlice};
@@ -10,13 +11,14 @@ use super::manifest::Edge;
 
 impl Project {
     pub(super) fn work(
-        &self,
+        self: &Rc<Self>,
         imported: &Imported,
-        edge: &Edge,
+        index: usize,
         template: &Action,
         view: &ActionView,
     ) -> Result<Work, Problem> {
         let Imported { manifest, producers, .. } = imported;
+        let edge = &manifest.edges[index];
         let first_output = edge.all_outputs().next().map(BString::to_string).unwrap_or_default();
         let failure = |message: String| Problem::new(Blame::Action, format!("{first_output} {message}"));
         let variable =
@@ -34,10 +36,6 @@ impl Project {
         }
         if edge.rule.is_none() {
             return Ok(Work::Join);
-        }
-        if !variable("dyndep")?.is_empty() {
-            return Err(failure("uses Ninja's `dyndep`, which forge does not support".into())
-                .hint("C++ without modules builds with `defines = {\"CMAKE_CXX_SCAN_FOR_MODULES\": False}`"));
         }
 
         let (mut action, kind) = (template.clone(), imported.kind(edge));
@@ -81,7 +79,10 @@ impl Project {
                 .pools
                 .extend((depth > 0).then(|| Pool { name: format!("{} {pool}", self.label()), depth }));
         }
-        Ok(Work::Run(Arc::new(action)))
+        Ok(match variable("dyndep")? {
+            file if file.is_empty() => Work::Run(Arc::new(action)),
+            file => self.after_dyndep(index, action, in_build_folder(&file)),
+        })
     }
 }
 
@@ -91,6 +92,7 @@ impl Imported {
         let (kind, _target) = name.split_once_str("__").unwrap_or((name, b""));
         match kind {
             _ if kind.ends_with(b"_COMPILER") => "compile",
+            _ if kind.ends_with(b"_SCAN") || kind.ends_with(b"_DYNDEP") => "scan",
             _ if kind.contains_str("_LINK") => "link",
             _ if kind.starts_with(b"CMAKE_SYMLINK") => "symlink",
             _ => "custom",

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use forge_engine::{Action, ActionView, Expanded, Expansion, Graph, Link, NodeId, Problem, Sources, ViewPath, Work};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::dyndep::Dynamic;
 use super::manifest::Manifest;
 use super::parser::parse;
 
@@ -33,6 +34,8 @@ pub(super) struct Imported {
     /// The dependencies that failures have revealed, by edge.
     pub discovered: FxHashMap<usize, Vec<usize>>,
     pub folder_nodes: FxHashMap<ViewPath, NodeId>,
+    pub dyndep_files: BTreeSet<ViewPath>,
+    pub dynamic: Dynamic,
 }
 
 pub(super) fn in_build_folder(path: &[u8]) -> ViewPath {
@@ -96,8 +99,11 @@ impl Project {
                 }
             }
         }
-        let (regenerated, nodes, discovered, folder_nodes) = Default::default();
-        let mut imported = Imported { manifest, producers, regenerated, nodes, discovered, folder_nodes };
+        let dyndeps = manifest.edges.iter().filter_map(|edge| manifest.variable(edge, "dyndep").ok());
+        let dyndep_files = dyndeps.filter(|file| !file.is_empty()).map(|file| in_build_folder(&file)).collect();
+        let (regenerated, nodes, discovered, folder_nodes, dynamic) = Default::default();
+        let mut imported =
+            Imported { manifest, producers, regenerated, nodes, discovered, folder_nodes, dyndep_files, dynamic };
         imported.regenerated = Arc::new(imported.existing_outputs(view)?);
         self.imported.replace(Some(imported));
         Ok(())
@@ -164,7 +170,7 @@ impl Project {
         template: &Action,
         view: &ActionView,
     ) -> NodeId {
-        let work = self.work(imported, &imported.manifest.edges[edge], template, view).unwrap_or_else(|problem| {
+        let work = self.work(imported, edge, template, view).unwrap_or_else(|problem| {
             let problem = problem.about(self.label());
             Work::expand(|_, _| Err(problem))
         });

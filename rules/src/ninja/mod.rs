@@ -2,6 +2,7 @@
 
 mod compiles;
 mod discovery;
+mod dyndep;
 mod edge;
 mod import;
 mod lexer;

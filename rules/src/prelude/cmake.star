@@ -26,17 +26,20 @@ def _cmake_project(ctx):
     defines |= {"FETCHCONTENT_SOURCE_DIR_" + name.upper(): folder.path for name, folder in fetched.items()}
     defines |= ctx.attr.defines
     flags = ["-D%s=%s" % (name, _cmake_value(defines[name])) for name in sorted(defines)]
+    if ctx.attr.stamp:
+        flags = [flag.replace("$(GIT_COMMIT)", ctx.expand("$(GIT_COMMIT)")) for flag in flags]
 
     configure = ctx.actions.run(
         executable = "cmake",
         arguments = ["-G", "Ninja", "-S", ctx.file.src.path, "-B", "/forge/build"] + flags,
         # The variable adds to a prefix path in `defines`, which a definition would replace.
         env = {"CMAKE_PREFIX_PATH": (_DEPS + ":" + ctx.attr.env.get("CMAKE_PREFIX_PATH", "")).rstrip(":")},
-        inputs = [ctx.file.src] + fetched.values(),
+        inputs = [ctx.file.src] + fetched.values() + ctx.files.data,
         after = [ctx.actions.place(tree, _DEPS) for tree in installs.to_list()],
         working_folder = "/forge/build",
         whole_workspace = True,
         exact_sizes = True,
+        allow_sccache = False,
         show_output = "when_run",
         hints = {"-populate": "FetchContent cannot download here: give it a pinned source with `fetch = {\"NAME\": LABEL}`"},
         mnemonic = "configure",
@@ -51,6 +54,7 @@ def _cmake_project(ctx):
 
 cmake_project = rule(_cmake_project, attrs = {
     "build_type": attr.string(),
+    "data": attr.label_list(allow_files = True),
     "defines": attr.scalar_dict(),
     "deps": attr.label_list(providers = [InstallInfo]),
     "fetch": attr.string_keyed_label_dict(allow_files = True),

@@ -23,6 +23,7 @@ def provider(doc = "", fields = None):
 DefaultInfo = provider("A target's outputs, its program, and what that needs.", ["files", "executable", "runfiles"])
 ToolchainInfo = provider("A toolchain that the target makes.", ["toolchain"])
 _RunsIn = provider("The toolchain of a target's actions, with its mounts and caches.", ["toolchain"])
+CommandInfo = provider("What `forge run` does in place of starting a program.", ["command"])
 TestInfo = provider("What `forge test` runs: structs of `label`, `tags` and `step`.", ["tests"])
 
 def _attribute(kind, shape, empty):
@@ -51,6 +52,7 @@ attr = struct(
     int_list = _attribute("int", "list", []),
     label = _attribute("label", "one", None),
     label_list = _attribute("label", "list", []),
+    labels = _attribute("label", "one or list", []),
     output = _attribute("output", "one", None),
     output_list = _attribute("output", "list", []),
     scalar_dict = _attribute("scalar", "dict", {}),
@@ -75,6 +77,8 @@ ACTION_ATTRIBUTES = {
     "gpu": attr.strings(),
     "mounts": attr.string_keyed_label_dict(allow_files = True),
     "resources": _attribute("amount", "dict", {})(),
+    "sccache": attr.bool(),
+    "stamp": attr.bool(),
     "timeout": attr.int(default = None),
 }
 
@@ -123,16 +127,19 @@ def _run_shell(command, arguments = [], **options):
     return _run(executable = "/bin/bash", arguments = ["-c", command, ""] + arguments, **options)
 
 _ACTIONS = struct(
+    archive = _archive,
     args = _args,
     build_in_place = _build_in_place,
     build_ninja = _build_ninja,
     change_toolchain = _change_toolchain,
+    command = _command,
     ctest = _ctest,
     declare_directory = lambda name: _declare(name, True),
     declare_file = lambda name: _declare(name, False),
     export = _export,
     extend_toolchain = _extend_toolchain,
     fetch = _fetch,
+    fetch_pointed = _fetch_pointed,
     fetch_toolchain = _fetch_toolchain,
     fetch_wheels = _fetch_wheels,
     host_toolchain = _host_toolchain,
@@ -201,7 +208,7 @@ def files_info(files, executable = None, runfiles = None):
 
 def file_target(file):
     """What the label of a file stands for."""
-    return struct(providers = [files_info([file])], files = [file], executable = None, tests = [], toolchain = None)
+    return struct(providers = [files_info([file])], files = [file], executable = None, tests = [], toolchain = None, command = None)
 
 def rule(implementation, attrs = {}, test = False, executable = False, runs_actions = True, env_of_actions = True, doc = ""):
     """Makes a rule. `implementation` takes a context, registers actions and returns providers."""
@@ -233,6 +240,7 @@ def rule(implementation, attrs = {}, test = False, executable = False, runs_acti
         return struct(
             providers = [default] + infos.values(),
             files = default.files.to_list() + default.runfiles.files.to_list(),
+            command = getattr(infos.get(CommandInfo), "command", None),
             executable = program,
             tests = infos[TestInfo].tests if TestInfo in infos else [],
             toolchain = getattr(infos.get(ToolchainInfo) or infos.get(_RunsIn), "toolchain", None),

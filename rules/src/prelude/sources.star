@@ -66,3 +66,13 @@ pypi_source = _source_rule("pypi_source", {
     "package": attr.string(mandatory = True),
     "version": attr.string(mandatory = True),
 })
+
+def _pointer_files(ctx):
+    is_dvc = ctx.attr.format == "dvc" or (not ctx.attr.format and all([file.extension == "dvc" for file in ctx.files.srcs]))
+    return [files_info(ctx.actions.fetch_pointed(ctx.files.srcs, is_dvc, ctx.attr.remote))]
+
+pointer_files = rule(_pointer_files, runs_actions = False, attrs = {
+    "format": attr.string(values = ["", "dvc", "lfs", "git-lfs"]),
+    "remote": attr.string(mandatory = True),
+    "srcs": attr.label_list(mandatory = True, allow_files = True),
+})

@@ -20,6 +20,7 @@ use forge_cache::Store;
 use self::recorder::Recorder;
 use crate::console::{Ends, Streams};
 use crate::helper::{self, Report, channel};
+use crate::memory::Watch;
 use crate::output::Output;
 use crate::{Command, Error, Exit, Run, Sandbox, View};
 
@@ -62,7 +63,8 @@ fn run_in(
         Some(device) => Some(server::start(device, recorder.clone(), command)?),
         None => None,
     };
-    let (output, cut_short) = helper.watch(streams, command, stop)?;
+    let mut memory = command.watches_memory.then(|| Watch::new(helper.process.id()));
+    let (output, cut_short) = helper.watch(streams, &mut memory, command, stop)?;
     let report = channel::receive::<Report>(&helper.socket);
     drop(helper);
     if let Some(server) = server {
@@ -84,8 +86,10 @@ fn run_in(
     if command.changes_root() {
         upper::collect_root(&scratch.join(helper::ROOT_UPPER), &mut layer, store)?;
     }
+    let memory = memory.map(|watch| watch.samples).unwrap_or_default();
     Ok(Run {
         exit,
+        memory,
         is_output_whole: output.is_whole(),
         output: output.finish(),
         footprint: recorder.footprint(),
@@ -117,11 +121,18 @@ impl Helper {
     }
 
     /// Reads the output until the last process has ended. Also says whether the command had to be cut short.
-    fn watch(&self, mut streams: Streams, command: &Command, stop: &AtomicBool) -> io::Result<(Output, bool)> {
+    fn watch(
+        &self,
+        mut streams: Streams,
+        memory: &mut Option<Watch>,
+        command: &Command,
+        stop: &AtomicBool,
+    ) -> io::Result<(Output, bool)> {
         let started = Instant::now();
         let (mut output, mut cut_short) = (Output::default(), false);
         let mut buffer = vec![0; 64 * 1024];
         loop {
+            memory.iter_mut().for_each(Watch::sample_if_due);
             let overdue = command.timeout.is_some_and(|limit| started.elapsed() > limit);
             if !cut_short && (overdue || stop.load(Ordering::Relaxed)) {
                 cut_short = true;

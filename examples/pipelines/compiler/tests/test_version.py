@@ -1,0 +1,2 @@
+def test_version(library):
+    assert library.scale_version() >= 1

@@ -1,0 +1,1 @@
+int waves(int threads);

@@ -1,0 +1,6 @@
+#!/bin/sh
+set -eu
+cd "$(dirname "$0")"
+cc -c -fPIC runtime.c
+cc -shared -o libruntime.so runtime.o
+../make_deb.sh runtime "$1"

@@ -1,0 +1,3 @@
+#include "runtime.h"
+
+int lanes(void) { return 64; }

@@ -1,0 +1,2 @@
+libhelper.a: helper.o
+	$(AR) rcs $@ $^

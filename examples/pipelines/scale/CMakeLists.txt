@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.21)
+project(scale VERSION 1.0 LANGUAGES CXX)
+
+set(DATA_TYPE float CACHE STRING "float or double")
+set(BACKEND CPU CACHE STRING "CPU or HIP")
+configure_file(number.hpp.in number.hpp)
+
+add_library(scale SHARED version.cpp)
+target_include_directories(scale PUBLIC . ${PROJECT_BINARY_DIR})
+if(BACKEND STREQUAL HIP)
+  enable_language(HIP)
+  target_sources(scale PRIVATE scale.hip)
+else()
+  target_sources(scale PRIVATE scale.cpp)
+endif()
+
+find_package(GTest REQUIRED)
+add_executable(scale_test scale_test.cpp)
+target_link_libraries(scale_test scale GTest::gtest_main)
+
+install(TARGETS scale)
+install(FILES scale.hpp ${PROJECT_BINARY_DIR}/number.hpp DESTINATION include)
+set(CPACK_GENERATOR DEB)
+set(CPACK_PACKAGE_CONTACT "The forge project")
+include(CPack)

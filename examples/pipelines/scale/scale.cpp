@@ -1,0 +1,3 @@
+#include "scale.hpp"
+
+Number scale(Number value, Number factor) { return value * factor; }

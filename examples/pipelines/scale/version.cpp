@@ -1,0 +1,1 @@
+extern "C" int scale_version() { return 1; }

@@ -1,0 +1,49 @@
+//! Writes a tree as a tar archive whose bytes depend on nothing else.
+
+use std::ffi::OsStr;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+
+use forge_cache::{Digest, Entry, FIXED_TIME, Result, Store, Tree};
+use serde::Serialize;
+use tar::{EntryType, Header};
+
+#[derive(Clone, Copy, Serialize)]
+pub enum Packing {
+    Zstd,
+    Gzip,
+}
+
+pub fn pack(tree: &Tree, packing: Packing, store: &Store) -> Result<Digest> {
+    let file = store.temporary_file()?;
+    match packing {
+        Packing::Zstd => write_tar(tree, zstd::Encoder::new(file.as_file(), 9)?, store)?.finish()?,
+        Packing::Gzip => {
+            write_tar(tree, flate2::write::GzEncoder::new(file.as_file(), Default::default()), store)?.finish()?
+        }
+    };
+    store.add_file(file.path())
+}
+
+fn write_tar<W: Write>(tree: &Tree, out: W, store: &Store) -> Result<W> {
+    let mut archive = tar::Builder::new(out);
+    for (path, entry) in tree.iter() {
+        let (mut header, path) = (Header::new_gnu(), OsStr::from_bytes(path));
+        header.set_mtime(FIXED_TIME);
+        header.set_uid(0);
+        header.set_gid(0);
+        header.set_mode(if matches!(entry, Entry::File { executable: false, .. }) { 0o644 } else { 0o755 });
+        header.set_size(entry.blob().map_or(0, |blob| blob.size));
+        header.set_entry_type(match entry {
+            Entry::Folder => EntryType::Directory,
+            Entry::File { .. } => EntryType::Regular,
+            Entry::Link(_) => EntryType::Symlink,
+        });
+        match entry {
+            Entry::Folder => archive.append_data(&mut header, path, io::empty())?,
+            Entry::File { digest, .. } => archive.append_data(&mut header, path, store.open_blob(digest)?)?,
+            Entry::Link(target) => archive.append_link(&mut header, path, OsStr::from_bytes(target))?,
+        }
+    }
+    Ok(archive.into_inner()?)
+}

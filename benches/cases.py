@@ -23,9 +23,13 @@ def compare(folder: Path) -> Iterator[Comparison]:
     rounds = iter(range(100))
 
     def forge() -> Timed:
-        result = ours.forge("test", f"--test-env=ROUND={next(rounds)}", "--junit", folder / "junit.xml", watch_memory=True)
+        result = ours.forge(
+            "test", f"--test-env=ROUND={next(rounds)}", "--junit", folder / "junit.xml", watch_memory=True
+        )
         ours.expect_to_have_run("list", "test")
         assert ours.summary()["tests"]["passed"] == CASES
         return result
 
-    yield Comparison("30,000 trivial cases, against the binary alone").alternate(9, lambda: timed(["./cases"], ours.root), forge)
+    yield Comparison("30,000 trivial cases, against the binary alone").alternate(
+        9, lambda: timed(["./cases"], ours.root), forge
+    )

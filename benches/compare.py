@@ -11,7 +11,14 @@ import miopen
 import remote
 import tvm
 
-WORKLOADS = {"cases": cases.compare, "edges": edges.compare, "generated": generated.compare, "miopen": miopen.compare, "remote": remote.compare, "tvm": tvm.compare}
+WORKLOADS = {
+    "cases": cases.compare,
+    "edges": edges.compare,
+    "generated": generated.compare,
+    "miopen": miopen.compare,
+    "remote": remote.compare,
+    "tvm": tvm.compare,
+}
 
 
 def main() -> None:

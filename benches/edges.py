@@ -9,7 +9,8 @@ LIBRARIES, FILES_PER_LIBRARY = 200, 99
 
 RULE = """
 def _imported(ctx):
-    step = ctx.actions.run_shell(command = "cp /forge/src/build.ninja .", working_folder = "/forge/build", whole_workspace = True)
+    copy = "cp /forge/src/build.ninja ."
+    step = ctx.actions.run_shell(command = copy, working_folder = "/forge/build", whole_workspace = True)
     ninja = ctx.actions.import_ninja(step, ctx.file.src)
     return [DefaultInfo(files = [ctx.actions.build_ninja(ninja, "all").file])]
 
@@ -19,7 +20,10 @@ rule(_imported, attrs = {"src": attr.label(allow_single_file = True)})(name = "a
 
 def ninja_file(source: Path | str) -> str:
     flags = " ".join(f"-I/forge/src/include/part{number} -DFEATURE_{number}=1" for number in range(10))
-    lines = ["rule CXX_COMPILER__x\n  command = c++ $FLAGS -c $in -o $out", "rule CXX_STATIC_LIBRARY_LINKER__x\n  command = ar qc $out $in"]
+    lines = [
+        "rule CXX_COMPILER__x\n  command = c++ $FLAGS -c $in -o $out",
+        "rule CXX_STATIC_LIBRARY_LINKER__x\n  command = ar qc $out $in",
+    ]
     for library in range(LIBRARIES):
         objects = [f"CMakeFiles/library{library}.dir/src/file{file}.cpp.o" for file in range(FILES_PER_LIBRARY)]
         lines += [f"build {name}: CXX_COMPILER__x {source}\n  FLAGS = {flags}" for name in objects]
@@ -42,4 +46,6 @@ def compare(folder: Path) -> Iterator[Comparison]:
         assert ours.summary()["needed"] == LIBRARIES * (FILES_PER_LIBRARY + 1) + 1
         return result
 
-    yield Comparison("Importing 20,000 edges, against `ninja -n`").alternate(7, lambda: timed(["ninja", "-n", "all"], folder), forge)
+    yield Comparison("Importing 20,000 edges, against `ninja -n`").alternate(
+        7, lambda: timed(["ninja", "-n", "all"], folder), forge
+    )

@@ -27,7 +27,10 @@ def check(checkout: Checkout, command: str, file: str, addition: str, reruns: li
     path.write_text(original + addition)
     expect(f"`{command}` after an edit to {file}", ran(checkout, command), sorted(reruns))
     path.write_text(original)
-    print(f"`forge {command}` passes, then runs nothing, and after an edit to {file} only {', '.join(reruns)}.", flush=True)
+    print(
+        f"`forge {command}` passes, then runs nothing, and after an edit to {file} only {', '.join(reruns)}.",
+        flush=True,
+    )
 
 
 def check_compiler(checkout: Checkout, site: Path) -> None:
@@ -49,12 +52,20 @@ def check_matrix(checkout: Checkout) -> None:
     compiles = [name for name in ran(checkout, "test //matrix:all --tags double+cpu") if name.startswith("compile")]
     expect("a second data type", compiles, ["compile scale.cpp", "compile scale_test.cpp"])
     ran(checkout, "build //matrix:all --tags float+gfx942")
-    compiles = [name for name in ran(checkout, "build //matrix:all --tags float+gfx90a_xnack") if name.startswith("compile")]
+    compiles = [
+        name for name in ran(checkout, "build //matrix:all --tags float+gfx90a_xnack") if name.startswith("compile")
+    ]
     expect("a second architecture", compiles, ["compile scale.hip"])
     ran(checkout, "test //matrix:all --tags cpu --param build_types=Debug,Release")
     expect("the stages of two build types", len(checkout.summary()["test_targets"]), 4)
     ran(checkout, "coverage //matrix:all --tags cpu+float --param build_types=Debug")
-    check(checkout, "test //matrix:all --tags static,smoke+cpu", "matrix/gfx942.db.txt", "8x8=naive\n", ["test matrix/gfx942.db.txt"])
+    check(
+        checkout,
+        "test //matrix:all --tags static,smoke+cpu",
+        "matrix/gfx942.db.txt",
+        "8x8=naive\n",
+        ["test matrix/gfx942.db.txt"],
+    )
     ran(checkout, "build //matrix:all --tags package")
     timed(["dpkg-deb", "--info", *checkout.root.glob("forge-out/matrix/deb/*.deb")], checkout.root)
 

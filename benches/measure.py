@@ -36,7 +36,9 @@ def own_peak(process: int) -> float:
     return max((int(line.split()[1]) / 1024 for line in lines if line.startswith("VmHWM:")), default=0)
 
 
-def timed(command: Command, folder: Path, path: str = "/usr/bin:/bin", *, watch_memory: bool = False, status: int = 0) -> Timed:
+def timed(
+    command: Command, folder: Path, path: str = "/usr/bin:/bin", *, watch_memory: bool = False, status: int = 0
+) -> Timed:
     """Runs a command that must end with `status`. Watching memory takes a little time, so short runs go without."""
     result, ended = Timed(0), threading.Event()
     with tempfile.TemporaryFile() as log:
@@ -70,10 +72,14 @@ class Checkout:
         shutil.copytree(REPOSITORY / "examples" / name, root, ignore=shutil.ignore_patterns("forge-out"))
         return cls(root, cache)
 
-    def forge(self, *arguments: str | Path, watch_memory: bool = False, status: int = 0, program_arguments: Command = ()) -> Timed:
+    def forge(
+        self, *arguments: str | Path, watch_memory: bool = False, status: int = 0, program_arguments: Command = ()
+    ) -> Timed:
         flags: Command = ["-j", JOBS, "--cache-dir", self.cache, "--summary-json", self.cache / "summary.json"]
         flags = [*flags, "--", *program_arguments] if program_arguments else flags
-        return timed([FORGE, *arguments, *flags], self.root, os.environ["PATH"], watch_memory=watch_memory, status=status)
+        return timed(
+            [FORGE, *arguments, *flags], self.root, os.environ["PATH"], watch_memory=watch_memory, status=status
+        )
 
     def summary(self) -> dict[str, Any]:
         """Of the last run."""

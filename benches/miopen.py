@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from measure import JOBS, Checkout, Comparison, Timed
+from measure import JOBS, Checkout, Command, Comparison, Timed
 
 BINARY = "usr/libexec/rocm/libmiopen1-tests/miopen_gtest"
 SHARDS = 4
@@ -29,7 +29,7 @@ def by_hand(root: Path, build_file: str, folder: Path) -> Timed:
             "GTEST_SHARD_INDEX": str(index),
             "GTEST_TOTAL_SHARDS": str(SHARDS),
         }
-        command = [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries, root / BINARY]
+        command: Command = [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries, root / BINARY]
         subprocess.run(command, cwd=folder, env=os.environ | variables, check=True, capture_output=True)
 
     started = time.perf_counter()

@@ -16,7 +16,10 @@ def check_partitions(folder: Path) -> None:
     checkout = Checkout.of_example("gpu-stack", folder / "miopen", folder / "cache")
 
     def commit() -> None:
-        timed(["git", "-c", "user.name=a", "-c", "user.email=a@example.com", "commit", "--allow-empty", "-m", "a"], checkout.root)
+        timed(
+            ["git", "-c", "user.name=a", "-c", "user.email=a@example.com", "commit", "--allow-empty", "-m", "a"],
+            checkout.root,
+        )
 
     def test(name: str, *flags: str) -> Path:
         checkout.forge("test", "//miopen:gtest_cpu", "--locked", *flags)
@@ -32,7 +35,7 @@ def check_partitions(folder: Path) -> None:
     timed([FORGE, "report", "--merge", *parts[:2]], folder, status=3)
     commit()
     timed([FORGE, "report", "--merge", *parts[:2], test("later.json", "--partition", "3/3")], folder, status=3)
-    print(f"Three partitions run each of {len(whole)} cases once. A missing one, or one of another commit, fails the merge.")
+    print(f"Three partitions run each of {len(whole)} cases once. The merge fails without one, or across commits.")
 
 
 def counts(tracefile: Path, root: Path) -> set[tuple[str, str]]:
@@ -48,10 +51,29 @@ def check_coverage(folder: Path) -> None:
     ours, theirs = (Checkout.of_example("kernels", folder / name, folder / "cache") for name in ["kernels", "plain"])
     ours.forge("coverage", "//:gtest_float", "--param", "build_type=Debug")
     build = folder / "plain-build"
-    timed(["cmake", "-G", "Ninja", "-S", theirs.root, "-B", build, "-DCMAKE_BUILD_TYPE=Debug", "-DCMAKE_CXX_FLAGS=--coverage"], folder)
+    timed(
+        [
+            "cmake",
+            "-G",
+            "Ninja",
+            "-S",
+            theirs.root,
+            "-B",
+            build,
+            "-DCMAKE_BUILD_TYPE=Debug",
+            "-DCMAKE_CXX_FLAGS=--coverage",
+        ],
+        folder,
+    )
     # In the target's two shards, since each process counts its own start.
     shards = [f"env GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX={index} ./kernels_gtest" for index in [0, 1]]
-    for command in ["ninja kernels_gtest", "lcov --zerocounters -d .", *shards, "lcov -c -d . -o raw", "lcov -a raw -o lcov"]:
+    for command in [
+        "ninja kernels_gtest",
+        "lcov --zerocounters -d .",
+        *shards,
+        "lcov -c -d . -o raw",
+        "lcov -a raw -o lcov",
+    ]:
         timed(command.split(), build)
     found, expected = counts(ours.root / "forge-out/coverage.info", ours.root), counts(build / "lcov", theirs.root)
     if not expected or found != expected:

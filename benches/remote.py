@@ -24,7 +24,10 @@ def with_rules(folder: Path, rules: str) -> Checkout:
 
 
 def far_away(folder: Path) -> Iterator[Comparison]:
-    first, second = Checkout(folder / "first", folder / "first-cache"), Checkout(folder / "second", folder / "second-cache")
+    first, second = (
+        Checkout(folder / "first", folder / "first-cache"),
+        Checkout(folder / "second", folder / "second-cache"),
+    )
     generate(first.root)
     generate(second.root)
     building = first.forge("build", ":app")
@@ -40,17 +43,23 @@ def far_away(folder: Path) -> Iterator[Comparison]:
             second.expect_to_have_run()
             return result
 
-        yield Comparison("30 ms away: 2,000 hits into an empty cache, against building them").alternate(5, lambda: building, fetch)
+        yield Comparison("30 ms away: 2,000 hits into an empty cache, against building them").alternate(
+            5, lambda: building, fetch
+        )
 
 
 def many_clients(folder: Path) -> Comparison:
-    rules = "[genrule(name = 'g%d' % n, outs = ['o'], cmd = 'head -c 100K /dev/urandom > $@ # %d' % n) for n in range(50)]"
+    rules = (
+        "[genrule(name = 'g%d' % n, outs = ['o'], cmd = 'head -c 100K /dev/urandom > $@ # %d' % n) for n in range(50)]"
+    )
     with servers.forge(folder / "server") as server:
         with_rules(folder / "first", rules).forge("build", "--remote-cache", server.url, "--remote-upload")
 
         def client(name: str) -> None:
             """It fetches 50 results, and uploads one of its own."""
-            checkout = with_rules(folder / name, f"{rules}\ngenrule(name = 'own', outs = ['o'], cmd = 'echo {name} > $@')")
+            checkout = with_rules(
+                folder / name, f"{rules}\ngenrule(name = 'own', outs = ['o'], cmd = 'echo {name} > $@')"
+            )
             checkout.forge("build", "--remote-cache", server.url, "--remote-upload")
             checkout.expect_to_have_run("genrule")
             checkout.expect_all_uploaded()
@@ -61,7 +70,9 @@ def many_clients(folder: Path) -> Comparison:
                 list(pool.map(client, [f"{at_once}-{number}" for number in range(CLIENTS)]))
             return Timed(time.perf_counter() - started, own_peak(server.process))
 
-        return Comparison("64 clients at once, against one at a time (the server's memory)", [all_clients(1)], [all_clients(CLIENTS)])
+        return Comparison(
+            "64 clients at once, against one at a time (the server's memory)", [all_clients(1)], [all_clients(CLIENTS)]
+        )
 
 
 def huge_file(folder: Path) -> Iterator[Comparison]:

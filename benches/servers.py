@@ -32,7 +32,11 @@ def free_port() -> int:
 def wait_for(port: int, path: str | None = None) -> None:
     for _ in range(600):
         with suppress(OSError):
-            (urllib.request.urlopen(f"http://{HOST}:{port}{path}") if path else socket.create_connection((HOST, port))).close()
+            (
+                urllib.request.urlopen(f"http://{HOST}:{port}{path}")
+                if path
+                else socket.create_connection((HOST, port))
+            ).close()
             return
         time.sleep(0.1)
     raise TimeoutError(f"nothing answers on port {port}")
@@ -71,8 +75,19 @@ def buildbox(folder: Path) -> Iterator[Server]:
 def minio(folder: Path) -> Iterator[Server]:
     port, user, key = free_port(), "tester", "a-key-for-this-check"
     (folder / "data/bucket").mkdir(parents=True)
-    variables = {"HOME": str(folder), "MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_ROOT_USER": user, "MINIO_ROOT_PASSWORD": key}
-    os.environ.update(AWS_ENDPOINT_URL_S3=f"http://{HOST}:{port}", AWS_ACCESS_KEY_ID=user, AWS_SECRET_ACCESS_KEY=key, AWS_SESSION_TOKEN="")
+    variables = {
+        "HOME": str(folder),
+        "MINIO_UPDATE": "off",
+        "MINIO_BROWSER": "off",
+        "MINIO_ROOT_USER": user,
+        "MINIO_ROOT_PASSWORD": key,
+    }
+    os.environ.update(
+        AWS_ENDPOINT_URL_S3=f"http://{HOST}:{port}",
+        AWS_ACCESS_KEY_ID=user,
+        AWS_SECRET_ACCESS_KEY=key,
+        AWS_SESSION_TOKEN="",
+    )
     with running([peer("minio"), "server", "--address", f"{HOST}:{port}", folder / "data"], port, variables) as server:
         wait_for(port, "/minio/health/cluster")
         yield Server("s3://bucket/forge", port, server.process)
@@ -96,7 +111,9 @@ async def relay(port: int, server: int, one_way: float) -> None:
 @contextmanager
 def far_away(server: Server, round_trip: float) -> Iterator[str]:
     port = free_port()
-    process = multiprocessing.get_context("fork").Process(target=lambda: asyncio.run(relay(port, server.port, round_trip / 2)))
+    process = multiprocessing.get_context("fork").Process(
+        target=lambda: asyncio.run(relay(port, server.port, round_trip / 2))
+    )
     process.start()
     try:
         wait_for(port)

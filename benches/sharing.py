@@ -1,4 +1,4 @@
-"""Checks that a second machine gets the examples from each kind of remote cache. It takes an empty folder to build in."""
+"""Checks that a second machine gets the examples from each kind of remote cache. It takes an empty folder."""
 
 import shutil
 import sys
@@ -50,7 +50,11 @@ def check(folder: Path, example: str, target: str, edit: Callable[[Path], None])
             first.expect_all_uploaded()
             seconds = second.forge(*command).seconds
             second.expect_to_have_run()
-            if second.summary()["tests"] != first.summary()["tests"] or object_files(second.cache) or not object_files(first.cache):
+            if (
+                second.summary()["tests"] != first.summary()["tests"]
+                or object_files(second.cache)
+                or not object_files(first.cache)
+            ):
                 sys.exit(f"{second.root} has other verdicts, or has fetched an object file")
             megabytes = second.summary()["remote_cache"]["bytes_downloaded"] / 1e6
             edit(second.root)
@@ -58,7 +62,10 @@ def check(folder: Path, example: str, target: str, edit: Callable[[Path], None])
         compiled = {action["name"] for action in second.summary()["ran"] if action["kind"] == "compile"}
         if len(compiled) != 1:
             sys.exit(f"one edit in {second.root} compiled {compiled}")
-        print(f"{target} from {start.__name__}: {seconds:.1f} s and {megabytes:.1f} MB, with nothing run; an edit compiles {compiled.pop()}.", flush=True)
+        print(
+            f"{target} from {start.__name__}: {seconds:.1f} s and {megabytes:.1f} MB; an edit compiles {compiled}.",
+            flush=True,
+        )
         shutil.rmtree(place)
 
 

@@ -17,7 +17,11 @@ DEFINES = [
 
 
 def compare(folder: Path) -> Iterator[Comparison]:
-    ours, theirs, build = Checkout.of_example("gpu-stack", folder / "forge", folder / "cache"), folder / "peer", folder / "peer-build"
+    ours, theirs, build = (
+        Checkout.of_example("gpu-stack", folder / "forge", folder / "cache"),
+        folder / "peer",
+        folder / "peer-build",
+    )
     # The download is in neither time.
     ours.forge("build", "//tvm:source", "--locked")
     shutil.copytree(ours.root / "forge-out/tvm/source", theirs, symlinks=True)

@@ -50,7 +50,9 @@ def check_pytest(folder: Path, checkout: Checkout) -> None:
     command = ["env", "-i", f"HOME={folder}", f"PATH={tools}/bin:/usr/bin:/bin", "pytest", "tests/python"]
     timed([*command, f"--junitxml={theirs}"], source)
     # pytest reports a whole file that it skips as a case with no class.
-    named = [(suite, name, verdict) if suite else (name, "collection", verdict) for suite, name, verdict in verdicts(theirs)]
+    named = [
+        (suite, name, verdict) if suite else (name, "collection", verdict) for suite, name, verdict in verdicts(theirs)
+    ]
     expect_the_same("pytest", list(verdicts(ours)), list(named))
 
     first_line = (source / "tests/python/test_string.py").read_text().splitlines()[0]

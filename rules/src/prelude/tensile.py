@@ -5,8 +5,9 @@
   shard ARCH LOGIC OUT SHARD     builds the code objects of one lazy library
   whole ARCH LOGIC OUT           is one plain run
 
-No split by the command line gives the bytes of one run: a kernel's name holds only the parameters that vary in the run, and a
-solution's index is a running count. So the steps take Tensile's own `main` apart, which needs a version that they know.
+No split by the command line gives the bytes of one run: a kernel's name holds only the parameters that vary in the
+run, and a solution's index is a running count. So the steps take Tensile's own `main` apart, which needs a version that
+they know.
 """
 
 from __future__ import annotations
@@ -32,7 +33,16 @@ OUTPUT = Path("/tmp/Tensile")
 # The library of the helper kernels, and of any that belong to no lazy one.
 REST = "Kernels"
 # With these, something else than the catalogues needs the whole run.
-UNSPLITTABLE = ("--embed-library", "--build-client", "--client-config", "--generate-", "--verify-", "--no-merge", "--num-merged", "--short")
+UNSPLITTABLE = (
+    "--embed-library",
+    "--build-client",
+    "--client-config",
+    "--generate-",
+    "--verify-",
+    "--no-merge",
+    "--num-merged",
+    "--short",
+)
 
 
 def find_program(start: Path) -> Path:
@@ -52,7 +62,17 @@ def obstacle_to_split(program: Path, flags: list[str]) -> str | None:
 
 def command_line(flags: list[str], architecture: str, logic: str) -> list[str]:
     lazy = ["--merge-files", "--separate-architectures", "--lazy-library-loading", "--library-format=msgpack"]
-    return [logic, str(OUTPUT), "HIP", f"--architecture={architecture}", *lazy, "--no-enumerate", f"--jobs={os.environ['FORGE_JOBS']}", *flags]
+    lazy.append("--code-object-version=default")
+    return [
+        logic,
+        str(OUTPUT),
+        "HIP",
+        f"--architecture={architecture}",
+        *lazy,
+        "--no-enumerate",
+        f"--jobs={os.environ['FORGE_JOBS']}",
+        *flags,
+    ]
 
 
 def keep_library(out: str) -> None:
@@ -139,7 +159,9 @@ def build_shard(tensile: Any, shard: Path) -> None:
     )
     writers = [writer(naming, None, True) for writer in [tensile.KernelWriterSource, tensile.KernelWriterAssembly]]
     bundler = tensile.globalParameters["ClangOffloadBundlerPath"]
-    tensile.writeKernels(str(OUTPUT), options["CxxCompiler"], bundler, options, list(kernels), kernels, helpers, *writers)
+    tensile.writeKernels(
+        str(OUTPUT), options["CxxCompiler"], bundler, options, list(kernels), kernels, helpers, *writers
+    )
 
 
 def take_step(step: str, program: Path, flags: list[str], own: list[str]) -> None:

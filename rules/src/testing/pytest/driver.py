@@ -93,7 +93,9 @@ class Shard:
         def find_distributions(context: Any = None) -> Any:
             context = context or metadata.DistributionFinder.Context()
             if "path" not in vars(context):
-                context = metadata.DistributionFinder.Context(**vars(context), path=[it for it in sys.path if it not in unlisted])
+                context = metadata.DistributionFinder.Context(
+                    **vars(context), path=[it for it in sys.path if it not in unlisted]
+                )
             return search(context)
 
         machinery.PathFinder.find_distributions = staticmethod(find_distributions)  # type: ignore[method-assign]

@@ -14,7 +14,9 @@ def verdicts(report: Path) -> list[tuple[str, str, str]]:
     def verdict(case: ElementTree.Element) -> str:
         if case.find("failure") is not None or case.find("error") is not None:
             return "failed"
-        return "skipped" if case.find("skipped") is not None or case.get("status") == "notrun" else "passed"
+        return (
+            "skipped" if case.find("skipped") is not None or case.get("status") in ("notrun", "disabled") else "passed"
+        )
 
     cases = ElementTree.parse(report).iter("testcase")
     return sorted((case.attrib["classname"], case.attrib["name"], verdict(case)) for case in cases)

@@ -140,3 +140,14 @@ fn discovered_cases_share_processes_and_keep_their_own_verdicts() {
     assert_eq!(outcome.exits(3).cases([595, 3, 2, 0]).verdicts(), expected);
     assert_eq!(outcome.summary["ran"].as_array().unwrap().iter().filter(|it| it["kind"] == "test").count(), 2);
 }
+
+#[test]
+fn the_projects_own_cmake_lists_and_installs() {
+    let lists = "file(WRITE ${CMAKE_BINARY_DIR}/more \"cmake_minimum_required(VERSION ${CMAKE_VERSION})\")\n\
+        set_property(DIRECTORY PROPERTY TEST_INCLUDE_FILES ${CMAKE_BINARY_DIR}/more)\n\
+        install(SCRIPT ${CMAKE_BINARY_DIR}/more)\nsh(a true)";
+    let workspace = project("", lists, &[]);
+    workspace.replace("BUILD.forge", "name = 'p'", "name = 'p', env = {'PATH': '/opt/forge-cmake/bin:/usr/bin'}");
+    workspace.append("BUILD.forge", "\ncmake_install(name = 'install', project = ':p')");
+    workspace.forge("test").exits(0).cases([1, 0, 0, 0]);
+}

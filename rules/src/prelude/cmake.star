@@ -5,6 +5,9 @@ InstallInfo = provider("Install trees: a target's own, and those that it was bui
 
 _DEPS = "/forge/deps"
 
+# The one that configured the project, which need not be the first on this target's PATH.
+_OWN_CMAKE = 'exec "$(sed -n s/^CMAKE_COMMAND:INTERNAL=//p CMakeCache.txt)" "$@"'
+
 def _cmake_value(value):
     if type(value) == "bool":
         return "ON" if value else "OFF"
@@ -86,13 +89,14 @@ def _cmake_install(ctx):
     # Nothing outside /forge can be written.
     stage = "" if prefix == project.prefix and prefix == _DEPS else "/forge/stage"
     install = ctx.actions.run(
-        executable = "cmake",
-        arguments = ["--install", "/forge/build", "--prefix", prefix],
+        executable = "/bin/sh",
+        arguments = ["-c", _OWN_CMAKE, "cmake", "--install", "/forge/build", "--prefix", prefix],
         env = {"DESTDIR": stage} if stage else {},
         after = [project.all],
         working_folder = "/forge/build",
         whole_workspace = True,
         show_output = "never",
+        allow_sccache = False,
         mnemonic = "install",
         progress_message = prefix,
     )

@@ -20,6 +20,8 @@ use self::single::Single;
 use super::{Name, Shard, Tester, bucket, gtest, set_variable, shard_name};
 
 const LISTING: &str = "/forge/test/listing.json";
+/// Prints the one that belongs to the project's CMake. Another may be too old for the scripts that it has to run.
+const OWN_CTEST: &str = "sed -n s/^CMAKE_CTEST_COMMAND:INTERNAL=//p CMakeCache.txt";
 /// Where the tests that depend on each other have their `TMPDIR`, since `/tmp` is each action's own.
 const SHARED_TMP: &str = "/forge/tmp";
 /// Fewer gain little from sharing a process.
@@ -30,7 +32,7 @@ const LARGEST_BATCH: usize = 250;
 pub(crate) fn run(mut tester: Tester, context: &mut Expansion<'_>, node: NodeId, shards: usize) -> Expanded {
     tester.template.working_folder = ViewPath::build();
     let mut list = tester.template.clone();
-    let script = format!("exec ctest --show-only=json-v1 \"$@\" > {LISTING}");
+    let script = format!("exec \"$({OWN_CTEST})\" --show-only=json-v1 \"$@\" > {LISTING}");
     list.arguments.splice(..0, ["/bin/sh", "-c", &script, "ctest"].map(Into::into));
     (list.info.kind, list.info.name) = ("list".into(), "ctest".into());
     // Only `DISCOVERY_MODE PRE_TEST` would start a test's program here, and it is worth trying without the card.

@@ -44,6 +44,7 @@ fn every_case_has_its_verdict_past_a_crash_and_a_collection_error() {
         ("tests/test_kinds.py", KINDS),
         ("tests/test_broken.py", "import no_such_module"),
         ("tests/deep/other_test.py", "import pytest\npytest.importorskip('no_such_module')"),
+        ("pytest.ini", "[pytest]\naddopts = -n auto"),
         ("tests/helper.py", "def test_no_test_file(): assert False"),
     ];
     each_version("srcs = ['tests']", &files, |workspace| {

@@ -103,6 +103,13 @@ class Shard:
         # As with `python -m pytest`.
         sys.path.insert(0, os.getcwd())
 
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Iterator[None]:
+        # Shards do the job of pytest-xdist, whose workers would take every core and not know what forge has selected.
+        if hasattr(config.option, "numprocesses"):
+            config.option.numprocesses, config.option.dist, config.option.tx = 0, "no", []
+        yield
+
     @pytest.hookimpl(hookwrapper=True, optionalhook=True)
     def pytest_collect_directory(self, path: Path) -> Generator[None, Any, None]:
         node = (yield).get_result()

@@ -43,7 +43,10 @@ impl Store {
         let parcels = self.used().into_iter().filter_map(|id| self.pack(id).transpose());
         let parcels = parcels.map(|parcel| parcel.map(|it| (it.key, it))).collect::<Result<BTreeMap<_, _>, _>>()?;
         let blobs = BTreeSet::from_iter(parcels.values().flat_map(|parcel| parcel.references.blobs.iter().copied()));
-        let records = BTreeSet::from_iter(parcels.values().flat_map(|parcel| &parcel.references.common_records));
+        let mut records = BTreeSet::from_iter(parcels.values().flat_map(|parcel| &parcel.references.common_records));
+        // Those that no lookup needs may never have been fetched, and an entry does without them.
+        self.fetch_records(&Vec::from_iter(records.iter().copied().copied()))?;
+        records.retain(|record| self.index.record(record).is_ok());
         self.fetch_blobs(&Vec::from_iter(blobs.iter().copied()))?;
 
         let mut archive = tar::Builder::new(zstd::Encoder::new(out, 3)?);

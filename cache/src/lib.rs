@@ -11,6 +11,7 @@
 //! | `lasting/`     | What actions keep for each other ([`Store::lasting_folder`])    |
 //! | `untrusted/`   | The same for all builds outside the trusted namespace           |
 //! | `snapshots/`   | For each command line, the engine's snapshot and what it used   |
+//! | `histories/`   | For each checkout, what ran and why ([`Store::history_path`])    |
 //! | `scratch/`     | One folder for each running process ([`Store::scratch`])        |
 //! | `size`         | An estimate, which says when to collect ([`Store::is_too_big`]) |
 //! | `remotes/`     | The digest function of each remote cache ([`Remote::function`]) |

@@ -104,6 +104,12 @@ impl Store {
         self.root.join("snapshots").join(key.to_string())
     }
 
+    /// Where the record of one checkout's builds is. It outlives collections.
+    pub fn history_path(&self, checkout: &Key) -> Result<PathBuf> {
+        let folder = self.root.join("histories");
+        Ok(fs_err::create_dir_all(&folder).map(|()| folder.join(checkout.to_string()))?)
+    }
+
     /// A folder whose content is up to the actions that ask for it by `name`. A pull request's actions must not
     /// leave anything there for those of the main branch.
     pub fn lasting_folder(&self, name: &str) -> Result<PathBuf> {

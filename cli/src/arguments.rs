@@ -34,14 +34,86 @@ pub enum Command {
         #[command(flatten)]
         selected: Selected,
     },
-    /// Join the summaries of several machines, and fail unless they account for every case
+    /// Write a page about the last build, or join the summaries of several machines
     Report {
-        /// The files that --summary-json wrote
-        #[arg(long, value_name = "SUMMARY", num_args = 1.., required = true)]
+        /// The page [default: forge-out/report.html]
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
+        /// Also write a trace that Perfetto opens
+        #[arg(long, value_name = "FILE")]
+        trace: Option<PathBuf>,
+        /// Join these files of --summary-json, and fail unless they account for every case
+        #[arg(long, value_name = "SUMMARY", num_args = 1.., conflicts_with_all = ["output", "trace"])]
         merge: Vec<PathBuf>,
         #[command(flatten)]
         reports: Reports,
+        #[command(flatten)]
+        common: Common,
     },
+    /// Write forge.toml and a BUILD.forge for the CMake project in this folder
+    Init {
+        /// A definition for CMake
+        #[arg(short = 'D', value_name = "NAME=VALUE", value_parser = name_and_value)]
+        defines: Vec<(String, String)>,
+        /// Take the variables of this configure preset
+        #[arg(long, value_name = "NAME")]
+        preset: Option<String>,
+        #[command(flatten)]
+        place: Place,
+    },
+    /// Say why the actions of a target last ran
+    Explain {
+        /// The target
+        label: String,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// List the targets that the changes since a commit may affect. It builds nothing
+    Affected {
+        /// A commit, a branch or a tag. Edits that are not committed count too
+        #[arg(long, value_name = "REV")]
+        since: String,
+        #[command(flatten)]
+        selected: Selected,
+    },
+    /// List targets
+    Query(Query),
+    /// Draw the targets and what they depend on
+    Graph {
+        #[arg(long, default_value = "dot")]
+        format: GraphFormat,
+        #[command(flatten)]
+        targets: Targets,
+    },
+    /// Write compile_commands.json for clangd, and the headers that it names
+    Compdb(Selected),
+    /// Open a shell in the sandbox of an action
+    Shell {
+        /// The target
+        label: String,
+        /// A part of the name of one of its actions, such as src/conv.cpp
+        action: Option<String>,
+        #[command(flatten)]
+        options: Options,
+        /// A command to run in place of the shell
+        #[arg(last = true)]
+        command: Vec<String>,
+    },
+    /// Check the sandbox, the GPUs, the disk, the mirrors and the remote cache
+    Doctor(Common),
+    /// Remove forge-out
+    Clean {
+        /// Empty the cache too, for all checkouts
+        #[arg(long)]
+        cache: bool,
+        #[command(flatten)]
+        place: Place,
+    },
+    /// Print the script that completes commands and labels in a shell
+    Completions { shell: Shell },
+    /// Write the manual pages to a folder
+    #[command(hide = true)]
+    Man { folder: PathBuf },
     /// Build a target, and start its program outside the sandbox
     Run {
         /// The target, such as //tools:viewer
@@ -63,6 +135,52 @@ pub enum Command {
     /// Look after the cache, move results in a file, or serve a shared cache
     #[command(subcommand)]
     Cache(CacheCommand),
+}
+
+#[derive(Args)]
+pub struct Targets {
+    /// Labels and patterns. They cover `manual` targets too
+    #[arg(default_value = "//...", value_parser = restore_minus)]
+    pub patterns: Vec<String>,
+    /// Only the targets with these tags
+    #[arg(long, value_name = "TAGS", allow_hyphen_values = true)]
+    pub tags: Option<TagFilter>,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
+pub struct Query {
+    /// In their place, all that they depend on
+    #[arg(long, conflicts_with = "rdeps")]
+    pub deps: bool,
+    /// In their place, all that depends on them
+    #[arg(long)]
+    pub rdeps: bool,
+    /// Only those of this rule, or with `test` all tests
+    #[arg(long, value_name = "RULE")]
+    pub kind: Option<String>,
+    /// List their actions that read this file in this checkout's builds
+    #[arg(long, value_name = "FILE")]
+    pub reads: Option<PathBuf>,
+    /// With each one's kind, tags, dependencies and sources
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub targets: Targets,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum GraphFormat {
+    Dot,
+    Mermaid,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Shell {
+    Bash,
+    Zsh,
+    Fish,
 }
 
 #[derive(Subcommand)]
@@ -163,6 +281,15 @@ pub struct Options {
     /// Fail if anything but a test is not in the cache
     #[arg(long)]
     pub no_build: bool,
+    /// Only the targets that `forge affected --since REV` lists
+    #[arg(long, value_name = "REV")]
+    pub affected_since: Option<String>,
+    /// Compile only this source, in each project of the targets
+    #[arg(long = "file", value_name = "PATH")]
+    pub files: Vec<PathBuf>,
+    /// Run actions again, and fail if their outputs differ from the cached ones [default: all]
+    #[arg(long, value_name = "PART OF NAME", num_args = 0..=1, default_missing_value = "", require_equals = true)]
+    pub check_determinism: Option<String>,
     /// Only the targets with these tags: + is and, a comma is or, and - leaves out
     #[arg(long, value_name = "TAGS", allow_hyphen_values = true)]
     pub tags: Option<TagFilter>,
@@ -260,15 +387,32 @@ impl Command {
             Self::Build(Selected { options, .. })
             | Self::Test(Selected { options, .. })
             | Self::Coverage { selected: Selected { options, .. }, .. }
+            | Self::Affected { selected: Selected { options, .. }, .. }
+            | Self::Compdb(Selected { options, .. })
+            | Self::Shell { options, .. }
             | Self::Run { options, .. } => Some(options),
             Self::Cache(CacheCommand::Export { selected, .. }) => Some(&selected.options),
-            Self::Lock { .. } | Self::Cache(_) | Self::Report { .. } => None,
+            _ => None,
         }
     }
 
-    /// `None` for a command that needs no workspace.
     pub fn common(&self) -> Option<&Common> {
-        if let Self::Lock { common, .. } = self { Some(common) } else { self.options().map(|options| &options.common) }
+        match self {
+            Self::Lock { common, .. }
+            | Self::Report { common, .. }
+            | Self::Explain { common, .. }
+            | Self::Doctor(common) => Some(common),
+            Self::Query(Query { targets, .. }) | Self::Graph { targets, .. } => Some(&targets.common),
+            _ => self.options().map(|options| &options.common),
+        }
+    }
+
+    pub fn needs_workspace(&self) -> bool {
+        match self {
+            Self::Report { merge, .. } => merge.is_empty(),
+            Self::Doctor(_) => false,
+            _ => self.common().is_some() || matches!(self, Self::Clean { .. }),
+        }
     }
 }
 

@@ -77,7 +77,7 @@ impl<'a> Caches<'a> {
         outcome
     }
 
-    fn open(&self, doubt: Doubt) -> Result<Arc<Store>, Problem> {
+    pub fn open(&self, doubt: Doubt) -> Result<Arc<Store>, Problem> {
         let store = Store::open(self.directory, self.function);
         let mut store = store.map_err(|error| Problem::from(error).hint("choose another folder with `--cache-dir`"))?;
         (store.doubt, store.remote) = (doubt, self.remote.clone());

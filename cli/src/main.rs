@@ -1,10 +1,13 @@
 //! The `forge` program.
 
+mod affected;
 mod arguments;
 mod caches;
 mod commands;
 mod exhibits;
+mod history;
 mod interrupt;
+mod objects;
 mod origin;
 mod report;
 mod request;

@@ -6,8 +6,8 @@ use std::sync::{Arc, LazyLock};
 use bstr::BString;
 use forge_cache::{Doubt, Key, Signature, Store, Tree};
 use forge_engine::{
-    Blame, Event, Expansion, Limits, LocalRunner, NodeId, OutputFolder, Policy, Problem, Program, Replay, Results,
-    Snapshot, Tests, World, schedule,
+    Blame, Builds, Chosen, Event, Expansion, Graph, Info, Limits, LocalRunner, NodeId, OutputFolder, Policy, Problem,
+    Program, Replay, Results, Snapshot, Tests, World, schedule,
 };
 use forge_rules::{Coverage, Plan, Request};
 use forge_sandbox::FuseSandbox;
@@ -16,12 +16,14 @@ use serde::Serialize;
 use crate::arguments::Options;
 use crate::caches::{Caches, pass_on_trouble};
 use crate::exhibits::Exhibits;
+use crate::history::{Build, History};
 use crate::interrupt::INTERRUPTED;
 use crate::origin;
 use crate::report::Report;
 use crate::request::{request, test_options};
 use crate::secrets;
 use crate::settings::Settings;
+use crate::{affected, objects};
 
 const HOST_WARNING: &str = "the `host` toolchain seldom hits on another machine, whose tools differ: \
     pin one with `debian_toolchain` or `oci_toolchain` to share results";
@@ -49,11 +51,12 @@ pub fn run_locally(
     roots: &[NodeId],
     results: &Results,
     policy: Policy,
+    chosen: Option<&Chosen<'_>>,
     limits: &Limits,
 ) -> Result<(), Problem> {
     let world = context.world;
     let origin = LazyLock::new(|| origin::of_this_build(world.workspace.root.as_path()));
-    let runner = LocalRunner { world, results, sandbox: &FuseSandbox, policy, origin: &|| origin.clone() };
+    let runner = LocalRunner { world, results, sandbox: &FuseSandbox, policy, chosen, origin: &|| origin.clone() };
     schedule(context, roots, &runner, limits, &INTERRUPTED)
 }
 
@@ -85,7 +88,7 @@ impl Session<'_> {
         Caches::new(self.settings, &self.options.common)
     }
 
-    fn request(&self) -> Result<Request, Problem> {
+    pub fn request(&self) -> Result<Request, Problem> {
         Ok(Request {
             tags: self.options.tags.clone().unwrap_or_default(),
             tests: test_options(&self.options.tests, self.goal == Goal::Coverage),
@@ -97,14 +100,45 @@ impl Session<'_> {
         matches!(self.goal, Goal::Test | Goal::Coverage | Goal::Run)
     }
 
-    fn policy(&self) -> Policy {
+    pub fn policy(&self) -> Policy {
         let flags = &self.options.tests;
         let tests = match self.goal {
             Goal::Export => Tests::RunNever,
             _ if flags.no_cache_tests || flags.runs_per_test.get() > 1 => Tests::RunAlways,
             _ => Tests::RunOnMiss,
         };
-        Policy { builds: !self.options.no_build, tests, watches_memory: self.options.reports.memory_svg.is_some() }
+        let builds = if self.options.no_build { Builds::Fail } else { Builds::Run };
+        Policy { builds, tests, watches_memory: self.options.reports.memory_svg.is_some() }
+    }
+
+    /// Whether it is about less, or more, than the build that a snapshot stands for.
+    fn is_partial(&self) -> bool {
+        let Options { affected_since, files, check_determinism, .. } = self.options;
+        affected_since.is_some() || !files.is_empty() || check_determinism.is_some()
+    }
+
+    pub fn limits(&self, store: &Store) -> Limits {
+        Limits::of_this_machine(store, self.options.jobs.or(self.settings.jobs), self.options.keep_going)
+    }
+
+    /// Brings some nodes up to date, with no snapshot, no tests and no history. Says whether all are.
+    pub fn reach(
+        &self,
+        graph: &mut Graph,
+        world: &Arc<World>,
+        roots: &[NodeId],
+        report: &mut Report,
+    ) -> Result<bool, Problem> {
+        let context = Expansion { graph, world, events: &mut |event| report.take(event) };
+        run_locally(
+            context,
+            roots,
+            &Results::new(world.store.clone(), None),
+            self.policy(),
+            None,
+            &self.limits(&world.store),
+        )?;
+        Ok(roots.iter().all(|root| graph.is_done(*root)))
     }
 
     /// All that decides the build and is not a file.
@@ -125,6 +159,7 @@ impl Session<'_> {
         // The others need to meet each result.
         let may_replay = !self.options.common.remote_upload
             && self.policy().tests == Tests::RunOnMiss
+            && !self.is_partial()
             && self.goal != Goal::Coverage;
         if let Some(Replay { events, program }) =
             snapshot.as_mut().filter(|_| may_replay).and_then(Snapshot::take_replay)
@@ -138,6 +173,17 @@ impl Session<'_> {
         drop(snapshot);
         let mut outputs = OutputFolder::create(&world)?;
         let mut plan = Plan::new(&world, &request)?;
+        if let Some(since) = self.options.affected_since.as_deref().filter(|_| self.goal != Goal::Run) {
+            let affected = affected::since(since, self, store)?;
+            plan.targets.retain(|target| affected.contains(&target.label.to_string()));
+            plan.tests.retain(|test| affected.contains(&test.label));
+            if plan.targets.is_empty() {
+                report.take(Event::Note(format!("nothing is affected since {since}")));
+            }
+        }
+        if !self.options.files.is_empty() {
+            return objects::compile_alone(self, &mut plan, &world, &mut outputs, report).map(|()| Product::default());
+        }
         if self.goal == Goal::Run {
             self.prepare_to_run(&mut plan)?;
         }
@@ -148,7 +194,11 @@ impl Session<'_> {
         }
         let (folders, product) = self.gather(&mut plan, &world, report)?;
         outputs.publish(&folders)?;
-        let replay = report.tally.events_of_a_rerun().map(|events| Replay { events, program: product.program.clone() });
+        let replay = report
+            .tally
+            .events_of_a_rerun()
+            .filter(|_| !self.is_partial())
+            .map(|events| Replay { events, program: product.program.clone() });
         Snapshot::save(&key, &world, &results, &outputs, replay).map(|()| product)
     }
 
@@ -183,7 +233,11 @@ impl Session<'_> {
         let mut roots = Vec::from_iter(plan.targets.iter().flat_map(|target| target.nodes()));
         let built = roots.len();
         roots.extend(tests.iter().map(|test| test.node));
-        let limits = Limits::of_this_machine(&world.store, options.jobs.or(settings.jobs), options.keep_going);
+        let part = options.check_determinism.as_deref();
+        let matches = &|info: &Info| part.is_some_and(|part| info.to_string().contains(part));
+        let chosen =
+            part.map(|_| Chosen { matches, shell: None, has_begun: false.into(), shell_exit: Default::default() });
+        let mut build = Build::begin();
         let (mut may_warn, mut exhibits) = (world.store.remote.is_some(), Exhibits { outputs, settings, options });
         let events = &mut |mut event| {
             if world.uses_host_toolchain() && std::mem::take(&mut may_warn) {
@@ -191,16 +245,23 @@ impl Session<'_> {
             }
             pass_on_trouble(&world.store, report);
             let kept = if let Event::Finished(finished) = &mut event { exhibits.keep(finished) } else { Ok(None) };
+            build.take(&event);
             let also = kept.unwrap_or_else(|problem| Some(Event::Problem(problem)));
             [event].into_iter().chain(also).for_each(|event| report.take(event));
         };
         let context = Expansion { graph: &mut plan.graph, world, events };
-        let scheduled = run_locally(context, &roots, results, self.policy(), &limits);
+        let scheduled =
+            run_locally(context, &roots, results, self.policy(), chosen.as_ref(), &self.limits(&world.store));
 
         for test in tests.iter().filter(|test| self.runs_tests() && !plan.graph.is_done(test.node)) {
             report.take(Event::TestUnfinished { target: test.label.clone() });
         }
+        History::add(build, report, &world.store, settings)?;
         scheduled?;
+        if chosen.is_some_and(|chosen| !chosen.has_begun.into_inner()) && report.tally.blames.is_empty() {
+            return Err(Problem::input("`--check-determinism` matches no action")
+                .hint("it takes a part of a name, as in `=compile`"));
+        }
         if self.runs_tests() && self.goal != Goal::Run {
             self.lack_of_tests(tests.is_empty(), report).into_iter().for_each(|it| report.take(Event::Problem(it)));
         }
@@ -214,7 +275,9 @@ impl Session<'_> {
 
     fn lack_of_tests(&self, has_no_target: bool, report: &Report) -> Option<Problem> {
         let flags = &self.options.tests;
-        if has_no_target {
+        if self.options.affected_since.is_some() && has_no_target {
+            return None;
+        } else if has_no_target {
             let with_tags = if self.options.tags.is_some() { " with those tags" } else { "" };
             let problem =
                 Problem::new(Blame::NoTests, format!("no test matches {}{with_tags}", self.patterns.join(" ")));

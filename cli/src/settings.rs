@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use etcetera::BaseStrategy;
 use forge_cache::Address;
-use forge_engine::{Location, Problem, RealPath, Workspace};
+use forge_engine::{Location, Problem, RealPath, ViewPath, Workspace};
 use forge_rules::{suggest, text_file};
 use forge_toolchains::gpu::GpuSettings;
 use forge_toolchains::{Credentials, Mirrors};
@@ -100,8 +100,9 @@ impl Settings {
         let here = std::env::current_dir()?;
         let root = here.ancestors().find(|folder| folder.join(WORKSPACE_FILE).is_file());
         let root = root.or((!needs_workspace).then_some(&here)).ok_or_else(|| {
-            Problem::input(format!("{} is not in a workspace", here.display()))
-                .hint(format!("put an empty {WORKSPACE_FILE} in the top folder of the project"))
+            Problem::input(format!("{} is not in a workspace", here.display())).hint(format!(
+                "run `forge init` in the top folder of a CMake project, or put an empty {WORKSPACE_FILE} there"
+            ))
         })?;
         let shared = read(&root.join(WORKSPACE_FILE), WORKSPACE_FILE)?;
         // A checkout is shared, and must neither hold secrets nor choose commands that run outside the sandbox.
@@ -143,6 +144,12 @@ impl Settings {
             cache_dir: own.cache_dir.or(shared.cache_dir).or_else(|| Some(homes?.cache_dir().join("forge"))),
             configs: shared.config.into_iter().chain(own.config).collect(),
         })
+    }
+
+    /// Of a file that the user has named from the working folder.
+    pub fn path_in_view(&self, typed: &Path) -> ViewPath {
+        let path = self.root.join(&self.folder).join(typed.as_os_str().as_bytes());
+        path.under(&self.root).map_or(path.clone(), |relative| ViewPath::sources().join(relative))
     }
 
     pub fn workspace(&self) -> Workspace {

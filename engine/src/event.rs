@@ -4,7 +4,7 @@ use bstr::BString;
 use forge_cache::{Key, Traffic, Tree};
 use serde::{Deserialize, Serialize};
 
-use crate::{Case, Info, Origin, Problem};
+use crate::{Case, Info, Origin, Problem, Trace};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Event {
@@ -75,6 +75,7 @@ pub struct Finished {
     pub exhibits: Option<Tree>,
     pub failure: Option<Box<Failure>>,
     pub memory: Memory,
+    pub trace: Box<Trace>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -103,7 +104,8 @@ impl Finished {
     /// For work of forge's own that counts as an action.
     pub fn quietly(id: usize, info: Info, seconds: Option<f64>) -> Self {
         let (output, cases, origin, exhibits, failure, memory) = Default::default();
-        Self { id, info, seconds, output, repeats_output: false, cases, origin, exhibits, failure, memory }
+        let trace = Box::new(Trace::named(Key::of(&info)));
+        Self { id, info, seconds, output, repeats_output: false, cases, origin, exhibits, failure, memory, trace }
     }
 }
 

@@ -13,7 +13,8 @@ use crate::lookup::regenerated_reads;
 use crate::results::{Details, Evidence, Outcome};
 use crate::runner::{Attempt, Caller, Failed, Grant, Runner, Success, Usage, usage_key};
 use crate::{
-    Action, ActionView, Bench, Blame, Judgement, LocalRunner, Origin, Problem, Show, Toolchain, Verdict, hints,
+    Action, ActionView, Bench, Blame, Event, Judgement, LocalRunner, Origin, Problem, Show, Toolchain, Trace, Verdict,
+    chosen, hints,
 };
 
 pub(crate) const FIXED_ENVIRONMENT: [(&str, &str); 9] = [
@@ -41,7 +42,7 @@ impl LocalRunner<'_> {
         let (store, started) = (&self.world.store, Instant::now());
         let (total, judgement) = self.conduct(action, view, grant, caller)?;
         let (seconds, card) = (started.elapsed().as_secs_f64(), grant.lease.as_ref().map(|lease| lease.identity()));
-        let evidence = evidence(action, view, recipe, card.as_deref(), &total)?;
+        let mut evidence = evidence(action, view, recipe, card.as_deref(), &total)?;
         view.check_opened_files()?;
 
         let Judgement { cases, complaint, filter, is_fleeting, mut exhibits } = judgement;
@@ -55,7 +56,13 @@ impl LocalRunner<'_> {
         let failed = cases.iter().filter(|case| case.verdict == Verdict::Failed);
         let failed = failed.map(|case| (case.suite.clone(), case.name.clone())).collect();
         let mut batch = store.index.batch();
-        batch.put(Table::Usage, usage_key(action), &Usage { seconds, memory: memory.peak, failed });
+        // A compile that stops at its first error says nothing of how long it takes.
+        if complaint.is_none() || action.judge.is_some() {
+            batch.put(Table::Usage, usage_key(action), &Usage { seconds, memory: memory.peak, failed });
+        }
+        let run = (action, &**view, card.as_deref());
+        let account = Some(self.results.account_for(run, &evidence.footprint, &mut batch, &mut evidence.references)?);
+        let trace = Trace { account, wrote: Trace::writes_in(&layer), card: card.clone(), ..Trace::of(action) };
         let has_been_seen = action.console != Console::Silent;
 
         if let Some(complaint) = complaint {
@@ -64,15 +71,14 @@ impl LocalRunner<'_> {
             let asked = asked.into_keys().filter(|path| path.under_forge().is_some());
             let absent: Vec<_> = asked.filter(|path| matches!(view.look_up(path), Ok(None))).collect();
             problem.hints = hints::for_failure(action, self.world, &absent, &output, last_exit);
-            if action.judge.is_some() {
-                store.index.write(batch)?;
-            }
+            evidence.footprint.iter().for_each(|chunk| _ = batch.add_record(&chunk.to_bytes()));
+            store.index.write(batch)?;
             if self.must_run_again(action) {
                 self.results.revoke(&evidence.recipe, view)?;
             }
             let output = if has_been_seen { BString::default() } else { output.into() };
             let evidence = action.cacheable.then_some(evidence);
-            let failed = Failed { problem, seconds, output, cases, absent, evidence, exhibits, filter, memory };
+            let failed = Failed { problem, seconds, output, cases, absent, evidence, exhibits, filter, memory, trace };
             return Ok(Attempt::Failed(Box::new(failed)));
         }
 
@@ -81,6 +87,7 @@ impl LocalRunner<'_> {
             cases,
             seconds: longest.as_secs_f64(),
             needs: Vec::new(),
+            account,
             origin: Origin { card, ..(self.origin)() },
         };
         let outcome = Arc::new(Outcome { layer, details });
@@ -88,11 +95,67 @@ impl LocalRunner<'_> {
             self.results.store(&evidence, &outcome, batch)?;
         } else {
             self.world.forbid_replay();
+            evidence.footprint.iter().for_each(|chunk| _ = batch.add_record(&chunk.to_bytes()));
             store.index.write(batch)?;
         }
         let shown = if action.show == Show::Never || has_been_seen { BString::default() } else { output.into() };
         let regenerated = regenerated_reads(action, &evidence.footprint);
-        Ok(Attempt::Succeeded(Success { outcome, seconds: Some(seconds), shown, regenerated, exhibits, memory }))
+        Ok(Attempt::Succeeded(Success {
+            outcome,
+            seconds: Some(seconds),
+            shown,
+            regenerated,
+            exhibits,
+            memory,
+            trace: trace.into(),
+        }))
+    }
+
+    /// It ends the build, by an error that nobody need see.
+    pub(crate) fn open_shell(
+        &self,
+        action: &Action,
+        view: &Arc<ActionView>,
+        grant: &Grant,
+        caller: &Caller<'_>,
+    ) -> Result<Option<Attempt>, Error> {
+        let Some((chosen, shell)) = self.chosen.and_then(|chosen| Some((chosen, chosen.shell.clone()?))) else {
+            return Ok(None);
+        };
+        if chosen.begin() {
+            let mut own =
+                Action { arguments: shell, judge: None, timeout: None, console: Console::Attached, ..action.clone() };
+            // The shell gets the action's own command as its arguments.
+            own.arguments.extend(action.arguments.iter().cloned());
+            let (total, _) = self.conduct(&own, view, grant, caller)?;
+            total.last_exit.into_iter().for_each(|exit| _ = chosen.shell_exit.set(exit));
+        }
+        while chosen.shell_exit.get().is_none() && !caller.stop.load(std::sync::atomic::Ordering::Relaxed) {
+            std::thread::sleep(std::time::Duration::from_millis(50));
+        }
+        Err(Error::Stopped)
+    }
+
+    /// The cached result stands, whatever the second run gives.
+    pub(crate) fn repeat_if_chosen(
+        &self,
+        action: &Action,
+        view: &Arc<ActionView>,
+        mut success: Success,
+        grant: &Grant,
+        caller: &Caller<'_>,
+    ) -> Result<Attempt, Error> {
+        if let Some(chosen) = self.chosen.filter(|chosen| chosen.wants_to_repeat(action)) {
+            chosen.begin();
+            let started = Instant::now();
+            let (total, Judgement { complaint, .. }) = self.conduct(action, view, grant, caller)?;
+            success.seconds = Some(started.elapsed().as_secs_f64());
+            let failure =
+                complaint.map(|why| Problem::new(Blame::Action, format!("{} {why} when it ran again", action.info)));
+            let problem = failure.or_else(|| chosen::compare(action, &success.outcome.layer, &total.layer));
+            problem.into_iter().for_each(|problem| (caller.events)(Event::Problem(problem)));
+        }
+        Ok(Attempt::Succeeded(success))
     }
 
     fn conduct(

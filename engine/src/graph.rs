@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use fixedbitset::FixedBitSet;
+use forge_cache::Digest;
 use forge_sandbox::{Layer, ViewPath};
 use petgraph::graph::{DiGraph, NodeIndex};
 
@@ -84,6 +85,8 @@ pub(crate) struct Node {
     /// The nodes whose layers it sees, and itself. It is known once its dependencies are done.
     pub visible: Arc<FixedBitSet>,
     pub outcome: Option<Arc<Outcome>>,
+    /// The last action to run among itself and all that it waited for: when it ended, by a count, and its node.
+    pub latest: Option<(usize, NodeId)>,
 }
 
 /// An edge leads from a node to its dependency.
@@ -93,8 +96,14 @@ pub struct Graph(pub(crate) DiGraph<Node, Link>);
 impl Graph {
     pub fn add(&mut self, work: Work) -> NodeId {
         let toolchain = if let Work::Run(action) = &work { action.toolchain.node } else { None };
-        let node =
-            self.0.add_node(Node { work, state: State::Idle, rescue: None, visible: Arc::default(), outcome: None });
+        let node = self.0.add_node(Node {
+            work,
+            state: State::Idle,
+            rescue: None,
+            visible: Arc::default(),
+            outcome: None,
+            latest: None,
+        });
         toolchain.into_iter().for_each(|toolchain| self.depend(node, Link::Sees, toolchain));
         node
     }
@@ -113,6 +122,20 @@ impl Graph {
 
     pub fn set_rescue(&mut self, node: NodeId, rescue: Rescue) {
         self.0[node].rescue = Some(rescue);
+    }
+
+    /// The accounts of the actions that `roots` depend on, or `None` unless all of those are done.
+    pub fn accounts_under(&self, roots: impl IntoIterator<Item = NodeId>) -> Option<Vec<Digest>> {
+        let (mut to_visit, mut seen, mut accounts) =
+            (Vec::from_iter(roots), FixedBitSet::with_capacity(self.0.node_count()), Vec::new());
+        while let Some(node) = to_visit.pop() {
+            if !seen.put(node.index()) {
+                self.is_done(node).then_some(())?;
+                accounts.extend(self.0[node].outcome.as_ref().and_then(|outcome| outcome.details.account));
+                to_visit.extend(self.0.neighbors(node));
+            }
+        }
+        Some(accounts)
     }
 
     pub fn is_done(&self, node: NodeId) -> bool {

@@ -3,6 +3,7 @@
 //! The recipe key is all that is known before the action runs. The result key adds a footprint and today's answers
 //! to it. Neither holds a checkout's path, a user, a time, a job count or a target's name.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
@@ -21,52 +22,81 @@ const BEHAVIOUR_VERSION: u32 = 1;
 /// About this many questions go into one chunk.
 const CHUNK_LENGTH: u8 = 128;
 
-#[derive(Serialize)]
-struct Recipe<'a> {
-    version: u32,
-    architecture: &'a str,
-    arguments: &'a [BString],
-    toolchain: Key,
-    changes_root: bool,
-    environment: &'a BTreeMap<String, String>,
-    working_folder: &'a ViewPath,
-    inputs: Vec<(&'a ViewPath, Answer)>,
-    outputs: &'a [ViewPath],
-    outputs_required: bool,
-    folders: &'a [ViewPath],
-    files: &'a [(ViewPath, BString)],
-    discard: &'a [ViewPath],
-    network: bool,
-    judge: Option<Key>,
-    processor: Option<&'a str>,
+/// It is stored too, so that what `forge explain` says comes from what the key holds.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Recipe<'a> {
+    pub version: u32,
+    pub architecture: Cow<'a, str>,
+    pub arguments: Cow<'a, [BString]>,
+    pub toolchain: Key,
+    pub changes_root: bool,
+    /// A value may be a secret, so only its hash is here.
+    pub environment: BTreeMap<Cow<'a, str>, Key>,
+    pub working_folder: Cow<'a, ViewPath>,
+    pub inputs: Vec<(Cow<'a, ViewPath>, Mark)>,
+    pub outputs: Cow<'a, [ViewPath]>,
+    pub outputs_required: bool,
+    pub folders: Cow<'a, [ViewPath]>,
+    pub files: Vec<(Cow<'a, ViewPath>, Key)>,
+    pub discard: Cow<'a, [ViewPath]>,
+    pub network: bool,
+    pub judge: Option<Key>,
+    pub processor: Option<Key>,
 }
 
-pub(crate) fn recipe_key(action: &Action, view: &ActionView) -> Result<Key, Error> {
-    let answer = |input| {
-        let resolved = view.resolve(input)?;
-        Ok((input, resolved.map_or(Ok(Answer::Absent), |path| view.answer(&Question { path, ask: Ask::Content }))?))
-    };
-    let mut texts = (action.arguments.iter().map(|argument| argument.as_slice()))
-        .chain(action.files.iter().map(|(_, content)| content.as_slice()))
-        .chain(action.environment.values().chain(view.toolchain.environment.values()).map(String::as_bytes));
-    Ok(Key::of(&Recipe {
-        version: BEHAVIOUR_VERSION,
-        architecture: std::env::consts::ARCH,
-        arguments: &action.arguments,
-        toolchain: view.toolchain.key(),
-        changes_root: action.changes_root,
-        environment: &action.environment,
-        working_folder: &action.working_folder,
-        inputs: action.inputs.iter().map(answer).collect::<Result<_, Error>>()?,
-        outputs: &action.outputs,
-        outputs_required: action.outputs_required,
-        folders: &action.folders,
-        files: &action.files,
-        discard: &action.discard,
-        network: action.network,
-        judge: action.judge.as_ref().map(|judge| judge.key()),
-        processor: texts.any(|text| text.contains_str("=native")).then(|| PROCESSOR.as_str()),
-    }))
+/// An answer, as far as telling it from another goes.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Mark {
+    pub exists: bool,
+    pub hash: Key,
+    /// See [`short`].
+    pub content: Option<u64>,
+}
+
+impl Mark {
+    pub fn of(answer: &Answer) -> Self {
+        let content = if let Answer::File { content, .. } = answer { content.map(|it| short(&it.hash)) } else { None };
+        Self { exists: !matches!(answer, Answer::Absent), hash: Key::of(answer), content }
+    }
+}
+
+/// Enough of a hash to tell a person which action wrote a file.
+pub(crate) fn short(key: &Key) -> u64 {
+    key.0.first_chunk().copied().map_or(0, u64::from_le_bytes)
+}
+
+impl<'a> Recipe<'a> {
+    pub fn of(action: &'a Action, view: &ActionView) -> Result<Self, Error> {
+        let answer = |input| {
+            let asked = view.resolve(input)?.map(|path| view.answer(&Question { path, ask: Ask::Content }));
+            Ok((Cow::Borrowed(input), Mark::of(&asked.unwrap_or(Ok(Answer::Absent))?)))
+        };
+        let mut texts = (action.arguments.iter().map(|argument| argument.as_slice()))
+            .chain(action.files.iter().map(|(_, content)| content.as_slice()))
+            .chain(action.environment.values().chain(view.toolchain.environment.values()).map(String::as_bytes));
+        Ok(Self {
+            version: BEHAVIOUR_VERSION,
+            architecture: std::env::consts::ARCH.into(),
+            arguments: Cow::Borrowed(&action.arguments),
+            toolchain: view.toolchain.key(),
+            changes_root: action.changes_root,
+            environment: action.environment.iter().map(|(name, value)| (name.into(), Key::of(value))).collect(),
+            working_folder: Cow::Borrowed(&action.working_folder),
+            inputs: action.inputs.iter().map(answer).collect::<Result<_, Error>>()?,
+            outputs: Cow::Borrowed(&action.outputs),
+            outputs_required: action.outputs_required,
+            folders: Cow::Borrowed(&action.folders),
+            files: action.files.iter().map(|(path, content)| (Cow::Borrowed(path), Key::of(content))).collect(),
+            discard: Cow::Borrowed(&action.discard),
+            network: action.network,
+            judge: action.judge.as_ref().map(|judge| judge.key()),
+            processor: texts.any(|text| text.contains_str("=native")).then(|| Key::of(&*PROCESSOR)),
+        })
+    }
+
+    pub fn key(&self) -> Key {
+        Key::of(self)
+    }
 }
 
 /// The recipe key of an action that runs on one device.
@@ -129,7 +159,7 @@ impl Chunk {
         encode(&self.questions)
     }
 
-    fn answers(&self, view: &ActionView) -> Result<Key, Error> {
+    pub fn answers(&self, view: &ActionView) -> Result<Key, Error> {
         let ask = || self.questions.iter().map(|question| view.answer(question)).collect::<Result<Vec<_>, _>>();
         if self.questions.first().is_some_and(|question| question.path.under_forge().is_some()) {
             return Ok(Key::of(&ask()?));

@@ -3,7 +3,9 @@
 //! The engine knows nothing of CMake, gtest or Starlark, and never touches the terminal: all that it has to say is a
 //! stream of [`Event`]s.
 
+mod account;
 mod action;
+mod chosen;
 mod device;
 mod disk;
 mod event;
@@ -27,7 +29,9 @@ mod toolchain;
 mod view;
 mod world;
 
+pub use account::{Account, Change, Learnt, Trace};
 pub use action::{Action, Info, Pool, Resources, Show, Sources};
+pub use chosen::Chosen;
 pub use device::{DeviceRequest, Lease};
 pub use disk::{Disk, RealPath, Seen};
 pub use event::{Event, Failure, Finished, Memory, TestPlan};
@@ -41,7 +45,7 @@ pub use origin::Origin;
 pub use problem::{Blame, Location, Problem};
 pub use publish::OutputFolder;
 pub use results::Results;
-pub use runner::{LocalRunner, Policy, Tests};
+pub use runner::{Builds, LocalRunner, Policy, Tests};
 pub use scheduler::{Limits, schedule};
 pub use snapshot::{Program, Replay, SideEffect, Snapshot};
 pub use toolchain::{FutureToolchain, ROOT_VERSION, Toolchain};

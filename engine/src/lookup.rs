@@ -5,10 +5,10 @@ use std::sync::Arc;
 use forge_cache::{Key, Reach};
 use forge_sandbox::{Ask, Error, ViewPath};
 
-use crate::keys::{Chunk, devices_of, on_device, recipe_key};
+use crate::keys::{Chunk, Recipe, devices_of, on_device};
 use crate::results::Hit;
 use crate::runner::{Lookup, Success};
-use crate::{Action, ActionView, DeviceRequest, LocalRunner, Show, Tests};
+use crate::{Action, ActionView, DeviceRequest, LocalRunner, Show, Tests, Trace};
 
 impl LocalRunner<'_> {
     pub(crate) fn must_run_again(&self, action: &Action) -> bool {
@@ -21,11 +21,11 @@ impl LocalRunner<'_> {
         view: &ActionView,
         reaches: &[Reach<'_>],
     ) -> Result<Lookup, Error> {
-        let recipe = recipe_key(action, view)?;
+        let recipe = Recipe::of(action, view)?.key();
         if view.toolchain.root.is_none() && action.cacheable && action.shareable {
             self.world.note_host_toolchain();
         }
-        if !action.cacheable || self.must_run_again(action) {
+        if !action.cacheable || self.must_run_again(action) || self.chosen.is_some_and(|it| it.wants_a_shell(action)) {
             self.world.forbid_replay();
             return Ok(Lookup::Miss { recipe });
         }
@@ -47,14 +47,10 @@ impl LocalRunner<'_> {
         }
         let shown = outcome.details.output.filter(|_| action.show == Show::Always);
         let shown = shown.map(|output| self.world.store.read_blob(&output)).transpose()?.unwrap_or_default().into();
-        Ok(Lookup::Hit(Success {
-            outcome,
-            seconds: None,
-            shown,
-            regenerated,
-            exhibits: None,
-            memory: Default::default(),
-        }))
+        let trace =
+            Trace { account: outcome.details.account, seconds_saved: outcome.details.seconds, ..Trace::of(action) };
+        let (exhibits, memory) = Default::default();
+        Ok(Lookup::Hit(Success { outcome, seconds: None, shown, regenerated, exhibits, memory, trace: trace.into() }))
     }
 }
 

@@ -30,6 +30,7 @@ pub(crate) struct Details {
     /// If any, this is no success but a discovery: the action fails without these outputs of other actions.
     pub needs: Vec<ViewPath>,
     pub origin: Origin,
+    pub account: Option<Digest>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -63,17 +64,27 @@ pub(crate) struct Memory {
     hits: FxHashMap<Key, Vec<Hit>>,
 }
 
+type SharedBytes = Arc<Vec<u8>>;
+
 pub struct Results {
     store: Arc<Store>,
     chunks: RwLock<FxHashMap<Digest, Arc<Chunk>>>,
     earlier: RwLock<FxHashMap<Key, Vec<Hit>>>,
     used: Mutex<FxHashMap<Key, Vec<Hit>>>,
+    /// The record of each chunk's marks, by the chunk and its answers.
+    pub(crate) marks: Mutex<FxHashMap<(Digest, Key), SharedBytes>>,
 }
 
 impl Results {
     pub fn new(store: Arc<Store>, earlier: Option<&Snapshot>) -> Self {
         let Memory { chunks, hits } = earlier.and_then(Snapshot::memory).unwrap_or_default();
-        Self { store, chunks: RwLock::new(chunks), earlier: RwLock::new(hits), used: Mutex::default() }
+        Self {
+            store,
+            chunks: RwLock::new(chunks),
+            earlier: RwLock::new(hits),
+            used: Mutex::default(),
+            marks: Mutex::default(),
+        }
     }
 
     pub(crate) fn find(&self, reach: Reach<'_>, recipe: &Key, view: &ActionView) -> Result<Option<Hit>, Error> {

@@ -10,7 +10,7 @@ use forge_sandbox::{Error, Sandbox, ViewPath};
 use serde::{Deserialize, Serialize};
 
 use crate::results::{Details, Evidence, Outcome};
-use crate::{Action, ActionView, Blame, Case, Event, Lease, Memory, Origin, Problem, Results, World};
+use crate::{Action, ActionView, Blame, Case, Chosen, Event, Lease, Memory, Origin, Problem, Results, Trace, World};
 
 /// How often an action is tried while its sources keep changing under it.
 const MOST_ATTEMPTS: usize = 4;
@@ -44,6 +44,7 @@ pub struct Success {
     /// See [`crate::Finished::exhibits`].
     pub(crate) exhibits: Option<Tree>,
     pub(crate) memory: Memory,
+    pub(crate) trace: Box<Trace>,
 }
 
 pub struct Failed {
@@ -56,6 +57,7 @@ pub struct Failed {
     pub(crate) evidence: Option<Evidence>,
     pub(crate) exhibits: Option<Tree>,
     pub(crate) filter: Option<String>,
+    pub(crate) trace: Trace,
     pub(crate) memory: Memory,
 }
 
@@ -102,10 +104,17 @@ pub trait Runner: Sync {
 /// What may run, and how.
 #[derive(Clone, Copy)]
 pub struct Policy {
-    /// Whether an action that is no test may.
-    pub builds: bool,
+    pub builds: Builds,
     pub tests: Tests,
     pub watches_memory: bool,
+}
+
+/// What becomes of an action that is no test, and is not in the cache.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Builds {
+    Run,
+    Fail,
+    Skip,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -120,6 +129,7 @@ pub struct LocalRunner<'a> {
     pub results: &'a Results,
     pub sandbox: &'a dyn Sandbox,
     pub policy: Policy,
+    pub chosen: Option<&'a Chosen<'a>>,
     /// Of what runs here. It is asked for only when something has run.
     pub origin: &'a (dyn Fn() -> Origin + Sync),
 }
@@ -131,6 +141,11 @@ impl Runner for LocalRunner<'_> {
         match self.in_steady_view(job, |view| self.look_up_in(action, view, &reaches))? {
             Lookup::Miss { .. } if action.judge.is_some() && self.policy.tests == Tests::RunNever => {
                 Ok(Lookup::Skipped)
+            }
+            Lookup::Miss { .. } if self.policy.builds == Builds::Skip => Ok(Lookup::Skipped),
+            // It needs a core, as a miss does.
+            Lookup::Hit(success) if self.chosen.is_some_and(|it| it.wants_to_repeat(action)) => {
+                Ok(Lookup::Miss { recipe: success.trace.identity })
             }
             lookup => Ok(lookup),
         }
@@ -144,11 +159,19 @@ impl Runner for LocalRunner<'_> {
         // A twin in another variant, or another process, may have stored the result while this action waited.
         let attempt =
             self.in_steady_view(job, |view| match self.look_up_in(&job.action, view, &[Reach::Local])? {
-                Lookup::Hit(success) => Ok(Some(Attempt::Succeeded(success))),
+                _ if self.chosen.is_some_and(|it| it.wants_a_shell(&job.action)) => {
+                    self.open_shell(&job.action, view, &grant, caller)
+                }
+                Lookup::Hit(success) => self.repeat_if_chosen(&job.action, view, success, &grant, caller).map(Some),
                 Lookup::Needs { recipe, .. } | Lookup::Miss { recipe }
-                    if self.policy.builds || job.action.judge.is_some() =>
+                    if self.policy.builds == Builds::Run || job.action.judge.is_some() =>
                 {
-                    self.execute(&job.action, view, recipe, &grant, caller).map(Some)
+                    match self.execute(&job.action, view, recipe, &grant, caller)? {
+                        Attempt::Succeeded(success) => {
+                            self.repeat_if_chosen(&job.action, view, success, &grant, caller).map(Some)
+                        }
+                        other => Ok(Some(other)),
+                    }
                 }
                 _ => Ok(None),
             })?;

@@ -43,6 +43,8 @@ target_link_libraries(apply PRIVATE kernels)
 find_package(GTest REQUIRED)
 add_executable(kernels_gtest test/activation_test.cpp test/registry_test.cpp)
 target_link_libraries(kernels_gtest PRIVATE kernels GTest::gtest_main)
+enable_testing()
+add_test(NAME kernels COMMAND kernels_gtest)
 
 install(TARGETS kernels apply)
 install(FILES include/kernels/tensor.hpp ${PROJECT_BINARY_DIR}/include/kernels/config.hpp DESTINATION include/kernels)

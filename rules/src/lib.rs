@@ -5,6 +5,8 @@
 //! the build runs (`ninja`, `testing`, `fetch`).
 
 mod analysis;
+mod catalogue;
+mod editing;
 mod fetch;
 mod gpu;
 mod label;
@@ -17,7 +19,9 @@ pub mod suggest;
 mod testing;
 pub mod text_file;
 
-pub use fetch::FetchOptions;
+pub use catalogue::{Catalogue, Declared};
+pub use editing::{CompileCommand, Compiles, Configured};
+pub use fetch::{FetchOptions, explain as problem_of};
 pub use label::{Label, Pattern};
 pub use lock::LockPlan;
 pub use plan::{Plan, Request, Requested, Test};

@@ -14,7 +14,7 @@ use crate::analysis::{Analyser, Artifact, Command, gather};
 use crate::label::Selection;
 use crate::loading::{Loader, Target};
 use crate::testing::coverage::{self, Reports};
-use crate::{Coverage, FetchOptions, Label, Pattern, TagFilter, TestOptions};
+use crate::{Configured, Coverage, FetchOptions, Label, Pattern, TagFilter, TestOptions};
 
 pub struct Request {
     pub patterns: Vec<Pattern>,
@@ -32,6 +32,8 @@ pub struct Plan {
     pub targets: Vec<Requested>,
     pub tests: Vec<Test>,
     pub coverage: CoverageReports,
+    /// Each after those that it is built against.
+    pub projects: Vec<Configured>,
 }
 
 pub struct CoverageReports(Reports);
@@ -49,6 +51,8 @@ pub struct Requested {
     executable: Option<Artifact>,
     toolchain: FutureToolchain,
     command: Option<Command>,
+    /// Its own, or those of a suite.
+    pub tests: Vec<NodeId>,
 }
 
 pub struct Test {
@@ -74,7 +78,7 @@ impl Plan {
                 check_output_folder(&loader, target)?;
             } else {
                 return Err(Problem::input(format!("{label} is a file, not a target"))
-                    .hint("name the target that makes or uses it"));
+                    .hint("name the target that makes or uses it; `--file PATH` compiles one source"));
             }
             for (test, node) in &analysed.tests {
                 // Asking for a suite is asking for its tests.
@@ -88,6 +92,7 @@ impl Plan {
             }
             let (files, executable) = (analysed.files.clone(), analysed.executable.clone());
             targets.push(Requested {
+                tests: analysed.tests.iter().map(|(_, node)| *node).collect(),
                 label,
                 files,
                 executable,
@@ -97,7 +102,8 @@ impl Plan {
         }
         check_parameters(&loader)?;
         let registry = analyser.registry.into_inner();
-        Ok(Self { graph: registry.graph, targets, tests, coverage: CoverageReports(registry.coverage) })
+        let projects = registry.projects.into_iter().map(Configured).collect();
+        Ok(Self { graph: registry.graph, targets, tests, projects, coverage: CoverageReports(registry.coverage) })
     }
 }
 
@@ -175,7 +181,7 @@ fn has_tags(loader: &Loader, label: &Label, filter: &TagFilter) -> Result<bool, 
     Ok(target.is_none_or(|target| target.is_a_suite() || filter.admits(|tag| target.has_tag(tag))))
 }
 
-fn is_subtracted(label: &Label, patterns: &[Pattern]) -> bool {
+pub(crate) fn is_subtracted(label: &Label, patterns: &[Pattern]) -> bool {
     patterns.iter().rfind(|pattern| covers(&pattern.selects, label)).is_some_and(|last| last.subtracts)
 }
 

@@ -19,6 +19,7 @@ mod pypi;
 mod settings;
 mod source;
 mod source_tree;
+mod survey;
 
 pub use archive::VERSION as UNPACKING_VERSION;
 pub use error::{Error, Fault, Result};

@@ -130,6 +130,11 @@ impl Remote {
         best
     }
 
+    /// Looks up an entry that no cache has, which shows whether this one can be read.
+    pub fn try_out(&self, function: Function, namespace: &crate::Namespace) -> io::Result<()> {
+        self.ask(Direction::Read, |backend| backend.get(Place { function, namespace }, &Key::of(&"absent"))).map(drop)
+    }
+
     pub fn known_function(&self, cache_directory: &Path) -> Option<Function> {
         Function::named(&std::fs::read_to_string(self.note_of_function(cache_directory)).ok()?)
     }

@@ -1,7 +1,7 @@
 //! `forge cache stats`, `gc`, `verify`, `export` and `import`.
 
 use std::fs::Permissions;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -10,6 +10,7 @@ use forge_engine::{Blame, Event, Problem};
 use indicatif::HumanBytes;
 use serde::Serialize;
 
+use super::answer;
 use crate::arguments::{CacheCommand, Place, Selected};
 use crate::report::Report;
 use crate::session::{Goal, Session};
@@ -34,11 +35,6 @@ pub fn cache(command: &CacheCommand, settings: &Settings) -> u8 {
         CacheCommand::Serve(options) => super::serve::serve(options),
     };
     report.close(None, outcome)
-}
-
-/// A reader that has seen enough, such as `head`, is no failure.
-fn answer(text: impl std::fmt::Display) {
-    writeln!(io::stdout(), "{text}").ok();
 }
 
 /// Version 1. Scripts read it, so fields may be added but never changed.

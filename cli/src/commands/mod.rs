@@ -2,11 +2,20 @@
 
 mod build;
 mod cache;
+mod clean;
+mod compdb;
+mod completions;
 mod coverage;
+mod doctor;
+mod explain;
+mod init;
 mod lock;
 mod merge;
+mod page;
+mod query;
 mod run;
 mod serve;
+mod shell;
 
 use forge_engine::Problem;
 
@@ -31,15 +40,41 @@ pub fn dispatch() -> u8 {
         Command::Test(selected) => build::build(Goal::Test, selected, &settings),
         Command::Run { label, options, arguments } => run::run(label, options, arguments, &settings),
         Command::Coverage { output, selected } => coverage::coverage(output.as_deref(), selected, &settings),
-        Command::Report { merge, reports } => merge::merge(merge, reports),
+        Command::Report { merge, reports, .. } if !merge.is_empty() => merge::merge(merge, reports),
+        Command::Report { output, trace, common, .. } => {
+            close(page::page(output.as_deref(), trace.as_deref(), common, &settings))
+        }
+        Command::Init { defines, preset, place } => init::init(defines, preset.as_deref(), place, &settings),
+        Command::Explain { label, common } => close(explain::explain(label, common, &settings)),
+        Command::Affected { since, selected } => query::affected(since, selected, &settings),
+        Command::Query(asked) => close(query::query(asked, &settings)),
+        Command::Graph { format, targets } => close(query::graph(*format, targets, &settings)),
+        Command::Compdb(selected) => compdb::compdb(selected, &settings),
+        Command::Shell { label, action, options, command } => {
+            shell::shell(label, action.as_deref(), command, options, &settings)
+        }
+        Command::Doctor(common) => doctor::doctor(common, &settings),
+        Command::Clean { cache, place } => close(clean::clean(*cache, place, &settings)),
+        Command::Completions { shell } => close(completions::completions(*shell)),
+        Command::Man { folder } => close(completions::manual(folder)),
         Command::Lock { update, common } => lock::lock(update, common, &settings),
         Command::Cache(command) => cache::cache(command, &settings),
     }
 }
 
+fn close(outcome: Result<(), Problem>) -> u8 {
+    Report::new(None).close(None, outcome)
+}
+
+/// A reader that has seen enough, such as `head`, is no failure.
+fn answer(text: impl std::fmt::Display) {
+    use std::io::Write;
+    writeln!(std::io::stdout(), "{text}").ok();
+}
+
 fn configure(typed: &Command) -> Result<(Settings, Command), Problem> {
     interrupt::watch()?;
-    let mut settings = Settings::load(typed.common().is_some())?;
+    let mut settings = Settings::load(typed.needs_workspace())?;
     let configs_of = |command: &Command| command.common().map(|common| common.configs.clone()).unwrap_or_default();
     let configs = configs_of(typed);
     let in_settings =

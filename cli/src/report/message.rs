@@ -102,9 +102,9 @@ pub(super) fn test_target(label: &str, test: &TestTarget) -> String {
     for origin in test.origins.iter().filter(|origin| origin.card.is_some() || here != *origin.host) {
         write!(text, "\n          {}", styled(self::origin(origin)).dim()).ok();
     }
-    let mut troubled = test.sorted_cases();
-    troubled.retain(|case| matches!(case.verdict, Verdict::Failed | Verdict::Flaky));
-    troubled.sort_by_key(|case| case.verdict == Verdict::Flaky);
+    let mut troubled =
+        Vec::from_iter(test.cases.iter().filter(|case| matches!(case.verdict, Verdict::Failed | Verdict::Flaky)));
+    troubled.sort_by_key(|case| (case.verdict == Verdict::Flaky, &case.suite, &case.name));
     let printable = |line: &str| format!("{line:.200}").replace(char::is_control, " ");
     for case in troubled.iter().take(MOST_FAILED_CASES) {
         let name = if case.suite.is_empty() { case.name.clone() } else { format!("{}.{}", case.suite, case.name) };

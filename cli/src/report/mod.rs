@@ -1,5 +1,6 @@
 //! Everything that forge shows or writes about a build, drawn from its events.
 
+mod github;
 mod junit;
 mod memory;
 mod message;
@@ -11,13 +12,17 @@ mod terminal;
 use std::path::Path;
 
 use bstr::{BString, ByteSlice};
-use forge_engine::{Blame, Event, Problem, RealPath};
+use forge_engine::{Blame, Case, Event, Problem, RealPath, Verdict};
 use forge_rules::Partition;
+use serde::{Deserialize, Serialize};
 
+use self::github::GitHub;
 use self::tally::Tally;
 use self::terminal::Terminal;
 use crate::arguments::{Options, OutputChoice, Reports};
 use crate::origin;
+
+const MOST_TROUBLES: usize = 50;
 
 /// Where several hold, the first counts.
 const EXIT_STATUSES: [(Blame, u8); 7] = [
@@ -50,11 +55,20 @@ impl Checkout {
     }
 }
 
+/// One test target, as the history keeps it.
+#[derive(Serialize, Deserialize)]
+pub struct TestResult {
+    target: String,
+    counts: [usize; 5],
+    troubles: Vec<Case>,
+}
+
 pub struct Report {
     pub tally: Tally,
     terminal: Terminal,
     checkout: Checkout,
     root: Option<RealPath>,
+    github: Option<GitHub>,
     partition: Option<Partition>,
 }
 
@@ -66,20 +80,38 @@ impl Report {
             terminal: Terminal::new(checkout.clone()),
             checkout,
             root: root.cloned(),
+            github: None,
             partition: None,
         }
     }
 
     pub fn of_build(root: &RealPath, options: &Options) -> Self {
-        let mut report = Self { partition: options.tests.partition, ..Self::new(Some(root)) };
+        let mut report =
+            Self { partition: options.tests.partition, github: GitHub::if_there(root), ..Self::new(Some(root)) };
         // Tests write to it themselves.
         report.terminal.is_live &=
             options.tests.run_under.is_none() && !matches!(options.tests.test_output, OutputChoice::Streamed);
         report
     }
 
+    pub fn leave_the_terminal_alone(&mut self) {
+        self.terminal.is_live = false;
+    }
+
+    pub fn test_results(&self) -> Vec<TestResult> {
+        let is_a_trouble = |case: &&Case| !matches!(case.verdict, Verdict::Passed | Verdict::Skipped);
+        let shown = |case: &Case| Case { message: case.message.replace("/forge/src/", ""), ..case.clone() };
+        let tests = self.tally.tests.iter().map(|(target, test)| TestResult {
+            target: target.clone(),
+            counts: test.counts(),
+            troubles: test.cases.iter().filter(is_a_trouble).take(MOST_TROUBLES).map(shown).collect(),
+        });
+        tests.collect()
+    }
+
     pub fn take(&mut self, event: Event) {
         self.tally.count(&event);
+        self.github.iter_mut().for_each(|github| github.take(&event));
         self.terminal.show(&event, &self.tally);
     }
 
@@ -90,6 +122,9 @@ impl Report {
         }
         reports.into_iter().for_each(|reports| self.write_reports(reports));
         self.terminal.close(&self.tally, reports.is_some());
+        if let Some(Err(error)) = self.github.take().map(|github| github.close(&self.tally)) {
+            self.take(Event::Warning(format!("the job's summary was not written: {error}")));
+        }
         exit_status(&self.tally.blames)
     }
 

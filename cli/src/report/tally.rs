@@ -52,6 +52,10 @@ impl TestTarget {
         cases
     }
 
+    pub fn counts(&self) -> [usize; 5] {
+        [Verdict::Passed, Verdict::Failed, Verdict::Flaky, Verdict::Skipped, Verdict::NotRun].map(|it| self.count(it))
+    }
+
     pub fn count(&self, verdict: Verdict) -> usize {
         self.cases.iter().filter(|case| case.verdict == verdict).count()
     }

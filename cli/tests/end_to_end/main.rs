@@ -1,5 +1,7 @@
 //! The `forge` program, driven as a user would, with the real CMake, compilers and GoogleTest.
 
+mod adoption;
+mod affected;
 mod build_files;
 mod bundles;
 mod cache;
@@ -10,23 +12,29 @@ mod coverage;
 mod ctest;
 mod debian;
 mod each_source;
+mod editors;
 mod edits;
+mod explain;
 mod foreign;
 mod furnishings;
+mod github;
 mod gpus;
 mod gtest;
 mod hermetic;
 mod http;
+mod manual;
 mod mistakes;
 mod modules;
 mod oci;
 mod other_clients;
 mod outputs;
+mod page;
 mod partitions;
 mod pointers;
 mod processes;
 mod pypi;
 mod pytest;
+mod queries;
 mod relay;
 mod releases;
 mod remote_cache;

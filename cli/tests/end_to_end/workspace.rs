@@ -9,6 +9,7 @@ use std::process::Command;
 use serde_json::Value;
 use tempfile::TempDir;
 
+pub const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 pub const PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub struct Workspace {
@@ -43,6 +44,17 @@ impl Workspace {
         let workspace = Self::new(files);
         workspace.write("BUILD.forge", &format!("genrule(name = 'g', outs = ['out'], {attributes})\n"));
         workspace
+    }
+
+    /// A copy of `examples/kernels`.
+    pub fn kernels() -> Self {
+        let workspace = Self::new(&[]);
+        workspace.shell(&format!("cp -rT '{REPOSITORY}/examples/kernels' . && rm -rf forge-out"));
+        workspace
+    }
+
+    pub fn commit(&self) {
+        self.shell("git init -q; git add -A; git -c user.name=t -c user.email=t@localhost commit -qm . --allow-empty");
     }
 
     pub fn path(&self, path: &str) -> PathBuf {
@@ -109,7 +121,7 @@ impl Workspace {
         let mut words = shlex::split(arguments).unwrap().into_iter();
         command.args(words.next());
         command.args(arguments.starts_with("cache").then(|| words.next()).flatten());
-        if ["build", "test", "run", "coverage", "report", "cache export"]
+        if ["build", "test", "run", "coverage", "compdb", "report", "cache export"]
             .iter()
             .any(|start| arguments.starts_with(start))
         {
@@ -170,6 +182,12 @@ impl Outcome {
     #[track_caller]
     pub fn prints(&self, text: &str) -> &Self {
         assert_eq!(self.exits(0).stdout, text, "{}", self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn shows(&self, text: &str) -> &Self {
+        assert!(self.stdout.contains(text), "no `{text}` in:\n{}{}", self.stdout, self.stderr);
         self
     }
 

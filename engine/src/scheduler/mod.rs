@@ -117,6 +117,7 @@ struct Scheduler<'a, 'b> {
     counted: FxHashSet<NodeId>,
     lookups: Sender<(NodeId, Job)>,
     looking_up: usize,
+    runs_ended: usize,
     /// Yet to be started.
     tasks: Vec<(NodeId, String, Task)>,
     in_background: usize,
@@ -137,6 +138,7 @@ impl<'a, 'b> Scheduler<'a, 'b> {
             counted: FxHashSet::default(),
             lookups,
             looking_up: 0,
+            runs_ended: 0,
             tasks: Vec::new(),
             in_background: 0,
             has_waited_for_others: false,
@@ -234,6 +236,7 @@ impl<'a, 'b> Scheduler<'a, 'b> {
             visible.union_with(&graph[edge.target()].visible);
         }
         graph[node].visible = Arc::new(visible);
+        graph[node].latest = graph.neighbors(node).filter_map(|dependency| graph[dependency].latest).max();
     }
 
     fn next_to_run(&mut self) -> Option<(NodeId, Job, Grant)> {

@@ -12,7 +12,7 @@ use super::{Message, Scheduler};
 use crate::graph::State;
 use crate::results::Outcome;
 use crate::runner::{Attempt, Failed, Lookup, Success};
-use crate::{Blame, Event, Failure, Finished, Layer, Link, NodeId, Problem, Show};
+use crate::{Blame, Event, Failure, Finished, Layer, Link, NodeId, Problem, Show, Trace};
 
 impl Scheduler<'_, '_> {
     pub(super) fn receive(&mut self, message: Message) -> Result<(), Problem> {
@@ -103,7 +103,8 @@ impl Scheduler<'_, '_> {
         }
         let Some(action) = self.action(node) else { return Ok(()) };
         let (info, repeats_output) = (action.info.clone(), action.show == Show::Always);
-        let Success { outcome, seconds, shown: output, exhibits, memory, .. } = success;
+        let Success { outcome, seconds, shown: output, exhibits, memory, trace, .. } = success;
+        let trace = self.traced(node, *trace, seconds.is_some());
         let (name, cases) = (info.to_string(), outcome.details.cases.clone());
         let origin = (!cases.is_empty()).then(|| Box::new(outcome.details.origin.clone()));
         self.emit(Event::Finished(Finished {
@@ -117,9 +118,18 @@ impl Scheduler<'_, '_> {
             exhibits,
             failure: None,
             memory,
+            trace,
         }));
         self.finish(node, Some((name, outcome)));
         Ok(())
+    }
+
+    fn traced(&mut self, node: NodeId, trace: Trace, has_run: bool) -> Box<Trace> {
+        let latest = &mut self.context.graph.0[node].latest;
+        let after = latest.map(|(_, earlier)| earlier.index());
+        self.runs_ended += 1;
+        *latest = has_run.then_some((self.runs_ended, node)).or(*latest);
+        Box::new(Trace { after, ..trace })
     }
 
     pub(super) fn finish(&mut self, node: NodeId, written: Option<(String, Arc<Outcome>)>) {
@@ -163,7 +173,8 @@ impl Scheduler<'_, '_> {
             return self.runner.remember_needs(&failed, needs);
         }
         let Some(action) = self.action(node).cloned() else { return Ok(()) };
-        let Failed { problem, seconds, output, cases, exhibits, filter, memory, .. } = failed;
+        let Failed { problem, seconds, output, cases, exhibits, filter, memory, trace, .. } = failed;
+        let trace = self.traced(node, trace, true);
         self.note_failure(node, problem.blame);
         let (info, failure) =
             (action.info.clone(), Some(Box::new(Failure { problem, arguments: action.arguments.clone(), filter })));
@@ -178,6 +189,7 @@ impl Scheduler<'_, '_> {
             exhibits,
             failure,
             memory,
+            trace,
         }));
         Ok(())
     }

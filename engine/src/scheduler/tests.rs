@@ -24,6 +24,7 @@ fn success(seconds: Option<f64>) -> Success {
         regenerated: vec![],
         exhibits: None,
         memory: Default::default(),
+        trace: crate::Trace::named(Key::of(&0)).into(),
     }
 }
 
@@ -53,6 +54,7 @@ impl Runner for Pretender {
                 exhibits: None,
                 filter: None,
                 memory: Default::default(),
+                trace: crate::Trace::named(Key::of(&0)),
             })));
         }
         Ok(Attempt::Succeeded(success(Some(0.0))))

@@ -66,7 +66,7 @@ pub(crate) struct Registry {
     pub coverage: Reports,
     commands: Vec<Command>,
     artifacts: Vec<Artifact>,
-    projects: Vec<Rc<Project>>,
+    pub projects: Vec<Rc<Project>>,
     toolchains: Vec<FutureToolchain>,
 }
 

@@ -117,7 +117,7 @@ impl Observer for AsEvents<'_> {
     }
 }
 
-pub(crate) fn explain(error: Error) -> Problem {
+pub fn explain(error: Error) -> Problem {
     let (fault, message, hint) = match error {
         Error::Cache(error) => return error.into(),
         Error::BadLock { message, .. } => return Problem::input(message),

@@ -11,7 +11,7 @@ use starlark::values::{UnpackValue, Value, ValueLike};
 use crate::label::is_plain_path;
 use crate::{Label, suggest};
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub(crate) enum AttributeValue {
     None,
     Bool(bool),
@@ -27,7 +27,7 @@ pub(crate) enum AttributeValue {
     EveryTest,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub(crate) struct Reference {
     pub label: Label,
     /// Whether it means the file or folder, although a target may have the same name.

@@ -142,7 +142,15 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             values.insert(name.to_owned(), value.map_err(|problem| at(named(problem), name))?);
         }
         package
-            .add(Target { label, is_test, env_is_of_actions, analyse, attributes: values, call: call.clone() })
+            .add(Target {
+                label,
+                rule: rule.unpack_frozen(),
+                is_test,
+                env_is_of_actions,
+                analyse,
+                attributes: values,
+                call: call.clone(),
+            })
             .map_err(|problem| at(problem, "name"))?;
         Ok(NoneType)
     }

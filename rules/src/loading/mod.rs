@@ -128,7 +128,7 @@ impl Loader {
     }
 
     /// The name under which a rule was defined.
-    fn name_of(&self, rule: Value<'_>) -> String {
+    pub fn name_of(&self, rule: Value<'_>) -> String {
         let modules = self.modules.borrow();
         let mut names = self
             .prelude

@@ -23,6 +23,8 @@ pub(crate) struct Package {
 pub(crate) struct Target {
     pub label: Label,
     pub is_test: bool,
+    /// The function that declared it.
+    pub rule: Option<FrozenValue>,
     /// A toolchain's `env` is for those who use it.
     pub env_is_of_actions: bool,
     /// The Starlark function that analyses it.

@@ -81,7 +81,24 @@ impl Project {
         action: &mut Action,
     ) -> (Vec<NodeId>, Option<Rescue>) {
         (action.working_folder, action.regenerated) = (ViewPath::build(), self.imported().regenerated.clone());
+        (self.needs_of(context, compile), Some(self.rescue(compile.edge)))
+    }
+
+    pub(crate) fn needs_of(self: &Rc<Self>, context: &mut Expansion<'_>, compile: &Compile) -> Vec<NodeId> {
         let edges = Vec::from_iter(self.imported().dependencies(compile.edge));
-        (edges.into_iter().map(|edge| self.instantiate(context, edge)).collect(), Some(self.rescue(compile.edge)))
+        edges.into_iter().map(|edge| self.instantiate(context, edge)).collect()
+    }
+
+    pub(crate) fn node_of(self: &Rc<Self>, context: &mut Expansion<'_>, compile: &Compile) -> NodeId {
+        self.instantiate(context, compile.edge)
+    }
+
+    /// Its object, and the compiler with its flags.
+    pub(crate) fn command_of(&self, compile: &Compile) -> Result<(ViewPath, Vec<String>), Problem> {
+        let manifest = &self.imported().manifest;
+        let edge = &manifest.edges[compile.edge];
+        let compiler = self.words(manifest, edge, "command")?.into_iter().take(1);
+        let object = in_build_folder(edge.all_outputs().next().map_or(&[], |output| output));
+        Ok((object, compiler.chain(compile.flags.iter().cloned()).collect()))
     }
 }

@@ -72,8 +72,12 @@ impl Project {
         })
     }
 
-    pub(super) fn label(&self) -> &str {
+    pub fn label(&self) -> &str {
         &self.template.info.target
+    }
+
+    pub fn toolchain(&self) -> Arc<forge_engine::Toolchain> {
+        self.template.toolchain.get()
     }
 
     pub fn lend_toolchain(&self, action: &mut Action) {

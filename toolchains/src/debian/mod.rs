@@ -9,7 +9,7 @@ mod signature;
 use forge_cache::{Digest, Entry, Root, Tree};
 
 pub(crate) use self::install::{Package, install};
-use self::repository::Repository;
+pub(crate) use self::repository::Repository;
 use self::resolve::Catalogue;
 use crate::archive::{self, Exclude};
 use crate::source_tree::{only_folder, within};

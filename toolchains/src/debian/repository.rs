@@ -15,7 +15,7 @@ use crate::settings::USER_SETTINGS;
 use crate::source::is_hex;
 use crate::{Client, Error, Fault, File, Outside, Result, archive};
 
-pub(super) struct Repository {
+pub(crate) struct Repository {
     /// Tried in order.
     mirrors: Vec<Url>,
     /// Ends in `/` for a flat repository, which has no components.
@@ -123,7 +123,7 @@ impl Repository {
         self.mirrors.iter().map(|mirror| below(mirror, path).into()).collect()
     }
 
-    pub fn release(&self, outside: &Outside<'_>) -> Result<Release> {
+    pub(super) fn release(&self, outside: &Outside<'_>) -> Result<Release> {
         let unknown = || {
             let hosts: Vec<_> = self.mirrors.iter().map(crate::outside::host_of).collect();
             let message = format!("there is no suite `{}` at {}", self.suite, hosts.join(" or "));

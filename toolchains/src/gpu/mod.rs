@@ -75,6 +75,15 @@ impl Gpus {
         })
     }
 
+    /// Each card that can be used, or why one that is there cannot.
+    pub fn survey(&self) -> Vec<Result<String, String>> {
+        let Found { cards, unusable } = self.found();
+        let checked = cards
+            .iter()
+            .map(|(card, health)| health.check(card, &self.ledger, &self.probe, false).map(|()| card.to_string()));
+        checked.chain(unusable.iter().cloned().map(Err)).collect()
+    }
+
     /// Each card that fits, by its position, with the identity that a run on it would have.
     fn fitting(&self, need: &Need) -> Vec<(usize, String)> {
         let cards = self.found().cards.iter().enumerate();

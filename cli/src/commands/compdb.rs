@@ -1,0 +1,129 @@
+//! `forge compdb`: the compiles' commands, with paths that an editor on this machine can open.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bstr::ByteSlice;
+use forge_cache::{Store, Tree};
+use forge_engine::{ActionView, Expansion, Gatherer, OUTPUT_FOLDER, OutputFolder, Problem, RealPath, ViewPath, World};
+use forge_rules::{CompileCommand, Plan};
+use serde_json::{Value, json};
+
+use super::answer;
+use crate::arguments::Selected;
+use crate::objects::folder_in;
+use crate::report::Report;
+use crate::session::{Goal, Session};
+use crate::settings::Settings;
+
+const DATABASE: &str = "compile_commands.json";
+/// These may have their path in the same word.
+const PATH_FLAGS: [&str; 6] = ["-I", "-isystem", "-iquote", "-idirafter", "-include", "--sysroot="];
+/// Nothing includes these, and they are most of a build folder.
+const BUILT: [&str; 6] = [".o", ".a", ".so", ".ninja", ".gch", ".pch"];
+
+pub fn compdb(selected: &Selected, settings: &Settings) -> u8 {
+    let Selected { patterns, options } = selected;
+    let (session, mut report) =
+        (Session { goal: Goal::Build, patterns, options, settings }, Report::of_build(&settings.root, options));
+    let outcome =
+        session.caches().and_then(|it| it.with_store(&mut report, |store, report| write(&session, store, report)));
+    report.close(Some(&options.reports), outcome)
+}
+
+fn write(session: &Session<'_>, store: &Arc<Store>, report: &mut Report) -> Result<(), Problem> {
+    let (root, world) = (&session.settings.root, &World::new(store.clone(), session.settings.workspace(), None));
+    let (mut outputs, mut plan) = (OutputFolder::create(world)?, Plan::new(world, &session.request()?)?);
+    if plan.projects.is_empty() {
+        return Err(Problem::input(format!("{} has no CMake project", session.patterns.join(" ")))
+            .hint("name a `cmake_project`, or a target of one"));
+    }
+    let all = Vec::from_iter(plan.projects.iter().map(|project| project.compiles(&mut plan.graph, None)));
+    if !session.reach(&mut plan.graph, world, &Vec::from_iter(all.iter().map(|it| it.node)), report)? {
+        return Ok(());
+    }
+    let (context, mut entries) = (Expansion { graph: &mut plan.graph, world, events: &mut |_| {} }, BTreeMap::new());
+    for (project, compiles) in plan.projects.iter().zip(&all) {
+        let (view, folder) = (project.view_after(&context, compiles.node), folder_in(".compdb", project.label()));
+        let toolchain = project
+            .toolchain()
+            .root
+            .map(|it| store.root_folder(it))
+            .transpose()?
+            .map(|it| RealPath::from(it.as_path()));
+        let copy = root.join(OUTPUT_FOLDER).join(&folder);
+        let mut places =
+            Places { root, copy, toolchain, gatherer: Gatherer::new(&view, ViewPath::forge()), view: &view };
+        for command in compiles.commands.borrow().iter() {
+            let entry = places.entry(command)?;
+            // An editor takes one command for a file, and the first variant is as good as any.
+            entries.entry(entry["file"].to_string()).or_insert(entry);
+        }
+        let (mut tree, all) = (Tree::default(), places.gatherer.finish());
+        let wanted = all.iter().filter(|(path, entry)| {
+            entry.blob().is_none() || !(BUILT.iter().any(|end| path.ends_with_str(end)) || path.contains_str(".so."))
+        });
+        wanted.for_each(|(path, entry)| tree.insert(path, entry.clone()));
+        store.keep_promises(&mut tree)?;
+        outputs.publish(&[(folder.into(), Some(tree))])?;
+    }
+    // In `forge-out` it is in no action's view, and the link is the same whatever it holds.
+    let (database, link) = (format!("{OUTPUT_FOLDER}/.compdb/{DATABASE}"), root.join(DATABASE));
+    fs_err::write(root.join(&database).as_path(), format!("{:#}\n", Value::from_iter(entries.into_values())))?;
+    if link.as_path().read_link().is_ok_and(|target| target == *database) || link.as_path().symlink_metadata().is_err()
+    {
+        std::os::unix::fs::symlink(&database, link.as_path()).ok();
+        answer(link);
+    } else {
+        report.take(forge_engine::Event::Warning(format!(
+            "{link} is not forge's, and stays: remove it, and run this again"
+        )));
+        answer(root.join(database));
+    }
+    Ok(())
+}
+
+struct Places<'a> {
+    root: &'a RealPath,
+    /// Of what is under /forge and is no source.
+    copy: RealPath,
+    toolchain: Option<RealPath>,
+    view: &'a ActionView,
+    gatherer: Gatherer<'a>,
+}
+
+impl Places<'_> {
+    fn entry(&mut self, command: &CompileCommand) -> Result<Value, Problem> {
+        let (directory, file, mut arguments) =
+            (self.real(&ViewPath::build())?, self.real(&command.source)?, Vec::new());
+        for word in &command.arguments {
+            let flag = PATH_FLAGS.into_iter().find(|flag| word.starts_with(flag)).unwrap_or_default();
+            arguments.push(match &word[flag.len()..] {
+                path if path.starts_with('/') => format!("{flag}{}", self.real(&ViewPath::new(path))?),
+                _ => word.clone(),
+            });
+        }
+        arguments.extend(self.toolchain.iter().map(|toolchain| format!("--sysroot={toolchain}")));
+        arguments.extend(["-c".into(), file.clone()]);
+        Ok(json!({"directory": directory, "file": file, "arguments": arguments}))
+    }
+
+    fn real(&mut self, path: &ViewPath) -> Result<String, Problem> {
+        let in_checkout = path.under(ViewPath::sources()).map(|relative| self.root.join(relative));
+        let real = match (in_checkout.filter(|real| real.as_path().exists()), path.under_forge(), &self.toolchain) {
+            (Some(real), ..) => real,
+            (None, Some(relative), _) => {
+                // A fetched source is copied whole, since it includes from beside itself.
+                let is_absent = |it: &ViewPath| {
+                    it.under(ViewPath::sources()).is_some_and(|it| !self.root.join(it).as_path().exists())
+                };
+                let top = std::iter::successors(Some(path.clone()), ViewPath::parent).take_while(is_absent).last();
+                self.gatherer.add(top.as_ref().unwrap_or(path))?;
+                self.copy.join(relative)
+            }
+            (None, None, Some(toolchain)) => toolchain.join(&self.view.place_of(path)?.as_bytes()[1..]),
+            (None, None, None) => path.clone(),
+        };
+        Ok(real.to_string())
+    }
+}

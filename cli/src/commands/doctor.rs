@@ -1,0 +1,120 @@
+//! `forge doctor`: what this machine can do, and the cure for what it cannot.
+
+use std::sync::Arc;
+
+use console::style;
+use forge_cache::{Doubt, Store};
+use forge_engine::{Action, Blame, Info, Problem, World};
+use forge_rules::problem_of;
+use forge_toolchains::Client;
+use forge_toolchains::gpu::Gpus;
+use indicatif::HumanBytes;
+
+use super::answer;
+use super::init::run_alone;
+use crate::arguments::Common;
+use crate::caches::Caches;
+use crate::report::exit_status;
+use crate::settings::Settings;
+
+const LEAST_FREE_SPACE: u64 = 2 << 30;
+
+/// A finding, and whether its failure stops builds.
+type Check = (String, Result<String, Problem>, bool);
+
+pub fn doctor(common: &Common, settings: &Settings) -> u8 {
+    let store = Caches::new(settings, common).and_then(|caches| caches.open(Doubt::None));
+    let mut checks: Vec<Check> = vec![("cache".into(), store.clone().and_then(|store| disk(&store, settings)), true)];
+    if let Ok(store) = &store {
+        let sandbox = in_sandbox(store, settings, "true").map(|_| "it has namespaces, FUSE and an overlay".into());
+        let tools = sandbox.is_ok().then(|| {
+            let found = in_sandbox(
+                store,
+                settings,
+                "cmake --version | head -1; printf 'ninja '; ninja --version; c++ --version | head -1",
+            );
+            let cure = "install cmake, ninja-build and g++, or pin a toolchain that has them";
+            found.map_err(|_| {
+                Problem::new(Blame::Machine, "CMake, Ninja or a C++ compiler is not under /usr or /opt").hint(cure)
+            })
+        });
+        checks.push(("sandbox".into(), sandbox, true));
+        checks.extend(tools.map(|tools| ("host toolchain".into(), tools, false)));
+        checks.push(("remote cache".into(), remote(store, common), true));
+    }
+    let cards = Gpus::new(&settings.gpu).survey();
+    checks.extend(
+        cards.is_empty().then(|| ("GPU".into(), Ok("none, so tests that need one will not run here".into()), false)),
+    );
+    let sick =
+        |why| Problem::new(Blame::Machine, why).hint("reset the card, and check that you may open its device files");
+    checks.extend(cards.into_iter().map(|card| ("GPU".into(), card.map_err(sick), true)));
+    if !common.offline {
+        let mirrors = Client::new(settings.mirrors.clone(), settings.credentials.clone(), false).survey();
+        checks.extend(mirrors.map(|(kind, host)| (format!("{kind} mirror"), host.map_err(problem_of), false)));
+    }
+    let mut blames = Vec::new();
+    for (subject, finding, is_needed) in checks {
+        match finding {
+            Ok(text) => answer(format_args!("{}      {subject}: {text}", style("ok").green())),
+            Err(Problem { blame, message, hints, .. }) => {
+                answer(format_args!(
+                    "{} {subject}: {message}",
+                    if is_needed { style("FAILED ").red() } else { style("warning").yellow() }
+                ));
+                hints.iter().for_each(|hint| answer(format_args!("        cure: {hint}")));
+                blames.extend(is_needed.then_some(if blame == Blame::Input { blame } else { Blame::Machine }));
+            }
+        }
+    }
+    exit_status(&blames)
+}
+
+fn disk(store: &Store, settings: &Settings) -> Result<String, Problem> {
+    let disk = nix::sys::statvfs::statvfs(store.directory()).map_err(std::io::Error::from)?;
+    let free = disk.blocks_available() * disk.fragment_size();
+    let text = format!(
+        "{} has {} free, and may hold {}",
+        store.directory().display(),
+        HumanBytes(free),
+        HumanBytes(settings.cache_size)
+    );
+    let full = |text| {
+        Problem::new(Blame::Machine, text).hint("run `forge cache gc --max-size SIZE`, or move it with `cache_dir`")
+    };
+    if free < LEAST_FREE_SPACE { Err(full(text)) } else { Ok(text) }
+}
+
+fn in_sandbox(store: &Arc<Store>, settings: &Settings, script: &str) -> Result<String, Problem> {
+    let info = Info { target: "doctor".into(), kind: "check".into(), name: String::new() };
+    let action = Action {
+        cacheable: false,
+        ..Action::new(info, ["/bin/bash", "-eo", "pipefail", "-c", script].map(Into::into).into())
+    };
+    let (mut first, world) = (None, World::new(store.clone(), settings.workspace(), None));
+    let said = run_alone(
+        &world,
+        action,
+        &mut |event| {
+            if let forge_engine::Event::Problem(problem) = event {
+                first.get_or_insert(problem);
+            }
+        },
+        |context, node| context.output(node),
+    )?;
+    let said = said.ok_or_else(|| {
+        first.unwrap_or_else(|| Problem::new(Blame::Machine, "Bash does not run in it").hint("install bash"))
+    })?;
+    Ok(String::from_utf8_lossy(&said).trim().replace('\n', ", "))
+}
+
+fn remote(store: &Store, common: &Common) -> Result<String, Problem> {
+    let Some(remote) = &store.remote else { return Ok("none is set".into()) };
+    remote.try_out(store.function, &common.cache_namespace.clone().unwrap_or_default())?;
+    match remote.take_warning() {
+        Some(warning) => Err(Problem::new(Blame::Machine, warning.trim_end_matches("; the build goes on")).hint(
+            "check its address, that its server runs, and your token: see docs/shared-cache.md in forge's source",
+        )),
+        None => Ok(format!("{} can be read, with {} digests", remote.options.address, store.function.name())),
+    }
+}

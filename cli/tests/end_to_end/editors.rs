@@ -1,0 +1,46 @@
+//! What an editor and a developer's hands need: `compdb`, `shell` and `--file`.
+
+use crate::workspace::Workspace;
+
+fn project() -> Workspace {
+    let lists = "add_custom_command(OUTPUT value.h COMMAND cp ${PROJECT_SOURCE_DIR}/value value.h)\n\
+        add_executable(app main.c other.c value.h)\ntarget_include_directories(app PRIVATE ${PROJECT_BINARY_DIR})";
+    let main = "#include <value.h>\nint main(void) { return VALUE; }\n";
+    Workspace::c_project(lists, &[("main.c", main), ("other.c", "int other;"), ("value", "#define VALUE 0\n")])
+}
+
+#[test]
+fn clangd_finds_a_generated_header() {
+    let workspace = project();
+    workspace.shell("! clangd --check=main.c");
+    workspace.forge("compdb").exits(0).ran(&["configure .", "custom value.h"]);
+    workspace.shell("clangd --check=main.c");
+    workspace.forge("clean").exits(0);
+    assert!(workspace.path("compile_commands.json").symlink_metadata().is_err());
+}
+
+#[test]
+fn a_database_of_the_users_own_stays() {
+    let workspace = project();
+    workspace.write("compile_commands.json", "[]");
+    workspace.forge("compdb").exits(0).says("is not forge's");
+    assert_eq!(workspace.read("compile_commands.json"), "[]");
+}
+
+#[test]
+fn one_source_is_compiled_alone() {
+    let workspace = project();
+    workspace.forge("build :app --file main.c").exits(0).ran(&["configure .", "custom value.h", "compile main.c"]);
+    assert_eq!(workspace.listing("forge-out/.objects").pop().unwrap(), "p/CMakeFiles/app.dir/main.c.o");
+    workspace.forge("build :app --file value").exits(2).says("compiles value");
+    workspace.forge("build :app").exits(0).ran(&["compile other.c", "link app"]);
+}
+
+#[test]
+fn a_shell_sees_what_its_action_does_and_keeps_nothing() {
+    let workspace = project();
+    workspace.forge("shell :app main.c -- cat value.h").prints("#define VALUE 0\n");
+    workspace.forge("shell :app main.c -- sh -c 'echo broken > value.h; exit 7'").exits(7);
+    workspace.forge("shell :app absent -- true").exits(2).says("no such action");
+    workspace.forge("run :app").exits(0);
+}

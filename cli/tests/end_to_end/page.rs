@@ -1,0 +1,30 @@
+//! `forge report`, in a browser.
+
+use crate::workspace::Workspace;
+
+const HOSTILE: &str = "</script><img src=x onerror=document.body.remove()>";
+
+/// The page's elements, once its script has run.
+fn rendered(workspace: &Workspace) -> String {
+    let as_root = if nix::unistd::geteuid().is_root() { "--no-sandbox" } else { "" };
+    workspace.shell(&format!(
+        "chromium --headless {as_root} --disable-gpu --disable-quic --no-first-run --disable-background-networking \
+        --disable-component-update --disable-sync --user-data-dir=../browser --dump-dom \"file://$PWD/forge-out/report.html\""
+    ))
+}
+
+#[test]
+fn the_page_shows_a_failure_and_its_log_as_text() {
+    let rules = "genrule(name = 'g', outs = ['out'], cmd = 'echo > $@')\nsh_test(name = 't', src = 't.sh', data = ['log', ':g'])";
+    let workspace = Workspace::new(&[("BUILD.forge", rules), ("log", HOSTILE), ("t.sh", "#!/bin/sh\ncat log; false")]);
+    workspace.forge("report").exits(2).says("nothing has been built");
+    workspace.forge("test :t").exits(3);
+    workspace.forge("report --trace ../trace.json").exits(0);
+    let page = rendered(&workspace);
+    assert!(page.contains("data-ready-after") && page.contains("<h1>forge test") && !page.contains("<img"), "{page}");
+    assert!(page.contains("<pre>&lt;/script&gt;&lt;img src=x") && page.contains(">genrule out</td>"), "{page}");
+
+    let trace: serde_json::Value = serde_json::from_str(&workspace.read("../trace.json")).unwrap();
+    let spans = trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == "X");
+    assert_eq!(Vec::from_iter(spans.map(|span| span["cat"].as_str().unwrap())), ["genrule", "test"]);
+}

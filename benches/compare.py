@@ -8,6 +8,7 @@ import cases
 import edges
 import generated
 import miopen
+import page
 import remote
 import tvm
 
@@ -16,6 +17,7 @@ WORKLOADS = {
     "edges": edges.compare,
     "generated": generated.compare,
     "miopen": miopen.compare,
+    "page": page.compare,
     "remote": remote.compare,
     "tvm": tvm.compare,
 }

@@ -57,6 +57,14 @@ def check_kernels(folder: Path) -> None:
     print("The OpenCL back end passes on PoCL, and those for HIP and CUDA build.")
 
 
+def check_editor(folder: Path) -> None:
+    checkout = Checkout.of_example("kernels", folder / "editor", folder / "cache")
+    checkout.forge("compdb", "//gpu:build_cpu", "--locked")
+    command = ["clangd", "--check=src/tensor.cpp", "--tweaks=", "--log=error"]
+    subprocess.run(command, cwd=checkout.root, check=True)
+    print("clangd finds no error in a source that includes a generated header, in a pinned toolchain.")
+
+
 def check_rocrand(folder: Path) -> None:
     checkout = Checkout.of_example("gpu-stack", folder / "rocrand", folder / "cache")
     checkout.forge("build", "//rocrand:gtest_gfx942", "//rocrand:source", "--locked")
@@ -76,4 +84,5 @@ def check_rocrand(folder: Path) -> None:
 
 if __name__ == "__main__":
     check_kernels(Path(sys.argv[1]).resolve())
+    check_editor(Path(sys.argv[1]).resolve())
     check_rocrand(Path(sys.argv[1]).resolve())

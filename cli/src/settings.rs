@@ -217,6 +217,15 @@ pub fn parse_toml<T: DeserializeOwned>(
             }
             (location.text, location.span) = ("(a line that may hold a secret)".into(), 0..0);
         }
-        Problem::input(message).at(&location)
+        // serde says "unknown field `a`, expected one of `b`, `c`".
+        match Vec::from_iter(message.split('`').skip(1).step_by(2)).split_first() {
+            Some((key, known)) if message.starts_with("unknown field") => forge_rules::suggest::among(
+                Problem::input(format!("unknown field `{key}`")),
+                key,
+                known.iter().copied(),
+            )
+            .at(&location),
+            _ => Problem::input(&*message).at(&location),
+        }
     })
 }

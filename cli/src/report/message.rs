@@ -159,13 +159,21 @@ pub(super) fn unrun(label: &str, problem: &Problem, test: Option<&TestTarget>) -
     headline(&problem) + &hints(&problem)
 }
 
+const REST_OF_CLOSING_LINE: usize = "Failed in 10 min 10 s: 100 ran (), 100 cached".len();
+
 pub(super) fn closing_line(tally: &Tally, elapsed: Duration) -> String {
     let mut kinds: BTreeMap<&str, usize> = BTreeMap::new();
     tally.ran.iter().for_each(|(info, ..)| *kinds.entry(&info.kind).or_default() += 1);
     let kinds: Vec<_> = kinds.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
+    let kinds = kinds.join(", ");
+    // Where a terminal would break the line within a word, the kinds are left to the report.
+    let is_too_long = console::Term::stderr()
+        .size_checked()
+        .is_some_and(|(_, columns)| kinds.len() + REST_OF_CLOSING_LINE > columns.into());
     let ran = match tally.ran.len() {
         0 => "nothing ran".to_owned(),
-        count => format!("{count} ran ({})", kinds.join(", ")),
+        count if is_too_long => format!("{count} ran"),
+        count => format!("{count} ran ({kinds})"),
     };
     let word = if tally.blames.is_empty() { styled("Done").green() } else { styled("Failed").red() };
     format!("{} in {}: {ran}, {} cached\n", word.bold(), seconds(elapsed.as_secs_f64()), tally.cached())

@@ -89,9 +89,12 @@ fn a_failure_in_a_macro_names_both_files() {
 
 #[test]
 fn mistakes_in_the_settings_are_placed() {
-    for (text, expected) in
-        [("\njobs = 'two'", "forge.toml:2"), ("\n\njbos = 2", "forge.toml:3"), ("[config.ci", "forge.toml:1")]
-    {
+    for (text, expected) in [
+        ("\njobs = 'two'", "forge.toml:2"),
+        ("\n\njbos = 2", "forge.toml:3"),
+        ("[config.ci", "forge.toml:1"),
+        ("\u{feff}jbos = 2\r\n", "did you mean `jobs`?"),
+    ] {
         let outcome = Workspace::new(&[("forge.toml", text)]).forge("build");
         assert_eq!(outcome.exits(2).says(expected).says("hint: ").summary["exit"], 2);
     }

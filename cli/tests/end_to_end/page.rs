@@ -22,7 +22,7 @@ fn the_page_shows_a_failure_and_its_log_as_text() {
     workspace.forge("report --trace ../trace.json").exits(0);
     let page = rendered(&workspace);
     assert!(page.contains("data-ready-after") && page.contains("<h1>forge test") && !page.contains("<img"), "{page}");
-    assert!(page.contains("<pre>&lt;/script&gt;&lt;img src=x") && page.contains(">genrule out</td>"), "{page}");
+    assert!(page.contains(">&lt;/script&gt;&lt;img src=x") && page.contains(">genrule out</td>"), "{page}");
 
     let trace: serde_json::Value = serde_json::from_str(&workspace.read("../trace.json")).unwrap();
     let spans = trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == "X");

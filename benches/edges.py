@@ -14,8 +14,9 @@ def _imported(ctx):
     ninja = ctx.actions.import_ninja(step, ctx.file.src)
     return [DefaultInfo(files = [ctx.actions.build_ninja(ninja, "all").file])]
 
-rule(_imported, attrs = {"src": attr.label(allow_single_file = True)})(name = "all_edges", src = "source.cpp")
+imported = rule(_imported, attrs = {"src": attr.label(allow_single_file = True)})
 """
+BUILD = 'load("//:rule.star", "imported")\nimported(name = "all_edges", src = "source.cpp")'
 
 
 def ninja_file(source: Path | str) -> str:
@@ -34,7 +35,7 @@ def ninja_file(source: Path | str) -> str:
 def compare(folder: Path) -> Iterator[Comparison]:
     ours = Checkout(folder / "checkout", folder / "cache")
     ours.root.mkdir(parents=True)
-    for name, text in [("forge.toml", ""), ("BUILD.forge", RULE), ("source.cpp", "#error")]:
+    for name, text in [("forge.toml", ""), ("rule.star", RULE), ("BUILD.forge", BUILD), ("source.cpp", "#error")]:
         (ours.root / name).write_text(text)
     (ours.root / "build.ninja").write_text(ninja_file("/forge/src/source.cpp"))
     (folder / "build.ninja").write_text(ninja_file(ours.root / "source.cpp"))

@@ -6,7 +6,7 @@ use forge_engine::{Event, Expansion, Gatherer, OUTPUT_FOLDER, OutputFolder, Prob
 use forge_rules::Plan;
 
 use crate::report::Report;
-use crate::session::Session;
+use crate::session::{Goal, Session};
 
 /// The folder of a project under one of forge's own in `forge-out`.
 pub fn folder_in(own: &str, project: &str) -> String {
@@ -21,6 +21,10 @@ pub fn compile_alone(
     report: &mut Report,
 ) -> Result<(), Problem> {
     let Session { settings, options, .. } = session;
+    // Exit status 0 from any other command would say that its tests had passed, or its program run.
+    if session.goal != Goal::Build {
+        return Err(Problem::input("`--file` only compiles, and runs nothing").hint("use it with `forge build`"));
+    }
     let files = Vec::from_iter(options.files.iter().map(|file| settings.path_in_view(file)));
     let all =
         Vec::from_iter(plan.projects.iter().map(|project| project.compiles(&mut plan.graph, Some(files.clone()))));

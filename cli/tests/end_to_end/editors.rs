@@ -32,6 +32,7 @@ fn one_source_is_compiled_alone() {
     let workspace = project();
     workspace.forge("build :app --file main.c").exits(0).ran(&["configure .", "custom value.h", "compile main.c"]);
     assert_eq!(workspace.listing("forge-out/.objects").pop().unwrap(), "p/CMakeFiles/app.dir/main.c.o");
+    workspace.forge("test --file main.c").exits(2).says("only compiles");
     workspace.forge("build :app --file value").exits(2).says("compiles value");
     workspace.forge("build :app").exits(0).ran(&["compile other.c", "link app"]);
 }

@@ -175,6 +175,9 @@ impl Session<'_> {
         let mut plan = Plan::new(&world, &request)?;
         if let Some(since) = self.options.affected_since.as_deref().filter(|_| self.goal != Goal::Run) {
             let affected = affected::since(since, self, store)?;
+            if plan.tests.is_empty() && matches!(self.goal, Goal::Test | Goal::Coverage) {
+                return Err(self.no_test_matches());
+            }
             plan.targets.retain(|target| affected.contains(&target.label.to_string()));
             plan.tests.retain(|test| affected.contains(&test.label));
             if plan.targets.is_empty() {
@@ -273,15 +276,18 @@ impl Session<'_> {
         Ok(())
     }
 
+    fn no_test_matches(&self) -> Problem {
+        let with_tags = if self.options.tags.is_some() { " with those tags" } else { "" };
+        Problem::new(Blame::NoTests, format!("no test matches {}{with_tags}", self.patterns.join(" ")))
+            .hint("`forge build` builds targets that are not tests")
+    }
+
     fn lack_of_tests(&self, has_no_target: bool, report: &Report) -> Option<Problem> {
         let flags = &self.options.tests;
         if self.options.affected_since.is_some() && has_no_target {
             return None;
         } else if has_no_target {
-            let with_tags = if self.options.tags.is_some() { " with those tags" } else { "" };
-            let problem =
-                Problem::new(Blame::NoTests, format!("no test matches {}{with_tags}", self.patterns.join(" ")));
-            return Some(problem.hint("`forge build` builds targets that are not tests"));
+            return Some(self.no_test_matches());
         }
         let filter = flags.test_filter.as_ref().filter(|_| flags.partition.is_none() && report.tally.has_no_case())?;
         let hint = "it is a filter for `gtest`, a regular expression for `ctest`, and a `-k` or a node for `pytest`";

@@ -43,7 +43,12 @@ fn only_the_readers_of_an_edit_are_affected_whether_or_not_it_was_built() {
     workspace.forge("build --affected-since HEAD").exits(0).ran(&["custom reads.out", "genrule follows.out"]);
     workspace.commit();
     workspace.forge("affected --since HEAD~").prints("//:follows\n//:reads\n");
-    workspace.forge("test --affected-since HEAD").exits(0).ran(&[]);
+    workspace.forge("test --affected-since HEAD").exits(4).says("no test matches");
+    workspace.write("t/BUILD.forge", "sh_test(name = 't', src = 't.sh')");
+    workspace.write("t/t.sh", "#!/bin/sh");
+    workspace.commit();
+    workspace.forge("test //t").exits(0);
+    workspace.forge("test //t --affected-since HEAD").exits(0).ran(&[]).says("nothing is affected");
     workspace.forge("affected --since nowhere").exits(2).says("`nowhere` is no commit");
 }
 

@@ -24,7 +24,9 @@ fn signal(server: &CacheServer, name: &str) {
 /// Sends the head of a request and some of its body.
 fn begin(server: &CacheServer, start: &str, length: usize, body: &[u8]) -> TcpStream {
     let mut stream = TcpStream::connect(&server.address).unwrap();
-    write!(stream, "{start} HTTP/1.1\r\nhost: cache\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n").unwrap();
+    // In one write: the server hangs up at the first byte that is no HTTP, and a second write would fail.
+    let head = format!("{start} HTTP/1.1\r\nhost: cache\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n");
+    stream.write_all(head.as_bytes()).unwrap();
     stream.write_all(body).unwrap();
     stream
 }

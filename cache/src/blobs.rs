@@ -29,7 +29,8 @@ impl Store {
     pub fn add_file(&self, path: &Path) -> Result<Digest> {
         fs_err::set_permissions(path, Permissions::from_mode(0o444))?;
         let file = fs_err::File::open(path)?;
-        if file.metadata()?.nlink() > 1 {
+        // One that is not under the store is on another filesystem.
+        if file.metadata()?.nlink() > 1 || !path.starts_with(&self.root) {
             return self.add_reader(file);
         }
         let digest = self.function.digest_of_reader(file)?;

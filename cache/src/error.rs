@@ -25,3 +25,10 @@ pub enum Error {
 }
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+pub const SPACE_CURE: &str =
+    "free some space: `forge cache gc --max-size SIZE` shrinks the cache, and `--cache-dir` moves it and the sandboxes";
+
+pub fn is_out_of_space(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}

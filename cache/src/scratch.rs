@@ -66,6 +66,15 @@ pub fn remove_tree(root: &Path) -> io::Result<()> {
     }
 }
 
+/// Removes what is at `path`, if anything is.
+pub fn remove_whatever(path: &Path) -> io::Result<()> {
+    match path.symlink_metadata() {
+        Ok(metadata) if metadata.is_dir() => remove_tree(path),
+        Ok(_) => fs_err::remove_file(path),
+        Err(_) => Ok(()),
+    }
+}
+
 /// Lets the owner read, enter and write every folder. `walkdir` would open each one before it could be mended.
 pub fn make_accessible(root: &Path) -> io::Result<()> {
     let mut folders = vec![root.to_owned()];

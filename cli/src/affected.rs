@@ -10,8 +10,7 @@ use std::sync::Arc;
 use bstr::ByteSlice;
 use forge_cache::Store;
 use forge_engine::{
-    Account, Blame, Builds, Expansion, Learnt, Limits, Policy, Problem, RealPath, Results, Tests, ViewPath, Workspace,
-    World,
+    Account, Blame, Builds, Expansion, Learnt, Limits, Policy, Problem, RealPath, Results, ViewPath, Workspace, World,
 };
 use forge_rules::{Catalogue, Plan, Request};
 
@@ -141,7 +140,7 @@ pub fn since(revision: &str, session: &Session<'_>, store: &Arc<Store>) -> Resul
     let (world, request) = (&World::new(store.clone(), session.settings.workspace(), None), session.request()?);
     let (changes, mut plan) = (Changes::since(revision, &world.workspace)?, Plan::new(world, &request)?);
     let nodes_of = |target: &forge_rules::Requested| Vec::from_iter(target.nodes().chain(target.tests.iter().copied()));
-    let policy = Policy { builds: Builds::Skip, tests: Tests::RunNever, watches_memory: false };
+    let policy = Policy::without_tests(Builds::Skip, session.settings.sandbox_choice());
     let (roots, limits) =
         (Vec::from_iter(plan.targets.iter().flat_map(nodes_of)), Limits { keep_going: true, ..session.limits(store) });
     // Whatever goes wrong here leaves its targets unknown, and is reported when they are built.

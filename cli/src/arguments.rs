@@ -60,6 +60,8 @@ pub enum Command {
         preset: Option<String>,
         #[command(flatten)]
         place: Place,
+        #[command(flatten)]
+        watching: Watching,
     },
     /// Say why the actions of a target last ran
     Explain {
@@ -262,6 +264,23 @@ pub enum DigestChoice {
 }
 
 #[derive(Args)]
+pub struct Watching {
+    /// How to see what actions read [default: auto]
+    #[arg(long, value_name = "WHICH", env = "FORGE_SANDBOX")]
+    pub sandbox: Option<SandboxName>,
+}
+
+#[derive(Clone, Copy, ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SandboxName {
+    /// fuse where /dev/fuse can be used, and else trace
+    #[value(alias = "")]
+    Auto,
+    Fuse,
+    Trace,
+}
+
+#[derive(Args)]
 pub struct Selected {
     /// Labels and patterns: //miopen:gtest, :all, //..., or -//slow/... to leave some out
     #[arg(default_value = "...", value_parser = restore_minus)]
@@ -360,6 +379,8 @@ pub struct Common {
     pub configs: Vec<String>,
     #[command(flatten)]
     pub place: Place,
+    #[command(flatten)]
+    pub watching: Watching,
     /// A shared cache to read: grpc://HOST:PORT, grpcs://HOST:PORT or s3://BUCKET/PREFIX
     // Not parsed here, where an error would repeat it and any password in it.
     #[arg(long, value_name = "URL", env = "FORGE_REMOTE_CACHE", hide_env_values = true)]
@@ -405,6 +426,10 @@ impl Command {
             Self::Query(Query { targets, .. }) | Self::Graph { targets, .. } => Some(&targets.common),
             _ => self.options().map(|options| &options.common),
         }
+    }
+
+    pub fn sandbox(&self) -> Option<SandboxName> {
+        if let Self::Init { watching, .. } = self { watching.sandbox } else { self.common()?.watching.sandbox }
     }
 
     pub fn needs_workspace(&self) -> bool {

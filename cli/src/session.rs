@@ -10,7 +10,6 @@ use forge_engine::{
     Program, Replay, Results, Snapshot, Tests, World, schedule,
 };
 use forge_rules::{Coverage, Plan, Request};
-use forge_sandbox::FuseSandbox;
 use serde::Serialize;
 
 use crate::arguments::Options;
@@ -56,7 +55,8 @@ pub fn run_locally(
 ) -> Result<(), Problem> {
     let world = context.world;
     let origin = LazyLock::new(|| origin::of_this_build(world.workspace.root.as_path()));
-    let runner = LocalRunner { world, results, sandbox: &FuseSandbox, policy, chosen, origin: &|| origin.clone() };
+    let sandbox = &*policy.sandbox.sandbox();
+    let runner = LocalRunner { world, results, sandbox, policy, chosen, origin: &|| origin.clone() };
     schedule(context, roots, &runner, limits, &INTERRUPTED)
 }
 
@@ -108,7 +108,12 @@ impl Session<'_> {
             _ => Tests::RunOnMiss,
         };
         let builds = if self.options.no_build { Builds::Fail } else { Builds::Run };
-        Policy { builds, tests, watches_memory: self.options.reports.memory_svg.is_some() }
+        Policy {
+            builds,
+            tests,
+            watches_memory: self.options.reports.memory_svg.is_some(),
+            sandbox: self.settings.sandbox_choice(),
+        }
     }
 
     /// Whether it is about less, or more, than the build that a snapshot stands for.

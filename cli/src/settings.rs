@@ -9,14 +9,14 @@ use std::time::Duration;
 
 use etcetera::BaseStrategy;
 use forge_cache::Address;
-use forge_engine::{Location, Problem, RealPath, ViewPath, Workspace};
+use forge_engine::{Location, Problem, RealPath, SandboxChoice, ViewPath, Workspace};
 use forge_rules::{suggest, text_file};
 use forge_toolchains::gpu::GpuSettings;
 use forge_toolchains::{Credentials, Mirrors};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, Error};
 
-use crate::arguments::{DigestChoice, Place, size};
+use crate::arguments::{DigestChoice, Place, SandboxName, size};
 
 const WORKSPACE_FILE: &str = "forge.toml";
 /// A shorter word is more likely a misspelt key, which an error should name.
@@ -34,6 +34,7 @@ struct SettingsFile {
     /// In seconds.
     remote_timeout: Option<NonZero<u16>>,
     digest: Option<DigestChoice>,
+    sandbox: Option<SandboxName>,
     jobs: Option<NonZero<usize>>,
     exclude: Vec<PathBuf>,
     mirrors: Mirrors,
@@ -90,6 +91,7 @@ pub struct Settings {
     pub remote_ca: Option<PathBuf>,
     pub remote_timeout: Duration,
     pub digest: Option<DigestChoice>,
+    pub sandbox: Option<SandboxName>,
     cache_dir: Option<PathBuf>,
     own_configs: Vec<String>,
     configs: BTreeMap<String, FlagSet>,
@@ -140,6 +142,7 @@ impl Settings {
             remote_timeout: (own.remote_timeout.or(shared.remote_timeout))
                 .map_or(DEFAULT_REMOTE_TIMEOUT, |seconds| Duration::from_secs(seconds.get().into())),
             digest: own.digest.or(shared.digest),
+            sandbox: own.sandbox.or(shared.sandbox),
             own_configs: own.config.keys().cloned().collect(),
             cache_dir: own.cache_dir.or(shared.cache_dir).or_else(|| Some(homes?.cache_dir().join("forge"))),
             configs: shared.config.into_iter().chain(own.config).collect(),
@@ -150,6 +153,14 @@ impl Settings {
     pub fn path_in_view(&self, typed: &Path) -> ViewPath {
         let path = self.root.join(&self.folder).join(typed.as_os_str().as_bytes());
         path.under(&self.root).map_or(path.clone(), |relative| ViewPath::sources().join(relative))
+    }
+
+    pub fn sandbox_choice(&self) -> SandboxChoice {
+        match self.sandbox {
+            None | Some(SandboxName::Auto) => SandboxChoice::Auto,
+            Some(SandboxName::Fuse) => SandboxChoice::Fuse,
+            Some(SandboxName::Trace) => SandboxChoice::Trace,
+        }
     }
 
     pub fn workspace(&self) -> Workspace {

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bstr::BString;
 use forge_cache::{Batch, Digest, Key, Reach, References, Store};
-use forge_sandbox::{Ask, Error, Layer, Question, ViewPath};
+use forge_sandbox::{Ask, Error, Layer, Observer, Question, ViewPath};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -35,6 +35,8 @@ pub struct Trace {
     /// If it ran: a number for each path that it wrote, and for each content. See [`Change::clues`].
     pub wrote: Vec<u64>,
     pub card: Option<String>,
+    /// If it ran.
+    pub observer: Option<Observer>,
     pub is_cacheable: bool,
     /// For a hit.
     pub seconds_saved: f64,
@@ -53,6 +55,7 @@ impl Trace {
             account: None,
             wrote: Vec::new(),
             card: None,
+            observer: None,
             is_cacheable: true,
             seconds_saved: 0.0,
             after: None,
@@ -205,7 +208,7 @@ impl From<Ask> for Learnt {
         match ask {
             Ask::Kind => Self::Existence,
             Ask::Size => Self::Size,
-            Ask::Content => Self::Content,
+            Ask::Content | Ask::Everything => Self::Content,
         }
     }
 }

@@ -46,7 +46,7 @@ impl LocalRunner<'_> {
         view.check_opened_files()?;
 
         let Judgement { cases, complaint, filter, is_fleeting, mut exhibits } = judgement;
-        let Total { asked, output, layer, longest, memory, last_exit } = total;
+        let Total { asked, output, layer, longest, memory, last_exit, observer } = total;
         let (output, is_flaky) = (output.finish(), cases.iter().any(|case| case.verdict == Verdict::Flaky));
         let has_exhibits = action.judge.is_some() && (complaint.is_some() || is_flaky);
         if has_exhibits {
@@ -62,7 +62,8 @@ impl LocalRunner<'_> {
         }
         let run = (action, &**view, card.as_deref());
         let account = Some(self.results.account_for(run, &evidence.footprint, &mut batch, &mut evidence.references)?);
-        let trace = Trace { account, wrote: Trace::writes_in(&layer), card: card.clone(), ..Trace::of(action) };
+        let trace =
+            Trace { account, wrote: Trace::writes_in(&layer), card: card.clone(), observer, ..Trace::of(action) };
         let has_been_seen = action.console != Console::Silent;
 
         if let Some(complaint) = complaint {

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use forge_cache::{Key, Store, Tree};
-use forge_sandbox::{Ask, Command, Error, Exit, Layer, Output, Question, Run, Sandbox, ViewPath};
+use forge_sandbox::{Ask, Command, Error, Exit, Layer, Observer, Output, Question, Run, Sandbox, ViewPath};
 use serde::{Deserialize, Serialize};
 
 use crate::{Action, ActionView, Event, Memory};
@@ -83,6 +83,7 @@ pub(crate) struct Total {
     pub longest: Duration,
     pub memory: Memory,
     pub last_exit: Option<Exit>,
+    pub observer: Option<Observer>,
 }
 
 impl Total {
@@ -118,7 +119,9 @@ impl<'a> Bench<'a> {
                 break (run, started.elapsed());
             }
         };
-        let Total { asked, output, layer, longest, memory, last_exit } = &mut self.total;
+        let Total { asked, output, layer, longest, memory, last_exit, observer } = &mut self.total;
+        run.notes.iter().for_each(|note| (self.events)(Event::Note(format!("{} {note}", self.action.info))));
+        *observer = observer.filter(|it| *it == Observer::Unobserved).or(Some(run.observer));
         for Question { path, ask } in &run.footprint {
             asked.entry(path.clone()).and_modify(|known| *known = (*known).max(*ask)).or_insert(*ask);
         }

@@ -36,7 +36,8 @@ pub use device::{DeviceRequest, Lease};
 pub use disk::{Disk, RealPath, Seen};
 pub use event::{Event, Failure, Finished, Memory, TestPlan};
 pub use forge_sandbox::{
-    Command, Console, Error as RunError, Exit, Furnishing, Item, Kind, Layer, Run, View, ViewPath,
+    Choice as SandboxChoice, Command, Console, Error as RunError, Exit, Furnishing, Item, Kind, Layer, Observer, Run,
+    View, ViewPath,
 };
 pub use gather::Gatherer;
 pub use graph::{Background, Expanded, Expansion, Graph, Link, NodeId, Rescue, Work};

@@ -8,7 +8,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 
 use bstr::BString;
-use forge_cache::{Entry, Tree, remove_tree};
+use forge_cache::{Entry, Tree, remove_whatever};
 
 use crate::disk::{Observation, Seen};
 use crate::{Blame, Disk, OUTPUT_FOLDER, Problem, RealPath, World};
@@ -50,7 +50,7 @@ impl OutputFolder {
                 let folder = self.root.join(folder);
                 mended |= match tree {
                     Some(tree) => self.mend(&disk, &folder, tree)?,
-                    None => disk.stat(&folder)?.map(|_| remove(&folder)).transpose()?.is_some(),
+                    None => disk.stat(&folder)?.map(|_| remove_whatever(folder.as_path())).transpose()?.is_some(),
                 };
             }
             if !mended {
@@ -94,7 +94,7 @@ impl OutputFolder {
             if *entry == Entry::Folder && path.under(folder).is_some() {
                 for inner in disk.list(&seen)?.iter().map(|(name, _)| path.join(name)) {
                     if inner.under(folder).is_some_and(|relative| tree.get(relative).is_none()) {
-                        remove(&inner)?;
+                        remove_whatever(inner.as_path())?;
                         mended = true;
                     }
                 }
@@ -109,7 +109,7 @@ impl OutputFolder {
             return Ok(());
         }
         // Removed and never overwritten: it may be running, or be a link to something of the user's.
-        remove(path)?;
+        remove_whatever(destination)?;
         match entry {
             Entry::Folder => fs_err::create_dir(destination)?,
             Entry::Link(target) => fs_err::os::unix::fs::symlink(OsStr::from_bytes(target), destination)?,
@@ -135,13 +135,5 @@ fn matches(disk: &Disk, seen: &Seen, entry: &Entry) -> bool {
                 && seen.signature.size == digest.size
                 && disk.digest(seen).is_ok_and(|found| found == *digest)
         }
-    }
-}
-
-fn remove(path: &RealPath) -> io::Result<()> {
-    match path.as_path().symlink_metadata() {
-        Ok(metadata) if metadata.is_dir() => remove_tree(path.as_path()),
-        Ok(_) => fs_err::remove_file(path.as_path()),
-        Err(_) => Ok(()),
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use bstr::BString;
 use fixedbitset::FixedBitSet;
 use forge_cache::{Key, Reach, Table, Tree};
-use forge_sandbox::{Error, Sandbox, ViewPath};
+use forge_sandbox::{Choice, Error, Sandbox, ViewPath};
 use serde::{Deserialize, Serialize};
 
 use crate::results::{Details, Evidence, Outcome};
@@ -107,6 +107,13 @@ pub struct Policy {
     pub builds: Builds,
     pub tests: Tests,
     pub watches_memory: bool,
+    pub sandbox: Choice,
+}
+
+impl Policy {
+    pub fn without_tests(builds: Builds, sandbox: Choice) -> Self {
+        Self { builds, tests: Tests::RunNever, watches_memory: false, sandbox }
+    }
 }
 
 /// What becomes of an action that is no test, and is not in the cache.

@@ -1,7 +1,7 @@
 //! What all the actions of one build share: the cache, the workspace, the disk and the layers written so far.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use forge_cache::{Digest, Key, Root, RootId, Store};
 use parking_lot::{Mutex, RwLock};
@@ -48,14 +48,19 @@ pub struct World {
 
 /// A disk, with what has been worked out from it.
 pub(crate) struct Machine {
+    /// How many this build had before it.
+    pub number: usize,
     pub disk: Arc<Disk>,
     /// The answers to each chunk of questions about the toolchain, by [`crate::ActionView::surroundings`].
     pub toolchain_answers: RwLock<FxHashMap<(Digest, Key), Key>>,
+    /// The state of each part that an unobserved command may have read.
+    pub lent: Mutex<FxHashMap<RealPath, Arc<OnceLock<Key>>>>,
 }
 
 impl Machine {
-    fn new(store: &Arc<Store>, known: &Arc<KnownDigests>) -> Arc<Self> {
-        Arc::new(Self { disk: Arc::new(Disk::new(store.clone(), known.clone())), toolchain_answers: RwLock::default() })
+    fn new(store: &Arc<Store>, known: &Arc<KnownDigests>, number: usize) -> Arc<Self> {
+        let (toolchain_answers, lent) = Default::default();
+        Arc::new(Self { number, disk: Arc::new(Disk::new(store.clone(), known.clone())), toolchain_answers, lent })
     }
 }
 
@@ -64,7 +69,7 @@ impl World {
         let cache_directory = RealPath::from(store.directory());
         workspace.excluded.push(cache_directory.clone());
         let known = Arc::new(earlier.map(Snapshot::known_digests).unwrap_or_default());
-        let machine = Mutex::new(Machine::new(&store, &known));
+        let machine = Mutex::new(Machine::new(&store, &known, 0));
         let ((layers, roots, uses_host), repeatable) = (Default::default(), AtomicBool::new(true));
         Arc::new(Self { store, workspace, cache_directory, layers, known, roots, machine, repeatable, uses_host })
     }
@@ -92,7 +97,8 @@ impl World {
 
     /// Forgets what was seen, because a file has changed. Running actions keep the disk that they started with.
     pub(crate) fn look_again(&self) {
-        *self.machine.lock() = Machine::new(&self.store, &self.known);
+        let mut machine = self.machine.lock();
+        *machine = Machine::new(&self.store, &self.known, machine.number + 1);
         self.forbid_replay();
     }
 

@@ -1,5 +1,7 @@
 //! Runs one command in isolation: a view goes in, and a layer and a footprint come out.
 
+mod cell;
+mod choice;
 mod console;
 mod fuse;
 mod helper;
@@ -7,11 +9,14 @@ mod layer;
 mod memory;
 mod output;
 mod path;
+mod recorder;
 mod run;
+mod trace;
+mod upper;
 mod view;
 
+pub use choice::{Choice, Observer};
 pub use console::Console;
-pub use fuse::FuseSandbox;
 pub use helper::{ENTER_NAME, HELPER_NAME, NETWORK_FILES, USER_ID, command_in_root, enter_main, helper_main};
 pub use layer::Layer;
 pub use output::Output;

@@ -11,7 +11,7 @@ use forge_cache::Store;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
-use crate::{Console, Layer, Question, USER_ID, View, ViewPath};
+use crate::{Console, Layer, Observer, Question, USER_ID, View, ViewPath};
 
 pub trait Sandbox: Send + Sync {
     /// When this returns, every process of the command has ended. The layer's blobs are in `store`.
@@ -93,6 +93,9 @@ pub struct Run {
     pub peak_memory: u64,
     /// Seconds from its start, and the bytes of all its processes.
     pub memory: Vec<(f64, u64)>,
+    pub observer: Observer,
+    /// What its user should know of how it was run.
+    pub notes: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

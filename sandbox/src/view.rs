@@ -4,6 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use bstr::BString;
+use forge_cache::Key;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, ViewPath};
@@ -17,6 +18,13 @@ pub trait View: Send + Sync {
 
     /// Sorted by name.
     fn list(&self, folder: &ViewPath) -> Result<Vec<(BString, Kind)>, Error>;
+
+    /// Views that agree on this give the same answers outside `/forge`.
+    fn toolchain_identity(&self) -> Key;
+
+    /// Whether all at and under `path` is just what the machine has there. If so, the answer to [`Ask::Everything`]
+    /// about it is from before this call returned.
+    fn lends(&self, path: &ViewPath) -> Result<bool, Error>;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,6 +69,8 @@ pub enum Ask {
     Size,
     /// A file's bytes, or a folder's names and kinds.
     Content,
+    /// Anything at all, at or under a path that the view [lends](View::lends).
+    Everything,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use console::style;
 use forge_cache::{Doubt, Store};
-use forge_engine::{Action, Blame, Info, Problem, World};
+use forge_engine::{Action, Blame, Event, Info, Observer, Problem, World};
 use forge_rules::problem_of;
 use forge_toolchains::Client;
 use forge_toolchains::gpu::Gpus;
@@ -26,7 +26,10 @@ pub fn doctor(common: &Common, settings: &Settings) -> u8 {
     let store = Caches::new(settings, common).and_then(|caches| caches.open(Doubt::None));
     let mut checks: Vec<Check> = vec![("cache".into(), store.clone().and_then(|store| disk(&store, settings)), true)];
     if let Ok(store) = &store {
-        let sandbox = in_sandbox(store, settings, "true").map(|_| "it has namespaces, FUSE and an overlay".into());
+        let sandbox = in_sandbox(store, settings, "true").map(|(_, observer)| match observer {
+            Some(Observer::Fuse) => "`fuse`, with namespaces, FUSE and an overlay".into(),
+            _ => "`trace`, with namespaces and ptrace. With /dev/fuse, `fuse` is quicker".into(),
+        });
         let tools = sandbox.is_ok().then(|| {
             let found = in_sandbox(
                 store,
@@ -34,7 +37,7 @@ pub fn doctor(common: &Common, settings: &Settings) -> u8 {
                 "cmake --version | head -1; printf 'ninja '; ninja --version; c++ --version | head -1",
             );
             let cure = "install cmake, ninja-build and g++, or pin a toolchain that has them";
-            found.map_err(|_| {
+            found.map(|(versions, _)| versions).map_err(|_| {
                 Problem::new(Blame::Machine, "CMake, Ninja or a C++ compiler is not under /usr or /opt").hint(cure)
             })
         });
@@ -85,27 +88,28 @@ fn disk(store: &Store, settings: &Settings) -> Result<String, Problem> {
     if free < LEAST_FREE_SPACE { Err(full(text)) } else { Ok(text) }
 }
 
-fn in_sandbox(store: &Arc<Store>, settings: &Settings, script: &str) -> Result<String, Problem> {
+fn in_sandbox(store: &Arc<Store>, settings: &Settings, script: &str) -> Result<(String, Option<Observer>), Problem> {
     let info = Info { target: "doctor".into(), kind: "check".into(), name: String::new() };
     let action = Action {
         cacheable: false,
         ..Action::new(info, ["/bin/bash", "-eo", "pipefail", "-c", script].map(Into::into).into())
     };
-    let (mut first, world) = (None, World::new(store.clone(), settings.workspace(), None));
+    let (mut first, mut observer, world) = (None, None, World::new(store.clone(), settings.workspace(), None));
     let said = run_alone(
         &world,
         action,
-        &mut |event| {
-            if let forge_engine::Event::Problem(problem) = event {
-                first.get_or_insert(problem);
-            }
+        settings,
+        &mut |event| match event {
+            Event::Problem(problem) => _ = first.get_or_insert(problem),
+            Event::Finished(finished) => observer = finished.trace.observer,
+            _ => {}
         },
         |context, node| context.output(node),
     )?;
     let said = said.ok_or_else(|| {
         first.unwrap_or_else(|| Problem::new(Blame::Machine, "Bash does not run in it").hint("install bash"))
     })?;
-    Ok(String::from_utf8_lossy(&said).trim().replace('\n', ", "))
+    Ok((String::from_utf8_lossy(&said).trim().replace('\n', ", "), observer))
 }
 
 fn remote(store: &Store, common: &Common) -> Result<String, Problem> {

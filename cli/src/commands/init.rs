@@ -9,7 +9,7 @@ use bstr::ByteSlice;
 use forge_cache::{Function, Store};
 use forge_engine::{
     Action, ActionView, Blame, Builds, Event, Expansion, Graph, Info, Limits, NodeId, Policy, Problem, RealPath,
-    Results, Show, Sources, Tests, View, ViewPath, Work, Workspace, World,
+    Results, Show, Sources, View, ViewPath, Work, Workspace, World,
 };
 use serde_json::Value;
 
@@ -33,14 +33,13 @@ struct Configuration {
 pub fn run_alone<T>(
     world: &Arc<World>,
     action: Action,
+    settings: &Settings,
     events: &mut dyn FnMut(Event),
     read: impl FnOnce(&Expansion<'_>, NodeId) -> Result<T, Problem>,
 ) -> Result<Option<T>, Problem> {
     let (mut graph, results) = (Graph::default(), Results::new(world.store.clone(), None));
-    let (node, policy) = (
-        graph.add(Work::Run(Arc::new(action))),
-        Policy { builds: Builds::Run, tests: Tests::RunNever, watches_memory: false },
-    );
+    let (node, policy) =
+        (graph.add(Work::Run(Arc::new(action))), Policy::without_tests(Builds::Run, settings.sandbox_choice()));
     let limits = Limits::of_this_machine(&world.store, None, false);
     run_locally(Expansion { graph: &mut graph, world, events }, &[node], &results, policy, None, &limits)?;
     graph.is_done(node).then(|| read(&Expansion { graph: &mut graph, world, events }, node)).transpose()
@@ -79,7 +78,8 @@ fn describe(
     let mut configuration = Configuration::default();
     if let Some(preset) = preset {
         let action = cmake(preset, &["--preset", preset, "-N"]);
-        let Some(printed) = run_alone(&world, action, &mut |it| report.take(it), |context, node| context.output(node))?
+        let Some(printed) =
+            run_alone(&world, action, settings, &mut |it| report.take(it), |context, node| context.output(node))?
         else {
             return Ok(());
         };
@@ -99,7 +99,7 @@ fn describe(
     action.files.push((ViewPath::new(API).join("query/codemodel-v2"), "".into()));
     let read =
         |context: &Expansion<'_>, node| build_file(&context.view_after(Some(node), Sources::Workspace), &configuration);
-    let Some((text, has_tests)) = run_alone(&world, action, &mut |it| report.take(it), read)? else {
+    let Some((text, has_tests)) = run_alone(&world, action, settings, &mut |it| report.take(it), read)? else {
         return Err(Problem::new(Blame::Action, "the project does not configure, so nothing was written")
             .hint("pass it `-D NAME=VALUE` or `--preset NAME`"));
     };

@@ -1,6 +1,6 @@
 //! `forge lock`.
 
-use forge_engine::{Builds, Expansion, Limits, Policy, Problem, Results, Tests, World};
+use forge_engine::{Builds, Expansion, Limits, Policy, Problem, Results, World};
 use forge_rules::LockPlan;
 
 use crate::arguments::Common;
@@ -21,10 +21,8 @@ fn pin(update: &[String], common: &Common, settings: &Settings, report: &mut Rep
         let world = &World::new(store.clone(), settings.workspace(), None);
         let mut plan = LockPlan::new(world, &request(settings, common, update)?)?;
         let context = Expansion { graph: &mut plan.graph, world, events: &mut |event| report.take(event) };
-        let (results, policy) = (
-            Results::new(store.clone(), None),
-            Policy { builds: Builds::Run, tests: Tests::RunNever, watches_memory: false },
-        );
+        let (results, policy) =
+            (Results::new(store.clone(), None), Policy::without_tests(Builds::Run, settings.sandbox_choice()));
         run_locally(context, &plan.pins, &results, policy, None, &Limits::of_this_machine(store, settings.jobs, true))?;
         plan.prune()
     })

@@ -44,7 +44,7 @@ pub fn dispatch() -> u8 {
         Command::Report { output, trace, common, .. } => {
             close(page::page(output.as_deref(), trace.as_deref(), common, &settings))
         }
-        Command::Init { defines, preset, place } => init::init(defines, preset.as_deref(), place, &settings),
+        Command::Init { defines, preset, place, .. } => init::init(defines, preset.as_deref(), place, &settings),
         Command::Explain { label, common } => close(explain::explain(label, common, &settings)),
         Command::Affected { since, selected } => query::affected(since, selected, &settings),
         Command::Query(asked) => close(query::query(asked, &settings)),
@@ -92,5 +92,6 @@ fn configure(typed: &Command) -> Result<(Settings, Command), Problem> {
     }
     let named = [typed, &users_alone].into_iter().filter_map(|command| command.common()?.remote_cache.as_deref());
     settings.own_remotes.extend(named.filter_map(|text| remote_address(text).ok().flatten()));
+    settings.sandbox = command.sandbox().or(settings.sandbox);
     Ok((settings, command))
 }

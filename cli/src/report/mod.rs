@@ -144,7 +144,7 @@ impl Report {
                     "no action ran, so there is no memory to draw: tag the target `no-cache`".into(),
                 ));
             }
-            let svg = memory::to_svg(self.tally.ran.iter().map(|(info, _, memory)| (info, memory)));
+            let svg = memory::to_svg(self.tally.ran.iter().map(|(info, _, memory, _)| (info, memory)));
             self.write(path, svg.map(String::into_bytes).map_err(std::io::Error::other));
         }
         if let Some(path) = &reports.summary_json {

@@ -1,7 +1,7 @@
 //! `--summary-json`, version 1. Scripts read it, so fields may be added but never changed.
 
 use forge_cache::Traffic;
-use forge_engine::{Case, Info, Origin, Verdict};
+use forge_engine::{Case, Info, Observer, Origin, Verdict};
 use forge_rules::Partition;
 use serde::{Deserialize, Serialize};
 
@@ -48,6 +48,8 @@ struct Ran {
     r#where: String,
     #[serde(default)]
     peak_memory: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sandbox: Option<Observer>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -89,13 +91,14 @@ fn part((target, test): (&String, &TestTarget)) -> Part {
 }
 
 pub(super) fn to_json(tally: &Tally, commit: Option<String>, partition: Option<Partition>) -> std::io::Result<Vec<u8>> {
-    let ran = tally.ran.iter().cloned().map(|(Info { target, kind, name }, seconds, memory)| Ran {
+    let ran = tally.ran.iter().cloned().map(|(Info { target, kind, name }, seconds, memory, sandbox)| Ran {
         target,
         kind,
         name,
         seconds: (seconds * 1000.0).round() / 1000.0,
         r#where: "local".into(),
         peak_memory: memory.peak,
+        sandbox,
     });
     let [passed, failed, skipped, flaky, not_run] =
         [Verdict::Passed, Verdict::Failed, Verdict::Skipped, Verdict::Flaky, Verdict::NotRun].map(|it| tally.cases(it));

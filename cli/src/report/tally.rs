@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bstr::BString;
 use forge_cache::Traffic;
-use forge_engine::{Blame, Case, Event, Finished, Info, Memory, Origin, Problem, TestPlan, Verdict};
+use forge_engine::{Blame, Case, Event, Finished, Info, Memory, Observer, Origin, Problem, TestPlan, Verdict};
 
 /// In bytes, for one target in the JUnit file. Each log is a file of its own too.
 const MOST_OUTPUT: usize = 1 << 20;
@@ -15,7 +15,7 @@ pub struct Tally {
     pub(super) needed: usize,
     pub(super) finished: usize,
     /// With the seconds that each took.
-    pub(super) ran: Vec<(Info, f64, Memory)>,
+    pub(super) ran: Vec<(Info, f64, Memory, Option<Observer>)>,
     /// By label.
     pub(super) tests: BTreeMap<String, TestTarget>,
     /// Why the machine cannot run each of these targets.
@@ -108,7 +108,8 @@ impl Tally {
     fn count_finished(&mut self, finished: &Finished) {
         let Finished { info, seconds, output, repeats_output, cases, origin, failure, .. } = finished;
         self.finished += 1;
-        self.ran.extend(seconds.map(|seconds| (info.clone(), seconds, finished.memory.clone())));
+        self.ran
+            .extend(seconds.map(|seconds| (info.clone(), seconds, finished.memory.clone(), finished.trace.observer)));
         self.blames.extend(failure.as_ref().map(|failure| failure.problem.blame));
         if !cases.is_empty() {
             let test = self.tests.entry(info.target.clone()).or_default();

@@ -123,9 +123,6 @@ fn a_replaced_host_tool_is_seen() {
 fn a_machine_that_cannot_sandbox_is_told_what_to_change() {
     let workspace = Workspace::genrule("cmd = 'touch $@'", &[]);
     build_after(&workspace, "echo 0 > /proc/sys/user/max_user_namespaces").exits(5).says("max_user_namespaces");
-    let without_fuse =
-        "touch null; mount --bind /dev/null null; mount -t tmpfs none /dev; ln -s \"$PWD/null\" /dev/null";
-    build_after(&workspace, without_fuse).exits(5).says("--device /dev/fuse");
 }
 
 #[test]

@@ -129,6 +129,7 @@ impl Workspace {
         }
         command.args(words).current_dir(&self.root).env_clear().env("HOME", self.home.path());
         command.env("FORGE_CACHE_DIR", &self.cache).env("PATH", PATH);
+        command.envs(std::env::var_os("FORGE_SANDBOX").map(|name| ("FORGE_SANDBOX", name)));
         command
     }
 

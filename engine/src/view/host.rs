@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bstr::{BString, ByteSlice};
-use forge_cache::{FIXED_TIME, Result};
+use forge_cache::{FIXED_TIME, Key, Result, Signature};
 use forge_sandbox::{Kind, USER_ID, ViewPath};
 
 use super::{ActionView, Found};
@@ -105,6 +105,34 @@ impl ActionView {
             listing.extend(self.find_on_host(&folder.join(&name))?.map(|found| (name, found.kind())));
         }
         Ok(listing.into_iter().collect())
+    }
+
+    /// A hash of what `stat` says of all at and under `path`, if the view has just what the machine has there.
+    /// Reading it all would take minutes.
+    pub(super) fn state_of_lent(&self, path: &ViewPath) -> Result<Option<Key>> {
+        let hidden = [&self.world.workspace.root, &self.world.cache_directory];
+        let is_changed = hidden.into_iter().chain(self.toolchain.links.keys()).any(|it| it.under(path).is_some());
+        let is_shown = match self.is_asked_for(path) {
+            true => !self.is_private(path),
+            false => {
+                let is_made_up = is_among(&MADE_UP_FOLDERS, &path.as_bytes()[1..]) || path.is_root();
+                let is_own = |found| match found {
+                    Found::Disk(seen) => seen.path == *path,
+                    other => matches!(other, Found::Folder),
+                };
+                !is_made_up && self.find_in_system(path)?.is_some_and(is_own)
+            }
+        };
+        if is_changed || !is_shown || self.machine.disk.stat(path)?.is_none_or(|seen| seen.link.is_some()) {
+            return Ok(None);
+        }
+        // A snapshot does not hold all those files.
+        self.world.forbid_replay();
+        let state = self.machine.lent.lock().entry(path.clone()).or_default().clone();
+        Ok(Some(*state.get_or_init(|| {
+            let found = walkdir::WalkDir::new(path.as_path()).into_iter().flatten();
+            Key::of(&Vec::from_iter(found.filter_map(|entry| entry.metadata().ok()).map(|it| Signature::of(&it))))
+        })))
     }
 
     /// A checkout or a cache under `/opt` or `/usr` is no part of the toolchain.

@@ -70,6 +70,7 @@ pub(crate) enum Answer {
     Link(BString),
     File { executable: bool, size: Option<u64>, content: Option<Digest> },
     LoaderCache(Key),
+    Lent(Option<Key>),
 }
 
 impl ActionView {
@@ -138,6 +139,9 @@ impl ActionView {
 
     pub(crate) fn answer(&self, question: &Question) -> Result<Answer, Error> {
         let Question { path, ask } = question;
+        if *ask == Ask::Everything {
+            return Ok(Answer::Lent(self.state_of_lent(path)?));
+        }
         let in_full = *ask == Ask::Content;
         let Some(found) = (if in_full { self.find_to_open(path)? } else { self.find(path)? }) else {
             return Ok(Answer::Absent);
@@ -204,6 +208,14 @@ impl ActionView {
 }
 
 impl View for ActionView {
+    fn toolchain_identity(&self) -> Key {
+        Key::of(&(self.machine.number, self.surroundings()))
+    }
+
+    fn lends(&self, path: &ViewPath) -> Result<bool, Error> {
+        Ok(self.state_of_lent(path)?.is_some())
+    }
+
     fn look_up(&self, path: &ViewPath) -> Result<Option<Item>, Error> {
         let file = |executable, size| Item::File { executable, size, modified: FIXED_TIME };
         Ok(self.find(path)?.map(|found| match found {

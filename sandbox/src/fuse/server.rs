@@ -1,147 +1,108 @@
-//! Answers the kernel's FUSE requests from the view.
+//! Answers the kernel's FUSE requests, for one command at a time.
 //!
-//! The kernel may cache every answer for the life of the mount, since each action has a mount of its own. There is
-//! no READDIRPLUS: after it, a `stat` would never reach the server, and so would be missing from the footprint.
+//! Each command finds its view in a new folder of the mount, so the kernel may cache every answer, and still asks each
+//! command's questions anew. There is no READDIRPLUS: after it, a `stat` would never reach the server, and so would be
+//! missing from the footprint.
 
-use std::collections::hash_map::Entry;
 use std::ffi::OsStr;
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use bstr::BString;
-use forge_cache::{FIXED_TIME, Key};
+use forge_cache::FIXED_TIME;
 use fuser::{
-    BackgroundSession, Config, Errno, FileAttr, FileHandle, FileType, Filesystem, Generation, INodeNo, LockOwner,
-    OpenFlags, ReplyAttr, ReplyData, ReplyDirectory, ReplyEntry, ReplyOpen, Request, Session, SessionACL,
+    Config, Errno, FileAttr, FileHandle, FileType, Filesystem, Generation, INodeNo, InitFlags, KernelConfig, LockOwner,
+    Notifier, OpenFlags, ReplyAttr, ReplyData, ReplyDirectory, ReplyEntry, ReplyOpen, Request, Session, SessionACL,
 };
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 
-use super::recorder::Recorder;
-use crate::{Ask, Command, Content, Item, Kind, ViewPath};
+use super::visit::{FOREVER, ReadBefore, Visit};
+use crate::recorder::Recorder;
+use crate::{Item, Kind};
 
-const FOREVER: Duration = Duration::from_secs(1 << 30);
 const FOLDER_SIZE: u64 = 4096;
-/// A linker may hold thousands of files open, and forge must not run out of descriptors for it.
-const MOST_OPEN_FILES: usize = 4;
+/// The folder of a command that has ended is what keeps the pages of its compiler in the kernel for the next.
+const VISITS_KEPT: u64 = 16;
 
-/// Serves `device` until its mount is gone.
-pub(super) fn start(device: OwnedFd, recorder: Arc<Recorder>, command: &Command) -> io::Result<BackgroundSession> {
-    let mut state = State::default();
-    state.inodes.insert(INodeNo::ROOT, (ViewPath::root(), Item::Folder));
-    let (exact_sizes, user) = (command.exact_sizes, command.user());
-    let server = Server { recorder, exact_sizes, user, state: Mutex::new(state), buffer: Mutex::default() };
-    // The kernel already admits only the sandbox's user, whose id here is not the one it has inside.
-    Session::from_fd(server, device, SessionACL::All, Config::default())?.spawn()
-}
-
-struct Server {
-    recorder: Arc<Recorder>,
-    exact_sizes: bool,
-    user: u32,
-    state: Mutex<State>,
-    buffer: Mutex<Vec<u8>>,
+pub(super) struct Server {
+    state: Arc<Mutex<State>>,
+    notifier: Notifier,
+    visits: u64,
 }
 
 #[derive(Default)]
 struct State {
-    inodes: FxHashMap<INodeNo, (ViewPath, Item)>,
-    /// The files read last, latest first.
-    open_files: Vec<(INodeNo, Content)>,
-    /// A long listing takes several requests.
-    listings: FxHashMap<INodeNo, Vec<(BString, Kind)>>,
+    visit: Option<Visit>,
+    read_before: ReadBefore,
+    buffer: Vec<u8>,
 }
 
 impl Server {
-    fn inode(&self, number: INodeNo) -> Result<(ViewPath, Item), Errno> {
-        self.state.lock().inodes.get(&number).cloned().ok_or(Errno::ESTALE)
+    /// Serves `device` until its mount is gone.
+    pub fn start(device: OwnedFd, user: u32) -> io::Result<Self> {
+        let state = Arc::<Mutex<State>>::default();
+        // The kernel already admits only the sandbox's user, whose id here is not the one it has inside.
+        let session =
+            Session::from_fd(Requests { state: state.clone(), user }, device, SessionACL::All, Config::default());
+        Ok(Self { state, notifier: session?.spawn()?.notifier(), visits: 0 })
     }
 
-    /// For how long the kernel may keep the attributes, and so answer `stat` without asking.
-    fn attribute_lifetime(&self, path: &ViewPath, item: &Item) -> Duration {
-        let is_file = item.kind() == Kind::File;
-        if is_file && self.exact_sizes && path.under_forge().is_some() {
-            return Duration::ZERO;
-        }
-        if is_file {
-            self.recorder.note(path, Ask::Size);
-        }
-        FOREVER
+    /// Gives the name of the folder that holds the view.
+    pub fn begin_visit(&mut self, recorder: Arc<Recorder>, exact_sizes: bool) -> String {
+        self.visits += 1;
+        self.state.lock().visit = Some(Visit::new(self.visits, recorder, exact_sizes));
+        self.visits.to_string()
     }
 
-    fn look_up(&self, parent: INodeNo, name: &OsStr) -> Result<(FileAttr, Duration), Errno> {
-        let path = self.inode(parent)?.0.join(name.as_bytes());
-        let Some(item) = self.recorder.look_up(&path).map_err(|error| self.recorder.fail(error))? else {
-            // Unlike ENOENT, inode 0 lets the kernel remember the absence.
-            return Ok((attributes(INodeNo(0), &Item::Folder, self.user), FOREVER));
-        };
-        let number = inode_number(&path);
-        let answer = (attributes(number, &item, self.user), self.attribute_lifetime(&path, &item));
-        self.state.lock().inodes.insert(number, (path, item));
-        Ok(answer)
-    }
-
-    fn read_file(&self, number: INodeNo, offset: u64, buffer: &mut [u8]) -> Result<usize, Errno> {
-        let State { inodes, open_files, .. } = &mut *self.state.lock();
-        if let Some(position) = open_files.iter().position(|(open, _)| *open == number) {
-            open_files[..=position].rotate_right(1);
-        } else {
-            let (path, _) = inodes.get(&number).ok_or(Errno::ESTALE)?;
-            open_files.insert(0, (number, self.recorder.open(path).map_err(|error| self.recorder.fail(error))?));
-            open_files.truncate(MOST_OPEN_FILES);
+    pub fn end_visit(&self) {
+        self.state.lock().visit = None;
+        if let Some(oldest) = self.visits.checked_sub(VISITS_KEPT) {
+            // It only frees memory.
+            self.notifier.inval_entry(INodeNo::ROOT, OsStr::new(&oldest.to_string())).ok();
         }
-        match &open_files[0].1 {
-            Content::Bytes(bytes) => bytes.get(offset as usize..).unwrap_or_default().read(buffer),
-            Content::File(file) => read_fully(file, buffer, offset),
-        }
-        .map_err(|error| self.recorder.fail(error.into()))
-    }
-
-    fn fill_listing(&self, number: INodeNo, offset: u64, reply: &mut ReplyDirectory) -> Result<(), Errno> {
-        let (folder, _) = self.inode(number)?;
-        let listings = &mut self.state.lock().listings;
-        if let Entry::Vacant(unlisted) = listings.entry(number) {
-            let mut names = vec![(".".into(), Kind::Folder), ("..".into(), Kind::Folder)];
-            names.extend(self.recorder.list(&folder).map_err(|error| self.recorder.fail(error))?);
-            unlisted.insert(names);
-        }
-        for (position, (name, kind)) in listings[&number].iter().enumerate().skip(offset as usize) {
-            let next = position as u64 + 1;
-            if reply.add(inode_number(&folder.join(name)), next, file_type(*kind), OsStr::from_bytes(name)) {
-                break;
-            }
-        }
-        Ok(())
     }
 }
 
-impl Filesystem for Server {
+struct Requests {
+    state: Arc<Mutex<State>>,
+    user: u32,
+}
+
+impl Requests {
+    fn visit<T>(&self, ask: impl FnOnce(&mut Visit, &ReadBefore) -> Result<T, Errno>) -> Result<T, Errno> {
+        let State { visit, read_before, .. } = &mut *self.state.lock();
+        ask(visit.as_mut().ok_or(Errno::ESTALE)?, read_before)
+    }
+}
+
+impl Filesystem for Requests {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        // It only saves requests.
+        config.add_capabilities(InitFlags::FUSE_CACHE_SYMLINKS).ok();
+        Ok(())
+    }
+
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        match self.look_up(parent, name) {
-            Ok((attributes, lifetime)) => reply.entry_with_ttls(&lifetime, &FOREVER, &attributes, Generation(0)),
-            Err(errno) => reply.error(errno),
-        }
+        let (number, item, lifetime) = match self.visit(|visit, read| visit.look_up(parent, name.as_bytes(), read)) {
+            // Unlike ENOENT, inode 0 lets the kernel remember the absence.
+            Ok(found) => found.unwrap_or((INodeNo(0), Item::Folder, FOREVER)),
+            Err(errno) => return reply.error(errno),
+        };
+        reply.entry_with_ttls(&lifetime, &FOREVER, &attributes(number, &item, self.user), Generation(0));
     }
 
     fn getattr(&self, _: &Request, number: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        match self.inode(number) {
-            Ok((path, item)) => {
-                if item.kind() == Kind::File {
-                    self.recorder.note(&path, Ask::Size);
-                }
-                reply.attr(&FOREVER, &attributes(number, &item, self.user));
-            }
+        match if number == INodeNo::ROOT { Ok(Item::Folder) } else { self.visit(|visit, _| visit.stat(number)) } {
+            Ok(item) => reply.attr(&FOREVER, &attributes(number, &item, self.user)),
             Err(errno) => reply.error(errno),
         }
     }
 
     fn readlink(&self, _: &Request, number: INodeNo, reply: ReplyData) {
-        match self.inode(number) {
-            Ok((_, Item::Link(target))) => reply.data(&target),
+        match self.visit(|visit, _| visit.stat(number)) {
+            Ok(Item::Link(target)) => reply.data(&target),
             _ => reply.error(Errno::EINVAL),
         }
     }
@@ -167,42 +128,22 @@ impl Filesystem for Server {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let buffer = &mut *self.buffer.lock();
+        let State { visit, read_before, buffer } = &mut *self.state.lock();
         buffer.resize(buffer.len().max(size as usize), 0);
-        match self.read_file(number, offset, &mut buffer[..size as usize]) {
-            Ok(length) => reply.data(&buffer[..length]),
+        let piece = &mut buffer[..size as usize];
+        match visit.as_mut().ok_or(Errno::ESTALE).and_then(|visit| visit.read(number, offset, piece, read_before)) {
+            Ok(length) => reply.data(&piece[..length]),
             Err(errno) => reply.error(errno),
         }
     }
 
     fn readdir(&self, _: &Request, number: INodeNo, _: FileHandle, offset: u64, mut reply: ReplyDirectory) {
-        match self.fill_listing(number, offset, &mut reply) {
+        let add = |inner, next, kind, name: &[u8]| reply.add(inner, next, file_type(kind), OsStr::from_bytes(name));
+        match self.visit(|visit, _| visit.list(number, offset, add)) {
             Ok(()) => reply.ok(),
             Err(errno) => reply.error(errno),
         }
     }
-}
-
-/// The kernel takes a short read for the end of the file.
-fn read_fully(file: &std::fs::File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-    let mut filled = 0;
-    while filled < buffer.len() {
-        match file.read_at(&mut buffer[filled..], offset + filled as u64)? {
-            0 => break,
-            length => filled += length,
-        }
-    }
-    Ok(filled)
-}
-
-/// A function of the path, so that it does not depend on the order of the questions.
-fn inode_number(path: &ViewPath) -> INodeNo {
-    if path.is_root() {
-        return INodeNo::ROOT;
-    }
-    let hash = Key::of(path).0.iter().take(8).fold(0, |number, &byte| number << 8 | u64::from(byte));
-    // The overlay keeps the top bits for itself, and 0 and 1 are taken.
-    INodeNo((hash >> 4).max(2))
 }
 
 fn file_type(kind: Kind) -> FileType {

@@ -1,4 +1,4 @@
-//! The socket between forge and a helper. It carries the command and any standard input, then the FUSE device, then the report.
+//! Messages and descriptors, on the socket between forge and a helper and on that between a helper and its process 1.
 
 use std::io::{self, IoSlice, Read, Write};
 use std::os::fd::{AsRawFd, BorrowedFd};

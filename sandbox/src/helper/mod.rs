@@ -1,30 +1,30 @@
-//! The process that builds a sandbox around one command.
+//! The process that builds a sandbox around each command that it is given.
 //!
 //! It is forge's own program started again, because only a process with one thread can enter a user namespace. Its
-//! standard input is a socket to forge, and its working folder is the action's scratch folder. It forks once: the
-//! child is process 1 of the sandbox, and when that exits the kernel kills all the rest, whatever they did to hide.
+//! standard input is a socket to forge, and its working folder is its scratch folder. Its commands share its user,
+//! network and UTS namespaces, and for each it forks a process 1 with mounts, processes and IPC of its own.
 
 pub(crate) mod channel;
 mod enter;
+mod first_process;
 mod mounts;
 mod system_calls;
 
-use std::ffi::OsStr;
-use std::io::{self, IsTerminal};
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
+use std::io;
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::process::{self, Stdio};
+use std::process;
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sched::{CloneFlags, unshare};
-use nix::sys::resource::{Resource, UsageWho, getrusage, setrlimit};
-use nix::sys::{prctl, wait};
-use nix::unistd::{self, ForkResult};
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::{self, Pid};
 use serde::{Deserialize, Serialize};
 
 pub use self::enter::{ENTER_NAME, command_in_root, enter_main};
-pub(crate) use self::system_calls::{keep_large_allocations_lazy, window_size};
-use crate::{Command, Console, Exit};
+pub(crate) use self::system_calls::{keep_large_allocations_lazy, process_handle, window_size};
+use crate::{Command, Exit, ViewPath};
 
 /// The `argv[0]` that makes the program a helper.
 pub const HELPER_NAME: &str = "forge-sandbox";
@@ -34,24 +34,78 @@ pub const USER_ID: u32 = 1000;
 /// What a pinned root takes from the machine when it has the network.
 pub const NETWORK_FILES: [&str; 2] = ["etc/resolv.conf", "etc/ssl/certs/ca-certificates.crt"];
 
+/// Holds what one command writes, but for its `/tmp`.
+pub(crate) const ROOM: &str = "room";
 pub(crate) const UPPER: &str = "upper";
 pub(crate) const ROOT_UPPER: &str = "root-upper";
-pub(crate) const SCRATCH_FOLDERS: [&str; 5] = ["root", "view", UPPER, "work", "tmp"];
+pub(crate) const TMP: &str = "tmp";
+pub(crate) const LASTING_FOLDERS: [&str; 3] = ["root", "view", ROOM];
 
-const NAMESPACE_CURE: &str = "forge needs user namespaces. In Docker, add `--security-opt seccomp=unconfined \
-    --security-opt apparmor=unconfined --security-opt systempaths=unconfined`; on Ubuntu 24.04, set the sysctl \
-    `kernel.apparmor_restrict_unprivileged_userns=0`; anywhere, `user.max_user_namespaces` must be above 0";
+const NAMESPACE_CURE: &str = "forge needs user namespaces.
+    Docker: add `--security-opt seccomp=unconfined --security-opt apparmor=unconfined \
+    --security-opt systempaths=unconfined`
+    Kubernetes: give the pod `hostUsers: false`, and the container's `securityContext` `procMount: Unmasked`, \
+    `seccompProfile: {type: Unconfined}` and `appArmorProfile: {type: Unconfined}`
+    Ubuntu 24.04: run `sysctl kernel.apparmor_restrict_unprivileged_userns=0`
+    Anywhere: the sysctl `user.max_user_namespaces` must be above 0";
 
-/// The helper's last words.
+/// What all the commands of one helper have in common.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Report {
-    Ended { exit: Exit, peak_memory: u64 },
-    Unavailable { cause: String, cure: String },
+pub(crate) struct Setup {
+    pub user: u32,
+    pub network: bool,
+    pub mounts_fuse: bool,
+    pub changes_root: bool,
+}
+
+impl Setup {
+    pub fn of(command: &Command, mounts_fuse: bool) -> Self {
+        Self { user: command.user(), network: command.network, mounts_fuse, changes_root: command.changes_root() }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Ready {
+    pub has_room_in_memory: bool,
+}
+
+/// Where one command's view is.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Floor {
+    /// In this folder of the FUSE mount.
+    Served(String),
+    /// `/forge` is in [`UPPER`], and the rest in `toolchain`, but for the `lent` parts of the machine.
+    Copied { toolchain: ViewPath, lent: Vec<ViewPath>, is_traced: bool },
+}
+
+impl Floor {
+    pub fn is_traced(&self) -> bool {
+        matches!(self, Self::Copied { is_traced: true, .. })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Report {
+    pub exit: Exit,
+    pub peak_memory: u64,
+    pub leaves_no_trace: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Refusal {
+    pub cause: String,
+    pub cure: String,
 }
 
 /// Explains a step that failed.
-fn unavailable<E: Into<io::Error>>(step: &str, cure: &str) -> impl FnOnce(E) -> Report {
-    move |error| Report::Unavailable { cause: format!("cannot {step}: {}", error.into()), cure: cure.to_owned() }
+fn unavailable<E: Into<io::Error>>(step: &str, cure: &str) -> impl FnOnce(E) -> Refusal {
+    move |error| {
+        let error = error.into();
+        // That is what `unshare` says of too many namespaces, too.
+        let is_full = forge_cache::is_out_of_space(&error) && !step.contains("namespaces");
+        let cure = if is_full { forge_cache::SPACE_CURE } else { cure };
+        Refusal { cause: format!("cannot {step}: {error}"), cure: cure.to_owned() }
+    }
 }
 
 pub fn helper_main() -> ! {
@@ -61,24 +115,58 @@ pub fn helper_main() -> ! {
 }
 
 fn serve(socket: &UnixStream) -> io::Result<()> {
-    let command: Command = channel::receive(socket)?;
-    let input = if command.console == Console::Attached { channel::receive_descriptor(socket)? } else { None };
-    if let Err(report) = enter_namespaces(&command).and_then(|()| mounts::mount_view(socket, command.user())) {
-        channel::send_descriptor(socket, None)?;
-        return channel::send(socket, &report);
+    let setup: Setup = channel::receive(socket)?;
+    let (ready, device) = match enter_namespaces(&setup).and_then(|()| mounts::prepare(&setup)) {
+        Ok(prepared) => prepared,
+        Err(refusal) => return channel::send(socket, &Err::<Ready, _>(refusal)),
+    };
+    channel::send(socket, &Ok::<_, Refusal>(ready))?;
+    device.map(|device| channel::send_descriptor(socket, Some(device.as_fd()))).transpose()?;
+    loop {
+        let (command, floor): (Command, Floor) = channel::receive(socket)?;
+        let output = channel::receive_descriptor(socket)?.ok_or(io::ErrorKind::UnexpectedEof)?;
+        let (input, (ours, theirs)) = (channel::receive_descriptor(socket)?, UnixStream::pair()?);
+        let first = match system_calls::fork_first_process().map_err(unavailable("enter namespaces", NAMESPACE_CURE)) {
+            Ok(Some(first)) => first,
+            Ok(None) => {
+                drop(ours);
+                first_process::main(&theirs, &command, &floor, input, output)
+            }
+            Err(refusal) => return channel::send(socket, &Err::<Report, _>(refusal)),
+        };
+        drop((input, output, theirs));
+        let report = attend(socket, &ours, first, &floor);
+        if !matches!(report, Ok(Some(_))) {
+            kill(first, Signal::SIGKILL)?;
+        }
+        // It has ended all the others before it reports, so forge need not wait for its mounts to go.
+        let was_sent = report?.map(|report| channel::send(socket, &report)).transpose()?.is_some();
+        if let (WaitStatus::Signaled(_, signal, _), false) = (waitpid(first, None)?, was_sent) {
+            let report = Report { exit: Exit::Signal(signal as i32), peak_memory: 0, leaves_no_trace: false };
+            channel::send(socket, &Ok::<_, Refusal>(report))?;
+            // The room may be a mount of this process, and forge has yet to read it.
+            return io::copy(&mut &*socket, &mut io::sink()).map(drop);
+        } else if !was_sent {
+            return Ok(());
+        }
     }
-    if let ForkResult::Parent { child } = system_calls::fork()? {
-        wait::waitpid(child, None)?;
-        return Ok(());
+}
+
+/// Waits for the report of process 1. There is none if that was killed, or if forge speaks or hangs up first.
+fn attend(
+    forge: &UnixStream,
+    own: &UnixStream,
+    first: Pid,
+    floor: &Floor,
+) -> io::Result<Option<Result<Report, Refusal>>> {
+    if floor.is_traced() {
+        channel::send(forge, &Ok::<_, Refusal>(first.as_raw()))?;
+        channel::receive::<()>(forge)?;
+        channel::send(own, &())?;
     }
-    let lifeline = socket.try_clone()?;
-    std::thread::spawn(move || {
-        io::copy(&mut &lifeline, &mut io::sink()).ok();
-        process::exit(1)
-    });
-    let report =
-        mounts::enter_view(&command).and_then(|()| run(&command, input).map_err(unavailable("start", NAMESPACE_CURE)));
-    channel::send(socket, &report.unwrap_or_else(|report| report))
+    let mut both = [own.as_fd(), forge.as_fd()].map(|socket| PollFd::new(socket, PollFlags::POLLIN));
+    poll(&mut both, PollTimeout::NONE)?;
+    Ok(if both[1].any() == Some(true) { None } else { channel::receive(own).ok() })
 }
 
 /// Enters new user and mount namespaces, and the `others`, in which this process has the given ids.
@@ -90,40 +178,13 @@ fn unshare_as(others: CloneFlags, user: u32, group: u32) -> io::Result<()> {
     fs_err::write("/proc/self/gid_map", format!("{group} {real_group} 1"))
 }
 
-fn enter_namespaces(command: &Command) -> Result<(), Report> {
-    let mut namespaces = CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS;
-    namespaces.set(CloneFlags::CLONE_NEWNET, !command.network);
+fn enter_namespaces(setup: &Setup) -> Result<(), Refusal> {
+    let mut namespaces = CloneFlags::CLONE_NEWUTS;
+    namespaces.set(CloneFlags::CLONE_NEWNET, !setup.network);
     let enter = || -> io::Result<()> {
-        unshare_as(namespaces, command.user(), command.user())?;
+        unshare_as(namespaces, setup.user, setup.user)?;
         unistd::sethostname("forge")?;
-        if command.network { Ok(()) } else { system_calls::raise_loopback() }
+        if setup.network { Ok(()) } else { system_calls::raise_loopback() }
     };
     enter().map_err(unavailable("enter new namespaces", NAMESPACE_CURE))
-}
-
-/// Runs the command as a child of process 1, and reaps the orphans until it has ended.
-fn run(command: &Command, input: Option<OwnedFd>) -> io::Result<Report> {
-    unistd::setsid()?;
-    if let Some(terminal) = input.as_ref().filter(|input| input.is_terminal() && io::stdout().is_terminal()) {
-        system_calls::control(terminal.as_fd())?;
-    }
-    setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
-    prctl::set_no_new_privs()?;
-    let mut arguments = command.arguments.iter().map(|argument| OsStr::from_bytes(argument));
-    let program = arguments.next().unwrap_or_default();
-    let child = process::Command::new(program)
-        .args(arguments)
-        .envs(&command.environment)
-        .current_dir(command.working_folder.as_path())
-        .stdin(input.map_or_else(Stdio::null, Stdio::from))
-        .spawn();
-    let exit = match child {
-        Ok(child) => system_calls::reap_until(child.id())?,
-        Err(error) => {
-            eprintln!("cannot run {} in {}: {error}", program.display(), command.working_folder);
-            Exit::Status(127)
-        }
-    };
-    let kilobytes = getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss();
-    Ok(Report::Ended { exit, peak_memory: kilobytes.cast_unsigned() * 1024 })
 }

@@ -3,22 +3,20 @@
 
 use std::fs::{File, Permissions};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{chdir, pivot_root};
 
-use super::{NAMESPACE_CURE, ROOT_UPPER, Report, UPPER, channel, system_calls, unavailable};
+use super::{Floor, NAMESPACE_CURE, ROOM, ROOT_UPPER, Ready, Refusal, Setup, TMP, UPPER, system_calls, unavailable};
 use crate::{Command, Furnishing, PinnedRoot, ViewPath};
 
 const FUSE_CURE: &str = "forge needs to read and write /dev/fuse. Load the `fuse` module and `chmod 666 /dev/fuse`; \
-    in Docker, add `--device /dev/fuse`";
-const OVERLAY_CURE: &str = "forge needs Linux 5.12 or later, and a cache on a local filesystem that is not itself an \
-    overlay. Point `--cache-dir` at one; in Docker, at a volume";
+    in Docker, add `--device /dev/fuse`. Or use `--sandbox trace`, which does without it";
+const OVERLAY_CURE: &str = "forge needs Linux 5.12 or later, with the `overlay` module";
 const FURNISHING_CURE: &str =
     "choose another path for it in `mounts` or `caches`, or check that the machine still has it";
 
@@ -58,23 +56,58 @@ pub(super) fn change_root(new: &Path) -> nix::Result<()> {
     chdir("/")
 }
 
-/// Mounts the view at `view` and hands its device to forge. The kernel takes only a device that was opened in the
-/// user namespace of the mount.
-pub(super) fn mount_view(socket: &UnixStream, user: u32) -> Result<(), Report> {
+/// Mounts what lasts as long as the helper. Also gives the FUSE device, if there is one.
+pub(super) fn prepare(setup: &Setup) -> Result<(Ready, Option<File>), Refusal> {
+    umask(Mode::from_bits_truncate(0o022));
     keep_mounts_private().map_err(unavailable("mount in a user namespace", NAMESPACE_CURE))?;
+    let device = setup.mounts_fuse.then(|| mount_fuse(setup.user)).transpose()?;
+    let needs_overlay = setup.mounts_fuse || setup.changes_root;
+    // An overlay's upper folder cannot be on another overlay, which is a container's usual root, nor on NFS.
+    let has_room_in_memory = needs_overlay && try_overlay().is_err_and(|error| !forge_cache::is_out_of_space(&error));
+    if has_room_in_memory {
+        let mounted = mount_new("tmpfs", ROOM, MsFlags::MS_NODEV, "mode=755").map_err(io::Error::from);
+        mounted.and_then(|()| try_overlay()).map_err(unavailable("mount an overlay", OVERLAY_CURE))?;
+    }
+    Ok((Ready { has_room_in_memory }, device))
+}
+
+/// The kernel takes only a device that was opened in the user namespace of the mount.
+fn mount_fuse(user: u32) -> Result<File, Refusal> {
     let device =
         File::options().read(true).write(true).open("/dev/fuse").map_err(unavailable("open /dev/fuse", FUSE_CURE))?;
     let options = format!("fd={},rootmode=40000,user_id={user},group_id={user}", device.as_raw_fd());
     mount_new("fuse", "view", MsFlags::MS_RDONLY | MsFlags::MS_NODEV, &options)
         .map_err(unavailable("mount a FUSE filesystem", FUSE_CURE))?;
-    channel::send_descriptor(socket, Some(device.as_fd())).map_err(unavailable("pass on /dev/fuse", FUSE_CURE))
+    Ok(device)
 }
 
-/// Mounts the rest at `root`, and makes that the root.
-pub(super) fn enter_view(command: &Command) -> Result<(), Report> {
-    umask(Mode::from_bits_truncate(0o022));
-    mount_root(command).map_err(unavailable("mount the toolchain", OVERLAY_CURE))?;
-    mount_overlay("view/forge", UPPER, "work", "root/forge").map_err(unavailable("mount an overlay", OVERLAY_CURE))?;
+fn try_overlay() -> io::Result<()> {
+    fs_err::create_dir(Path::new(ROOM).join("trial"))?;
+    mount_overlay(Path::new("root"), "trial", "root")?;
+    // Where the upper folder falls short in some ways, the kernel makes the mount read-only.
+    let is_writable = File::create("root/file").map(drop);
+    umount2("root", MntFlags::MNT_DETACH)?;
+    is_writable
+}
+
+/// Mounts one command's files at `root`, and makes that the root.
+pub(super) fn enter_view(command: &Command, floor: &Floor) -> Result<(), Refusal> {
+    let view = match floor {
+        Floor::Served(folder) => Path::new("view").join(folder),
+        Floor::Copied { toolchain, lent, .. } => {
+            for path in lent {
+                bind_read_only(path.as_path(), under(toolchain.as_path(), path))
+                    .map_err(unavailable(&format!("mount {path}"), NAMESPACE_CURE))?;
+            }
+            toolchain.as_path().to_owned()
+        }
+    };
+    mount_root(command, &view).map_err(unavailable("mount the toolchain", OVERLAY_CURE))?;
+    let project = match floor {
+        Floor::Served(_) => mount_overlay(&view.join("forge"), UPPER, "root/forge"),
+        Floor::Copied { .. } => bind(Path::new(ROOM).join(UPPER), "root/forge").map_err(io::Error::from),
+    };
+    project.map_err(unavailable("mount /forge", OVERLAY_CURE))?;
     mount_tmp().map_err(unavailable("mount /tmp", NAMESPACE_CURE))?;
     mount_dev().map_err(unavailable("mount /dev", OVERLAY_CURE))?;
     mount_proc(command.sees_drivers).map_err(unavailable("mount /proc", NAMESPACE_CURE))?;
@@ -84,32 +117,38 @@ pub(super) fn enter_view(command: &Command) -> Result<(), Report> {
             .map_err(unavailable("mount /run", NAMESPACE_CURE))?;
     }
     for (path, furnishing) in &command.furnishings {
-        furnish(path, furnishing).map_err(unavailable(&format!("provide {path}"), FURNISHING_CURE))?;
+        furnish(&view, path, furnishing).map_err(unavailable(&format!("provide {path}"), FURNISHING_CURE))?;
     }
     change_root(Path::new("root")).map_err(unavailable("change the root folder", NAMESPACE_CURE))
 }
 
-fn mount_overlay(lower: &str, upper: &str, work: &str, at: &str) -> nix::Result<()> {
+/// `upper` is a folder of the room.
+fn mount_overlay(lower: &Path, upper: &str, at: &str) -> io::Result<()> {
+    let (lower, upper) = (lower.display(), format!("{ROOM}/{upper}"));
+    fs_err::create_dir(format!("{upper}-work"))?;
     // `volatile` skips the sync at unmount, which would take longer than all the rest together.
-    let options = format!("lowerdir={lower},upperdir={upper},workdir={work},userxattr,volatile");
-    mount_new("overlay", at, MsFlags::MS_NODEV, &options)
+    let options = format!("lowerdir={lower},upperdir={upper},workdir={upper}-work,userxattr,volatile");
+    Ok(mount_new("overlay", at, MsFlags::MS_NODEV, &options)?)
 }
 
-fn mount_root(command: &Command) -> io::Result<()> {
+fn mount_root(command: &Command, view: &Path) -> io::Result<()> {
     match &command.root {
-        None => Ok(bind("view", "root")?),
+        None => bind_read_only(view, "root"),
         Some(PinnedRoot { folder, writable: false }) => bind_read_only(folder.as_path(), "root"),
         Some(PinnedRoot { folder, writable: true }) => {
-            ["root-lower", ROOT_UPPER, "root-work"].into_iter().try_for_each(fs_err::create_dir)?;
+            fs_err::create_dir("root-lower").and_then(|()| fs_err::create_dir(Path::new(ROOM).join(ROOT_UPPER)))?;
             bind_read_only(folder.as_path(), "root-lower")?;
-            Ok(mount_overlay("root-lower", ROOT_UPPER, "root-work", "root")?)
+            mount_overlay(Path::new("root-lower"), ROOT_UPPER, "root")
         }
     }
 }
 
-fn furnish(path: &ViewPath, furnishing: &Furnishing) -> io::Result<()> {
-    let under = |top: &str| Path::new(top).join(path.as_path().strip_prefix("/").unwrap_or(path.as_path()));
-    let at = under("root");
+fn under(top: impl AsRef<Path>, path: &ViewPath) -> PathBuf {
+    top.as_ref().join(path.as_path().strip_prefix("/").unwrap_or(path.as_path()))
+}
+
+fn furnish(view: &Path, path: &ViewPath, furnishing: &Furnishing) -> io::Result<()> {
+    let (at, in_view) = (under("root", path), under(view, path));
     // The root has not changed yet, so a link would lead to the machine's own files.
     if at.ancestors().any(Path::is_symlink) {
         return Err(io::Error::other("a link is in its way"));
@@ -117,8 +156,8 @@ fn furnish(path: &ViewPath, furnishing: &Furnishing) -> io::Result<()> {
     let link = |target: &Path| fs_err::create_dir_all(at.parent().unwrap_or(&at)).and_then(|()| symlink(target, &at));
     let (source, writable) = match furnishing {
         Furnishing::Link(target) => return link(target.as_path()),
-        Furnishing::FromView if under("view").is_symlink() => return link(&under("view").read_link()?),
-        Furnishing::FromView => (under("view"), false),
+        Furnishing::FromView if in_view.is_symlink() => return link(&in_view.read_link()?),
+        Furnishing::FromView => (in_view, false),
         Furnishing::Bind { real, writable } => (real.as_path().to_owned(), *writable),
     };
     mount_point(&source, &at)?;
@@ -126,9 +165,10 @@ fn furnish(path: &ViewPath, furnishing: &Furnishing) -> io::Result<()> {
 }
 
 fn mount_tmp() -> io::Result<()> {
-    std::fs::create_dir("tmp/home")?;
-    std::fs::set_permissions("tmp", Permissions::from_mode(0o1777))?;
-    Ok(bind("tmp", "root/tmp")?)
+    std::fs::create_dir(TMP)?;
+    std::fs::create_dir(Path::new(TMP).join("home"))?;
+    std::fs::set_permissions(TMP, Permissions::from_mode(0o1777))?;
+    Ok(bind(TMP, "root/tmp")?)
 }
 
 fn mount_dev() -> io::Result<()> {

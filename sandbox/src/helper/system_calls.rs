@@ -13,7 +13,7 @@ use std::process::ExitStatus;
 use nix::errno::Errno;
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::sys::socket::{AddressFamily, ControlMessageOwned, MsgFlags, SockFlag, SockType, recvmsg, socket};
-use nix::unistd::ForkResult;
+use nix::unistd::Pid;
 
 use crate::Exit;
 
@@ -28,9 +28,28 @@ pub(super) fn forget_the_caller() {
     SigSet::empty().thread_set_mask().ok();
 }
 
-pub(super) fn fork() -> nix::Result<ForkResult> {
-    // SAFETY: the helper has one thread, or it could not have entered its user namespace.
-    unsafe { nix::unistd::fork() }
+/// Forks into new PID, mount and IPC namespaces. Unlike `unshare`, it can be done any number of times.
+pub(super) fn fork_first_process() -> nix::Result<Option<Pid>> {
+    let flags = libc::CLONE_NEWPID | libc::CLONE_NEWNS | libc::CLONE_NEWIPC | libc::SIGCHLD;
+    // SAFETY: without a stack this is `fork`. The helper has one thread, or it could not have entered its user
+    // namespace, so no lock is held.
+    let child = Errno::result(unsafe { libc::syscall(libc::SYS_clone, libc::c_long::from(flags), 0, 0, 0, 0) })?;
+    Ok((child > 0).then(|| Pid::from_raw(child as i32)))
+}
+
+pub(super) fn exit_at_once(status: i32) -> ! {
+    // SAFETY: it runs no code of ours.
+    unsafe { libc::_exit(status) }
+}
+
+pub(crate) fn process_handle(process: i32) -> io::Result<OwnedFd> {
+    // SAFETY: it takes only numbers, and gives a descriptor that nothing else knows of.
+    unsafe { Ok(OwnedFd::from_raw_fd(Errno::result(libc::syscall(libc::SYS_pidfd_open, process, 0))? as RawFd)) }
+}
+
+pub(super) fn reap_all() {
+    // SAFETY: with no place for the status, it touches no memory.
+    while unsafe { libc::waitpid(-1, std::ptr::null_mut(), libc::__WALL) } > 0 {}
 }
 
 /// Reaps every child until `process` has ended. Unlike `nix`'s, it copes with death by a real-time signal.

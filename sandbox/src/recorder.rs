@@ -8,8 +8,9 @@ use rustc_hash::FxHashMap;
 
 use crate::{Ask, Content, Error, Item, Kind, Question, View, ViewPath};
 
-pub(super) struct Recorder {
-    view: Arc<dyn View>,
+pub(crate) struct Recorder {
+    /// What is asked of it directly is not noted.
+    pub view: Arc<dyn View>,
     asked: Mutex<FxHashMap<ViewPath, Ask>>,
     first_error: Mutex<Option<Error>>,
 }
@@ -45,10 +46,9 @@ impl Recorder {
         self.view.list(folder)
     }
 
-    /// Keeps the cause of an error that the command will see only as EIO.
-    pub fn fail(&self, error: Error) -> fuser::Errno {
+    /// Keeps the cause of an error that the command cannot be told.
+    pub fn fail(&self, error: Error) {
         self.first_error.lock().get_or_insert(error);
-        fuser::Errno::EIO
     }
 
     pub fn take_error(&self) -> Option<Error> {

@@ -1,0 +1,147 @@
+//! One command's view, by inode number.
+
+use std::collections::hash_map::Entry;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bstr::BString;
+use forge_cache::Key;
+use fuser::{Errno, INodeNo};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::recorder::Recorder;
+use crate::{Ask, Content, Error, Item, Kind, ViewPath};
+
+pub(super) const FOREVER: Duration = Duration::from_secs(1 << 30);
+/// A linker may hold thousands of files open, and forge must not run out of descriptors for it.
+const MOST_OPEN_FILES: usize = 4;
+
+/// The toolchain's files of which the kernel may have pages, and so serve them without asking.
+pub(super) type ReadBefore = FxHashSet<INodeNo>;
+
+pub(super) struct Visit {
+    number: u64,
+    recorder: Arc<Recorder>,
+    exact_sizes: bool,
+    inodes: FxHashMap<INodeNo, (ViewPath, Item)>,
+    /// The files read last, latest first.
+    open_files: Vec<(INodeNo, Content)>,
+    /// A long listing takes several requests.
+    listings: FxHashMap<INodeNo, Vec<(BString, Kind)>>,
+}
+
+/// The command sees only EIO.
+fn fail(recorder: &Recorder) -> impl Fn(Error) -> Errno {
+    |error| {
+        recorder.fail(error);
+        Errno::EIO
+    }
+}
+
+impl Visit {
+    pub fn new(number: u64, recorder: Arc<Recorder>, exact_sizes: bool) -> Self {
+        let (inodes, open_files, listings) = Default::default();
+        Self { number, recorder, exact_sizes, inodes, open_files, listings }
+    }
+
+    fn inode(&self, number: INodeNo) -> Result<&(ViewPath, Item), Errno> {
+        self.inodes.get(&number).ok_or(Errno::ESTALE)
+    }
+
+    /// Also says for how long the kernel may keep the attributes, and so answer `stat` without asking.
+    pub fn look_up(
+        &mut self,
+        parent: INodeNo,
+        name: &[u8],
+        read_before: &ReadBefore,
+    ) -> Result<Option<(INodeNo, Item, Duration)>, Errno> {
+        let (path, item) = if parent == INodeNo::ROOT {
+            (ViewPath::root(), Item::Folder)
+        } else {
+            let path = self.inode(parent)?.0.join(name);
+            let Some(item) = self.recorder.look_up(&path).map_err(fail(&self.recorder))? else { return Ok(None) };
+            (path, item)
+        };
+        let (number, is_file) = (inode_number(self.number, &path, item.kind()), item.kind() == Kind::File);
+        let hides_its_size = is_file && self.exact_sizes && path.under_forge().is_some();
+        if read_before.contains(&number) {
+            self.recorder.open(&path).map_err(fail(&self.recorder))?;
+        } else if is_file && !hides_its_size {
+            self.recorder.note(&path, Ask::Size);
+        }
+        self.inodes.insert(number, (path, item.clone()));
+        Ok(Some((number, item, if hides_its_size { Duration::ZERO } else { FOREVER })))
+    }
+
+    pub fn stat(&self, number: INodeNo) -> Result<Item, Errno> {
+        let (path, item) = self.inode(number)?;
+        if item.kind() == Kind::File {
+            self.recorder.note(path, Ask::Size);
+        }
+        Ok(item.clone())
+    }
+
+    pub fn read(
+        &mut self,
+        number: INodeNo,
+        offset: u64,
+        buffer: &mut [u8],
+        read_before: &mut ReadBefore,
+    ) -> Result<usize, Errno> {
+        if let Some(position) = self.open_files.iter().position(|(open, _)| *open == number) {
+            self.open_files[..=position].rotate_right(1);
+        } else {
+            let (path, _) = self.inode(number)?;
+            let content = self.recorder.open(path).map_err(fail(&self.recorder))?;
+            read_before.extend(path.under_forge().is_none().then_some(number));
+            self.open_files.insert(0, (number, content));
+            self.open_files.truncate(MOST_OPEN_FILES);
+        }
+        match &self.open_files[0].1 {
+            Content::Bytes(bytes) => bytes.get(offset as usize..).unwrap_or_default().read(buffer),
+            Content::File(file) => read_fully(file, buffer, offset),
+        }
+        .map_err(|error| fail(&self.recorder)(error.into()))
+    }
+
+    /// Hands `add` each entry from `offset` on, with the offset after it, until it says that it is full.
+    pub fn list(
+        &mut self,
+        number: INodeNo,
+        offset: u64,
+        mut add: impl FnMut(INodeNo, u64, Kind, &[u8]) -> bool,
+    ) -> Result<(), Errno> {
+        let folder = self.inode(number)?.0.clone();
+        if let Entry::Vacant(unlisted) = self.listings.entry(number) {
+            let mut names = vec![(".".into(), Kind::Folder), ("..".into(), Kind::Folder)];
+            names.extend(self.recorder.list(&folder).map_err(fail(&self.recorder))?);
+            unlisted.insert(names);
+        }
+        let mut rest = (1..).zip(&self.listings[&number]).skip(offset as usize);
+        rest.any(|(next, (name, kind))| add(inode_number(self.number, &folder.join(name), *kind), next, *kind, name));
+        Ok(())
+    }
+}
+
+/// The kernel takes a short read for the end of the file.
+fn read_fully(file: &std::fs::File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+    let mut filled = 0;
+    while filled < buffer.len() {
+        match file.read_at(&mut buffer[filled..], offset + filled as u64)? {
+            0 => break,
+            length => filled += length,
+        }
+    }
+    Ok(filled)
+}
+
+/// It does not depend on the order of the questions. A file of the toolchain keeps its number from visit to visit, and
+/// with that its pages, so a compiler is read once and not for each compile.
+fn inode_number(visit: u64, path: &ViewPath, kind: Kind) -> INodeNo {
+    let lasts = kind != Kind::Folder && path.under_forge().is_none();
+    let hash = Key::of(&(path, if lasts { 0 } else { visit })).0.first_chunk().copied().map_or(0, u64::from_le_bytes);
+    // The overlay keeps the top bits for itself, and 0 and 1 are taken.
+    INodeNo((hash >> 4).max(2))
+}

@@ -1,0 +1,43 @@
+//! The seccomp filter that says which calls stop for the tracer.
+//!
+//! `seccompiler` cannot make it: its filters kill a 32-bit call, which here must stop too.
+
+use std::io;
+
+use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, sock_filter};
+
+use super::{calls, system_calls};
+
+/// `AUDIT_ARCH_X86_64`.
+pub(super) const ARCHITECTURE: u32 = 0xC000_003E;
+/// `__X32_SYSCALL_BIT`.
+pub(super) const FIRST_OF_X32: u32 = 0x4000_0000;
+
+// Offsets in `struct seccomp_data`.
+const NUMBER: u32 = 0;
+const ARCH: u32 = 4;
+const FIRST_ARGUMENT: u32 = 16;
+
+const STOP: u32 = libc::SECCOMP_RET_TRACE;
+const REFUSE: u32 = libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32;
+
+fn instruction(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
+    sock_filter { code: code as u16, jt, jf, k }
+}
+
+/// For this process and all that it starts. A tracer must have attached.
+pub(crate) fn install() -> io::Result<()> {
+    let load = |offset| instruction(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0);
+    let give = |action| instruction(BPF_RET, action, 0, 0);
+    let give_if = |test, value, action| [instruction(BPF_JMP | test, value, 0, 1), give(action)];
+    let mut program = vec![load(ARCH), instruction(BPF_JMP | BPF_JEQ, ARCHITECTURE, 1, 0), give(STOP), load(NUMBER)];
+    program.extend(give_if(BPF_JGE, FIRST_OF_X32, STOP));
+    program.extend(give_if(BPF_JGT, calls::LAST_KNOWN, REFUSE));
+    program.extend(give_if(BPF_JEQ, calls::IO_URING_SETUP, REFUSE));
+    let known = (0..=calls::LAST_KNOWN).filter(|&number| calls::describe(number.into()).is_some());
+    program.extend(known.filter(|&number| number != calls::CLONE).flat_map(|number| give_if(BPF_JEQ, number, STOP)));
+    program.extend([instruction(BPF_JMP | BPF_JEQ, calls::CLONE, 0, 3), load(FIRST_ARGUMENT)]);
+    program.extend(give_if(BPF_JSET, libc::CLONE_UNTRACED as u32, STOP));
+    program.push(give(libc::SECCOMP_RET_ALLOW));
+    system_calls::install_filter(&mut program)
+}

@@ -1,0 +1,131 @@
+//! The sandbox for machines without FUSE, which watches system calls.
+//!
+//! A seccomp filter stops each call that names a path. The tracer walks that path, notes each step, and copies what
+//! the view has there to disk before the call goes on. So a run costs what it looks at, however large its view.
+
+mod calls;
+mod filter;
+mod interpreter;
+mod listing;
+mod mirror;
+mod stage;
+mod system_calls;
+mod tracer;
+
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, mpsc};
+
+use forge_cache::{Key, Store};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+pub(crate) use self::filter::install as install_filter;
+use self::mirror::Mirror;
+use self::stage::Stage;
+use crate::cell::{Cell, Idle};
+use crate::helper::{Floor, Setup};
+use crate::recorder::Recorder;
+use crate::{Command, Console, Error, Observer, Run, Sandbox, View, ViewPath, upper};
+
+const PTRACE_CURE: &str = "the `trace` sandbox needs ptrace. In Docker, add `--cap-add SYS_PTRACE`; the sysctl \
+    `kernel.yama.ptrace_scope` must be below 3; and forge cannot itself be under `strace -f`";
+
+#[derive(Default)]
+pub(crate) struct TraceSandbox {
+    idle: Idle<Cell>,
+    /// Commands share the copy of a toolchain, which they cannot write.
+    toolchains: Mutex<FxHashMap<Key, Arc<Mutex<Mirror>>>>,
+}
+
+/// What a command did that a tracer would break, or could not follow.
+type Obstacle = &'static str;
+
+impl Sandbox for TraceSandbox {
+    fn run(&self, command: &Command, view: Arc<dyn View>, store: &Store, stop: &AtomicBool) -> Result<Run, Error> {
+        if !cfg!(target_arch = "x86_64") {
+            let cause = "the `trace` sandbox knows only x86-64".into();
+            return Err(Error::Unavailable { cause, cure: "give forge /dev/fuse".into() });
+        }
+        // A person may start a debugger at any moment, and would not want their session to start over.
+        let (mut is_traced, mut notes) = (command.console != Console::Attached, Vec::new());
+        loop {
+            match self.attempt(command, &Recorder::new(view.clone()), is_traced, store, stop)? {
+                Ok(run) => return Ok(Run { notes, ..run }),
+                Err(obstacle) => {
+                    notes.push(format!("{obstacle}, so it ran again unobserved: its whole view counts as read"))
+                }
+            }
+            is_traced = false;
+        }
+    }
+}
+
+impl TraceSandbox {
+    fn attempt(
+        &self,
+        command: &Command,
+        recorder: &Recorder,
+        is_traced: bool,
+        store: &Store,
+        stop: &AtomicBool,
+    ) -> Result<Result<Run, Obstacle>, Error> {
+        let setup = Setup::of(command, false);
+        let cell = match self.idle.take(Key::of(&setup)) {
+            Some(cell) => cell,
+            None => Cell::start(&setup, store)?.0,
+        };
+        let toolchain = self.toolchain(&*recorder.view, store)?;
+        let mut stage = Stage::new(command, recorder, &toolchain, cell.upper())?;
+        let lent = if is_traced { Vec::new() } else { stage.copy_everything(stop)? };
+        let floor = Floor::Copied { toolchain: toolchain.lock().folder.as_path().into(), lent, is_traced };
+
+        let (ended, obstacle) = std::thread::scope(|scope| {
+            let (stage, mut tracer) = (&mut stage, None);
+            let ended = cell.run(command, &floor, stop, |first| {
+                // Only the thread that has attached may trace.
+                let (tell, told) = mpsc::channel();
+                tracer = Some(scope.spawn(move || {
+                    let attached = system_calls::attach(first);
+                    tell.send(attached).ok();
+                    attached.ok().and_then(|()| tracer::follow(first, stage))
+                }));
+                told.recv().unwrap_or(Ok(())).map_err(|errno| Error::Unavailable {
+                    cause: format!("cannot trace a process: {}", std::io::Error::from(errno)),
+                    cure: PTRACE_CURE.into(),
+                })
+            });
+            if ended.is_err() {
+                cell.close();
+            }
+            let resume = |panic| std::panic::resume_unwind(panic);
+            (ended, tracer.and_then(|tracer| tracer.join().unwrap_or_else(resume)))
+        });
+        let ended = ended?;
+        if let Some(obstacle) = obstacle {
+            return Ok(Err(obstacle));
+        }
+        let may_serve_again = ended.leaves_no_trace();
+        let run = ended.into_run(
+            command,
+            recorder,
+            if is_traced { Observer::Trace } else { Observer::Unobserved },
+            || {
+                let mut layer = stage.project.collect(recorder, &command.discard, store)?;
+                upper::collect_root(&cell.room, command, &mut layer, store).map(|()| layer)
+            },
+        )?;
+        if may_serve_again && cell.clear().is_ok() {
+            self.idle.put(Key::of(&setup), cell);
+        }
+        Ok(Ok(run))
+    }
+
+    fn toolchain(&self, view: &dyn View, store: &Store) -> Result<Arc<Mutex<Mirror>>, Error> {
+        let mut toolchains = self.toolchains.lock();
+        if let Some(toolchain) = toolchains.get(&view.toolchain_identity()) {
+            return Ok(toolchain.clone());
+        }
+        let mirror = Arc::new(Mutex::new(Mirror::new(ViewPath::root(), store.scratch()?.keep().join("root"))?));
+        Ok(toolchains.entry(view.toolchain_identity()).or_insert(mirror).clone())
+    }
+}

@@ -1,0 +1,101 @@
+//! The tracer's system calls. `nix`'s `waitpid` and `cont` cannot pass on a real-time signal.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+
+use nix::errno::Errno;
+use nix::sys::ptrace::{self, Options};
+use nix::unistd::Pid;
+
+pub(super) enum Stop {
+    Call,
+    /// It is about to get this signal, or none for 0.
+    Signal(i32),
+    /// SIGSTOP or its like has stopped it.
+    Suspended,
+    Ended,
+}
+
+pub(super) struct Request {
+    pub architecture: u32,
+    pub number: u64,
+    pub arguments: [u64; 6],
+}
+
+pub(super) fn install_filter(program: &mut [libc::sock_filter]) -> io::Result<()> {
+    let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
+    // Older kernels would otherwise take the filter for a wish to run without speculation, at half the speed.
+    let flags = libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
+    // SAFETY: `program` points to as many instructions as it says, and both outlive the call.
+    Errno::result(unsafe {
+        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
+    })?;
+    Ok(())
+}
+
+pub(super) fn attach(process: i32) -> nix::Result<()> {
+    let children = Options::PTRACE_O_TRACEFORK | Options::PTRACE_O_TRACEVFORK | Options::PTRACE_O_TRACECLONE;
+    ptrace::seize(Pid::from_raw(process), children | Options::PTRACE_O_TRACESECCOMP | Options::PTRACE_O_EXITKILL)
+}
+
+/// Waits for any thread that this one traces. `None` when none is left.
+pub(super) fn next_stop() -> Option<(i32, Stop)> {
+    let mut status = 0;
+    let thread = loop {
+        // SAFETY: `status` outlives the call.
+        match Errno::result(unsafe { libc::waitpid(-1, &raw mut status, libc::__WALL | libc::__WNOTHREAD) }) {
+            Err(Errno::EINTR) => {}
+            waited => break waited.ok()?,
+        }
+    };
+    let stop = match (status >> 16, libc::WSTOPSIG(status)) {
+        _ if !libc::WIFSTOPPED(status) => Stop::Ended,
+        (0, signal) => Stop::Signal(signal),
+        (libc::PTRACE_EVENT_SECCOMP, _) => Stop::Call,
+        (libc::PTRACE_EVENT_STOP, signal) if signal != libc::SIGTRAP => Stop::Suspended,
+        _ => Stop::Signal(0),
+    };
+    Some((thread, stop))
+}
+
+/// A thread that has been killed meanwhile needs nothing.
+pub(super) fn resume(thread: i32, stop: &Stop) {
+    let (request, signal) = match *stop {
+        Stop::Ended => return,
+        Stop::Suspended => (libc::PTRACE_LISTEN, 0),
+        Stop::Signal(signal) => (libc::PTRACE_CONT, signal),
+        Stop::Call => (libc::PTRACE_CONT, 0),
+    };
+    // SAFETY: neither request touches memory.
+    unsafe { libc::ptrace(request, thread, 0usize, signal as usize) };
+}
+
+pub(super) fn request(thread: i32) -> nix::Result<Request> {
+    // SAFETY: all zeros is a value of this struct of numbers. The kernel writes at most the size that it is told, and
+    // at a seccomp stop it fills this member of the union.
+    unsafe {
+        let mut info: libc::ptrace_syscall_info = std::mem::zeroed();
+        Errno::result(libc::ptrace(libc::PTRACE_GET_SYSCALL_INFO, thread, size_of_val(&info), &raw mut info))?;
+        Ok(Request { architecture: info.arch, number: info.u.seccomp.nr, arguments: info.u.seccomp.args })
+    }
+}
+
+/// Makes the call at which `thread` has stopped return `result` without being made.
+pub(super) fn answer(thread: i32, result: i64) -> nix::Result<()> {
+    // The offsets of `orig_rax` and `rax` in x86-64's `struct user`.
+    let (number, returned) = (15 * 8, 10 * 8);
+    ptrace::write_user(Pid::from_raw(thread), std::ptr::without_provenance_mut(number), -1)?;
+    ptrace::write_user(Pid::from_raw(thread), std::ptr::without_provenance_mut(returned), result)
+}
+
+/// The same open file, so with the same position.
+pub(super) fn borrow_file(process: i32, descriptor: i32) -> io::Result<File> {
+    let process = crate::helper::process_handle(process)?;
+    // SAFETY: it takes only numbers, and gives a descriptor that nothing else knows of.
+    unsafe {
+        let copy = Errno::result(libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), descriptor, 0))?;
+        Ok(File::from_raw_fd(copy as RawFd))
+    }
+}

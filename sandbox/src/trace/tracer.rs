@@ -1,0 +1,208 @@
+//! Follows every process of a command, and prepares the stage for each of its calls.
+
+use std::io::{self, IoSlice, IoSliceMut, Seek, SeekFrom};
+use std::os::unix::ffi::OsStrExt;
+
+use bstr::ByteSlice;
+use nix::errno::Errno;
+use nix::sys::signal::{Signal, kill};
+use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
+use nix::unistd::Pid;
+
+use super::calls::{self, Call, Follow, Named, Use};
+use super::listing::Listings;
+use super::stage::{Place, Stage, from_outside};
+use super::system_calls::{self, Request, Stop};
+use super::{Obstacle, filter, interpreter};
+use crate::{Error, Kind, ViewPath};
+
+const PAGE: usize = 4096;
+/// As many as the kernel follows, and the loader of the last.
+const MOST_INTERPRETERS: usize = 6;
+const IS_CLOSED: Obstacle = "has a process that cannot be looked into";
+
+enum Halt {
+    /// The thread has gone, or the kernel will refuse the call.
+    Moot,
+    Obstacle(Obstacle),
+    Error(Error),
+}
+
+impl From<Error> for Halt {
+    fn from(error: Error) -> Self {
+        Self::Error(error)
+    }
+}
+
+/// Of a look into a thread. A call that was not understood must not go on.
+impl From<io::Error> for Halt {
+    fn from(error: io::Error) -> Self {
+        match error.raw_os_error() {
+            Some(libc::ESRCH | libc::ENOENT | libc::EFAULT | libc::EBADF) => Self::Moot,
+            Some(libc::EPERM | libc::EACCES) => Self::Obstacle(IS_CLOSED),
+            _ => Self::Error(error.into()),
+        }
+    }
+}
+
+impl From<Errno> for Halt {
+    fn from(errno: Errno) -> Self {
+        io::Error::from(errno).into()
+    }
+}
+
+/// Returns when `first` and all that it started have ended. An error goes to the stage's recorder.
+pub(super) fn follow(first: i32, stage: &mut Stage<'_>) -> Option<Obstacle> {
+    let (mut listings, mut obstacle, mut is_doomed) = (Listings::default(), None, false);
+    while let Some((thread, stop)) = system_calls::next_stop() {
+        if matches!(stop, Stop::Call) && !is_doomed {
+            let prepare = |request| Stopped { thread, request, stage }.prepare(&mut listings);
+            let prepared = system_calls::request(thread).map_err(Halt::from).and_then(prepare);
+            is_doomed = !matches!(prepared, Ok(()) | Err(Halt::Moot));
+            match prepared {
+                Err(Halt::Obstacle(found)) => obstacle = Some(found),
+                Err(Halt::Error(error)) => stage.recorder.fail(error),
+                _ => {}
+            }
+            if is_doomed {
+                kill(Pid::from_raw(first), Signal::SIGKILL).ok();
+            }
+        }
+        if !is_doomed {
+            system_calls::resume(thread, &stop);
+        }
+    }
+    obstacle
+}
+
+/// A thread at the start of a call.
+struct Stopped<'a, 'b> {
+    thread: i32,
+    request: Request,
+    stage: &'a mut Stage<'b>,
+}
+
+impl Stopped<'_, '_> {
+    fn prepare(&mut self, listings: &mut Listings) -> Result<(), Halt> {
+        let Request { architecture, number, arguments } = self.request;
+        // A negative number is no call at all.
+        let is_x32 = (filter::FIRST_OF_X32..1 << 31).contains(&(number as u32));
+        if architecture != filter::ARCHITECTURE || is_x32 {
+            return Err(Halt::Obstacle("makes 32-bit system calls"));
+        }
+        match calls::describe(number).ok_or(Halt::Moot)? {
+            Call::One(named) => self.named(named),
+            Call::Rename(old, new) if arguments[4] & u64::from(libc::RENAME_EXCHANGE) != 0 => {
+                self.named(old).and_then(|()| self.named(Named { purpose: Use::Move, ..new }))
+            }
+            Call::Two(old, new) | Call::Rename(old, new) => self.named(old).and_then(|()| self.named(new)),
+            Call::Open { folder, path } => self.open(folder, path, arguments[path + 1]),
+            Call::OpenHow => match self.numbers(arguments[2])? {
+                [_, _, resolve] if resolve & libc::RESOLVE_IN_ROOT != 0 => Err(Halt::Obstacle(calls::MOVES_ITS_ROOT)),
+                [flags, ..] => self.open(Some(0), 1, flags),
+            },
+            Call::Socket => {
+                let address =
+                    self.bytes(arguments[1], (arguments[2] as u32 as usize).min(size_of::<libc::sockaddr_un>()))?;
+                let path = address.strip_prefix(&(libc::AF_UNIX as u16).to_ne_bytes()).ok_or(Halt::Moot)?;
+                let path = path.split_str("\0").next().filter(|path| !path.is_empty()).ok_or(Halt::Moot)?;
+                self.serve(libc::AT_FDCWD, path, Use::Probe, true).map(drop)
+            }
+            Call::List { is_modern } => self.list(is_modern.then_some(listings)),
+            Call::Clone3 => match self.numbers(arguments[0])? {
+                [flags] if flags & libc::CLONE_UNTRACED as u64 != 0 => Err(Halt::Obstacle(calls::USES_PTRACE)),
+                _ => Ok(()),
+            },
+            Call::Obstacle(obstacle) => Err(Halt::Obstacle(obstacle)),
+        }
+    }
+
+    fn open(&mut self, folder: Option<usize>, path: usize, flags: u64) -> Result<(), Halt> {
+        let (purpose, follows) = calls::opening(flags as i32);
+        self.named(Named { folder, path, purpose, follow: if follows { Follow::Always } else { Follow::Never } })
+    }
+
+    fn named(&mut self, Named { folder, path, purpose, follow }: Named) -> Result<(), Halt> {
+        let arguments = self.request.arguments;
+        let follows = match follow {
+            Follow::Always => true,
+            Follow::Never => false,
+            Follow::Unless(flags) => arguments[flags] as i32 & libc::AT_SYMLINK_NOFOLLOW == 0,
+            Follow::If(flags) => arguments[flags] as i32 & libc::AT_SYMLINK_FOLLOW != 0,
+        };
+        let (folder, path) = (folder.map_or(libc::AT_FDCWD, |at| arguments[at] as i32), self.text(arguments[path])?);
+        // With no path the call is about the descriptor, whose opening has noted its kind and size.
+        let mut place = match purpose {
+            Use::Probe | Use::Stat if path.is_empty() => return Ok(()),
+            _ if path.is_empty() => {
+                let own = format!("/proc/self/fd/{folder}");
+                self.serve(folder, if folder == libc::AT_FDCWD { b"." } else { own.as_bytes() }, purpose, true)?
+            }
+            _ => self.serve(folder, &path, purpose, follows)?,
+        };
+        for _ in (0..MOST_INTERPRETERS).take_while(|_| purpose == Use::Run) {
+            let program = place.filter(|place| place.kind == Some(Kind::File)).ok_or(Halt::Moot)?;
+            let next = interpreter::of(&from_outside(self.thread, &program.path)).ok_or(Halt::Moot)?;
+            place = self.serve(libc::AT_FDCWD, &next, Use::Run, true)?;
+        }
+        Ok(())
+    }
+
+    fn serve(&mut self, folder: i32, path: &[u8], purpose: Use, follows: bool) -> Result<Option<Place>, Halt> {
+        let start = if path.starts_with(b"/") { ViewPath::root() } else { self.path_of(folder)? };
+        let place = self.stage.walk(self.thread, start, path, follows)?;
+        place.iter().try_for_each(|place| self.stage.serve(place, purpose))?;
+        Ok(place)
+    }
+
+    fn list(&mut self, listings: Option<&mut Listings>) -> Result<(), Halt> {
+        let [descriptor, buffer, room, ..] = self.request.arguments;
+        let path = self.path_of(descriptor as i32)?;
+        let folder = self.stage.observed_folder(&path).ok_or(Halt::Moot)?;
+        self.stage.serve(&Place { path, kind: Some(Kind::Folder) }, Use::List)?;
+        let listings = listings.ok_or(Halt::Moot)?;
+        let status = std::fs::read(format!("/proc/{}/status", self.thread))?;
+        let process = status.lines().find_map(|line| line.strip_prefix(b"Tgid:")?.to_str().ok()?.trim().parse().ok());
+        let mut file = system_calls::borrow_file(process.ok_or(Halt::Moot)?, descriptor as i32)?;
+        // The kernel knows which error to give.
+        let next = file.stream_position().and_then(|position| listings.next(folder, position, room as u32 as usize));
+        let (entries, position) = next.map_err(|_| Halt::Moot)?;
+        let there = [RemoteIoVec { base: buffer as usize, len: entries.len() }];
+        process_vm_writev(Pid::from_raw(self.thread), &[IoSlice::new(&entries)], &there)?;
+        file.seek(SeekFrom::Start(position))?;
+        Ok(system_calls::answer(self.thread, entries.len() as i64)?)
+    }
+
+    fn path_of(&self, descriptor: i32) -> Result<ViewPath, Halt> {
+        let link = if descriptor == libc::AT_FDCWD { "cwd".into() } else { format!("fd/{descriptor}") };
+        let path = std::fs::read_link(format!("/proc/{}/{link}", self.thread))?;
+        // A pipe or a socket has none.
+        let path = path.as_os_str().as_bytes();
+        path.starts_with(b"/").then(|| ViewPath::new(path)).ok_or(Halt::Moot)
+    }
+
+    fn bytes(&self, address: u64, length: usize) -> Result<Vec<u8>, Halt> {
+        let (mut bytes, there) = (vec![0; length], [RemoteIoVec { base: address as usize, len: length }]);
+        let read = process_vm_readv(Pid::from_raw(self.thread), &mut [IoSliceMut::new(&mut bytes)], &there)?;
+        if read == length { Ok(bytes) } else { Err(Halt::Moot) }
+    }
+
+    fn numbers<const COUNT: usize>(&self, address: u64) -> Result<[u64; COUNT], Halt> {
+        let bytes = self.bytes(address, COUNT * 8)?;
+        Ok(std::array::from_fn(|index| u64::from_ne_bytes(bytes.as_chunks().0[index])))
+    }
+
+    /// A read must not reach into a page that the text does not.
+    fn text(&self, address: u64) -> Result<Vec<u8>, Halt> {
+        let mut text = Vec::new();
+        while text.len() < libc::PATH_MAX as usize {
+            let (start, at) = (text.len(), address.wrapping_add(text.len() as u64));
+            text.extend(self.bytes(at, (PAGE - at as usize % PAGE).min(256))?);
+            if let Some(length) = text[start..].find_byte(0) {
+                text.truncate(start + length);
+                return Ok(text);
+            }
+        }
+        Err(Halt::Moot)
+    }
+}

@@ -254,6 +254,16 @@ fn a_compile_never_reads_the_old_checked_in_copy_of_a_generated_header() {
 }
 
 #[test]
+fn a_command_with_a_depfile_never_reads_the_old_checked_in_copy_of_a_generated_file() {
+    let lists = "set(S ${PROJECT_SOURCE_DIR})\nadd_custom_command(OUTPUT ${S}/made COMMAND cp ${S}/seed ${S}/made)\n\
+        add_custom_command(OUTPUT used COMMAND cp ${S}/made used\n\
+          COMMAND echo used: ${S}/made > used.d DEPFILE used.d)\n\
+        add_custom_target(app COMMAND cmp used ${S}/seed DEPENDS ${S}/made used)";
+    let workspace = Workspace::c_project(lists, &[("seed", "new"), ("made", "old")]);
+    workspace.forge("build :app").exits(0).says("does not depend on what makes it");
+}
+
+#[test]
 fn an_install_keeps_files_with_absolute_destinations() {
     let lists = "install(FILES a DESTINATION lib)\ninstall(FILES b DESTINATION ${CMAKE_INSTALL_PREFIX}/include)\ninstall(FILES c DESTINATION /etc)";
     for (project, install) in

@@ -47,9 +47,6 @@ impl Project {
         }
         action.outputs = edge.all_outputs().map(|output| in_build_folder(output)).collect();
         action.arguments = vec!["/bin/sh".into(), "-c".into(), without_launcher(&variable("command")?).into()];
-        if kind == "compile" {
-            action.regenerated = imported.regenerated.clone();
-        }
         action.info.kind = kind.into();
         action.info.name = match action.inputs.first().filter(|_| kind == "compile") {
             Some(source) => [&self.source_folder, &ViewPath::build(), &ViewPath::sources()]
@@ -62,6 +59,13 @@ impl Project {
         action.show = if kind == "custom" { Show::WhenRun } else { Show::Always };
 
         let (response_file, depfile, pool) = (variable("rspfile")?, variable("depfile")?, variable("pool")?);
+        if kind == "compile" || !depfile.is_empty() {
+            action.regenerated = imported.regenerated.clone();
+            // A generator may read its own old output, to leave it alone if it is the same.
+            for own in action.outputs.iter().filter(|output| imported.regenerated.contains(output)) {
+                Arc::make_mut(&mut action.regenerated).remove(own);
+            }
+        }
         if !response_file.is_empty() {
             action.files.push((in_build_folder(&response_file), variable("rspfile_content")?));
             action.discard.push(in_build_folder(&response_file));

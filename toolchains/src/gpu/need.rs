@@ -117,7 +117,9 @@ impl Need {
         }
         // ROCm needs no such list: it passes over a card whose device file is missing.
         access.variables.extend((!uuids.is_empty()).then(|| ("CUDA_VISIBLE_DEVICES", uuids.join(","))));
-        let xnack = self.wish_for(cards[0]).and_then(|wish| wish.chooses("xnack"));
+        // The kernel's default may be on where the identity says off, and it always lets a process turn xnack off.
+        let off = cards[0].features.get("xnack").copied().flatten().filter(|on| !on);
+        let xnack = self.wish_for(cards[0]).and_then(|wish| wish.chooses("xnack")).or(off);
         access.variables.extend(xnack.map(|on| ("HSA_XNACK", u8::from(on).to_string())));
         access
     }

@@ -1,6 +1,5 @@
 //! The Remote Execution API's cache services. An instance name is a namespace.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bazel_remote_apis::build::bazel::semver::SemVer;
@@ -9,7 +8,6 @@ use bazel_remote_apis::google::rpc;
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use prost::Message;
-use rustc_hash::FxHashSet;
 use tokio::task::block_in_place;
 use tonic::metadata::MetadataMap;
 use tonic::service::Routes;
@@ -17,6 +15,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::Shared;
 use super::access::Right;
+use super::folders::pages_of;
 use super::refusal::{Refusal, Served};
 use super::results::name_of_result;
 use super::shelf::Name;
@@ -102,21 +101,6 @@ impl Service {
         }
         let bytes = decode(function, &blob, &item.data, item.compressor == ZSTD).ok_or(Refusal::WrongDigest)?;
         if self.0.shelf.has(&blob) { Ok(()) } else { self.store(Name::Blob(blob.hash), &bytes) }
-    }
-
-    /// One folder a page, which keeps each far below the limit of a message. One that is missing is left out.
-    fn folders_under(&self, function: Function, root: Digest) -> impl Iterator<Item = reapi::Directory> + use<> {
-        let (shared, mut waiting, mut seen) = (self.0.clone(), VecDeque::from([root]), FxHashSet::default());
-        let next = move || {
-            let digest = waiting.pop_front()?;
-            let is_wanted = digest.size <= LARGEST_BATCH && seen.insert(digest);
-            let bytes = is_wanted.then(|| block_in_place(|| shared.read_blob(&digest, Some(function)).ok())).flatten();
-            let folder = bytes.and_then(|bytes| reapi::Directory::decode(bytes.as_slice()).ok());
-            waiting
-                .extend(folder.iter().flat_map(|it| &it.directories).filter_map(|it| from_message(it.digest.as_ref())));
-            Some(folder)
-        };
-        std::iter::from_fn(next).flatten()
     }
 }
 
@@ -246,10 +230,9 @@ impl ContentAddressableStorage for Service {
             self.admit(&metadata, Right::Read, &message.instance_name)?;
             let function = function_of(message.digest_function)?;
             let root = Some(digest_of(function, message.root_digest.as_ref())?).filter(|root| self.0.shelf.has(root));
-            let folders = self.folders_under(function, root.ok_or(Refusal::Absent)?);
-            let page =
-                |folder| Ok(reapi::GetTreeResponse { directories: vec![folder], next_page_token: String::new() });
-            Ok(futures::stream::iter(folders.map(page)).boxed())
+            // The protocol leaves out a folder that is missing.
+            let folders = self.0.folders_under(root.ok_or(Refusal::Absent)?, Some(function), LARGEST_BATCH).flatten();
+            Ok(futures::stream::iter(pages_of(folders, &message, LARGEST_BATCH)?.map(Ok)).boxed())
         })
     }
 

@@ -2,6 +2,7 @@
 
 mod access;
 mod byte_stream;
+mod folders;
 mod grpc;
 mod http;
 mod metrics;

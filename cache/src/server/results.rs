@@ -52,15 +52,20 @@ impl Shared {
         {
             digest.iter().filter(|_| raw.is_empty()).try_for_each(|digest| check(Some(digest)))?;
         }
+        let check_files = |folder: &reapi::Directory| {
+            let has = |file: &reapi::FileNode| named(file.digest.as_ref()).is_ok_and(|blob| self.shelf.has(&blob));
+            folder.files.iter().all(has).then_some(()).ok_or(Refusal::Absent)
+        };
         for folder in &result.output_directories {
-            folder.root_directory_digest.iter().try_for_each(|root| check(Some(root)))?;
+            if let Some(root) = &folder.root_directory_digest {
+                self.folders_under(named(Some(root))?, None, LARGEST_TREE)
+                    .try_for_each(|inner| check_files(&inner?))?;
+            }
             let Some(tree) = folder.tree_digest.as_ref().map(|tree| named(Some(tree))).transpose()? else { continue };
             let bytes =
                 self.read_blob(Some(&tree).filter(|tree| tree.size <= LARGEST_TREE).ok_or(Refusal::Absent)?, None)?;
             let tree = reapi::Tree::decode(bytes.as_slice()).map_err(|_| Refusal::Absent)?;
-            for file in tree.root.iter().chain(&tree.children).flat_map(|folder| &folder.files) {
-                self.shelf.has(&named(file.digest.as_ref())?).then_some(()).ok_or(Refusal::Absent)?;
-            }
+            tree.root.iter().chain(&tree.children).try_for_each(check_files)?;
         }
         Ok(())
     }

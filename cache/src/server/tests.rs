@@ -5,6 +5,8 @@ use std::sync::atomic::AtomicBool;
 
 use bazel_remote_apis::google::bytestream::byte_stream_client::ByteStreamClient;
 use bazel_remote_apis::google::bytestream::{ReadRequest, WriteRequest};
+use futures::TryStreamExt;
+use prost::Message;
 use tonic::transport::Channel;
 use tonic::{Code, Request};
 
@@ -41,6 +43,13 @@ fn digest(bytes: &[u8]) -> Digest {
     Function::Sha256.digest(bytes)
 }
 
+fn folder(files: &[&[u8]], folders: &[&[u8]]) -> Vec<u8> {
+    let named = |bytes: &[u8]| Some(to_message(&digest(bytes)));
+    let files = files.iter().map(|it| reapi::FileNode { digest: named(it), ..Default::default() }).collect();
+    let directories = folders.iter().map(|it| reapi::DirectoryNode { digest: named(it), name: "d".into() }).collect();
+    reapi::Directory { files, directories, ..Default::default() }.encode_to_vec()
+}
+
 fn code<T>(answer: Result<T, tonic::Status>) -> Code {
     answer.map_or_else(|status| status.code(), |_| Code::Ok)
 }
@@ -70,6 +79,10 @@ impl Client {
 
     async fn put_result(&self, instance: &str, output: &Digest) -> Code {
         let result = reapi::ActionResult { stdout_digest: Some(to_message(output)), ..Default::default() };
+        self.put(instance, result).await
+    }
+
+    async fn put(&self, instance: &str, result: reapi::ActionResult) -> Code {
         let request = reapi::UpdateActionResultRequest {
             instance_name: instance.into(),
             action_digest: Some(to_message(&digest(b"action"))),
@@ -77,6 +90,17 @@ impl Client {
             ..Default::default()
         };
         code(ActionCacheClient::new(self.0.clone()).update_action_result(signed(request)).await)
+    }
+
+    async fn store(&self, bytes: &[u8]) {
+        assert_eq!(self.write_batch("", to_message(&digest(bytes)), bytes).await, Code::Ok);
+    }
+
+    async fn pages(&self, root: &[u8], page_size: i32, token: &str) -> Result<Vec<reapi::GetTreeResponse>, Code> {
+        let root_digest = Some(to_message(&digest(root)));
+        let request = reapi::GetTreeRequest { root_digest, page_size, page_token: token.into(), ..Default::default() };
+        let pages = ContentAddressableStorageClient::new(self.0.clone()).get_tree(signed(request)).await;
+        pages.map_err(|it| it.code())?.into_inner().try_collect().await.map_err(|it| it.code())
     }
 
     async fn get_result(&self, instance: &str) -> Code {
@@ -129,6 +153,50 @@ fn a_result_is_served_only_with_its_blobs() {
         assert_eq!(client.get_result("").await, Code::NotFound);
         assert_eq!(client.write_batch("", to_message(&digest(b"output")), b"output").await, Code::Ok);
         assert_eq!(client.get_result("").await, Code::Ok);
+    });
+}
+
+#[test]
+fn a_result_that_names_only_the_root_of_a_folder_is_served_only_with_all_below_it() {
+    let inner = folder(&[b"deep"], &[]);
+    let root = folder(&[b"top"], &[&inner, &folder(&[], &[])]);
+    let blobs = [&root[..], b"top", &inner, b"deep"];
+    for late in blobs {
+        with_server(Access::default(), async |client| {
+            let root_directory_digest = Some(to_message(&digest(&root)));
+            let output_directories = vec![reapi::OutputDirectory { root_directory_digest, ..Default::default() }];
+            client.put("", reapi::ActionResult { output_directories, ..Default::default() }).await;
+            for blob in blobs.into_iter().filter(|blob| *blob != late) {
+                client.store(blob).await;
+            }
+            assert_eq!(client.get_result("").await, Code::NotFound);
+            client.store(late).await;
+            assert_eq!(client.get_result("").await, Code::Ok);
+        });
+    }
+}
+
+#[test]
+fn every_page_of_a_tree_but_the_last_has_a_token_that_leads_to_the_rest() {
+    with_server(Access::default(), async |client| {
+        let [a, b, c, d, missing] = [b"a", b"b", b"c", b"d", b"m"].map(|file| folder(&[file], &[]));
+        let root = folder(&[], &[&a, &b, &missing, &a, &c, &d]);
+        for blob in [&root, &a, &b, &c, &d] {
+            client.store(blob).await;
+        }
+        let shape = |pages: &[reapi::GetTreeResponse]| -> Vec<_> {
+            pages.iter().map(|page| (page.directories.len(), page.next_page_token.is_empty())).collect()
+        };
+        let (whole, pages) = (client.pages(&root, 0, "").await.unwrap(), client.pages(&root, 2, "").await.unwrap());
+        assert_eq!(shape(&whole), [(5, true)]);
+        assert_eq!(shape(&pages), [(2, false), (2, false), (1, true)]);
+        assert!(pages.iter().flat_map(|page| &page.directories).eq(&whole[0].directories));
+        assert_eq!(client.pages(&root, 2, &pages[0].next_page_token).await.unwrap(), pages[1..]);
+        assert_eq!(client.pages(&root, 2, "other").await, Err(Code::InvalidArgument));
+
+        let leaves = whole[0].directories[1..].iter().cloned();
+        let by_bytes = super::folders::pages_of(leaves, &reapi::GetTreeRequest::default(), 4 * a.len() as u64);
+        assert_eq!(shape(&Vec::from_iter(by_bytes.unwrap())), [(3, false), (1, true)]);
     });
 }
 

@@ -41,20 +41,31 @@ pub(super) struct S3 {
     connections: Semaphore,
 }
 
+fn code_of(error: &Error) -> Option<String> {
+    Some(root_cause(error).split_once("<Code>")?.1.split_once("</Code>")?.0.to_owned())
+}
+
+fn cause_of(error: &Error) -> String {
+    code_of(error).map_or_else(|| root_cause(error), |code| format!("it says {code}"))
+}
+
 fn fault(error: Error) -> Fault {
-    let why = root_cause(&error);
-    let code = why.split_once("<Code>").and_then(|(_, rest)| rest.split_once("</Code>"));
-    let why = code.map_or_else(|| why.clone(), |(code, _)| format!("it says {code}"));
+    let why = cause_of(&error);
     match error {
         Error::Generic { .. } => Fault::Passing(why),
         _ => Fault::Refused(why),
     }
 }
 
-/// A missing bucket has the status of a missing object.
+/// A missing bucket has the status of a missing object, and a missing object may have that of a forbidden one.
 fn unless_absent<T>(answer: Result<T, Error>) -> Tried<Option<T>> {
     match answer {
         Err(Error::NotFound { source, .. }) if !source.to_string().contains("NoSuchBucket") => Ok(None),
+        // The answer to a HEAD has no code. Any other code is about the keys.
+        Err(error @ Error::PermissionDenied { .. }) if code_of(&error).is_none_or(|code| code == "AccessDenied") => {
+            let needs = "reading needs s3:GetObject, and s3:ListBucket to tell a miss from a refusal";
+            Err(Fault::Refused(format!("{} ({needs})", cause_of(&error))))
+        }
         answer => answer.map(Some).map_err(fault),
     }
 }
@@ -192,5 +203,22 @@ impl Backend for S3 {
     fn write_large(&self, place: Place<'_>, blob: &Digest, content: &File) -> Tried<()> {
         let packed = zstd::stream::read::Encoder::new(content, 1).map_err(Fault::Local)?;
         self.line.runtime.block_on(self.send_in_parts(self.path(place, "blobs", &blob.hash), packed))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_forbidden_read_names_the_permission_that_a_miss_needs() {
+        let warning = |answer: &str| {
+            let forbidden = Error::PermissionDenied { path: "key".into(), source: answer.into() };
+            let Err(Fault::Refused(why)) = unless_absent::<()>(Err(forbidden)) else { panic!("it is not refused") };
+            why
+        };
+        assert!(warning("403 Forbidden: <Code>AccessDenied</Code>").contains("s3:ListBucket"));
+        assert!(warning("403 Forbidden").contains("s3:ListBucket"));
+        assert_eq!(warning("403 Forbidden: <Code>InvalidAccessKeyId</Code>"), "it says InvalidAccessKeyId");
     }
 }

@@ -36,11 +36,16 @@ impl Package {
         let (mut parts, mut control, mut data) = (ar::Archive::new(store.open_blob(blob)?), None, None);
         while let Some(part) = parts.next_entry() {
             let part = part.map_err(|error| not_a_package(name, error))?;
-            if part.header().identifier().starts_with(b"control.tar") {
-                control = Some(archive::tar_members(store, part, name, &Exclude::default())?);
-            } else if part.header().identifier().starts_with(b"data.tar") {
-                data = Some(archive::tar_members(store, part, name, exclude)?);
+            let (members, exclude) = match part.header().identifier() {
+                kind if kind.starts_with(b"control.tar") => (&mut control, &Exclude::default()),
+                kind if kind.starts_with(b"data.tar") => (&mut data, exclude),
+                _ => continue,
+            };
+            // Each part has the limits of an archive to itself.
+            if members.is_some() {
+                return Err(not_a_package(name, "a part comes twice"));
             }
+            *members = Some(archive::tar_members(store, part, name, exclude)?);
         }
         let (control, data) = control.zip(data).ok_or_else(|| not_a_package(name, "a part is missing"))?;
         Ok(Self { file_name: name.to_owned(), control, data })

@@ -49,7 +49,7 @@ pub(crate) fn pull(outside: &Outside<'_>, image: &str, files: &[File], exclude: 
 }
 
 fn read_layer(store: &Store, blob: &Digest, image: &str, exclude: &Exclude) -> Result<Vec<Member>> {
-    let read = || archive::members(store, blob, &format!("a layer of {image}"), exclude);
+    let read = || archive::layer_members(store, blob, &format!("a layer of {image}"), exclude);
     store.remember(&("layer", archive::VERSION, blob, &exclude.patterns), read)
 }
 

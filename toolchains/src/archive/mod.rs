@@ -1,5 +1,11 @@
 //! Unpacks an archive straight into the cache. No name in it ever becomes a path on disk, so none can lead out.
 
+mod limits;
+mod sparse;
+#[cfg(test)]
+mod tests;
+
+use std::cell::Cell;
 use std::io::{self, BufRead, BufReader, Read, Seek};
 
 use bstr::{BString, ByteSlice};
@@ -8,14 +14,12 @@ use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 use serde::{Deserialize, Serialize};
 use tar::EntryType;
 
+use self::limits::{DEEPEST_PATH, LARGEST_HEADER, LONGEST_PATH, Rationed, Tally};
+use self::sparse::Sparse;
 use crate::{Error, Fault, Result};
 
 /// Raise it when the same archive would unpack to something else.
-pub const VERSION: u32 = 1;
-
-const LARGEST_UNPACKED: u64 = 32 << 30;
-const MOST_ENTRIES: usize = 2_000_000;
-const LONGEST_PATH: usize = 4096;
+pub const VERSION: u32 = 2;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Member {
@@ -73,6 +77,11 @@ pub(crate) fn damaged(name: &str, cause: impl std::fmt::Display) -> Error {
     )
 }
 
+/// The library's message may quote a header, which can hold any bytes.
+fn unreadable_tar(name: &str, error: io::Error) -> Error {
+    damaged(name, error.to_string().escape_debug())
+}
+
 /// By its first bytes, since registries and URLs often give no name to go by.
 pub(crate) fn decompressed<'a>(reader: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let mut reader = BufReader::with_capacity(1 << 16, reader);
@@ -80,17 +89,25 @@ pub(crate) fn decompressed<'a>(reader: impl Read + 'a) -> io::Result<Box<dyn Rea
         [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(reader)),
         [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Box::new(liblzma::bufread::XzDecoder::new_multi_decoder(reader)),
         [b'B', b'Z', b'h', _, 0x31, 0x41, ..] => Box::new(bzip2::bufread::MultiBzDecoder::new(reader)),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::with_buffer(reader)?),
+        // The second is a skippable frame, with which pzstd starts.
+        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
+            let mut decoder = zstd::Decoder::with_buffer(reader)?;
+            // The most that `zstd --long` takes. The library's own limit is 27.
+            decoder.window_log_max(31)?;
+            Box::new(decoder)
+        }
         _ => Box::new(reader),
     })
 }
 
 /// The members of a tar or zip archive, in its order.
 pub(crate) fn members(store: &Store, blob: &Digest, name: &str, exclude: &Exclude) -> Result<Vec<Member>> {
-    let (mut file, mut start) = (store.open_blob(blob)?, [0; 4]);
-    let is_zip = file.read_exact(&mut start).is_ok() && start == *b"PK\x03\x04";
-    file.rewind()?;
-    if is_zip { Reading::new(store, name, exclude).zip(file) } else { tar_members(store, file, name, exclude) }
+    Reading::new(store, name, exclude).blob(blob)
+}
+
+/// As [`members`], but no whiteout is excluded: without it, a file that the image deletes would come back.
+pub(crate) fn layer_members(store: &Store, blob: &Digest, name: &str, exclude: &Exclude) -> Result<Vec<Member>> {
+    Reading { has_whiteouts: true, ..Reading::new(store, name, exclude) }.blob(blob)
 }
 
 pub(crate) fn tar_members(store: &Store, reader: impl Read, name: &str, exclude: &Exclude) -> Result<Vec<Member>> {
@@ -121,48 +138,82 @@ struct Reading<'a> {
     store: &'a Store,
     name: &'a str,
     exclude: &'a Exclude,
-    size: u64,
-    count: usize,
+    has_whiteouts: bool,
+    tally: Tally,
     members: Vec<Member>,
 }
 
 impl<'a> Reading<'a> {
     fn new(store: &'a Store, name: &'a str, exclude: &'a Exclude) -> Self {
-        Self { store, name, exclude, size: 0, count: 0, members: Vec::new() }
+        Self { store, name, exclude, has_whiteouts: false, tally: Tally::default(), members: Vec::new() }
+    }
+
+    fn blob(self, blob: &Digest) -> Result<Vec<Member>> {
+        let (mut file, mut start) = (self.store.open_blob(blob)?, [0; 4]);
+        let is_zip = file.read_exact(&mut start).is_ok() && start == *b"PK\x03\x04";
+        file.rewind()?;
+        if is_zip { self.zip(file) } else { self.tar(file) }
     }
 
     fn tar(mut self, reader: impl Read) -> Result<Vec<Member>> {
-        let unreadable = |error: io::Error| damaged(self.name, error.to_string().escape_debug());
-        let mut archive = tar::Archive::new(decompressed(reader).map_err(unreadable)?);
+        let (name, left) = (self.name, Cell::new(LARGEST_HEADER));
+        let unreadable = |error| unreadable_tar(name, error);
+        let mut archive =
+            tar::Archive::new(Rationed { reader: decompressed(reader).map_err(unreadable)?, left: &left });
         for member in archive.entries().map_err(unreadable)? {
             let mut member = member.map_err(unreadable)?;
-            let Some(path) = self.admit(&member.path_bytes(), member.size())? else { continue };
-            let (header, size) = (member.header().clone(), member.size());
-            let target = member.link_name_bytes().unwrap_or_default().into_owned();
-            let content = match header.entry_type() {
-                EntryType::Directory => Content::Own(Entry::Folder),
-                EntryType::Symlink => self.link(&path, target)?,
-                EntryType::Link => Content::HardLink(self.relative(&target)?),
-                EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-                    self.file(&mut member, size, header.mode().map_err(unreadable)?)?
-                }
-                _ => continue,
-            };
-            self.members.push(Member { path, content, modified: header.mtime().unwrap_or(FIXED_TIME) });
+            left.set(u64::MAX);
+            self.tar_member(&mut member)?;
+            // What is left of it must not count as the next header.
+            io::copy(&mut member, &mut io::sink()).map_err(unreadable)?;
+            left.set(LARGEST_HEADER);
         }
         // The compression's own checksum comes after the last member.
-        io::copy(&mut archive.into_inner().take(1 << 20), &mut io::sink()).map_err(unreadable)?;
+        io::copy(&mut archive.into_inner().reader.take(1 << 20), &mut io::sink()).map_err(unreadable)?;
         Ok(self.members)
+    }
+
+    fn tar_member(&mut self, member: &mut tar::Entry<'_, impl Read>) -> Result<()> {
+        let unreadable = |error| unreadable_tar(self.name, error);
+        let (header, stored) = (member.header().clone(), member.size());
+        let is_file = matches!(header.entry_type(), EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse);
+        let mut sparse = if is_file { Sparse::of(member).map_err(unreadable)? } else { None };
+        let written = sparse.as_mut().and_then(|it| it.name.take()).unwrap_or_else(|| member.path_bytes().into_owned());
+        let size = sparse.as_ref().map_or(stored, |sparse| sparse.size);
+        // Old archives have no type for a folder, only the slash.
+        let is_folder = header.entry_type() == EntryType::Directory || (is_file && written.ends_with(b"/"));
+        let Some(path) = self.admit(&written, size.max(stored), is_folder)? else { return Ok(()) };
+        let target = member.link_name_bytes().unwrap_or_default().into_owned();
+        self.count_target(&target)?;
+        let mode = || header.mode().map_err(unreadable);
+        let content = match (header.entry_type(), sparse) {
+            _ if is_folder => Content::Own(Entry::Folder),
+            (EntryType::Symlink, _) => self.link(&path, target)?,
+            (EntryType::Link, _) => Content::HardLink(self.relative(&target)?),
+            (_, Some(sparse)) => self.file(sparse.expand(member, stored).map_err(unreadable)?, size, mode()?)?,
+            _ if is_file => self.file(member, size, mode()?)?,
+            _ => return Ok(()),
+        };
+        self.members.push(Member { path, content, modified: header.mtime().unwrap_or(FIXED_TIME) });
+        Ok(())
     }
 
     fn zip(mut self, file: std::fs::File) -> Result<Vec<Member>> {
         let unreadable = |error: zip::result::ZipError| damaged(self.name, error);
         let mut archive = zip::ZipArchive::new(BufReader::new(file)).map_err(unreadable)?;
+        // A zip file lists its members, so one that is too large is refused before any of it is stored.
+        let mut listed = Tally::default();
+        for index in 0..archive.len() {
+            listed.add(b"", archive.by_index_raw(index).map_err(unreadable)?.size());
+            listed.check(self.name)?;
+        }
         for index in 0..archive.len() {
             let mut member = archive.by_index(index).map_err(unreadable)?;
             let (size, mode) = (member.size(), member.unix_mode().unwrap_or(0o644));
-            let Some(path) = self.admit(member.name().map_err(unreadable)?.as_bytes(), size)? else { continue };
-            let content = if member.is_dir() {
+            let is_folder = member.is_dir();
+            let wanted = self.admit(member.name().map_err(unreadable)?.as_bytes(), size, is_folder)?;
+            let Some(path) = wanted else { continue };
+            let content = if is_folder {
                 Content::Own(Entry::Folder)
             } else if member.is_symlink() {
                 let mut target = Vec::new();
@@ -170,6 +221,7 @@ impl<'a> Reading<'a> {
                     .take(LONGEST_PATH as u64 + 1)
                     .read_to_end(&mut target)
                     .map_err(|error| damaged(self.name, error))?;
+                self.count_target(&target)?;
                 self.link(&path, target)?
             } else {
                 self.file(&mut member, size, mode)?
@@ -180,14 +232,20 @@ impl<'a> Reading<'a> {
     }
 
     /// Counts a member against the limits before any of it is read. Gives its path, if it is wanted.
-    fn admit(&mut self, path: &[u8], size: u64) -> Result<Option<BString>> {
-        (self.size, self.count) = (self.size.saturating_add(size), self.count + 1);
-        if self.size > LARGEST_UNPACKED || self.count > MOST_ENTRIES {
-            let message =
-                format!("{} holds more than {} GiB or {MOST_ENTRIES} entries", self.name, LARGEST_UNPACKED >> 30);
-            return Err(Fault::Content.error(message, "split it into several archives"));
+    fn admit(&mut self, path: &[u8], size: u64, is_folder: bool) -> Result<Option<BString>> {
+        let path = self.relative(path)?;
+        self.tally.add(&path, size);
+        self.tally.check(self.name)?;
+        if is_folder {
+            self.tally.know_folder(&path);
         }
-        Ok(Some(self.relative(path)?).filter(|path| !path.is_empty() && !self.exclude.covers(path)))
+        let is_whiteout = self.has_whiteouts && path.rsplit_str("/").next().is_some_and(|it| it.starts_with(b".wh."));
+        Ok(Some(path).filter(|path| !path.is_empty() && (is_whiteout || !self.exclude.covers(path))))
+    }
+
+    fn count_target(&mut self, target: &[u8]) -> Result<()> {
+        self.tally.name_bytes += target.len();
+        self.tally.check(self.name)
     }
 
     fn relative(&self, path: &[u8]) -> Result<BString> {
@@ -196,7 +254,11 @@ impl<'a> Reading<'a> {
             let message = format!("cannot unpack {}: the path {} leads out of it", self.name, path.as_bstr());
             return Err(Fault::Content.error(message, "do not trust that archive"));
         } else if path.len() > LONGEST_PATH || parts.iter().any(|part| part.len() > 255) {
-            return Err(damaged(self.name, "a path in it is longer than Linux allows"));
+            let message = format!("cannot unpack {}: a path in it is longer than Linux allows", self.name);
+            return Err(Fault::Content.error(message, format!("a path may have {LONGEST_PATH} bytes, and a name 255")));
+        } else if parts.len() > DEEPEST_PATH {
+            let message = format!("cannot unpack {}: a path in it has more than {DEEPEST_PATH} parts", self.name);
+            return Err(Fault::Content.error(message, "pack it again without the deepest folders"));
         }
         Ok(parts.join(&b'/').into())
     }
@@ -222,37 +284,5 @@ impl<'a> Reading<'a> {
             }
             Err(error) => Err(error.into()),
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn unpack_header(path: &[u8], size: u64) -> Result<Tree> {
-        let mut header = tar::Header::new_gnu();
-        header.as_old_mut().name[..path.len()].copy_from_slice(path);
-        header.set_size(size);
-        header.set_mode(0o755);
-        header.set_cksum();
-        let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(folder.path(), forge_cache::Function::Blake3).unwrap();
-        unpack(&store, &store.add_bytes(header.as_bytes()).unwrap(), "a.tar")
-    }
-
-    #[test]
-    fn paths_stay_inside_the_tree() {
-        assert!(matches!(
-            unpack_header(b"/./a//b", 0).unwrap().get(b"a/b"),
-            Some(Entry::File { executable: true, .. })
-        ));
-        let error = unpack_header(b"a/../../b", 0).unwrap_err();
-        assert_eq!(error.to_string(), "cannot unpack a.tar: the path a/../../b leads out of it");
-    }
-
-    #[test]
-    fn a_member_is_refused_by_its_header_if_too_large_and_by_its_end_if_cut_short() {
-        assert!(unpack_header(b"a", 33 << 30).unwrap_err().to_string().contains("more than 32 GiB"));
-        assert!(unpack_header(b"a", 100).unwrap_err().to_string().contains("cut short"));
     }
 }

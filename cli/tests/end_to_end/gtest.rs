@@ -37,10 +37,16 @@ TEST(A, Second) {
   if (is("hang")) pause();
   if (getenv("DATA")) { std::string word; std::ifstream(getenv("DATA")) >> word; EXPECT_EQ(word, "good"); }
 }
-TEST(B, Skips) { GTEST_SKIP() << "no card"; }
-TEST(B, Last) { note(); }
+struct B : testing::Test {
+  static void TearDownTestSuite() { if (getenv("FAIL_SUITE")) FAIL(); }
+};
+TEST_F(B, Skips) { GTEST_SKIP() << "no card"; }
+TEST_F(B, Last) { note(); }
 struct Environment : testing::Environment {
-  void SetUp() override { if (is("skip_all")) GTEST_SKIP(); }
+  void SetUp() override {
+    if (is("property")) testing::Test::RecordProperty("device name", "x");
+    if (is("skip_all")) GTEST_SKIP();
+  }
   void TearDown() override { if (is("fail_teardown")) FAIL(); }
 };
 int main(int argc, char** argv) {
@@ -141,6 +147,22 @@ fn a_binary_that_ignores_sharding_fails() {
 #[test]
 fn cases_that_a_global_environment_skipped_are_not_called_passed() {
     in_mode("skip_all").forge("test").exits(0).cases([0, 0, 5, 0]).says("SKIPPED //:t");
+    let workspace = workspace("");
+    workspace.write("BUILD.forge", "sh_test(name = 't', src = 'program')");
+    workspace.forge("test").exits(0).cases([3, 0, 2, 0]);
+    workspace.forge("test --test-env MODE=skip_all").exits(0).cases([0, 0, 5, 0]);
+}
+
+#[test]
+fn a_global_property_may_have_a_space_in_its_key() {
+    in_mode("property").forge("test").exits(0).cases([3, 0, 2, 0]);
+}
+
+#[test]
+fn the_flag_for_disabled_cases_may_have_a_value() {
+    workspace("args = ['--gtest_also_run_disabled_tests=1']").forge("test").exits(0).cases([4, 0, 1, 0]);
+    let off = workspace("args = ['--gtest_also_run_disabled_tests=false']");
+    off.forge("test --test-env GTEST_ALSO_RUN_DISABLED_TESTS=1").exits(0).cases([3, 0, 2, 0]);
 }
 
 #[test]

@@ -17,7 +17,7 @@ pub(super) struct Reported {
     pub class: String,
     pub name: String,
     pub status: String,
-    pub timestamp: String,
+    timestamp: String,
     seconds: f64,
     /// As its children have it.
     pub verdict: Option<Verdict>,
@@ -25,6 +25,12 @@ pub(super) struct Reported {
 }
 
 impl Reported {
+    /// When a global environment skips, GoogleTest runs nothing and says that every case has run. Only the start time
+    /// of 0, in whatever time zone, gives it away.
+    pub fn never_started(&self) -> bool {
+        self.status == "run" && ["1970-01-01", "1969-12-31"].iter().any(|day| self.timestamp.starts_with(day))
+    }
+
     pub fn into_case(self, name: &Name, verdict: Verdict) -> Case {
         Case { seconds: self.seconds, ..name.with(verdict, self.message.trim()) }
     }
@@ -90,7 +96,12 @@ fn parse(source: impl BufRead) -> Result<Vec<Reported>, Failure> {
             (Event::Start(element), case) => {
                 depth += 1;
                 let verdict = match element.name().as_ref() {
-                    b"testsuites" | b"testsuite" => {
+                    b"testsuites" => {
+                        // GoogleTest writes the keys of global properties before the name, even those with a space.
+                        (is_junit, suite) = (true, attribute(&element, "name").unwrap_or_default());
+                        continue;
+                    }
+                    b"testsuite" => {
                         (is_junit, suite) = (true, attribute(&element, "name")?);
                         continue;
                     }

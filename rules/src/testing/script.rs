@@ -76,6 +76,7 @@ fn case_of(reported: junit::Reported) -> Case {
     let unspoken = match &*reported.status {
         "notrun" | "disabled" => Verdict::Skipped,
         "fail" => Verdict::Failed,
+        _ if reported.never_started() => Verdict::Skipped,
         _ => Verdict::Passed,
     };
     let verdict = reported.verdict.unwrap_or(unspoken);

@@ -6,7 +6,7 @@ mod shard;
 
 use std::sync::Arc;
 
-use forge_engine::{Blame, Expanded, Expansion, Link, NodeId, Problem, Work};
+use forge_engine::{Action, Blame, Expanded, Expansion, Link, NodeId, Problem, Work};
 
 pub(super) use self::listing::ListingJudge;
 use self::listing::is_disabled;
@@ -43,10 +43,18 @@ pub(crate) fn run(mut tester: Tester, context: &mut Expansion<'_>, node: NodeId,
     }))
 }
 
+/// As GoogleTest reads it: the last flag wins, and any flag wins over the variable.
+fn runs_disabled(test: &Action) -> bool {
+    let mut values = test.arguments.iter().filter_map(|word| word.strip_prefix(b"--gtest_also_run_disabled_tests"));
+    match values.next_back() {
+        Some(value) => !matches!(value, [b'=', b'0' | b'f' | b'F', ..]),
+        None => test.environment.get("GTEST_ALSO_RUN_DISABLED_TESTS").is_some_and(|value| value != "0"),
+    }
+}
+
 fn split(tester: &Tester, mut names: Vec<Name>, shards: usize) -> Result<Vec<Shard>, Problem> {
     let (test, wanted) = (&tester.template, tester.options.filter.as_deref());
-    let runs_disabled = test.arguments.iter().any(|argument| argument == "--gtest_also_run_disabled_tests")
-        || test.environment.get("GTEST_ALSO_RUN_DISABLED_TESTS").is_some_and(|value| value != "0");
+    let runs_disabled = runs_disabled(test);
     let is_runnable = |name: &Name| runs_disabled || !is_disabled(name);
     // A binary may make its cases for the cards that it finds. One empty shard then reports the missing card.
     let lacks_its_card = || test.resources.device.as_ref().is_some_and(|device| device.try_lease().is_err());

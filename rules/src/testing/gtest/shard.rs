@@ -68,13 +68,10 @@ pub(in crate::testing) fn run_cases(
 }
 
 fn verdict(case: &Reported) -> Verdict {
-    // When a global environment skips, GoogleTest runs nothing and calls every case completed. Only the start time
-    // of 0, in whatever time zone, gives it away.
-    let never_started = case.timestamp.starts_with("1970-01-01") || case.timestamp.starts_with("1969-12-31");
     match case.verdict {
         Some(Verdict::Failed) => Verdict::Failed,
         _ if case.status != "run" => Verdict::NotRun,
-        None if !never_started => Verdict::Passed,
+        None if !case.never_started() => Verdict::Passed,
         _ => Verdict::Skipped,
     }
 }

@@ -141,6 +141,98 @@ fn discovered_cases_share_processes_and_keep_their_own_verdicts() {
     assert_eq!(outcome.summary["ran"].as_array().unwrap().iter().filter(|it| it["kind"] == "test").count(), 2);
 }
 
+/// Both give these verdicts.
+#[track_caller]
+fn agrees_with_ctest(workspace: &Workspace, expected: &[(&str, &str)]) {
+    assert_eq!(workspace.forge("test").judges(expected).verdicts(), verdicts_of_ctest(workspace));
+}
+
+#[test]
+fn expressions_see_an_end_on_the_last_line() {
+    let lists = r#"sh(error "printf ERROR" FAIL_REGULAR_EXPRESSION "ERROR[^_]")
+        sh(answer "printf 42" PASS_REGULAR_EXPRESSION "^42\n$")
+        sh(silent "true" PASS_REGULAR_EXPRESSION "^$")"#;
+    agrees_with_ctest(&project("", lists, &[]), &[("error", "failed"), ("answer", "passed"), ("silent", "passed")]);
+}
+
+#[test]
+fn noise_before_the_listing_is_ignored_and_a_bad_expression_never_matches() {
+    let lists = r#"set_property(DIRECTORY PROPERTY TEST_INCLUDE_FILES ${CMAKE_SOURCE_DIR}/noise.cmake)
+        sh(forbids "echo a" FAIL_REGULAR_EXPRESSION "(a")
+        sh(wants "echo a" PASS_REGULAR_EXPRESSION "a+?")"#;
+    let workspace = project("", lists, &[("noise.cmake", "execute_process(COMMAND echo {)")]);
+    agrees_with_ctest(&workspace, &[("forbids", "passed"), ("wants", "failed")]);
+}
+
+#[test]
+fn a_program_that_cannot_start_fails_whatever_is_unset() {
+    let lists = "add_test(NAME a COMMAND ${CMAKE_SOURCE_DIR}/bad)\n\
+        set_tests_properties(a PROPERTIES WILL_FAIL ON ENVIRONMENT_MODIFICATION LANG=unset:)";
+    project("", lists, &[("bad", "#!/no/such\n")]).forge("test").exits(3).says("could not start");
+}
+
+#[test]
+fn pwd_is_the_working_folder() {
+    let lists = "add_test(NAME a COMMAND printenv PWD WORKING_DIRECTORY ${CMAKE_SOURCE_DIR})\n\
+        set_tests_properties(a PROPERTIES PASS_REGULAR_EXPRESSION \"^/forge/src\n$\")";
+    project("", lists, &[]).forge("test").exits(0).cases([1, 0, 0, 0]);
+}
+
+#[test]
+fn a_fixture_may_make_a_tests_program() {
+    let lists = "sh(setup \"cp ${CMAKE_SOURCE_DIR}/seed made\" FIXTURES_SETUP f)\n\
+        add_test(NAME user COMMAND ${CMAKE_BINARY_DIR}/made word)\nadd_test(NAME absent COMMAND ${CMAKE_BINARY_DIR}/no)\n\
+        set_tests_properties(user absent PROPERTIES FIXTURES_REQUIRED f ENVIRONMENT PATH=/nowhere)";
+    let workspace = project("", lists, &[("seed", "#!/bin/sh\ntest $1$PATH = word/nowhere")]);
+    agrees_with_ctest(&workspace, &[("setup", "passed"), ("user", "passed"), ("absent", "failed")]);
+    workspace.forge("test").says("has no program").ran(&["test absent"]);
+    workspace.replace("seed", "word", "other");
+    workspace.forge("test").exits(3).cases([1, 2, 0, 0]);
+}
+
+/// Enough cases for a batch, which misbehave as the variable MODE says.
+fn batched(attributes: &str) -> Workspace {
+    let source = r#"#include <gtest/gtest.h>
+        #include <unistd.h>
+        static bool is(const char* mode) { return getenv("MODE") && std::string(getenv("MODE")) == mode; }
+        static bool is_first = true;
+        TEST(A, Leaks) { is_first = false; if (is("leak")) atexit([] { _exit(1); }); }
+        TEST(A, Shy) { if (is("leak") || is("teardown")) EXPECT_TRUE(is_first); }
+        TEST(A, Needy) { if (is("need")) EXPECT_FALSE(is_first); }
+        TEST(A, D) {} TEST(A, E) {} TEST(A, F) {} TEST(A, G) {}
+        struct B : testing::Test { static void TearDownTestSuite() { if (is("teardown")) FAIL(); } };
+        TEST_F(B, Last) {}
+        int main(int count, char** words) {
+          if (is("own_report")) testing::GTEST_FLAG(output) = "xml:mine.xml";
+          testing::InitGoogleTest(&count, words);
+          return RUN_ALL_TESTS();
+        }"#;
+    let lists = "enable_language(CXX)\ninclude(GoogleTest)\nadd_executable(app t.cpp)\ntarget_link_libraries(app gtest)\n\
+        gtest_discover_tests(app DISCOVERY_TIMEOUT 60)";
+    project(attributes, lists, &[("t.cpp", source)])
+}
+
+#[test]
+fn a_flaky_case_hides_no_other_failure_of_its_batch() {
+    let workspace = batched("");
+    for (mode, culprit) in [("leak", "A.Leaks"), ("teardown", "B.Last")] {
+        let outcome = workspace.forge(&format!("test --test-env MODE={mode}"));
+        let verdicts = outcome.exits(3).cases([6, 1, 0, 0]).verdicts();
+        assert_eq!([&verdicts[culprit], &verdicts["A.Shy"]], ["failed", "flaky"]);
+    }
+}
+
+#[test]
+fn a_batched_program_may_choose_its_own_report() {
+    batched("").forge("test --test-env MODE=own_report").exits(0).cases([8, 0, 0, 0]);
+}
+
+#[test]
+fn without_batches_no_case_passes_thanks_to_another() {
+    let outcome = batched("batch = False").forge("test --test-env MODE=need");
+    outcome.exits(3).cases([7, 1, 0, 0]).says("test A.Needy");
+}
+
 #[test]
 fn the_projects_own_cmake_lists_and_installs() {
     let lists = "file(WRITE ${CMAKE_BINARY_DIR}/more \"cmake_minimum_required(VERSION ${CMAKE_VERSION})\")\n\

@@ -21,7 +21,7 @@ static int note() {
   return count;
 }
 static bool first_has_run;
-TEST(A, First) { note(); first_has_run = true; }
+TEST(A, First) { note(); first_has_run = true; if (getenv("LEAK")) atexit([] { _exit(1); }); }
 TEST(A, DISABLED_Slow) {}
 TEST(A, Second) {
   const int runs = note();
@@ -126,6 +126,7 @@ fn a_failure_outside_every_case_still_shows_as_one() {
     for mode in ["crash_after_report", "fail_teardown"] {
         in_mode(mode).forge("test").exits(3).cases([3, 1, 2, 0]).says("although no case failed");
     }
+    in_mode("fail_teardown").forge("test --test-env SWALLOW_STATUS=1").exits(3).says("failed outside any case");
     in_mode("crash_at_start").forge("test").exits(3).cases([0, 1, 0, 0]).says("while listing its cases");
 }
 

@@ -35,8 +35,10 @@ fn a_case_that_fails_only_after_another_does_not_pass_by_running_first() {
 
 #[test]
 fn only_the_failed_cases_are_retried_and_a_pass_then_is_flaky() {
-    for (mode, ran) in [("fail_twice", "First Second Last Second Second "), ("crash_once", "First Second Last Second ")]
-    {
+    for (mode, ran) in [
+        ("fail_twice", "First Second Last Second Second First Last "),
+        ("crash_once", "First Second Last Second First "),
+    ] {
         let workspace = logging(mode, "retries = 3");
         for _ in 0..2 {
             let outcome = workspace.forge("test --junit junit.xml");
@@ -48,6 +50,18 @@ fn only_the_failed_cases_are_retried_and_a_pass_then_is_flaky() {
     }
     logging("fail_twice", "retries = 1").forge("test").exits(3).cases([2, 1, 2, 0]);
     logging("fail_teardown", "retries = 2").forge("test").exits(3).cases([3, 1, 2, 0]);
+}
+
+#[test]
+fn a_flaky_case_hides_no_failure_of_a_suites_teardown() {
+    logging("fail_twice", "retries = 2").forge("test --test-env FAIL_SUITE=1").exits(3).cases([2, 1, 2, 0]);
+}
+
+#[test]
+fn a_flaky_case_hides_no_failure_at_exit() {
+    for mode in ["fail_twice", "crash_once"] {
+        logging(mode, "retries = 2").forge("test --test-env LEAK=1").exits(3).says("although no case failed");
+    }
 }
 
 #[test]

@@ -80,12 +80,13 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         #[starlark(require = named, default = SmallMap::new())] env: SmallMap<String, String>,
         #[starlark(require = named, default = 0)] retries: u32,
         #[starlark(require = named, default = 0)] shards: u32,
+        #[starlark(require = named, default = true)] batch: bool,
         eval: &mut Evaluator<'v, '_, '_>,
     ) -> anyhow::Result<StepValue> {
         let (analysing, built) = (analysing(eval)?, built.items.iter().map(|step| step.0.into()).collect());
         let tester = analysing.tester(Given { arguments, data, env, retries }, Some((ninja.0, built)), Vec::new())?;
-        Ok(analysing
-            .when_ready(tester, move |tester, context, node| Ok(ctest::run(tester, context, node, shards as usize))))
+        let batches = batch.then_some(shards as usize);
+        Ok(analysing.when_ready(tester, move |tester, context, node| Ok(ctest::run(tester, context, node, batches))))
     }
 
     fn _pytest<'v>(

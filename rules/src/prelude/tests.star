@@ -59,10 +59,12 @@ def _run_ctest(ctx, arguments, **common):
         quoted = ["".join(["\\" + c if c in "\\[]^$.*+?|()" else c for c in label.elems()]) for label in labels]
         selection += [flag, "^(%s)$" % "|".join(quoted)] if labels else []
     steps = [target.step for target in built]
-    step = ctx.actions.ctest(project.ninja, steps, arguments = selection + arguments, shards = ctx.attr.shards or 0, **common)
+    shards, batch = ctx.attr.shards or 0, ctx.attr.batch
+    step = ctx.actions.ctest(project.ninja, steps, arguments = selection + arguments, shards = shards, batch = batch, **common)
     return step, [target.file for target in built]
 
 ctest = _test_rule(_run_ctest, {
+    "batch": attr.bool(default = True),
     "filter": attr.string(),
     "labels": attr.string_list(),
     "project": attr.label(mandatory = True, providers = [CMakeInfo], gives_toolchain = True),

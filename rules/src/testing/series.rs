@@ -10,7 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::{Name, TEST_FOLDER, TestOptions, UNDECLARED_OUTPUTS, coverage};
 
 /// Raise it when a run that passed might now fail.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 // A binary in which every case crashes or hangs must end too.
 const MOST_CRASHES: usize = 50;
@@ -58,6 +58,8 @@ pub(super) struct Round {
     /// What went wrong that no failed case explains.
     pub complaint: Option<String>,
     pub ending: Ending,
+    /// Those that did not fail, but whose process did. Its status may also stand for a fault of theirs, such as a leak.
+    pub in_doubt: FxHashSet<Name>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -97,6 +99,14 @@ impl Round {
             settle(case, again);
         }
         by_name.into_values().flatten().collect()
+    }
+}
+
+fn keep_the_worse(case: &mut Case, again: Option<Case>) {
+    let order = [Verdict::Skipped, Verdict::Passed, Verdict::Flaky, Verdict::NotRun, Verdict::Failed];
+    let rank = |case: &Case| order.iter().position(|verdict| *verdict == case.verdict);
+    if let Some(worse) = again.filter(|again| rank(again) > rank(case)) {
+        *case = worse;
     }
 }
 
@@ -220,8 +230,6 @@ impl Series {
         let (first, runs) = (self.failed_first(starter)?, self.options.repeats + 1);
         let mut round = self.retried(starter, first)?;
         let mut failures: FxHashMap<Name, u32> = round.with(&[Verdict::Failed]).map(|name| (name, 1)).collect();
-        let order = [Verdict::Skipped, Verdict::Passed, Verdict::Flaky, Verdict::NotRun, Verdict::Failed];
-        let rank = |case: &Case| order.iter().position(|verdict| *verdict == case.verdict);
         for number in 2..=runs {
             starter.run_number = number;
             starter.bench.log(&format!("run {number} of {runs}"));
@@ -229,11 +237,7 @@ impl Series {
             let again = self.retried(starter, again)?;
             again.with(&[Verdict::Failed]).for_each(|name| *failures.entry(name).or_default() += 1);
             round.complaint = round.complaint.take().or(again.complaint);
-            let new = round.update(again.cases, |case, again| {
-                if let Some(worse) = again.filter(|again| rank(again) > rank(case)) {
-                    *case = worse;
-                }
-            });
+            let new = round.update(again.cases, keep_the_worse);
             round.cases.extend(new);
         }
         for case in round.cases.iter_mut().filter(|case| case.verdict == Verdict::Failed && runs > 1) {
@@ -258,6 +262,7 @@ impl Series {
                     self.past_crashes(starter, &Selection::Except(round.cases.iter().map(Name::of).collect()))?;
                 round.complaint = round.complaint.or(rest.complaint);
                 round.cases.extend(rest.cases);
+                round.in_doubt.extend(rest.in_doubt);
                 return Ok(round);
             }
             // A case may fail only after another, so a pass counts only in the order of a first run.
@@ -291,9 +296,10 @@ impl Series {
                 break;
             }
             starter.bench.log(&format!("going on with the {} cases that have not run", pending.len()));
-            let Round { cases, complaint, ending } =
+            let Round { cases, complaint, ending, in_doubt } =
                 self.framework.run(starter, &Selection::Only(pending.into_iter().collect()))?;
             (round.complaint, round.ending) = (round.complaint.take().or(complaint), ending);
+            round.in_doubt.extend(in_doubt);
             round.update(cases, |case, again| {
                 if let Some(again) = again.filter(|_| case.verdict == Verdict::NotRun) {
                     *case = again;
@@ -303,7 +309,20 @@ impl Series {
         Ok(round)
     }
 
+    /// A round that is good by now stays so only if each case has ended in a process that exited with 0.
+    fn confirm(&self, starter: &mut Starter<'_, '_>, round: &mut Round) -> Result<(), RunError> {
+        // Each turn fails the round, or leaves fewer in doubt.
+        while round.is_good() && !round.in_doubt.is_empty() {
+            starter.bench.log("again the other cases of the processes that failed");
+            let again = self.past_crashes(starter, &Selection::Only(std::mem::take(&mut round.in_doubt)))?;
+            (round.complaint, round.in_doubt) = (again.complaint, again.in_doubt);
+            round.update(again.cases, keep_the_worse);
+        }
+        Ok(())
+    }
+
     fn retried(&self, starter: &mut Starter<'_, '_>, mut round: Round) -> Result<Round, RunError> {
+        self.confirm(starter, &mut round)?;
         for retry in 1..=self.retries {
             if round.is_good() {
                 break;
@@ -331,6 +350,8 @@ impl Series {
                 round.cases.push(whole.with(Verdict::Flaky, earlier));
             }
             round.complaint = again.complaint;
+            round.in_doubt = if is_mended { again.in_doubt } else { &round.in_doubt | &again.in_doubt };
+            self.confirm(starter, &mut round)?;
         }
         Ok(round)
     }

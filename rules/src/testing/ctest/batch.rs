@@ -1,11 +1,12 @@
 //! Many tests of `gtest_discover_tests` in one process. CTest gives each its own, so one that fails gets that too.
 
 use forge_cache::Key;
-use forge_engine::{Case, RunError, Verdict};
+use forge_engine::{RunError, Verdict};
 
 use super::listing::Test;
-use super::pattern;
-use crate::testing::gtest::run_cases;
+use super::single::Single;
+use super::{apply, pattern};
+use crate::testing::gtest::{ask_for_a_report, run_cases};
 use crate::testing::{Ending, Framework, Name, Round, Selection, Starter};
 
 const SKIP_EXPRESSION: &str = r"\[  SKIPPED \]";
@@ -32,14 +33,21 @@ pub(super) fn case_and_command(test: &Test) -> Option<(Name, Vec<String>)> {
 #[derive(Default)]
 pub(super) struct Batch {
     /// As CTest calls them.
-    pub names: Vec<Name>,
-    /// As GoogleTest does.
-    pub cases: Vec<Name>,
+    names: Vec<Name>,
+    /// Each as CTest runs it, and as GoogleTest calls it.
+    members: Vec<(Single, Name)>,
+}
+
+impl Batch {
+    pub fn add(&mut self, single: Single, case: Name) {
+        self.names.push(single.name.clone());
+        self.members.push((single, case));
+    }
 }
 
 impl Framework for Batch {
     fn key(&self) -> Key {
-        Key::of(&("ctest batch", &self.names, &self.cases))
+        Key::of(&("ctest batch", &self.members))
     }
 
     fn known(&self) -> &[Name] {
@@ -51,9 +59,12 @@ impl Framework for Batch {
     }
 
     fn run(&self, starter: &mut Starter<'_, '_>, selection: &Selection) -> Result<Round, RunError> {
-        let (names, cases): (Vec<_>, Vec<_>) =
-            self.names.iter().zip(&self.cases).filter(|(name, _)| selection.covers(name)).unzip();
-        let mut round = run_cases(starter, &cases, false)?;
+        let members = self.members.iter().filter(|(single, _)| selection.covers(&single.name));
+        let (singles, cases): (Vec<_>, Vec<_>) = members.map(|(single, case)| (single, case)).unzip();
+        let mut round = run_cases(starter, &cases, false, |command| {
+            apply(&singles[0].unset, command);
+            ask_for_a_report(&mut command.environment);
+        })?;
         // The limit is each test's, so that many together have passed it says nothing.
         let was_cut_off = round.ending == Ending::TimedOut;
         let is_unexplained =
@@ -61,21 +72,25 @@ impl Framework for Batch {
         let first_unrun = round.cases.iter().position(|case| case.verdict == Verdict::NotRun);
         let needs_a_start = round.ending != Ending::Orderly && !round.has(Verdict::Failed);
         round.ending = if was_cut_off { Ending::Crashed } else { round.ending };
-        for (index, (case, own)) in round.cases.iter_mut().zip(&cases).enumerate() {
-            let has_failed = case.verdict == Verdict::Failed;
-            if (has_failed && cases.len() > 1) || is_unexplained || (needs_a_start && first_unrun == Some(index)) {
-                starter.bench().log(&format!("{own} alone"));
-                let alone = run_alone(starter, own)?;
+        let in_doubt = std::mem::take(&mut round.in_doubt);
+        for (index, (case, single)) in round.cases.iter_mut().zip(singles).enumerate() {
+            let (has_failed, is_in_doubt) = (case.verdict == Verdict::Failed, in_doubt.contains(cases[index]));
+            // Together they would only be cut off again.
+            let is_too_slow = was_cut_off && is_in_doubt;
+            if has_failed || is_unexplained || is_too_slow || (needs_a_start && first_unrun == Some(index)) {
+                starter.bench().log(&format!("{} alone", single.name));
+                let alone = single.judge(starter)?;
                 *case = match alone.verdict {
                     Verdict::Passed if has_failed && !was_cut_off => {
-                        own.with(Verdict::Flaky, &format!("it passed alone, and failed among others: {}", case.message))
+                        let message = format!("it passed alone, and failed in a batch: {}", case.message);
+                        single.name.with(Verdict::Flaky, &message)
                     }
                     _ => alone,
                 };
+            } else {
+                (case.suite, case.name) = (single.name.suite.clone(), single.name.case.clone());
+                round.in_doubt.extend(is_in_doubt.then(|| single.name.clone()));
             }
-        }
-        for (case, name) in round.cases.iter_mut().zip(names) {
-            (case.suite, case.name) = (name.suite.clone(), name.case.clone());
         }
         Ok(round)
     }
@@ -83,14 +98,4 @@ impl Framework for Batch {
     fn filter_for(&self, failed: &[Name]) -> Option<String> {
         Some(pattern::of(failed.iter().take(MOST_IN_A_FILTER).map(|name| &*name.case)))
     }
-}
-
-fn run_alone(starter: &mut Starter<'_, '_>, name: &Name) -> Result<Case, RunError> {
-    let Round { mut cases, complaint, .. } = run_cases(starter, &[name], false)?;
-    Ok(match (cases.pop().filter(|case| case.verdict != Verdict::NotRun), complaint) {
-        (Some(case), None) => case,
-        (_, complaint) => {
-            name.with(Verdict::Failed, &format!("its process {}", complaint.as_deref().unwrap_or("gave no verdict")))
-        }
-    })
 }

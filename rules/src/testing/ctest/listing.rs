@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use bstr::ByteSlice;
+use forge_engine::ViewPath;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -55,7 +57,12 @@ pub(super) struct Properties {
     pub skip_regular_expression: Vec<String>,
 }
 
-pub(super) fn parse(json: &[u8]) -> serde_json::Result<Vec<Test>> {
+/// The value of each variable, or `None` for one that is unset.
+pub(super) type Variables = BTreeMap<String, Option<String>>;
+
+pub(super) fn parse(printed: &[u8]) -> serde_json::Result<Vec<Test>> {
+    // The project's scripts and CTest's own complaints come first. Within the JSON every other `{` is indented.
+    let json = &printed[printed.rfind("\n{\n").unwrap_or(0)..];
     let test = |Listed { name, command, properties }| {
         let properties =
             Map::from_iter(properties.into_iter().map(|property: Property| (property.name, property.value)));
@@ -65,11 +72,12 @@ pub(super) fn parse(json: &[u8]) -> serde_json::Result<Vec<Test>> {
 }
 
 impl Properties {
-    /// The value of each variable that they touch, or `None` for one that is unset. `before` gives the others.
-    pub fn variables(
-        &self,
-        before: impl Fn(&str) -> Option<String>,
-    ) -> Result<BTreeMap<String, Option<String>>, String> {
+    pub fn working_folder(&self) -> ViewPath {
+        ViewPath::build().join(self.working_directory.as_deref().unwrap_or_default())
+    }
+
+    /// Those that they touch. `before` gives the others.
+    pub fn variables(&self, before: impl Fn(&str) -> Option<String>) -> Result<Variables, String> {
         let assigned = self.environment.iter().map(|text| match text.split_once('=') {
             Some((name, value)) => (name.to_owned(), Some(value.to_owned())),
             None => (text.clone(), None),
@@ -82,9 +90,7 @@ impl Properties {
                 .split_once('=')
                 .and_then(|(name, rest)| Some((name, rest.split_once(':')?)))
                 .ok_or_else(wrong)?;
-            let value_in = |variables: &BTreeMap<String, Option<String>>| {
-                variables.get(name).cloned().unwrap_or_else(|| before(name))
-            };
+            let value_in = |variables: &Variables| variables.get(name).cloned().unwrap_or_else(|| before(name));
             let old = value_in(&variables).unwrap_or_default();
             let new = match (operation, operation.rsplit_once('_')) {
                 ("set", _) => Some(value.to_owned()),

@@ -1,6 +1,7 @@
 //! Runs the tests that CTest lists, each as an action of its own or in a batch.
 
 mod batch;
+mod lister;
 mod listing;
 mod order;
 mod pattern;
@@ -11,29 +12,27 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forge_cache::Key;
-use forge_engine::{Action, Blame, Expanded, Expansion, Link, NodeId, Pool, Problem, Sources, ViewPath, Work};
+use forge_engine::{Action, Blame, Command, Expanded, Expansion, Link, NodeId, Pool, Problem, Sources, ViewPath, Work};
 use rustc_hash::FxHashMap;
 
 use self::batch::Batch;
-use self::listing::{Properties, Test};
+use self::lister::{LISTING, Lister};
+use self::listing::{Properties, Test, Variables};
 use self::single::Single;
 use super::{Name, Shard, Tester, bucket, gtest, set_variable, shard_name};
 
-const LISTING: &str = "/forge/test/listing.json";
-/// Prints the one that belongs to the project's CMake. Another may be too old for the scripts that it has to run.
-const OWN_CTEST: &str = "sed -n s/^CMAKE_CTEST_COMMAND:INTERNAL=//p CMakeCache.txt";
 /// Where the tests that depend on each other have their `TMPDIR`, since `/tmp` is each action's own.
 const SHARED_TMP: &str = "/forge/tmp";
 /// Fewer gain little from sharing a process.
 const SMALLEST_BATCH: usize = 8;
 const LARGEST_BATCH: usize = 250;
 
-/// The arguments of the tester's template are CTest's, and select the tests. With `shards` at 0, forge chooses.
-pub(crate) fn run(mut tester: Tester, context: &mut Expansion<'_>, node: NodeId, shards: usize) -> Expanded {
+/// The arguments of the tester's template are CTest's, and select the tests.
+/// `batches` is their number for each program, where 0 lets forge choose. With `None`, no tests share a process.
+pub(crate) fn run(mut tester: Tester, context: &mut Expansion<'_>, node: NodeId, batches: Option<usize>) -> Expanded {
     tester.template.working_folder = ViewPath::build();
     let mut list = tester.template.clone();
-    let script = format!("exec \"$({OWN_CTEST})\" --show-only=json-v1 \"$@\" > {LISTING}");
-    list.arguments.splice(..0, ["/bin/sh", "-c", &script, "ctest"].map(Into::into));
+    list.arguments = lister::arguments(&tester.template);
     (list.info.kind, list.info.name) = ("list".into(), "ctest".into());
     // Only `DISCOVERY_MODE PRE_TEST` would start a test's program here, and it is worth trying without the card.
     list.resources = Default::default();
@@ -53,11 +52,11 @@ pub(crate) fn run(mut tester: Tester, context: &mut Expansion<'_>, node: NodeId,
         }
         if let Some(filter) = &tester.options.filter {
             // It may have been meant for a test of another kind.
-            let filter = pattern::compile(filter).ok();
+            let filter = pattern::compile(filter);
             tests = order::select(tests, |test| filter.as_ref().is_some_and(|it| it.is_match(test.name.as_bytes())));
         }
         let (disabled, tests): (Vec<_>, Vec<_>) = tests.into_iter().partition(|test| test.properties.disabled);
-        let mut shards = split(&tester, &tests, shards).map_err(failure)?;
+        let mut shards = split(&tester, &tests, batches).map_err(failure)?;
         shards
             .iter_mut()
             .take(1)
@@ -72,7 +71,7 @@ struct Alike<'a> {
     members: Vec<(&'a Test, Name)>,
 }
 
-fn split(tester: &Tester, tests: &[Test], wanted: usize) -> Result<Vec<Shard>, String> {
+fn split(tester: &Tester, tests: &[Test], batches: Option<usize>) -> Result<Vec<Shard>, String> {
     let order = order::of(tests)
         .map_err(|test| format!("the test {} waits for itself, through DEPENDS or fixtures", test.name))?;
     let mut sizes = vec![0; tests.len()];
@@ -80,7 +79,7 @@ fn split(tester: &Tester, tests: &[Test], wanted: usize) -> Result<Vec<Shard>, S
     let (mut alike, mut singles) = (BTreeMap::<_, Alike<'_>>::new(), Vec::new());
     for &number in &order.sorted {
         let test = &tests[number];
-        let is_free = sizes[order.group[number]] == 1 && tester.options.run_under.is_none();
+        let is_free = batches.is_some() && sizes[order.group[number]] == 1 && tester.options.run_under.is_none();
         let Some((case, command)) = batch::case_and_command(test).filter(|_| is_free) else {
             singles.push((test, Some(number)));
             continue;
@@ -102,7 +101,7 @@ fn split(tester: &Tester, tests: &[Test], wanted: usize) -> Result<Vec<Shard>, S
         shards.push(shard);
     }
     for alike in many {
-        add_batches(tester, alike, wanted, &mut shards)?;
+        add_batches(tester, alike, batches.unwrap_or(0), &mut shards)?;
     }
     Ok(shards)
 }
@@ -114,29 +113,27 @@ fn single(tester: &Tester, test: &Test, is_tied: bool) -> Shard {
         template.folders.push(ViewPath::new(SHARED_TMP));
         set_variable(&mut template, "TMPDIR", SHARED_TMP);
     }
-    let (action, defect) = match action_of(&template, &test.command, &test.properties) {
-        Ok(action) if test.command.is_empty() => {
-            (action, Some("has no program: is what makes it among `targets`?".into()))
+    let (action, mut single) = match action_of(&template, &test.command, &test.properties) {
+        Ok((action, unset)) => (action, Single::new(test, unset)),
+        Err(why) => {
+            let mut single = Single::new(test, Variables::new());
+            single.defect = Some(why);
+            return Shard::new(template, 0, single);
         }
-        Ok(action) => (action, None),
-        Err(why) => (template, Some(why)),
     };
-    // The limit is in no key, and the order is in the view.
-    let properties = Properties { timeout: None, ..test.properties.clone() };
-    Shard::new(action, 0, Single { name: Name::alone(&test.name), properties, defect })
+    single.lister = (is_tied && test.command.is_empty()).then(|| Lister::new(&template, &test.properties));
+    Shard::new(action, 0, single)
 }
 
 fn add_batches(tester: &Tester, alike: Alike<'_>, wanted: usize, shards: &mut Vec<Shard>) -> Result<(), String> {
     let (first, _) = alike.members[0];
-    let mut action = action_of(&tester.template, &alike.command, &first.properties)
+    let (action, unset) = action_of(&tester.template, &alike.command, &first.properties)
         .map_err(|why| format!("{} {why}", first.name))?;
-    gtest::ask_for_a_report(&mut action);
     let total = if wanted > 0 { wanted } else { alike.members.len().div_ceil(LARGEST_BATCH).next_power_of_two() };
     let mut batches = BTreeMap::<_, Batch>::new();
     for (test, case) in alike.members {
         let batch = batches.entry(bucket(test.name.as_bytes(), total)).or_default();
-        batch.names.push(Name::alone(&test.name));
-        batch.cases.push(case);
+        batch.add(Single::new(test, unset.clone()), case);
     }
     let program = ViewPath::new(&alike.command[0]).name().to_string();
     for (index, batch) in batches {
@@ -150,19 +147,31 @@ fn add_batches(tester: &Tester, alike: Alike<'_>, wanted: usize, shards: &mut Ve
     Ok(())
 }
 
-/// The error is the end of a sentence about the test.
-fn action_of(template: &Action, command: &[String], properties: &Properties) -> Result<Action, String> {
-    let (mut action, toolchain) = (template.clone(), template.toolchain.get());
+fn variable(action: &Action, name: &str) -> Option<String> {
+    action.environment.get(name).cloned().or_else(|| action.toolchain.get().variable(name).map(Into::into))
+}
+
+fn apply(variables: &Variables, command: &mut Command) {
+    for (name, value) in variables {
+        match value {
+            Some(value) => command.environment.insert(name.clone(), value.clone()),
+            None => command.environment.remove(name),
+        };
+    }
+}
+
+/// Also gives the variables that it has to unset. The error is the end of a sentence about the test.
+fn action_of(template: &Action, command: &[String], properties: &Properties) -> Result<(Action, Variables), String> {
+    let mut action = template.clone();
     action.arguments = command.iter().map(|word| word.as_str().into()).collect();
     action.inputs = command.iter().take(1).map(|program| ViewPath::build().join(program)).collect();
-    action.working_folder = ViewPath::build().join(properties.working_directory.as_deref().unwrap_or_default());
-    let before =
-        |name: &str| template.environment.get(name).map(String::as_str).or(toolchain.variable(name)).map(Into::into);
-    for (name, value) in properties.variables(before)? {
+    action.working_folder = properties.working_folder();
+    set_variable(&mut action, "PWD", properties.working_folder());
+    let mut unset = Variables::new();
+    for (name, value) in properties.variables(|name| variable(&action, name))? {
         match value {
             Some(value) => set_variable(&mut action, &name, value),
-            None if before(&name).is_some() => drop(action.arguments.splice(..0, ["env", "-u", &name].map(Into::into))),
-            None => {}
+            None => _ = unset.insert(name, None),
         }
     }
     // With 0, CTest sets no limit.
@@ -175,5 +184,5 @@ fn action_of(template: &Action, command: &[String], properties: &Properties) -> 
         .resources
         .pools
         .extend(properties.resource_lock.iter().map(|lock| Pool { name: format!("lock {lock}"), depth: 1 }));
-    Ok(action)
+    Ok((action, unset))
 }

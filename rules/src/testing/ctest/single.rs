@@ -5,22 +5,29 @@ use std::time::Instant;
 use bstr::ByteSlice;
 use forge_cache::Key;
 use forge_engine::{Case, Exit, Run, RunError, Verdict};
+use serde::Serialize;
 
-use super::listing::Properties;
-use super::pattern;
+use super::lister::Lister;
+use super::listing::{Properties, Test, Variables};
+use super::{apply, pattern};
 use crate::testing::script::last_words;
 use crate::testing::{Framework, Name, Round, Selection, Starter};
 
+#[derive(Serialize)]
 pub(super) struct Single {
     pub name: Name,
-    pub properties: Properties,
+    command: Vec<String>,
+    properties: Properties,
+    /// An action can only add to the environment. A wrapper that unsets would hide a program that cannot start.
+    pub unset: Variables,
     /// Why it cannot start.
     pub defect: Option<String>,
+    pub lister: Option<Lister>,
 }
 
 impl Framework for Single {
     fn key(&self) -> Key {
-        Key::of(&("ctest", &self.name, &self.properties, &self.defect))
+        Key::of(&("ctest", self))
     }
 
     fn known(&self) -> &[Name] {
@@ -32,18 +39,7 @@ impl Framework for Single {
     }
 
     fn run(&self, starter: &mut Starter<'_, '_>, _: &Selection) -> Result<Round, RunError> {
-        let started = Instant::now();
-        let case = match self.obstacle(starter)? {
-            Some(obstacle) => self.name.with(Verdict::Failed, &obstacle),
-            None => {
-                let run = starter.run(|_| {})?;
-                match self.verdict(&run) {
-                    Ok(verdict) => self.name.with(verdict, ""),
-                    Err(why) => self.name.with(Verdict::Failed, &format!("{why}\n{}", last_words(&run.output))),
-                }
-            }
-        };
-        Ok(Round { cases: vec![Case { seconds: started.elapsed().as_secs_f64(), ..case }], ..Round::default() })
+        Ok(Round { cases: vec![self.judge(starter)?], ..Round::default() })
     }
 
     fn filter_for(&self, _: &[Name]) -> Option<String> {
@@ -52,6 +48,38 @@ impl Framework for Single {
 }
 
 impl Single {
+    pub fn new(test: &Test, unset: Variables) -> Self {
+        // The limit is in no key, and the order is in the view.
+        let properties = Properties { timeout: None, ..test.properties.clone() };
+        let (name, command) = (Name::alone(&test.name), test.command.clone());
+        Self { name, command, properties, unset, defect: None, lister: None }
+    }
+
+    pub fn judge(&self, starter: &mut Starter<'_, '_>) -> Result<Case, RunError> {
+        let words = match &self.lister {
+            Some(lister) => lister.command(starter, &self.name.case)?,
+            None => self.command.clone(),
+        };
+        let started = Instant::now();
+        let case = match self.obstacle(starter)? {
+            Some(obstacle) => self.name.with(Verdict::Failed, &obstacle),
+            None if words.is_empty() => {
+                self.name.with(Verdict::Failed, "has no program: is what makes it among `targets`?")
+            }
+            None => {
+                let run = starter.run(|command| {
+                    apply(&self.unset, command);
+                    command.arguments = words.into_iter().map(Into::into).collect();
+                })?;
+                match self.verdict(&run) {
+                    Ok(verdict) => self.name.with(verdict, ""),
+                    Err(why) => self.name.with(Verdict::Failed, &format!("{why}\n{}", last_words(&run.output))),
+                }
+            }
+        };
+        Ok(Case { seconds: started.elapsed().as_secs_f64(), ..case })
+    }
+
     fn obstacle(&self, starter: &mut Starter<'_, '_>) -> Result<Option<String>, RunError> {
         for file in self.properties.required_files.iter().filter(|_| self.defect.is_none()) {
             // In the sandbox, so that the answer is in the footprint.
@@ -64,10 +92,13 @@ impl Single {
     }
 
     fn verdict(&self, run: &Run) -> Result<Verdict, String> {
-        let (properties, output) = (&self.properties, run.output.replace("\r\n", "\n"));
+        let (properties, mut output) = (&self.properties, run.output.replace("\r\n", "\n"));
+        // CTest reads by lines, and ends each one.
+        if output.last().is_some_and(|last| *last != b'\n') {
+            output.push(b'\n');
+        }
         let first_match = |patterns: &[String]| {
-            let matched = |text: &String| pattern::compile(text).map(|it| it.is_match(&output).then(|| text.clone()));
-            patterns.iter().find_map(|text| matched(text).transpose()).transpose()
+            patterns.iter().find(|text| pattern::compile(text).is_some_and(|it| it.is_match(&output))).cloned()
         };
         // Neither `WILL_FAIL` nor an expression excuses a crash, a timeout or a program that never started.
         let status = match run.exit {
@@ -75,11 +106,11 @@ impl Single {
             Exit::Status(status) => status,
             exit => return Err(exit.to_string()),
         };
-        if properties.skip_return_code == Some(status) || first_match(&properties.skip_regular_expression)?.is_some() {
+        if properties.skip_return_code == Some(status) || first_match(&properties.skip_regular_expression).is_some() {
             return Ok(Verdict::Skipped);
         }
         let (wanted, forbidden) = (&properties.pass_regular_expression, &properties.fail_regular_expression);
-        let fault = match (first_match(forbidden)?, first_match(wanted)?) {
+        let fault = match (first_match(forbidden), first_match(wanted)) {
             (Some(pattern), _) => Some(format!("printed what its FAIL_REGULAR_EXPRESSION `{pattern}` matches")),
             (None, found)
                 if !run.is_output_whole && (!forbidden.is_empty() || (!wanted.is_empty() && found.is_none())) =>

@@ -4,6 +4,7 @@ mod filter;
 mod listing;
 mod shard;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use forge_engine::{Action, Blame, Expanded, Expansion, Link, NodeId, Problem, Work};
@@ -12,17 +13,17 @@ pub(super) use self::listing::ListingJudge;
 use self::listing::is_disabled;
 use self::shard::Cases;
 pub(super) use self::shard::run_cases;
-use super::{Name, REPORT, Shard, Tester, junit, set_shard, set_variable, shard_name};
+use super::{Name, REPORT, Shard, Tester, junit, set_shard, shard_name};
 use crate::gpu::IfPresent;
 
 /// Variables and not flags, which a binary with a `main` of its own might refuse.
-pub(super) fn ask_for_a_report(action: &mut forge_engine::Action) {
-    set_variable(action, "GTEST_OUTPUT", format!("xml:{REPORT}"));
+pub(super) fn ask_for_a_report(environment: &mut BTreeMap<String, String>) {
+    environment.insert("GTEST_OUTPUT".into(), format!("xml:{REPORT}"));
 }
 
 /// The tester's template runs the binary.
 pub(crate) fn run(mut tester: Tester, context: &mut Expansion<'_>, node: NodeId, shards: usize) -> Expanded {
-    ask_for_a_report(&mut tester.template);
+    ask_for_a_report(Arc::make_mut(&mut tester.template.environment));
     let mut list = tester.template.clone();
     list.info.kind = "list".into();
     list.arguments.push("--gtest_list_tests".into());

@@ -2,7 +2,7 @@
 
 use bstr::ByteSlice;
 use forge_cache::Key;
-use forge_engine::{Case, Exit, Run, RunError, Verdict, ViewPath};
+use forge_engine::{Case, Command, Exit, Run, RunError, Verdict, ViewPath};
 use rustc_hash::FxHashMap;
 
 use super::filter;
@@ -34,7 +34,7 @@ impl Framework for Cases {
 
     fn run(&self, starter: &mut Starter<'_, '_>, selection: &Selection) -> Result<Round, RunError> {
         let names = Vec::from_iter(self.expected.iter().filter(|name| selection.covers(name)));
-        run_cases(starter, &names, self.is_dealt && matches!(selection, Selection::All))
+        run_cases(starter, &names, self.is_dealt && matches!(selection, Selection::All), |_| {})
     }
 
     fn filter_for(&self, failed: &[Name]) -> Option<String> {
@@ -46,11 +46,13 @@ pub(in crate::testing) fn run_cases(
     starter: &mut Starter<'_, '_>,
     names: &[&Name],
     is_dealt: bool,
+    change: impl FnOnce(&mut Command),
 ) -> Result<Round, RunError> {
     if names.is_empty() && !is_dealt {
         return Ok(Round::default());
     }
     let run = starter.run(|command| {
+        change(command);
         if !is_dealt {
             command
                 .environment
@@ -61,10 +63,14 @@ pub(in crate::testing) fn run_cases(
             command.arguments.push(format!("--gtest_flagfile={FLAG_FILE}").into());
         }
     })?;
-    Ok(match junit::read(&run.layer, starter.store())?.unwrap_or_else(|| Err("wrote no report".into())) {
+    let mut round = match junit::read(&run.layer, starter.store())?.unwrap_or_else(|| Err("wrote no report".into())) {
         Ok(reported) => check(reported, names, is_dealt, &run),
         Err(why) => salvage(&run, names, format!("{} and {why}", run.exit)),
-    })
+    };
+    if run.exit != Exit::SUCCESS || round.ending != Ending::Orderly {
+        round.in_doubt = round.with(&[Verdict::Passed, Verdict::Skipped]).collect();
+    }
+    Ok(round)
 }
 
 fn verdict(case: &Reported) -> Verdict {
@@ -78,7 +84,8 @@ fn verdict(case: &Reported) -> Verdict {
 
 fn check(reported: Vec<Reported>, names: &[&Name], is_dealt: bool, run: &Run) -> Round {
     let mut by_name: FxHashMap<Name, Vec<Case>> = FxHashMap::default();
-    // A failure outside any case is reported under an empty name, and in the exit status.
+    // A failure outside any case is reported under an empty name.
+    let has_failed_outside = reported.iter().any(|case| case.name.is_empty() && verdict(case) == Verdict::Failed);
     for case in reported.into_iter().filter(|case| !case.name.is_empty() && verdict(case) != Verdict::NotRun) {
         let (name, verdict) = (Name { suite: case.suite.clone(), case: case.name.clone() }, verdict(&case));
         let case = case.into_case(&name, verdict);
@@ -94,6 +101,7 @@ fn check(reported: Vec<Reported>, names: &[&Name], is_dealt: bool, run: &Run) ->
     round.complaint = (unexpected
         .map(|name| format!("ran {name}, which is not its case: does the binary ignore sharding?")))
     .or_else(|| unexplained.map(|exit| format!("{exit} although no case failed")))
+    .or_else(|| has_failed_outside.then(|| "failed outside any case".to_owned()))
     .or_else(|| exited_early(run));
     round
 }
@@ -125,5 +133,6 @@ fn salvage(run: &Run, names: &[&Name], complaint: String) -> Round {
         (verdict, said) => name.with(verdict, &said.to_str_lossy()),
     };
     let cases = names.iter().map(case).collect();
-    Round { cases, complaint: running.is_none().then_some(complaint), ending: Ending::cut_short_by(run.exit) }
+    let complaint = running.is_none().then_some(complaint);
+    Round { cases, complaint, ending: Ending::cut_short_by(run.exit), ..Round::default() }
 }

@@ -62,6 +62,7 @@ struct Registry {
     host: String,
     process: Child,
     token: String,
+    repository: &'static str,
 }
 
 impl Drop for Registry {
@@ -72,12 +73,12 @@ impl Drop for Registry {
 
 impl Registry {
     /// It lets in only those who bring the token, which `tokens` gives out.
-    fn start(workspace: &Workspace, tokens: &Server) -> Self {
+    fn start(workspace: &Workspace, tokens: &Server, repository: &'static str) -> Self {
         workspace
             .shell("openssl req -x509 -newkey rsa:2048 -nodes -keyout ../key -out ../certificate -subj /CN=issuer");
         let certificate = workspace.shell("grep -v ^- ../certificate | tr -d '\\n'");
         let encode = |value: Value| BASE64_URL_SAFE_NO_PAD.encode(value.to_string());
-        let access = json!([{"type": "repository", "name": "team/image", "actions": ["pull", "push"]}]);
+        let access = json!([{"type": "repository", "name": repository, "actions": ["pull", "push"]}]);
         let claims = json!({"iss": "issuer", "sub": "n", "aud": "service", "exp": 1u64 << 33, "access": access});
         let signed =
             format!("{}.{}", encode(json!({"typ": "JWT", "alg": "RS256", "x5c": [certificate]})), encode(claims));
@@ -97,13 +98,13 @@ impl Registry {
             .current_dir(workspace.home.path())
             .stdout(Stdio::null())
             .stderr(Stdio::null());
-        let registry = Self { process: command.spawn().unwrap(), host, token };
+        let registry = Self { process: command.spawn().unwrap(), host, token, repository };
         wait_until(|| TcpStream::connect(&registry.host).is_ok());
         registry
     }
 
     fn push(&self, kind: &str, bytes: &[u8]) {
-        let (base, bearer) = (format!("http://{}/v2/team/image", self.host), format!("Bearer {}", self.token));
+        let (base, bearer) = (format!("http://{}/v2/{}", self.host, self.repository), format!("Bearer {}", self.token));
         let url = match kind {
             INDEX => format!("{base}/manifests/1.0"),
             MANIFEST => format!("{base}/manifests/sha256:{}", sha256(bytes)),
@@ -120,7 +121,7 @@ impl Registry {
 #[test]
 fn an_image_is_pulled_by_tag_or_digest_with_a_token() {
     let (workspace, tokens) = (Workspace::new(&[]), Server::start());
-    let (registry, blobs) = (Registry::start(&workspace, &tokens), write_layout(&workspace));
+    let (registry, blobs) = (Registry::start(&workspace, &tokens, "team/image"), write_layout(&workspace));
     blobs.iter().for_each(|(kind, bytes)| registry.push(kind, bytes));
     let login = BASE64_STANDARD.encode("n:sesame");
     tokens.state.lock().unwrap().needs_authorization = Some(format!("Basic {login}"));
@@ -138,6 +139,37 @@ fn an_image_is_pulled_by_tag_or_digest_with_a_token() {
     workspace.forge("build :g").exits(0).ran(&[]);
     use_image(&workspace, "team/image:2.0");
     workspace.forge("build :g").exits(2).says("the registry has no image team/image:2.0");
+}
+
+#[test]
+fn a_host_that_is_no_registry_is_called_so_and_the_settings_lead_to_the_api() {
+    let (workspace, tokens, site) = (Workspace::new(&[]), Server::start(), Server::start());
+    let complaint = format!("{} does not speak the registry API", site.host());
+    use_image(&workspace, &format!("{}/image:1.0", site.host()));
+    workspace.forge("build :g").exits(2).says(&complaint).says("[mirrors]");
+    ["/v2/", "/v2/image/manifests/1.0"].iter().for_each(|path| site.put(path, "<html>Welcome</html>"));
+    workspace.forge("build :g").exits(2).says(&complaint);
+
+    let registry = Registry::start(&workspace, &tokens, "library/image");
+    write_layout(&workspace).iter().for_each(|(kind, bytes)| registry.push(kind, bytes));
+    tokens.state.lock().unwrap().needs_authorization = Some(format!("Basic {}", BASE64_STANDARD.encode("n:sesame")));
+    let host = &registry.host;
+    workspace.user_settings(&format!(
+        "[mirrors]\noci = 'http://{host}'\n[credentials.'{host}']\nusername = 'n'\npassword = 'sesame'"
+    ));
+    use_image(&workspace, "image:1.0");
+    assert_eq!(workspace.made(), SEEN);
+    use_image(&workspace, &format!("{host}/library/image:1.0"));
+    workspace.forge("build :g").exits(0).ran(&[]);
+}
+
+#[test]
+fn excluding_hidden_files_brings_no_deleted_file_back() {
+    let workspace = Workspace::new(&[]);
+    write_layout(&workspace);
+    use_image(&workspace, "layout");
+    workspace.replace("BUILD.forge", "image = ", "exclude = ['**/.*', '/data/kept'], image = ");
+    assert_eq!(workspace.made(), "/data/opaque /data/opaque/new yes\n");
 }
 
 #[test]

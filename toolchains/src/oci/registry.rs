@@ -11,7 +11,7 @@ use super::credentials;
 use crate::download::{Request, below, parse_url};
 use crate::settings::USER_SETTINGS;
 use crate::source::is_hex;
-use crate::{Credentials, Fault, File, Outside, Result};
+use crate::{Credentials, Error, Fault, File, Outside, Result};
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
@@ -74,7 +74,9 @@ impl<'a> Registry<'a> {
         let request = Request { url, accept: MANIFEST_TYPES, authorise: Some(&|| self.authorization()) };
         let unknown =
             || Fault::Request.error(format!("the registry has no image {}", self.image), "check its name and tag");
-        Ok(self.outside.page(self.image, &request).map_err(|error| error.if_missing(unknown))?.0)
+        let page = self.outside.page(self.image, &request);
+        let (json, _) = page.map_err(|error| error.if_missing(|| self.no_registry().unwrap_or_else(unknown)))?;
+        if json.trim_ascii_start().starts_with(b"{") { Ok(json) } else { self.no_registry().map_or(Ok(json), Err) }
     }
 
     pub fn blob(&self, file: &File) -> Result<Digest> {
@@ -90,7 +92,28 @@ impl<'a> Registry<'a> {
                 self.outside.update_hint(),
             )
         };
-        self.outside.pinned(&file, locate).map_err(|error| error.if_missing(gone))
+        self.outside.pinned(&file, locate).map_err(|error| {
+            let may_be_a_web_site = error.is(Fault::Missing) || error.is(Fault::Content);
+            may_be_a_web_site.then(|| self.no_registry()).flatten().unwrap_or_else(|| error.if_missing(gone))
+        })
+    }
+
+    /// The cause of a failure, if the host is a web site. Docker knows some registries by such a host's name.
+    fn no_registry(&self) -> Option<Error> {
+        let base = self.base().ok()?;
+        let answer = self.outside.client.agent().get(below(&base, "v2/").as_str()).call().ok()?;
+        let is_page = answer.status().is_success() && answer.body().mime_type() == Some("text/html");
+        let says_so = answer.headers().contains_key("Docker-Distribution-API-Version");
+        ((is_page || answer.status() == 404) && !says_so).then(|| {
+            let host = crate::outside::host_of(&base);
+            let message = format!("cannot pull {}: {host} does not speak the registry API", self.image);
+            let setting = format!("`oci` under `[mirrors]` in {USER_SETTINGS}");
+            let hint = match self.host {
+                Some(_) => format!("name the host of the registry's API, or name no host and put its URL in {setting}"),
+                None => format!("put the URL of the registry's API, without `/v2`, in {setting}"),
+            };
+            Fault::Request.error(message, hint)
+        })
     }
 
     fn base(&self) -> Result<Url> {
@@ -147,7 +170,7 @@ impl<'a> Registry<'a> {
         let request = Request { authorise: Some(&|| Ok(credentials.clone())), ..url.into() };
         let (json, _) =
             self.outside.page(&format!("a token for {}", self.image), &request).map_err(|error| match error {
-                crate::Error::Other { fault: Fault::Machine, message, .. } => {
+                Error::Other { fault: Fault::Machine, message, .. } => {
                     let hint = format!(
                         "run `docker login`, or add `[credentials.\"{}\"]` to {USER_SETTINGS}",
                         crate::outside::host_of(base)

@@ -166,8 +166,18 @@ impl Index {
                 *slot = None;
                 self.set_aside().err().unwrap_or(Error::DamagedIndex)
             }
+            // SQLite calls it an I/O error if its shared memory cannot grow.
+            Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure | ErrorCode::CannotOpen) if self.is_disk_full() => {
+                let what = format!("no space is left for {}", self.path.display());
+                std::io::Error::new(std::io::ErrorKind::StorageFull, what).into()
+            }
             _ => Error::Index { path: self.path.clone(), source },
         })
+    }
+
+    fn is_disk_full(&self) -> bool {
+        let disk = self.path.parent().and_then(|folder| nix::sys::statvfs::statvfs(folder).ok());
+        disk.is_some_and(|disk| disk.blocks_available() * disk.fragment_size() < 16 << 20)
     }
 
     /// SQLite does not wait when two processes switch a new database to WAL at once: one of them fails.

@@ -44,7 +44,7 @@ mod uses;
 mod verify;
 mod wire;
 
-pub use bundle::{BundleError, Contents};
+pub use bundle::{BundleError, Contents, fuzz as fuzz_bundle};
 pub use collect::Collected;
 pub use digest::{Digest, Function, Key};
 pub use entries::{EntryId, Reach, References};

@@ -13,6 +13,9 @@ use crate::wire::{from_message, reapi, to_message};
 use crate::{Batch, Digest, Error, Index, References, Result};
 
 const FIRST_ESCAPE: u32 = 0x10_FF00;
+/// Twice what an archive may hold.
+const MOST_ENTRIES: usize = 4_000_000;
+const MOST_PATH_BYTES: usize = 256 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Entry {
@@ -99,10 +102,15 @@ impl Tree {
     }
 
     pub fn load(index: &Index, top: &Digest) -> Result<Self> {
-        let mut entries = BTreeMap::new();
+        let (mut entries, mut path_bytes) = (BTreeMap::new(), 0);
         let mut folders = vec![(BString::default(), *top)];
         while let Some((prefix, digest)) = folders.pop() {
             let lost = || Error::Lost(digest);
+            // A few records that each name the next twice would make a tree that no memory holds.
+            path_bytes += prefix.len();
+            if entries.len() > MOST_ENTRIES || path_bytes > MOST_PATH_BYTES {
+                return Err(lost());
+            }
             let folder = reapi::Directory::decode(index.record(&digest)?.as_slice()).map_err(|_| lost())?;
             let path_of = |name: &str| match unescape(name) {
                 name if matches!(name.as_slice(), b"" | b"." | b"..") || name.find_byteset("/\0").is_some() => {

@@ -428,6 +428,11 @@ impl Command {
         }
     }
 
+    /// Of a command that may write or remove outputs.
+    pub fn place(&self) -> Option<&Place> {
+        if let Self::Clean { place, .. } = self { Some(place) } else { Some(&self.common()?.place) }
+    }
+
     pub fn sandbox(&self) -> Option<SandboxName> {
         if let Self::Init { watching, .. } = self { watching.sandbox } else { self.common()?.watching.sandbox }
     }

@@ -1,7 +1,7 @@
 //! Keeps the log and the files of each shard that failed, until it passes.
 
 use forge_cache::Key;
-use forge_engine::{Event, Finished, Info, OUTPUT_FOLDER, OutputFolder, Problem, Verdict};
+use forge_engine::{Event, Finished, Info, OutputFolder, Problem, Verdict};
 
 use crate::arguments::Options;
 use crate::request::reproduction;
@@ -38,7 +38,7 @@ impl Exhibits<'_> {
             return Ok(None);
         }
         let folder = folder_of(info);
-        let place = self.settings.root.join(OUTPUT_FOLDER).join(&folder);
+        let place = self.settings.outputs.join(&folder);
         let Some(tree) = exhibits.take() else {
             if cases.iter().all(|case| case.verdict != Verdict::Flaky) && place.as_path().exists() {
                 self.outputs.publish(&[(folder.into(), None)])?;

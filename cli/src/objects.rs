@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use forge_engine::{Event, Expansion, Gatherer, OUTPUT_FOLDER, OutputFolder, Problem, ViewPath, World};
+use forge_engine::{Event, Expansion, Gatherer, OutputFolder, Problem, ViewPath, World};
 use forge_rules::Plan;
 
 use crate::report::Report;
@@ -46,7 +46,15 @@ pub fn compile_alone(
         let mut gatherer = Gatherer::new(&view, ViewPath::build());
         for command in compiles.commands.borrow().iter() {
             gatherer.add(&command.object)?;
-            report.take(Event::Note(format!("{OUTPUT_FOLDER}/{folder}/{}", gatherer.place_of(&command.object))));
+            report.take(Event::Note(
+                world
+                    .workspace
+                    .outputs
+                    .join(&folder)
+                    .join(gatherer.place_of(&command.object))
+                    .relative_to(&world.workspace.root)
+                    .to_string(),
+            ));
         }
         outputs.publish(&[(folder.into(), Some(gatherer.finish()))])?;
     }

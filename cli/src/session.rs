@@ -6,8 +6,8 @@ use std::sync::{Arc, LazyLock};
 use bstr::BString;
 use forge_cache::{Doubt, Key, Signature, Store, Tree};
 use forge_engine::{
-    Blame, Builds, Chosen, Event, Expansion, Graph, Info, Limits, LocalRunner, NodeId, OutputFolder, Policy, Problem,
-    Program, Replay, Results, Snapshot, Tests, World, schedule,
+    Blame, Builds, Chosen, Event, Expansion, Graph, Info, Limits, LocalRunner, NodeId, OUTPUT_FOLDER, OutputFolder,
+    Policy, Problem, Program, Replay, Results, Snapshot, Tests, World, schedule,
 };
 use forge_rules::{Coverage, Plan, Request};
 use serde::Serialize;
@@ -74,6 +74,10 @@ type Folders = Vec<(BString, Option<Tree>)>;
 
 impl Session<'_> {
     pub fn run(&self, report: &mut Report) -> Result<Product, Problem> {
+        let Settings { root, outputs, .. } = self.settings;
+        if *outputs != root.join(OUTPUT_FOLDER) {
+            report.take(Event::Note(format!("the checkout cannot be written, so the outputs are in {outputs}")));
+        }
         self.caches()?.with_store(report, |store, report| {
             let mut product = self.attempt(store, report)?;
             if let Some(root) = product.program.as_ref().and_then(|program| program.toolchain.root) {
@@ -148,13 +152,24 @@ impl Session<'_> {
 
     /// All that decides the build and is not a file.
     fn snapshot_key(&self, request: &Request, store: &Store) -> Result<Key, Problem> {
-        let Settings { root, folder, excluded, .. } = self.settings;
+        let Settings { root, folder, outputs, excluded, .. } = self.settings;
         let Request { parameters, tags, tests, .. } = request;
         let forge = Signature::of(&fs_err::metadata("/proc/self/exe")?);
         // Machines may share a home folder and differ in what no file shows, such as their processor.
         let boot = fs_err::read("/proc/sys/kernel/random/boot_id")?;
         let caches = (self.options.common.cache_namespace.clone().unwrap_or_default(), store.remote.is_some());
-        Ok(Key::of(&(self.goal, self.patterns, root, folder, excluded, parameters, tags, tests, caches, forge, boot)))
+        Ok(Key::of(&(
+            self.goal,
+            self.patterns,
+            (root, folder, outputs),
+            excluded,
+            parameters,
+            tags,
+            tests,
+            caches,
+            forge,
+            boot,
+        )))
     }
 
     pub fn attempt(&self, store: &Arc<Store>, report: &mut Report) -> Result<Product, Problem> {

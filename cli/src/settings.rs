@@ -8,11 +8,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use etcetera::BaseStrategy;
-use forge_cache::Address;
-use forge_engine::{Location, Problem, RealPath, SandboxChoice, ViewPath, Workspace};
+use forge_cache::{Address, Key};
+use forge_engine::{Location, OUTPUT_FOLDER, Problem, RealPath, SandboxChoice, ViewPath, Workspace};
 use forge_rules::{suggest, text_file};
 use forge_toolchains::gpu::GpuSettings;
 use forge_toolchains::{Credentials, Mirrors};
+use nix::unistd::{AccessFlags, access};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, Error};
 
@@ -79,6 +80,8 @@ pub struct Settings {
     pub root: RealPath,
     /// The working folder, as a path from the root.
     pub folder: String,
+    /// See [`Workspace::outputs`].
+    pub outputs: RealPath,
     pub excluded: Vec<RealPath>,
     pub jobs: Option<NonZero<usize>>,
     pub mirrors: Mirrors,
@@ -129,6 +132,7 @@ impl Settings {
                 .chain(&own.exclude)
                 .map(|path| root.join(path.as_os_str().as_bytes()))
                 .collect(),
+            outputs: root.join(OUTPUT_FOLDER),
             root,
             folder,
             jobs: own.jobs.or(shared.jobs),
@@ -164,7 +168,19 @@ impl Settings {
     }
 
     pub fn workspace(&self) -> Workspace {
-        Workspace::new(self.root.clone(), self.excluded.clone())
+        let mut workspace = Workspace::new(self.root.clone(), self.excluded.clone());
+        workspace.outputs = self.outputs.clone();
+        workspace
+    }
+
+    /// Moves the outputs into the cache's folder, if the checkout cannot hold them.
+    pub fn place_outputs(&mut self, place: &Place) -> Result<(), Problem> {
+        let nearest = if self.outputs.as_path().exists() { &self.outputs } else { &self.root };
+        if access(nearest.as_path(), AccessFlags::W_OK).is_err() {
+            let cache = RealPath::from(std::path::absolute(self.cache_directory(place)?)?.as_path());
+            self.outputs = cache.join(format!("outputs/{:.16}", Key::of(&self.root).to_string()));
+        }
+        Ok(())
     }
 
     pub fn cache_directory<'a>(&'a self, place: &'a Place) -> Result<&'a Path, Problem> {

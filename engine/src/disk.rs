@@ -21,6 +21,10 @@ pub type RealPath = ViewPath;
 /// Digests from an earlier build, each good while the file keeps its signature.
 pub(crate) type KnownDigests = FxHashMap<RealPath, (Signature, Digest)>;
 
+/// Linux's own limits.
+const LONGEST_PATH: usize = 4095;
+const LONGEST_NAME: usize = 255;
+
 type Listing = Vec<(BString, Kind)>;
 
 pub struct Disk {
@@ -202,6 +206,10 @@ fn is_out_of_reach(error: &io::Error) -> bool {
 fn signature(path: &RealPath) -> io::Result<Option<Signature>> {
     match fs_err::symlink_metadata(path.as_path()) {
         Ok(metadata) => Ok(kind(metadata.file_type()).map(|_| Signature::of(&metadata))),
+        // A program could reach it by a relative path, so it must not pass for absent.
+        Err(_) if path.as_bytes().len() > LONGEST_PATH && path.name().len() <= LONGEST_NAME => {
+            Err(io::Error::other(format!("a path is longer than {LONGEST_PATH} bytes: {:.100}…", path.to_string())))
+        }
         Err(error) if is_out_of_reach(&error) => Ok(None),
         Err(error) => Err(error),
     }

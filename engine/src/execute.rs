@@ -14,7 +14,7 @@ use crate::results::{Details, Evidence, Outcome};
 use crate::runner::{Attempt, Caller, Failed, Grant, Runner, Success, Usage, usage_key};
 use crate::{
     Action, ActionView, Bench, Blame, Event, Judgement, LocalRunner, Origin, Problem, Show, Toolchain, Trace, Verdict,
-    chosen, hints,
+    chosen, hints, memory_kills,
 };
 
 pub(crate) const FIXED_ENVIRONMENT: [(&str, &str); 9] = [
@@ -30,6 +30,8 @@ pub(crate) const FIXED_ENVIRONMENT: [(&str, &str); 9] = [
     ("PYTHONHASHSEED", "0"),
 ];
 
+const MEMORY_HINT: &str = "it was killed again when it ran alone: it may need more memory than this machine has";
+
 impl LocalRunner<'_> {
     pub(crate) fn execute(
         &self,
@@ -40,13 +42,15 @@ impl LocalRunner<'_> {
         caller: &Caller<'_>,
     ) -> Result<Attempt, Error> {
         let (store, started) = (&self.world.store, Instant::now());
+        let kills_before = memory_kills::count();
         let (total, judgement) = self.conduct(action, view, grant, caller)?;
+        let memory_ran_out = memory_kills::count() != kills_before;
         let (seconds, card) = (started.elapsed().as_secs_f64(), grant.lease.as_ref().map(|lease| lease.identity()));
         let mut evidence = evidence(action, view, recipe, card.as_deref(), &total)?;
         view.check_opened_files()?;
 
         let Judgement { cases, complaint, filter, is_fleeting, mut exhibits } = judgement;
-        let Total { asked, output, layer, longest, memory, last_exit, observer } = total;
+        let Total { asked, output, layer, longest, memory, last_exit, observer, was_killed } = total;
         let (output, is_flaky) = (output.finish(), cases.iter().any(|case| case.verdict == Verdict::Flaky));
         let has_exhibits = action.judge.is_some() && (complaint.is_some() || is_flaky);
         if has_exhibits {
@@ -66,12 +70,19 @@ impl LocalRunner<'_> {
             Trace { account, wrote: Trace::writes_in(&layer), card: card.clone(), observer, ..Trace::of(action) };
         let has_been_seen = action.console != Console::Silent;
 
-        if let Some(complaint) = complaint {
+        if complaint.is_some()
+            && (was_killed || memory_ran_out)
+            && !grant.is_alone
+            && action.console != Console::Attached
+        {
+            return Ok(Attempt::Crowded);
+        } else if let Some(complaint) = complaint {
             let blame = if action.judge.is_some() { Blame::Test } else { Blame::Action };
             let mut problem = Problem::new(blame, format!("{} {complaint}", action.info));
             let asked = asked.into_keys().filter(|path| path.under_forge().is_some());
             let absent: Vec<_> = asked.filter(|path| matches!(view.look_up(path), Ok(None))).collect();
             problem.hints = hints::for_failure(action, self.world, &absent, &output, last_exit);
+            problem.hints.extend((grant.is_alone && (was_killed || memory_ran_out)).then(|| MEMORY_HINT.into()));
             evidence.footprint.iter().for_each(|chunk| _ = batch.add_record(&chunk.to_bytes()));
             store.index.write(batch)?;
             if self.must_run_again(action) {
@@ -92,7 +103,8 @@ impl LocalRunner<'_> {
             origin: Origin { card, ..(self.origin)() },
         };
         let outcome = Arc::new(Outcome { layer, details });
-        if action.cacheable && !is_fleeting {
+        // A configure takes a compiler that was killed for a feature that is missing, and succeeds.
+        if action.cacheable && !is_fleeting && !memory_ran_out {
             self.results.store(&evidence, &outcome, batch)?;
         } else {
             self.world.forbid_replay();

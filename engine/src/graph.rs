@@ -14,6 +14,9 @@ use crate::{Action, ActionView, Case, Event, Problem, Sources, World};
 
 pub type NodeId = NodeIndex<u32>;
 
+/// Each holds a bit for every earlier one, which comes to 4 GB for so many.
+const MOST_NODES: usize = 250_000;
+
 /// How a node depends on another.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Link {
@@ -136,6 +139,13 @@ impl Graph {
             }
         }
         Some(accounts)
+    }
+
+    pub fn check_size(&self) -> Result<(), Problem> {
+        if self.0.node_count() <= MOST_NODES {
+            return Ok(());
+        }
+        Err(Problem::input(format!("the build has more than {MOST_NODES} steps")).hint("ask for fewer targets at once"))
     }
 
     pub fn is_done(&self, node: NodeId) -> bool {

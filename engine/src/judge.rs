@@ -9,7 +9,7 @@ use forge_cache::{Key, Store, Tree};
 use forge_sandbox::{Ask, Command, Error, Exit, Layer, Observer, Output, Question, Run, Sandbox, ViewPath};
 use serde::{Deserialize, Serialize};
 
-use crate::{Action, ActionView, Event, Memory};
+use crate::{Action, ActionView, Event, Memory, memory_kills};
 
 pub trait Judge: Send + Sync {
     /// All that the judgement depends on, apart from the action and what it reads. It is in the recipe key.
@@ -84,6 +84,7 @@ pub(crate) struct Total {
     pub memory: Memory,
     pub last_exit: Option<Exit>,
     pub observer: Option<Observer>,
+    pub was_killed: bool,
 }
 
 impl Total {
@@ -119,7 +120,7 @@ impl<'a> Bench<'a> {
                 break (run, started.elapsed());
             }
         };
-        let Total { asked, output, layer, longest, memory, last_exit, observer } = &mut self.total;
+        let Total { asked, output, layer, longest, memory, last_exit, observer, was_killed } = &mut self.total;
         run.notes.iter().for_each(|note| (self.events)(Event::Note(format!("{} {note}", self.action.info))));
         *observer = observer.filter(|it| *it == Observer::Unobserved).or(Some(run.observer));
         for Question { path, ask } in &run.footprint {
@@ -133,6 +134,7 @@ impl<'a> Bench<'a> {
         memory.peak = run.memory.iter().map(|(_, bytes)| *bytes).fold(run.peak_memory.max(memory.peak), u64::max);
         let start = memory.samples.last().map_or(0.0, |(seconds, _)| *seconds);
         memory.samples.extend(run.memory.iter().map(|(seconds, bytes)| (start + seconds, *bytes)));
+        *was_killed |= memory_kills::shows_in(&run);
         *last_exit = Some(run.exit);
         Ok(run)
     }

@@ -89,7 +89,9 @@ impl std::error::Error for Problem {}
 
 impl From<io::Error> for Problem {
     fn from(error: io::Error) -> Self {
-        Self::new(Blame::Machine, error.to_string())
+        let mut problem = Self::new(Blame::Machine, error.to_string());
+        problem.hints.extend(forge_cache::is_out_of_space(&error).then(|| forge_cache::SPACE_CURE.into()));
+        problem
     }
 }
 
@@ -99,7 +101,8 @@ impl From<forge_cache::Error> for Problem {
         let blame = match error {
             BrokenPromise(message, hint) => return Self::new(Blame::Action, message).hint(hint),
             Lost(_) | DamagedIndex | Changed(_) => Blame::Transient,
-            Index { .. } | Io(_) => Blame::Machine,
+            Io(error) => return error.into(),
+            Index { .. } => Blame::Machine,
         };
         Self::new(blame, error.to_string())
     }
@@ -107,13 +110,14 @@ impl From<forge_cache::Error> for Problem {
 
 impl From<forge_sandbox::Error> for Problem {
     fn from(error: forge_sandbox::Error) -> Self {
-        use forge_sandbox::Error::{Ambiguous, Cache, Stopped, Unavailable};
+        use forge_sandbox::Error::{Ambiguous, Cache, Stopped, TooDeep, Unavailable};
         let message = error.to_string();
         match error {
             Stopped => Self::new(Blame::Interrupt, message),
             Unavailable { cure, .. } => Self::new(Blame::Machine, message).hint(cure),
             Ambiguous { .. } => Self::new(Blame::Action, message)
                 .hint("give the two files different names, or make one writer depend on the other"),
+            TooDeep(_) => Self::new(Blame::Action, message).hint("look for a folder that is copied into itself"),
             Cache(error) => error.into(),
         }
     }

@@ -11,7 +11,7 @@ use bstr::BString;
 use forge_cache::{Entry, Tree, remove_whatever};
 
 use crate::disk::{Observation, Seen};
-use crate::{Blame, Disk, OUTPUT_FOLDER, Problem, RealPath, World};
+use crate::{Blame, Disk, Problem, RealPath, World};
 
 const IGNORE_EVERYTHING: &[u8] = b"*\n";
 
@@ -26,7 +26,7 @@ pub struct OutputFolder {
 impl OutputFolder {
     /// Call it before anything lists the workspace root, or the new folder would count as a change.
     pub fn create(world: &Arc<World>) -> Result<Self, Problem> {
-        let path = world.workspace.root.join(OUTPUT_FOLDER);
+        let path = &world.workspace.outputs;
         fs_err::create_dir_all(path.as_path())?;
         let root = RealPath::from(fs_err::canonicalize(path.as_path())?.as_path());
         let ignore = root.join(".gitignore");
@@ -44,7 +44,7 @@ impl OutputFolder {
         // The second pass finds nothing to mend, and so leaves observations that a snapshot can rely on.
         for _ in 0..4 {
             let (disk, mut mended) = (self.world.new_disk(), false);
-            disk.resolve(&self.world.workspace.root.join(OUTPUT_FOLDER).join(".gitignore"))?;
+            disk.resolve(&self.world.workspace.outputs.join(".gitignore"))?;
             self.fetch(&disk, folders)?;
             for (folder, tree) in folders {
                 let folder = self.root.join(folder);

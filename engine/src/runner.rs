@@ -66,11 +66,15 @@ pub enum Attempt {
     Failed(Box<Failed>),
     /// Its device is sick, in this way, so the run says nothing about the action.
     Void(String),
+    /// It was killed, maybe for memory that others held.
+    Crowded,
 }
 
 /// What an action holds while it runs.
 pub struct Grant {
     pub(crate) cores: usize,
+    /// Whether nothing else runs, because it was killed before.
+    pub(crate) is_alone: bool,
     pub(crate) lease: Option<Box<dyn Lease>>,
 }
 

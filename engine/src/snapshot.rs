@@ -35,7 +35,7 @@ pub struct Replay {
 /// What `forge run` starts.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Program {
-    /// From the workspace root, or absolute if it is part of the toolchain.
+    /// Among the outputs, or in the toolchain.
     pub path: BString,
     pub toolchain: Toolchain,
     /// What the program, which is then a shell, is to do.
@@ -124,4 +124,20 @@ fn read_section<T: DeserializeOwned>(file: &File, offset: u64) -> Option<(T, u64
     let mut body = vec![0; length as usize];
     file.read_exact_at(&mut body, start).ok().filter(|()| Function::Blake3.digest(&body).hash.0 == hash)?;
     Some((postcard::from_bytes(&body).ok()?, start + length))
+}
+
+/// For `scripts/fuzz`. The bytes are a snapshot whose hashes are put right, or nothing would get past those.
+#[doc(hidden)]
+pub fn fuzz(bytes: &[u8], store: &Store) -> Result<(), Problem> {
+    let (mut mended, mut start, key) = (bytes.to_vec(), MAGIC.len(), Key::of(&"fuzz"));
+    while let Some(length) = bytes.get(start..).and_then(<[u8]>::first_chunk).map(|it| u64::from_le_bytes(*it)) {
+        let Some(body) = bytes.get(start + SECTION_HEADER..).and_then(|rest| rest.get(..length as usize)) else {
+            break;
+        };
+        mended[start + 8..start + SECTION_HEADER].copy_from_slice(&Function::Blake3.digest(body).hash.0);
+        start += SECTION_HEADER + body.len();
+    }
+    fs_err::write(store.snapshot_path(&key), mended)?;
+    Snapshot::load(store, &key).iter().for_each(|snapshot| _ = (snapshot.known_digests(), snapshot.memory()));
+    Ok(())
 }

@@ -17,13 +17,15 @@ pub const OUTPUT_FOLDER: &str = "forge-out";
 pub struct Workspace {
     /// With no link in its path.
     pub root: RealPath,
+    /// `forge-out`, or what stands for it if the checkout cannot be written.
+    pub outputs: RealPath,
     excluded: Vec<RealPath>,
 }
 
 impl Workspace {
     pub fn new(root: RealPath, mut excluded: Vec<RealPath>) -> Self {
         excluded.push(root.join(OUTPUT_FOLDER));
-        Self { root, excluded }
+        Self { outputs: root.join(OUTPUT_FOLDER), root, excluded }
     }
 
     /// Whether `path` is no source: it is in no view, no glob and no package.

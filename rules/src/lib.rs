@@ -7,7 +7,10 @@
 mod analysis;
 mod catalogue;
 mod editing;
+mod evaluation;
 mod fetch;
+#[doc(hidden)]
+pub mod fuzzing;
 mod gpu;
 mod label;
 mod loading;
@@ -21,6 +24,7 @@ pub mod text_file;
 
 pub use catalogue::{Catalogue, Declared};
 pub use editing::{CompileCommand, Compiles, Configured};
+pub use evaluation::{STACK_SIZE, Watchdog};
 pub use fetch::{FetchOptions, explain as problem_of};
 pub use label::{Label, Pattern};
 pub use lock::LockPlan;

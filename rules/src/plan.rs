@@ -5,9 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use forge_cache::Tree;
-use forge_engine::{
-    Expansion, FutureToolchain, Gatherer, Graph, Item, NodeId, OUTPUT_FOLDER, Problem, Program, View, World,
-};
+use forge_engine::{Expansion, FutureToolchain, Gatherer, Graph, Item, NodeId, Problem, Program, View, World};
 use forge_toolchains::gpu::GpuSettings;
 
 use crate::analysis::{Analyser, Artifact, Command, gather};
@@ -134,7 +132,7 @@ impl Requested {
     pub fn program(&self, context: &Expansion<'_>) -> Result<Program, Problem> {
         let toolchain = (*self.toolchain.get()).clone();
         if let Some(command) = &self.command {
-            let folder = context.world.workspace.root.join(OUTPUT_FOLDER).join(self.label.path());
+            let folder = context.world.workspace.outputs.join(self.label.path());
             return Ok(Program {
                 path: "/bin/bash".into(),
                 toolchain,
@@ -148,9 +146,9 @@ impl Requested {
                 && let Some(Item::File { executable: true, .. }) = view.look_up(&path)?
             {
                 let place = Gatherer::new(&view, artifact.root.clone()).place_of(&path);
-                let published = [format!("{OUTPUT_FOLDER}/{}/", self.label.path()).as_bytes(), &place].concat();
-                let path = if path.under_forge().is_some() { published } else { artifact.path.as_bytes().to_vec() };
-                return Ok(Program { path: path.into(), toolchain, effect: None });
+                let published = context.world.workspace.outputs.join(self.label.path()).join(place);
+                let path = if path.under_forge().is_some() { &published } else { &artifact.path };
+                return Ok(Program { path: path.as_bytes().into(), toolchain, effect: None });
             }
         }
         Err(Problem::input(format!("{} has no program to run", self.label))

@@ -24,6 +24,9 @@ use crate::{Command, Error, Exit, Layer, Observer, Run};
 
 /// How often a running command is checked against its timeout and the wish to stop, in milliseconds.
 const CHECK_INTERVAL: u8 = 50;
+const LEAST_SPACE: u64 = 64 << 10;
+/// A compiler removes what it could not finish, so the disk is no longer quite full.
+const LITTLE_SPACE: u64 = 2 << 30;
 /// With more than these idle and none of use, the oldest goes.
 const MOST_IDLE: usize = 8;
 
@@ -128,7 +131,23 @@ impl Cell {
         if stop.load(Ordering::Relaxed) && cut_short {
             return Err(Error::Stopped);
         }
+        self.check_space(&output)?;
         Ok(Ended { output, memory: memory.map(|watch| watch.samples).unwrap_or_default(), report, cut_short })
+    }
+
+    /// A command that could not write is not to blame, and may have exited with 0 all the same.
+    fn check_space(&self, output: &Output) -> io::Result<()> {
+        for folder in [&self.room, &self.scratch] {
+            // The helper may have gone, and a disk of no size says nothing.
+            let Some(disk) = nix::sys::statvfs::statvfs(folder).ok().filter(|disk| disk.blocks() > 0) else { continue };
+            let free = disk.blocks_available() * disk.fragment_size();
+            let has_no_inodes = disk.files() > 0 && disk.files_available() == 0;
+            if free < LEAST_SPACE || has_no_inodes || (free < LITTLE_SPACE && output.holds("No space left on device")) {
+                let what = format!("no space is left for an action in {}", self.scratch.display());
+                return Err(io::Error::new(io::ErrorKind::StorageFull, what));
+            }
+        }
+        Ok(())
     }
 
     /// Ends whatever runs here, and the helper.

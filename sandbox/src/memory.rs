@@ -14,7 +14,7 @@ pub(crate) struct Watch {
     pub samples: Vec<(f64, u64)>,
 }
 
-fn children_of(process: u32) -> Vec<u32> {
+pub(crate) fn children_of(process: u32) -> Vec<u32> {
     let threads = std::fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
     let lists =
         Vec::from_iter(threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok()));

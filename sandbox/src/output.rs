@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use bstr::ByteSlice;
+
 /// Bytes kept from each end. The first errors and the last words are what people read.
 const KEPT: usize = 4 << 20;
 
@@ -22,6 +24,11 @@ impl Output {
         self.dropped += excess;
     }
 
+    pub fn holds(&self, text: &str) -> bool {
+        let (older, newer) = self.tail.as_slices();
+        [self.head.as_slice(), older, newer].iter().any(|part| part.contains_str(text))
+    }
+
     pub(crate) fn is_whole(&self) -> bool {
         self.dropped == 0
     }
@@ -37,8 +44,6 @@ impl Output {
 
 #[cfg(test)]
 mod tests {
-    use bstr::ByteSlice;
-
     use super::*;
 
     #[test]

@@ -80,6 +80,9 @@ pub enum Furnishing {
     Link(ViewPath),
 }
 
+/// With the cache's own path before it, it must still fit in `PATH_MAX`.
+pub(crate) const LONGEST_PATH: usize = 3072;
+
 pub struct Run {
     pub exit: Exit,
     /// Standard output and standard error, interleaved.
@@ -131,6 +134,8 @@ pub enum Error {
     /// The view has no single answer for a file.
     #[error("{path} was written differently by {first} and by {second}, and neither depends on the other")]
     Ambiguous { path: ViewPath, first: String, second: String },
+    #[error("it wrote a path of more than {LONGEST_PATH} bytes, under {0}")]
+    TooDeep(String),
     #[error(transparent)]
     Cache(#[from] forge_cache::Error),
 }

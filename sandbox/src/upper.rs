@@ -11,6 +11,7 @@ use forge_cache::{Entry, Store};
 use walkdir::WalkDir;
 
 use crate::helper::ROOT_UPPER;
+use crate::run::LONGEST_PATH;
 use crate::{CHANGED_ROOT, Command, Error, Layer, ViewPath};
 
 /// The folders that exist before the command starts, each after those above it.
@@ -48,14 +49,18 @@ pub(crate) struct Left {
 
 /// All that is in `upper`, as if that were at `top`. Every mode is read before a file is stored, since storing one
 /// changes the mode of its other names too.
-pub(crate) fn survey(upper: &Path, top: &ViewPath) -> io::Result<Vec<Left>> {
-    forge_cache::make_accessible(upper)?;
+pub(crate) fn survey(upper: &Path, top: &ViewPath) -> Result<Vec<Left>, Error> {
+    // The walk says what is wrong, and where.
+    forge_cache::make_accessible(upper).ok();
     let left = |found: walkdir::DirEntry| {
         let path = top.join(found.path().strip_prefix(upper).unwrap_or(found.path()).as_os_str().as_bytes());
-        Ok(Left { path, metadata: found.metadata()?, on_disk: found.into_path() })
+        if path.as_bytes().len() > LONGEST_PATH {
+            return Err(Error::TooDeep(format!("{:.100}…", path.to_string())));
+        }
+        Ok(Left { path, metadata: found.metadata().map_err(io::Error::from)?, on_disk: found.into_path() })
     };
-    let everything = WalkDir::new(upper).min_depth(1).sort_by_file_name().into_iter().map(|found| left(found?));
-    Ok(everything.collect::<walkdir::Result<_>>()?)
+    let everything = WalkDir::new(upper).min_depth(1).sort_by_file_name().into_iter();
+    everything.map(|found| left(found.map_err(io::Error::from)?)).collect()
 }
 
 impl Left {

@@ -7,10 +7,9 @@ use crate::arguments::Place;
 use crate::settings::Settings;
 
 pub fn clean(with_cache: bool, place: &Place, settings: &Settings) -> Result<(), Problem> {
-    let (outputs, database) =
-        (settings.root.as_path().join(OUTPUT_FOLDER), settings.root.as_path().join("compile_commands.json"));
+    let (outputs, database) = (settings.outputs.as_path(), settings.root.as_path().join("compile_commands.json"));
     // A link to a bigger disk stays, and so does the file with which that folder ignores itself.
-    for item in std::fs::read_dir(&outputs).into_iter().flatten() {
+    for item in std::fs::read_dir(outputs).into_iter().flatten() {
         match item?.path() {
             path if path.ends_with(".gitignore") && outputs.is_symlink() => {}
             path if path.symlink_metadata()?.is_dir() => remove_tree(&path)?,

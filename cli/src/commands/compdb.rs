@@ -51,7 +51,7 @@ fn write(session: &Session<'_>, store: &Arc<Store>, report: &mut Report) -> Resu
             .map(|it| store.root_folder(it))
             .transpose()?
             .map(|it| RealPath::from(it.as_path()));
-        let copy = root.join(OUTPUT_FOLDER).join(&folder);
+        let copy = world.workspace.outputs.join(&folder);
         let mut places =
             Places { root, copy, toolchain, gatherer: Gatherer::new(&view, ViewPath::forge()), view: &view };
         for command in compiles.commands.borrow().iter() {
@@ -69,16 +69,17 @@ fn write(session: &Session<'_>, store: &Arc<Store>, report: &mut Report) -> Resu
     }
     // In `forge-out` it is in no action's view, and the link is the same whatever it holds.
     let (database, link) = (format!("{OUTPUT_FOLDER}/.compdb/{DATABASE}"), root.join(DATABASE));
-    fs_err::write(root.join(&database).as_path(), format!("{:#}\n", Value::from_iter(entries.into_values())))?;
+    let file = world.workspace.outputs.join(".compdb").join(DATABASE);
+    fs_err::write(file.as_path(), format!("{:#}\n", Value::from_iter(entries.into_values())))?;
     if link.as_path().read_link().is_ok_and(|target| target == *database) || link.as_path().symlink_metadata().is_err()
     {
         std::os::unix::fs::symlink(&database, link.as_path()).ok();
-        answer(link);
+        answer(if link.as_path().exists() { link } else { file });
     } else {
         report.take(forge_engine::Event::Warning(format!(
             "{link} is not forge's, and stays: remove it, and run this again"
         )));
-        answer(root.join(database));
+        answer(file);
     }
     Ok(())
 }

@@ -15,7 +15,7 @@ use crate::settings::Settings;
 
 pub fn coverage(output: Option<&Path>, selected: &Selected, settings: &Settings) -> u8 {
     let Selected { patterns, options } = selected;
-    let path = output.map_or_else(|| settings.root.as_path().join(OUTPUT_FOLDER).join("coverage.info"), PathBuf::from);
+    let path = output.map_or_else(|| settings.outputs.as_path().join("coverage.info"), PathBuf::from);
     let mut report = Report::of_build(&settings.root, options);
     // An older one must not be taken for today's.
     std::fs::remove_file(&path).ok();

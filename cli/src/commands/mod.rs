@@ -17,13 +17,19 @@ mod run;
 mod serve;
 mod shell;
 
+use std::sync::mpsc;
+use std::time::Duration;
+
 use forge_engine::Problem;
+use forge_rules::{STACK_SIZE, Watchdog};
 
 use crate::arguments::{self, CacheCommand, Command};
 use crate::interrupt;
 use crate::report::Report;
 use crate::session::Goal;
 use crate::settings::{Settings, remote_address};
+
+const WATCH_INTERVAL: Duration = Duration::from_millis(20);
 
 pub fn dispatch() -> u8 {
     let typed = arguments::parse(&[]).unwrap_or_else(|error| error.exit());
@@ -35,30 +41,50 @@ pub fn dispatch() -> u8 {
         Ok(configured) => configured,
         Err(problem) => return Report::new(None).close(typed.options().map(|options| &options.reports), Err(problem)),
     };
-    match &command {
-        Command::Build(selected) => build::build(Goal::Build, selected, &settings),
-        Command::Test(selected) => build::build(Goal::Test, selected, &settings),
-        Command::Run { label, options, arguments } => run::run(label, options, arguments, &settings),
-        Command::Coverage { output, selected } => coverage::coverage(output.as_deref(), selected, &settings),
+    let refuse = |problem| Report::new(None).close(command.options().map(|options| &options.reports), Err(problem));
+    std::thread::scope(|scope| {
+        let ((tell, told), mut watchdog) = (mpsc::channel(), Watchdog::default());
+        // Starlark and the walk over targets both recurse as deep as their input.
+        let (worker, work) = (std::thread::Builder::new().stack_size(STACK_SIZE), (&command, &settings));
+        if let Err(error) = worker.spawn_scoped(scope, move || tell.send(execute(work.0, work.1))) {
+            return refuse(Problem::from(error).about("cannot start a thread"));
+        }
+        loop {
+            match told.recv_timeout(WATCH_INTERVAL).map_err(|why| (why, watchdog.check())) {
+                Ok(status) => return status,
+                Err((mpsc::RecvTimeoutError::Disconnected, _)) => std::process::exit(1),
+                Err((_, Err(problem))) => std::process::exit(refuse(problem).into()),
+                Err((_, Ok(()))) => {}
+            }
+        }
+    })
+}
+
+fn execute(command: &Command, settings: &Settings) -> u8 {
+    match command {
+        Command::Build(selected) => build::build(Goal::Build, selected, settings),
+        Command::Test(selected) => build::build(Goal::Test, selected, settings),
+        Command::Run { label, options, arguments } => run::run(label, options, arguments, settings),
+        Command::Coverage { output, selected } => coverage::coverage(output.as_deref(), selected, settings),
         Command::Report { merge, reports, .. } if !merge.is_empty() => merge::merge(merge, reports),
         Command::Report { output, trace, common, .. } => {
-            close(page::page(output.as_deref(), trace.as_deref(), common, &settings))
+            close(page::page(output.as_deref(), trace.as_deref(), common, settings))
         }
-        Command::Init { defines, preset, place, .. } => init::init(defines, preset.as_deref(), place, &settings),
-        Command::Explain { label, common } => close(explain::explain(label, common, &settings)),
-        Command::Affected { since, selected } => query::affected(since, selected, &settings),
-        Command::Query(asked) => close(query::query(asked, &settings)),
-        Command::Graph { format, targets } => close(query::graph(*format, targets, &settings)),
-        Command::Compdb(selected) => compdb::compdb(selected, &settings),
+        Command::Init { defines, preset, place, .. } => init::init(defines, preset.as_deref(), place, settings),
+        Command::Explain { label, common } => close(explain::explain(label, common, settings)),
+        Command::Affected { since, selected } => query::affected(since, selected, settings),
+        Command::Query(asked) => close(query::query(asked, settings)),
+        Command::Graph { format, targets } => close(query::graph(*format, targets, settings)),
+        Command::Compdb(selected) => compdb::compdb(selected, settings),
         Command::Shell { label, action, options, command } => {
-            shell::shell(label, action.as_deref(), command, options, &settings)
+            shell::shell(label, action.as_deref(), command, options, settings)
         }
-        Command::Doctor(common) => doctor::doctor(common, &settings),
-        Command::Clean { cache, place } => close(clean::clean(*cache, place, &settings)),
+        Command::Doctor(common) => doctor::doctor(common, settings),
+        Command::Clean { cache, place } => close(clean::clean(*cache, place, settings)),
         Command::Completions { shell } => close(completions::completions(*shell)),
         Command::Man { folder } => close(completions::manual(folder)),
-        Command::Lock { update, common } => lock::lock(update, common, &settings),
-        Command::Cache(command) => cache::cache(command, &settings),
+        Command::Lock { update, common } => lock::lock(update, common, settings),
+        Command::Cache(command) => cache::cache(command, settings),
     }
 }
 
@@ -93,5 +119,6 @@ fn configure(typed: &Command) -> Result<(Settings, Command), Problem> {
     let named = [typed, &users_alone].into_iter().filter_map(|command| command.common()?.remote_cache.as_deref());
     settings.own_remotes.extend(named.filter_map(|text| remote_address(text).ok().flatten()));
     settings.sandbox = command.sandbox().or(settings.sandbox);
+    command.place().map(|place| settings.place_outputs(place)).transpose()?;
     Ok((settings, command))
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use forge_cache::Doubt;
-use forge_engine::{Info, OUTPUT_FOLDER, Problem};
+use forge_engine::{Info, Problem};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -60,7 +60,7 @@ pub fn page(output: Option<&Path>, trace: Option<&Path>, common: &Common, settin
     let actions = Vec::from_iter(ran.iter().enumerate().map(show));
     // With no `<` in it, nothing in the data can end its element.
     let data = json!({"build": history.last, "actions": actions}).to_string().replace('<', "\\u003c");
-    let path = output.map_or_else(|| settings.root.as_path().join(OUTPUT_FOLDER).join("report.html"), PathBuf::from);
+    let path = output.map_or_else(|| settings.outputs.as_path().join("report.html"), PathBuf::from);
     write(&path, &PAGE.replacen("DATA_OF_THE_BUILD", &data, 1))?;
     trace.map_or(Ok(()), |path| write(path, &trace_of(&actions).to_string()))
 }

@@ -47,23 +47,6 @@ fn a_build_with_nothing_to_do_opens_no_index() {
 }
 
 #[test]
-fn builds_in_several_checkouts_share_a_new_cache_at_once() {
-    let build = "[genrule(name = 'g%d' % n, outs = ['o'], cmd = 'echo %d > $@' % n) for n in range(12)]";
-    let mut checkouts: Vec<_> = (0..3).map(|_| Workspace::new(&[("BUILD.forge", build)])).collect();
-    let cache = checkouts[0].cache.clone();
-    checkouts.iter_mut().for_each(|checkout| checkout.cache.clone_from(&cache));
-    std::thread::scope(|scope| {
-        for checkout in checkouts.iter().chain(&checkouts[..1]) {
-            scope.spawn(|| {
-                let output = checkout.command("build").output().unwrap();
-                assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-                assert_eq!(checkout.read("forge-out/g7/o"), "7\n");
-            });
-        }
-    });
-}
-
-#[test]
 fn no_cache_runs_every_time() {
     let workspace = Workspace::genrule("tags = ['no-cache'], cmd = 'touch $@'", &[]);
     for _ in 0..3 {

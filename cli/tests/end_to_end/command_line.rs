@@ -59,9 +59,10 @@ fn a_broken_package_can_be_left_out() {
 fn the_summary_has_the_documented_shape() {
     let mut summary = Workspace::genrule("cmd = 'touch $@'", &[]).forge("build").summary;
     assert!(summary["ran"][0]["seconds"].take().is_number() && summary["ran"][0]["peak_memory"].take().is_number());
+    assert!(crate::workspace::sandboxes()[0] == summary["ran"][0]["sandbox"].take());
     let expected = serde_json::json!({
         "version": 1, "exit": 0, "cached": 0, "needed": 1,
-        "ran": [{"target": "//:g", "kind": "genrule", "name": "out", "seconds": null, "where": "local", "peak_memory": null}],
+        "ran": [{"target": "//:g", "kind": "genrule", "name": "out", "seconds": null, "where": "local", "peak_memory": null, "sandbox": null}],
         "tests": {"passed": 0, "failed": 0, "skipped": 0, "flaky": 0, "not_run": 0},
     });
     assert_eq!(summary, expected);

@@ -2,7 +2,7 @@
 
 use std::net::TcpListener;
 
-use crate::workspace::Workspace;
+use crate::workspace::{Workspace, sandboxes};
 
 fn output_of(command: &str) -> String {
     let workspace = Workspace::genrule(&format!("cmd = '''({command}) > $@'''"), &[]);
@@ -100,13 +100,8 @@ fn an_action_never_sees_its_own_old_output() {
     assert_eq!(workspace.read("forge-out/g/out"), "2");
 }
 
-/// Runs forge in a user namespace, after `setup` has changed the machine as seen from there.
 fn build_after(workspace: &Workspace, setup: &str) -> crate::workspace::Outcome {
-    let forge = workspace.command("build");
-    let mut unshare = std::process::Command::new("unshare");
-    unshare.args(["--map-root-user", "--mount", "sh", "-ec", &format!("{setup}; exec \"$@\""), "sh"]);
-    unshare.arg(forge.get_program()).args(forge.get_args()).current_dir(&workspace.root);
-    workspace.run(unshare.env("FORGE_CACHE_DIR", &workspace.cache).env("HOME", workspace.home.path()))
+    workspace.on_a_changed_machine(&format!("{setup}; forge build --summary-json ../summary.json"))
 }
 
 #[test]
@@ -120,9 +115,55 @@ fn a_replaced_host_tool_is_seen() {
 }
 
 #[test]
-fn a_machine_that_cannot_sandbox_is_told_what_to_change() {
-    let workspace = Workspace::genrule("cmd = 'touch $@'", &[]);
-    build_after(&workspace, "echo 0 > /proc/sys/user/max_user_namespaces").exits(5).says("max_user_namespaces");
+fn an_action_cannot_reach_the_cache_the_home_or_a_server_through_any_path() {
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    for sandbox in sandboxes() {
+        let workspace = Workspace::new(&[("../.netrc", "secret"), ("d/kept", "kept"), ("other", "other")]);
+        let home = workspace.home.path().display();
+        workspace
+            .shell("ln -s ~ d/home; ln -s ~/.netrc d/secret; ln -s ../../.netrc d/up; ln -s \"$PWD/d/kept\" d/own");
+        let script = format!(
+            r#"ln -s '{home}' mine; ln -s / top
+            for folder in '{home}' d/home mine 'top{home}' '/proc/1/root{home}' '/proc/self/root/../..{home}'; do
+              for name in .netrc 'the, cache' 'my café/other'; do ! test -e "$folder/$name" || echo "saw $folder/$name"; done
+              ! touch "$folder/new" || echo "wrote $folder"
+            done
+            for link in d/secret d/up; do ! cat $link || echo "read $link"; done
+            for file in top/usr/new top/etc/passwd /proc/sys/kernel/hostname; do ! echo >> $file || echo "wrote $file"; done
+            echo changed > d/own; echo changed > d/secret
+            ! (: <> /dev/tcp/127.0.0.1/{}) || echo connected
+            cat d/kept"#,
+            server.local_addr().unwrap().port()
+        );
+        workspace.write("try.sh", &script);
+        workspace.write(
+            "BUILD.forge",
+            "genrule(name = 'g', srcs = ['try.sh', 'd'], outs = ['out'], cmd = 'bash try.sh > $@')",
+        );
+        workspace.forge(&format!("build --sandbox {sandbox}")).exits(0);
+        assert_eq!(workspace.read("forge-out/g/out"), "changed\n", "{sandbox}");
+        assert_eq!([workspace.read("d/kept"), workspace.read("../.netrc")], ["kept", "secret"]);
+        assert!(!workspace.path("../new").exists());
+    }
+}
+
+#[test]
+fn an_action_finds_nothing_of_the_one_before_it() {
+    let leave = "import socket; server = socket.create_server(('127.0.0.1', 5000), reuse_port = False); \
+        client = socket.create_connection(('127.0.0.1', 5000)); server.accept()[0].close()";
+    let workspace = Workspace::new(&[
+        ("leave.py", leave),
+        ("bind.py", "import socket; socket.socket().bind(('127.0.0.1', 5000))"),
+        (
+            "BUILD.forge",
+            "genrule(name = 'a', outs = ['a'], cmd = 'touch $@ /tmp/x ~/x /dev/shm/x /dev/x /forge/build/x; ipcmk -Q')
+genrule(name = 'b', srcs = ['leave.py', ':a'], outs = ['b'],
+    cmd = '(find /tmp /dev /forge/build -name x; tail -n +2 /proc/sysvipc/msg) > $@; python3 leave.py')
+genrule(name = 'c', srcs = ['bind.py', ':b'], outs = ['c'], cmd = 'python3 bind.py; touch $@')",
+        ),
+    ]);
+    workspace.forge("build -j 1").exits(0);
+    assert_eq!(workspace.read("forge-out/b/b"), "");
 }
 
 #[test]

@@ -29,7 +29,7 @@ noise = rule(_impl)";
     let (address, mut script) =
         (&server.address, "mv \"$PWD\" ../plain; cd ../plain; trap 'bazel shutdown' EXIT\n".to_owned());
     // conda-forge's build finds its libraries only from there, and its own wrapper splits arguments at spaces.
-    script += r#"bazel() { bazel-real --output_user_root="$JAVA_HOME/../../share/bazel" --output_base="$HOME/base" "$@"; }; "#;
+    script += r#"bazel() { bazel-real --output_user_root="$HOME/bazel" --output_base="$HOME/base" "$@"; }; "#;
     let ways = [
         format!("grpc://{address}"),
         format!("grpc://{address} --remote_cache_compression --remote_instance_name=pr-1"),

@@ -12,6 +12,13 @@ use tempfile::TempDir;
 pub const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 pub const PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
 
+pub const FORGE: &str = env!("CARGO_BIN_EXE_forge");
+
+/// Both, unless FORGE_SANDBOX names the one that the whole suite is about.
+pub fn sandboxes() -> Vec<String> {
+    std::env::var("FORGE_SANDBOX").map_or_else(|_| vec!["fuse".into(), "trace".into()], |name| vec![name])
+}
+
 pub struct Workspace {
     pub home: TempDir,
     pub root: PathBuf,
@@ -101,6 +108,27 @@ impl Workspace {
         String::from_utf8(output.stdout).unwrap()
     }
 
+    /// As [`Self::shell`], as root of new user and mount namespaces, where the script may change the machine before
+    /// it runs `forge`.
+    pub fn on_a_changed_machine(&self, script: &str) -> Outcome {
+        let mut unshare = Command::new("unshare");
+        let function = format!("forge() {{ '{FORGE}' \"$@\"; }}");
+        unshare.args(["--map-root-user", "--mount", "bash", "-euc", &format!("{function}\n{script}")]).env_clear();
+        let like = self.command("build");
+        self.run(unshare.envs(like.get_envs().filter_map(|(name, value)| Some((name, value?)))).current_dir(&self.root))
+    }
+
+    /// The processes that have a mount or their working folder in this checkout's cache, and the mounts there.
+    pub fn leftovers(&self) -> Vec<String> {
+        let own = format!("{}/the,", self.home.path().file_name().unwrap().display());
+        let has_to_do_with_it = |process: &PathBuf| {
+            fs::read_to_string(process.join("mountinfo")).is_ok_and(|mounts| mounts.contains(&own))
+                || fs::read_link(process.join("cwd")).is_ok_and(|folder| folder.to_string_lossy().contains(&own))
+        };
+        let processes = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path()).filter(has_to_do_with_it);
+        processes.map(|process| fs::read_to_string(process.join("cmdline")).unwrap_or_default()).collect()
+    }
+
     /// Builds the genrule `:g`, and gives its output.
     #[track_caller]
     pub fn made(&self) -> String {
@@ -117,7 +145,7 @@ impl Workspace {
     }
 
     pub fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_forge"));
+        let mut command = Command::new(FORGE);
         let mut words = shlex::split(arguments).unwrap().into_iter();
         command.args(words.next());
         command.args(arguments.starts_with("cache").then(|| words.next()).flatten());

@@ -194,6 +194,7 @@ impl<'a, 'b> Scheduler<'a, 'b> {
     /// Takes each ready node as far as this thread can.
     fn advance(&mut self) -> Result<(), Problem> {
         while let Some(node) = self.ready.pop_front().filter(|_| !self.winding_down) {
+            self.context.graph.check_size()?;
             self.work_out_view(node);
             if let Some(job) = self.job(node) {
                 self.set_state(node, State::LookingUp);

@@ -32,6 +32,14 @@ impl Scheduler<'_, '_> {
                         self.ready.push_back(node);
                         return Ok(());
                     }
+                    Ok(Attempt::Crowded) => {
+                        self.emit(Event::Withdrawn { id: node.index() });
+                        let name = self.action(node).map(|action| action.info.to_string()).unwrap_or_default();
+                        self.emit(Event::Note(format!("{name} was killed, maybe for memory, and runs again alone")));
+                        self.queue.loners.insert(node);
+                        self.ready.push_back(node);
+                        return Ok(());
+                    }
                     Err(problem) => (node, Err(problem)),
                 }
             }

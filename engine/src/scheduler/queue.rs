@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use forge_cache::Key;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Limits;
 use crate::runner::Grant;
@@ -25,11 +25,14 @@ pub(super) struct Queue {
     /// Highest priority first, then in the order of the graph.
     waiting: BTreeMap<(Reverse<u64>, NodeId), Claim>,
     running: FxHashMap<NodeId, Claim>,
+    /// Those that must have the machine to themselves.
+    pub loners: FxHashSet<NodeId>,
 }
 
 impl Queue {
     pub fn new(limits: &Limits) -> Self {
-        Self { cores: limits.cores, memory: limits.memory, waiting: BTreeMap::new(), running: FxHashMap::default() }
+        let (waiting, running, loners) = Default::default();
+        Self { cores: limits.cores, memory: limits.memory, waiting, running, loners }
     }
 
     /// An action that asks for more than there is gets all there is, and so runs alone.
@@ -45,19 +48,26 @@ impl Queue {
         let free_cores = self.cores - self.running.values().map(|claim| claim.cores).sum::<usize>();
         let free_memory = self.memory - self.running.values().map(|claim| claim.memory).sum::<u64>();
         let (mut busy, mut chosen) = (Vec::new(), None);
+        if self.running.keys().any(|node| self.loners.contains(node)) {
+            return None;
+        }
         for (&place, claim) in self.waiting.iter().take_while(|_| free_cores > 0) {
             let is_busy = |device| busy.iter().any(|other| Arc::ptr_eq(device, other));
             if self.is_held_back(claim) || claim.device.as_ref().is_some_and(is_busy) {
                 continue;
             }
             // Smaller actions do not overtake one that is short of room, or it might never get any.
-            if claim.cores > free_cores || claim.memory > free_memory {
+            let is_alone = self.loners.contains(&place.1);
+            if claim.cores > free_cores || claim.memory > free_memory || (is_alone && !self.is_idle()) {
                 break;
             }
             match claim.device.as_ref().map(|device| device.try_lease()).transpose() {
                 Ok(Some(None)) => busy.extend(claim.device.clone()),
                 lease => {
-                    chosen = Some((place, lease.map(|lease| Grant { cores: claim.cores, lease: lease.flatten() })));
+                    chosen = Some((
+                        place,
+                        lease.map(|lease| Grant { cores: claim.cores, is_alone, lease: lease.flatten() }),
+                    ));
                     break;
                 }
             }

@@ -37,8 +37,9 @@ use self::artifact::{Origin, output_folder};
 pub(crate) use self::command::Command;
 use self::furnishings::Furnishings;
 use self::values::{FileValue, LabelValue, StepValue, TargetValue, ToolchainValue};
+use crate::evaluation::{evaluator, watched};
 use crate::fetch::Fetcher;
-use crate::loading::{AttributeValue, Loader, Package, Reference, Target, evaluator, field};
+use crate::loading::{AttributeValue, Loader, Package, Reference, Target, field};
 use crate::ninja::Project;
 use crate::starlark_error::explain;
 use crate::testing::coverage::Reports;
@@ -193,10 +194,14 @@ impl<'a> Analyser<'a> {
             declared: RefCell::default(),
         };
         let about = |problem: Problem| problem.about(&target.label).at(&target.location());
-        let analysed = self.call(target.analyse, Some(&context), |heap| {
-            let values = target.attributes.iter().map(|(name, value)| (name.as_str(), self.to_starlark(value, heap)));
-            vec![heap.alloc(LabelValue::from(&target.label)), heap.alloc(AllocDict(values))]
-        });
+        let analyse = || {
+            self.call(target.analyse, Some(&context), |heap| {
+                let values =
+                    target.attributes.iter().map(|(name, value)| (name.as_str(), self.to_starlark(value, heap)));
+                vec![heap.alloc(LabelValue::from(&target.label)), heap.alloc(AllocDict(values))]
+            })
+        };
+        let analysed = watched(&format!("the rule of {}", target.label), analyse);
         let mut analysed = analysed.map_err(about)?;
         for Declared { file, is_made, .. } in context.declared.into_inner() {
             if !is_made {

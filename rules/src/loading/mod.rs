@@ -14,7 +14,7 @@ use std::sync::Arc;
 use bstr::ByteSlice;
 use forge_engine::{Kind, Problem, World};
 use starlark::environment::{FrozenModule, Globals, GlobalsBuilder, LibraryExtension, Module};
-use starlark::eval::{Evaluator, ReturnFileLoader};
+use starlark::eval::ReturnFileLoader;
 use starlark::syntax::{AstModule, Dialect};
 use starlark::values::{FrozenValue, Value};
 
@@ -23,6 +23,7 @@ use self::builtins::Loading;
 pub(crate) use self::glob::glob_set;
 pub(crate) use self::package::{Package, Target};
 pub(crate) use self::parameters::Parameters;
+use crate::evaluation::{evaluator, watched};
 use crate::label::join;
 use crate::starlark_error::{PRELUDE, explain, location};
 use crate::{Label, analysis, suggest, text_file};
@@ -42,9 +43,6 @@ const PRELUDE_FILES: [(&str, &str); 9] = [
     ("native.star", include_str!("../prelude/native.star")),
 ];
 
-const MOST_STEPS: u64 = 200_000_000;
-const LARGEST_HEAP: usize = 1 << 30;
-
 pub(crate) struct Loader {
     pub world: Arc<World>,
     pub parameters: Parameters,
@@ -54,13 +52,6 @@ pub(crate) struct Loader {
     modules: RefCell<HashMap<String, FrozenModule>>,
     being_loaded: RefCell<Vec<String>>,
     packages: RefCell<HashMap<String, Option<Rc<Package>>>>,
-}
-
-/// An evaluator that cannot run or grow for ever.
-pub(crate) fn evaluator<'v, 'a, 'e>(module: &'a Module<'v>) -> Result<Evaluator<'v, 'a, 'e>, Problem> {
-    let mut evaluator = Evaluator::new(module);
-    let limited = evaluator.set_max_tick_count(MOST_STEPS).and_then(|()| evaluator.set_max_heap_size(LARGEST_HEAP));
-    limited.map_err(|error| Problem::input(error.to_string())).map(|()| evaluator)
 }
 
 impl Loader {
@@ -85,7 +76,7 @@ impl Loader {
         }
         let (file, workspace) = (join(name, BUILD_FILE), &self.world.workspace);
         let text = text_file::read(&self.world, &file)?.filter(|_| !workspace.excludes(&workspace.root.join(name)));
-        let evaluated = text.map(|text| self.evaluate(&file, text, name, true)).transpose()?;
+        let evaluated = text.map(|text| watched(&file, || self.evaluate(&file, text, name, true))).transpose()?;
         let package = evaluated.and_then(|(_, package)| package).map(|package| Rc::new(package.finish()));
         self.packages.borrow_mut().insert(name.to_owned(), package.clone());
         Ok(package)
@@ -157,7 +148,7 @@ impl Loader {
         };
         let text = text_file::read(&self.world, &file)?.ok_or_else(missing)?;
         self.being_loaded.borrow_mut().push(file.clone());
-        let evaluated = self.evaluate(&file, text, label.package(), false);
+        let evaluated = watched(&file, || self.evaluate(&file, text, label.package(), false));
         self.being_loaded.borrow_mut().pop();
         Ok(self.modules.borrow_mut().entry(file).or_insert(evaluated?.0).clone())
     }

@@ -3,6 +3,10 @@
 use bstr::{BString, ByteSlice};
 use rustc_hash::FxHashMap;
 
+/// In bytes. A response file of 100,000 objects is a sixth of it.
+pub(super) const LONGEST_VALUE: usize = 64 << 20;
+const MOST_STEPS: usize = 10_000;
+
 #[derive(Default)]
 pub(super) struct Manifest {
     pub edges: Vec<Edge>,
@@ -67,7 +71,7 @@ impl Manifest {
         // These hold paths, not shell words.
         let quote = !matches!(name, "depfile" | "rspfile" | "dyndep");
         let mut value = Vec::new();
-        self.append_variable(edge, name.as_bytes(), quote, 0, &mut value).map(|()| value.into())
+        self.append_variable(edge, name.as_bytes(), quote, 0, &mut 0, &mut value).map(|()| value.into())
     }
 
     fn append_variable(
@@ -76,6 +80,7 @@ impl Manifest {
         name: &[u8],
         quote: bool,
         depth: usize,
+        steps: &mut usize,
         value: &mut Vec<u8>,
     ) -> Result<(), String> {
         let of_rule = edge.rule.map_or(&[][..], |rule| &self.rules[rule].variables);
@@ -96,8 +101,13 @@ impl Manifest {
                 return Err(format!("the rule's variable `{}` depends on itself", name.as_bstr()));
             }
             for (is_variable, piece) in pieces {
+                // Variables that each name the next twice may come to nothing, and still take for ever.
+                *steps += 1;
+                if value.len() > LONGEST_VALUE || *steps > MOST_STEPS {
+                    return Err(format!("the rule's variable `{}` grows without bounds", name.as_bstr()));
+                }
                 if *is_variable {
-                    self.append_variable(edge, piece, quote, depth + 1, value)?;
+                    self.append_variable(edge, piece, quote, depth + 1, steps, value)?;
                 } else {
                     value.extend_from_slice(piece);
                 }

@@ -1,18 +1,23 @@
 //! The statements of a Ninja file.
 
+use std::cell::Cell;
+
 use bstr::{BStr, BString, ByteSlice};
 use forge_engine::{Blame, Problem};
 use rustc_hash::FxHashSet;
 
 use super::lexer::{Lexer, Piece, Result, Template};
-use super::manifest::{Edge, Manifest, Rule, Scope};
+use super::manifest::{Edge, LONGEST_VALUE, Manifest, Rule, Scope};
 
 const DEEPEST_INCLUDE: usize = 64;
+const MOST_BYTES: usize = 1 << 30;
+/// Small files that each include the next twice must reach the limit too.
+const COST_OF_A_FILE: usize = 16 << 10;
 
 pub(super) type Read<'a> = &'a dyn Fn(&[u8]) -> std::result::Result<Option<Vec<u8>>, Problem>;
 
 pub(super) fn parse(file: &[u8], read: Read<'_>) -> std::result::Result<Manifest, Problem> {
-    let mut parser = Parser { manifest: Manifest::default(), outputs: FxHashSet::default(), read };
+    let mut parser = Parser { manifest: Manifest::default(), outputs: FxHashSet::default(), bytes: Cell::new(0), read };
     parser.manifest.scopes.push(Scope::default());
     parser.manifest.pools.insert("console".into(), 1);
     parser.file(file, 0, 0)?;
@@ -22,6 +27,8 @@ pub(super) fn parse(file: &[u8], read: Read<'_>) -> std::result::Result<Manifest
 struct Parser<'a> {
     manifest: Manifest,
     outputs: FxHashSet<BString>,
+    /// Of all the files read and values made so far.
+    bytes: Cell<usize>,
     read: Read<'a>,
 }
 
@@ -33,6 +40,7 @@ impl Parser<'_> {
             return Err(problem(String::new(), &format!("files include each other more than {DEEPEST_INCLUDE} deep")));
         }
         let text = (self.read)(name)?.ok_or_else(|| problem(String::new(), "there is no such file"))?;
+        self.spend(text.len().max(COST_OF_A_FILE)).map_err(|message| problem(String::new(), &message))?;
         let mut lexer = Lexer::new(&text);
         loop {
             match self.until_include(&mut lexer, scope) {
@@ -55,7 +63,7 @@ impl Parser<'_> {
                 keyword @ (b"include" | b"subninja") => {
                     let [path] = &lexer.paths()?[..] else { return Err("expected one path".into()) };
                     lexer.end_of_line()?;
-                    let path = self.evaluate(path, scope, None);
+                    let path = self.evaluate(path, scope, None)?;
                     if keyword == b"include" {
                         return Ok(Some((path, scope)));
                     }
@@ -64,7 +72,7 @@ impl Parser<'_> {
                 }
                 name => {
                     lexer.expect("=")?;
-                    let value = self.evaluate(&lexer.value()?, scope, None);
+                    let value = self.evaluate(&lexer.value()?, scope, None)?;
                     self.manifest.scopes[scope].variables.insert(name.into(), value);
                 }
             }
@@ -72,7 +80,7 @@ impl Parser<'_> {
         Ok(None)
     }
 
-    fn evaluate(&self, template: &Template<'_>, scope: usize, edge: Option<&Edge>) -> BString {
+    fn evaluate(&self, template: &Template<'_>, scope: usize, edge: Option<&Edge>) -> Result<BString> {
         let mut value = Vec::new();
         for piece in template {
             value.extend_from_slice(match *piece {
@@ -80,8 +88,17 @@ impl Parser<'_> {
                 Piece::Variable(name) => (edge.and_then(|edge| edge.own_variable(name)))
                     .map_or_else(|| self.manifest.scope_variable(scope, name), |own| own.as_slice()),
             });
+            if value.len() > LONGEST_VALUE {
+                return Err(format!("a value is longer than {} MiB", LONGEST_VALUE >> 20));
+            }
         }
-        value.into()
+        self.spend(value.len()).map(|()| value.into())
+    }
+
+    fn spend(&self, bytes: usize) -> Result<()> {
+        self.bytes.set(self.bytes.get() + bytes);
+        let is_within = self.bytes.get() <= MOST_BYTES;
+        is_within.then_some(()).ok_or_else(|| format!("the files come to more than {} MiB, expanded", MOST_BYTES >> 20))
     }
 
     fn rule(&mut self, lexer: &mut Lexer<'_>, scope: usize) -> Result<()> {
@@ -108,7 +125,7 @@ impl Parser<'_> {
             .iter()
             .rfind(|(name, _)| *name == "depth")
             .map(|(_, depth)| self.evaluate(depth, scope, None));
-        let depth = depth.and_then(|depth| depth.to_str().ok()?.trim().parse().ok());
+        let depth = depth.transpose()?.and_then(|depth| depth.to_str().ok()?.trim().parse().ok());
         let depth = depth.ok_or_else(|| format!("the pool `{name}` needs a whole number as its depth"))?;
         self.manifest
             .pools
@@ -132,15 +149,16 @@ impl Parser<'_> {
         // An edge's variables see the file's but not each other, while its paths see both.
         let variables = block(lexer)?
             .iter()
-            .map(|(name, value)| (BString::from(*name), self.evaluate(value, scope, None)))
-            .collect();
+            .map(|(name, value)| Ok((BString::from(*name), self.evaluate(value, scope, None)?)))
+            .collect::<Result<_>>()?;
         let mut edge = Edge { rule, scope, variables, ..Edge::default() };
-        let paths = |templates: Vec<Template<'_>>| -> Vec<BString> {
-            templates.iter().map(|path| canonical(self.evaluate(path, scope, Some(&edge)))).collect()
+        let paths = |templates: Vec<Template<'_>>| -> Result<Vec<BString>> {
+            templates.iter().map(|path| self.evaluate(path, scope, Some(&edge)).map(canonical)).collect()
         };
-        let lists = ([outputs, implicit_outputs].map(paths), inputs.map(paths));
-        [edge.outputs, edge.implicit_outputs] = lists.0;
-        [edge.inputs, edge.implicit_inputs, edge.order_only_inputs, edge.validations] = lists.1;
+        let ([outputs, implicit_outputs], [explicit, implicit, order_only, validations]) =
+            ([outputs, implicit_outputs].map(paths), inputs.map(paths));
+        (edge.outputs, edge.implicit_outputs, edge.inputs) = (outputs?, implicit_outputs?, explicit?);
+        (edge.implicit_inputs, edge.order_only_inputs, edge.validations) = (implicit?, order_only?, validations?);
 
         if edge.all_outputs().next().is_none()
             || edge.all_outputs().chain(edge.all_inputs()).any(|path| path.is_empty())

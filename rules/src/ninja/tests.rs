@@ -97,3 +97,19 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn what_doubles_again_and_again_is_refused() {
+    let doubling = "a = 0123456789\n".to_owned() + &"a = $a$a\n".repeat(60);
+    assert!(parse_files(&[("build.ninja", &doubling)]).err().unwrap().contains("longer than 64 MiB"));
+
+    let texts = Vec::from_iter((0..60).map(|n| (n.to_string(), format!("include {0}\ninclude {0}\n", n + 1))));
+    let mut files = Vec::from_iter(texts.iter().map(|(name, text)| (name.as_str(), text.as_str())));
+    files.extend([("build.ninja", "include 0\n"), ("60", "")]);
+    assert!(parse_files(&files).err().unwrap().contains("more than 1024 MiB"));
+
+    let variables = String::from_iter((0..60).map(|n| format!("  v{n} = $v{0}$v{0}\n", n + 1)));
+    let manifest =
+        parse_files(&[("build.ninja", &format!("rule r\n  command = $v0\n{variables}build o: r\n"))]).unwrap();
+    assert!(manifest.variable(&manifest.edges[0], "command").unwrap_err().contains("grows without bounds"));
+}

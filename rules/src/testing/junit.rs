@@ -85,7 +85,7 @@ fn case_of(element: &BytesStart<'_>, suite: &str) -> Result<Reported, Failure> {
     Ok(case)
 }
 
-fn parse(source: impl BufRead) -> Result<Vec<Reported>, Failure> {
+pub(super) fn parse(source: impl BufRead) -> Result<Vec<Reported>, Failure> {
     let (mut reader, mut buffer) = (quick_xml::Reader::from_reader(source), Vec::new());
     reader.config_mut().expand_empty_elements = true;
     let (mut cases, mut suite, mut open) = (Vec::new(), String::new(), None::<Reported>);

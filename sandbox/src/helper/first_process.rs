@@ -1,4 +1,4 @@
-//! Process 1 of a sandbox. When it ends, the kernel kills all the rest, whatever they did to hide.
+//! The first process of a sandbox. All the others end with it, whatever they did to hide.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -43,6 +43,7 @@ fn run(command: &Command, floor: &Floor, input: Option<OwnedFd>) -> io::Result<R
     }
     setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
     prctl::set_no_new_privs()?;
+    prctl::set_child_subreaper(true)?;
     // When memory runs out, the kernel should take an action and not forge.
     std::fs::write("/proc/self/oom_score_adj", "1000").ok();
     if floor.is_traced() {
@@ -69,14 +70,26 @@ fn run(command: &Command, floor: &Floor, input: Option<OwnedFd>) -> io::Result<R
         }
     };
     let peak_memory = getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss().cast_unsigned() * 1024;
-    // For process 1 of a namespace, -1 is all the others in that namespace.
-    kill(Pid::from_raw(-1), Signal::SIGKILL).ok();
-    system_calls::reap_all();
+    end_all_descendants();
     Ok(Report {
         exit,
         peak_memory,
         leaves_no_trace: !command.changes_root() && (command.network || !has_sent_packets()?),
     })
+}
+
+/// The orphans of each child that is killed become children in turn.
+pub(super) fn end_all_descendants() {
+    while system_calls::reap_one(libc::WNOHANG) {
+        if process::id() == 1 {
+            // Here -1 is all the others in this namespace.
+            kill(Pid::from_raw(-1), Signal::SIGKILL).ok();
+        } else {
+            let children = crate::memory::children_of(process::id());
+            children.into_iter().for_each(|child| _ = kill(Pid::from_raw(child.cast_signed()), Signal::SIGKILL));
+        }
+        system_calls::reap_one(0);
+    }
 }
 
 /// A connection keeps its port for a minute after its processes have ended.

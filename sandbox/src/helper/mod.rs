@@ -17,6 +17,7 @@ use std::process;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sched::{CloneFlags, unshare};
+use nix::sys::prctl;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{self, Pid};
@@ -42,10 +43,9 @@ pub(crate) const TMP: &str = "tmp";
 pub(crate) const LASTING_FOLDERS: [&str; 3] = ["root", "view", ROOM];
 
 const NAMESPACE_CURE: &str = "forge needs user namespaces.
-    Docker: add `--security-opt seccomp=unconfined --security-opt apparmor=unconfined \
-    --security-opt systempaths=unconfined`
-    Kubernetes: give the pod `hostUsers: false`, and the container's `securityContext` `procMount: Unmasked`, \
-    `seccompProfile: {type: Unconfined}` and `appArmorProfile: {type: Unconfined}`
+    Docker: add `--security-opt seccomp=unconfined --security-opt apparmor=unconfined`
+    Kubernetes: give the container's `securityContext` `seccompProfile: {type: Unconfined}` and \
+    `appArmorProfile: {type: Unconfined}`
     Ubuntu 24.04: run `sysctl kernel.apparmor_restrict_unprivileged_userns=0`
     Anywhere: the sysctl `user.max_user_namespaces` must be above 0";
 
@@ -122,11 +122,16 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
     };
     channel::send(socket, &Ok::<_, Refusal>(ready))?;
     device.map(|device| channel::send_descriptor(socket, Some(device.as_fd()))).transpose()?;
+    let numbers_processes = may_mount_proc()?;
+    // If process 1 is killed and has no namespace to take with it, its orphans come here.
+    prctl::set_child_subreaper(true)?;
     loop {
         let (command, floor): (Command, Floor) = channel::receive(socket)?;
         let output = channel::receive_descriptor(socket)?.ok_or(io::ErrorKind::UnexpectedEof)?;
         let (input, (ours, theirs)) = (channel::receive_descriptor(socket)?, UnixStream::pair()?);
-        let first = match system_calls::fork_first_process().map_err(unavailable("enter namespaces", NAMESPACE_CURE)) {
+        let first = match system_calls::fork_first_process(numbers_processes)
+            .map_err(unavailable("enter namespaces", NAMESPACE_CURE))
+        {
             Ok(Some(first)) => first,
             Ok(None) => {
                 drop(ours);
@@ -141,7 +146,9 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
         }
         // It has ended all the others before it reports, so forge need not wait for its mounts to go.
         let was_sent = report?.map(|report| channel::send(socket, &report)).transpose()?.is_some();
-        if let (WaitStatus::Signaled(_, signal, _), false) = (waitpid(first, None)?, was_sent) {
+        let status = waitpid(first, None)?;
+        first_process::end_all_descendants();
+        if let (WaitStatus::Signaled(_, signal, _), false) = (status, was_sent) {
             let report = Report { exit: Exit::Signal(signal as i32), peak_memory: 0, leaves_no_trace: false };
             channel::send(socket, &Ok::<_, Refusal>(report))?;
             // The room may be a mount of this process, and forge has yet to read it.
@@ -149,6 +156,16 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
         } else if !was_sent {
             return Ok(());
         }
+    }
+}
+
+/// Docker and Kubernetes mask parts of `/proc`, and then the kernel mounts no other. A command's process ids must
+/// match the `/proc` that it has, so it gets no PID namespace there.
+fn may_mount_proc() -> io::Result<bool> {
+    match system_calls::fork_first_process(true) {
+        Ok(Some(child)) => Ok(waitpid(child, None)? == WaitStatus::Exited(child, 0)),
+        Ok(None) => system_calls::exit_at_once(i32::from(mounts::mount_new_proc("root").is_err())),
+        Err(_) => Ok(false),
     }
 }
 

@@ -203,8 +203,12 @@ fn mount_sys() -> io::Result<()> {
     Ok(())
 }
 
+pub(super) fn mount_new_proc(at: &str) -> nix::Result<()> {
+    mount_new("proc", at, MsFlags::MS_NODEV | MsFlags::MS_NOEXEC, "")
+}
+
 fn mount_proc(sees_drivers: bool) -> io::Result<()> {
-    mount_new("proc", "root/proc", MsFlags::MS_NODEV | MsFlags::MS_NOEXEC, "")?;
+    if std::process::id() == 1 { mount_new_proc("root/proc") } else { bind("/proc", "root/proc") }?;
     for settings in ["root/proc/sys", "root/proc/sysrq-trigger", "root/proc/irq", "root/proc/bus"] {
         if Path::new(settings).exists() {
             bind_read_only(settings, settings)?;

@@ -28,9 +28,10 @@ pub(super) fn forget_the_caller() {
     SigSet::empty().thread_set_mask().ok();
 }
 
-/// Forks into new PID, mount and IPC namespaces. Unlike `unshare`, it can be done any number of times.
-pub(super) fn fork_first_process() -> nix::Result<Option<Pid>> {
-    let flags = libc::CLONE_NEWPID | libc::CLONE_NEWNS | libc::CLONE_NEWIPC | libc::SIGCHLD;
+/// Forks into new mount and IPC namespaces. Unlike `unshare`, it can make a PID namespace any number of times.
+pub(super) fn fork_first_process(numbers_processes: bool) -> nix::Result<Option<Pid>> {
+    let flags =
+        if numbers_processes { libc::CLONE_NEWPID } else { 0 } | libc::CLONE_NEWNS | libc::CLONE_NEWIPC | libc::SIGCHLD;
     // SAFETY: without a stack this is `fork`. The helper has one thread, or it could not have entered its user
     // namespace, so no lock is held.
     let child = Errno::result(unsafe { libc::syscall(libc::SYS_clone, libc::c_long::from(flags), 0, 0, 0, 0) })?;
@@ -47,9 +48,10 @@ pub(crate) fn process_handle(process: i32) -> io::Result<OwnedFd> {
     unsafe { Ok(OwnedFd::from_raw_fd(Errno::result(libc::syscall(libc::SYS_pidfd_open, process, 0))? as RawFd)) }
 }
 
-pub(super) fn reap_all() {
+/// Says whether there was a child to wait for.
+pub(super) fn reap_one(flags: i32) -> bool {
     // SAFETY: with no place for the status, it touches no memory.
-    while unsafe { libc::waitpid(-1, std::ptr::null_mut(), libc::__WALL) } > 0 {}
+    unsafe { libc::waitpid(-1, std::ptr::null_mut(), libc::__WALL | flags) >= 0 }
 }
 
 /// Reaps every child until `process` has ended. Unlike `nix`'s, it copes with death by a real-time signal.

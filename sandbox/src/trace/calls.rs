@@ -69,8 +69,9 @@ pub(super) const MOVES_ITS_ROOT: Obstacle = "changes its mounts or its root";
 /// Every call after this one gives ENOSYS, as on an older kernel: a later one may name a path.
 pub(super) const LAST_KNOWN: u32 = 452;
 pub(super) const CLONE: u32 = 56;
-/// It gives ENOSYS, since no filter sees what goes through a ring. Programs then use the plain calls.
-pub(super) const IO_URING_SETUP: u32 = 425;
+/// These give ENOSYS too, and programs then use older calls. No filter sees what goes through a ring. The descriptor of
+/// a traced child says that it has ended before its parent can reap it, at which sccache panics.
+pub(super) const REFUSED: [u32; 2] = [425 /* io_uring_setup */, 434 /* pidfd_open */];
 
 pub(super) fn describe(number: u64) -> Option<Call> {
     use Follow::{Always, If, Never, Unless};

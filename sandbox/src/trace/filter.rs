@@ -33,7 +33,7 @@ pub(crate) fn install() -> io::Result<()> {
     let mut program = vec![load(ARCH), instruction(BPF_JMP | BPF_JEQ, ARCHITECTURE, 1, 0), give(STOP), load(NUMBER)];
     program.extend(give_if(BPF_JGE, FIRST_OF_X32, STOP));
     program.extend(give_if(BPF_JGT, calls::LAST_KNOWN, REFUSE));
-    program.extend(give_if(BPF_JEQ, calls::IO_URING_SETUP, REFUSE));
+    program.extend(calls::REFUSED.into_iter().flat_map(|number| give_if(BPF_JEQ, number, REFUSE)));
     let known = (0..=calls::LAST_KNOWN).filter(|&number| calls::describe(number.into()).is_some());
     program.extend(known.filter(|&number| number != calls::CLONE).flat_map(|number| give_if(BPF_JEQ, number, STOP)));
     program.extend([instruction(BPF_JMP | BPF_JEQ, calls::CLONE, 0, 3), load(FIRST_ARGUMENT)]);

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use bstr::{BString, ByteSlice};
 use forge_cache::MOST_LINKS;
 use parking_lot::Mutex;
+use rustc_hash::FxHashSet;
 
 use super::calls::Use;
 use super::mirror::Mirror;
@@ -22,6 +23,10 @@ pub(super) struct Stage<'a> {
     pub recorder: &'a Recorder,
     toolchain: &'a Mutex<Mirror>,
     pub project: Mirror,
+    /// Those that have been walked to, with no link on the way, and that no call has tried to remove or move.
+    known_folders: FxHashSet<ViewPath>,
+    /// A call is seen before it is made, so nothing says when such a one is over.
+    unsteady_folders: FxHashSet<ViewPath>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -64,7 +69,10 @@ impl<'a> Stage<'a> {
         toolchain: &'a Mutex<Mirror>,
         folder: PathBuf,
     ) -> Result<Self, Error> {
-        let mut stage = Self { command, recorder, toolchain, project: Mirror::new(ViewPath::forge(), folder)? };
+        let (project, known_folders) =
+            (Mirror::new(ViewPath::forge(), folder)?, [ViewPath::root()].into_iter().collect());
+        let mut stage =
+            Self { command, recorder, toolchain, project, known_folders, unsteady_folders: FxHashSet::default() };
         let folders = upper::first_folders(command).into_iter().map(|folder| (folder, true));
         for (path, is_folder) in folders.chain(command.files.iter().map(|(path, _)| (path.clone(), false))) {
             stage.decide(Owner::Project, &path)?;
@@ -114,6 +122,24 @@ impl<'a> Stage<'a> {
     }
 
     fn step(&mut self, thread: i32, path: &ViewPath) -> Result<Option<(Kind, BString)>, Error> {
+        if self.known_folders.contains(path) {
+            return Ok(Some((Kind::Folder, BString::default())));
+        }
+        let found = self.find(thread, path)?;
+        // Others than the command change what is in `/proc`, and in what is mounted from the machine.
+        let is_steady = || {
+            path.parent().is_some_and(|parent| self.known_folders.contains(&parent))
+                && !self.unsteady_folders.contains(path)
+                && path.under("/proc").is_none()
+                && !self.command.furnishings.iter().any(|(at, _)| path.under(at).is_some())
+        };
+        if matches!(found, Some((Kind::Folder, _))) && is_steady() {
+            self.known_folders.insert(path.clone());
+        }
+        Ok(found)
+    }
+
+    fn find(&mut self, thread: i32, path: &ViewPath) -> Result<Option<(Kind, BString)>, Error> {
         Ok(match self.owner(path) {
             Owner::Nobody => examine(&from_outside(thread, path)),
             Owner::Toolchain => self.decide(Owner::Toolchain, path)?.map(|item| match item {
@@ -134,6 +160,12 @@ impl<'a> Stage<'a> {
     /// Walks `path` from the folder `start`, as the kernel is about to. `None` if it fails before its last name.
     pub fn walk(&mut self, thread: i32, start: ViewPath, path: &[u8], follows: bool) -> Result<Option<Place>, Error> {
         let (mut here, mut rest, mut position, mut links) = (start, path.to_vec(), 0, 0);
+        if let Some(slash) = path.trim_end_with(|c| c == '/').rfind_byte(b'/').filter(|_| !path.contains_str("..")) {
+            let folder = here.join(&path[..=slash]);
+            if self.known_folders.contains(&folder) {
+                (here, position) = (folder, slash + 1);
+            }
+        }
         loop {
             let end = rest[position..].find_byte(b'/').map_or(rest.len(), |length| position + length);
             let (name, is_last) = (&rest[position..end], rest[end..].iter().all(|&byte| byte == b'/'));
@@ -160,6 +192,14 @@ impl<'a> Stage<'a> {
     /// Notes and copies what a call that does this to `place` learns and needs.
     pub fn serve(&mut self, place: &Place, purpose: Use) -> Result<(), Error> {
         let (path, owner) = (&place.path, self.owner(&place.path));
+        if place.kind == Some(Kind::Folder) && matches!(purpose, Use::Remove | Use::Replace | Use::Move) {
+            self.unsteady_folders.insert(path.clone());
+            // A folder that holds others cannot be removed, so what is known of those still holds.
+            self.known_folders.remove(path);
+            if purpose == Use::Move {
+                self.known_folders.retain(|known| known.under(path).is_none());
+            }
+        }
         let Some(kind) = place.kind.filter(|_| owner != Owner::Nobody) else { return Ok(()) };
         if kind == Kind::Folder && purpose == Use::Move && owner == Owner::Project {
             return self.copy_all_under(path, owner, None).map(drop);

@@ -40,6 +40,7 @@ impl From<io::Error> for Halt {
         match error.raw_os_error() {
             Some(libc::ESRCH | libc::ENOENT | libc::EFAULT | libc::EBADF) => Self::Moot,
             Some(libc::EPERM | libc::EACCES) => Self::Obstacle(IS_CLOSED),
+            Some(libc::ENAMETOOLONG) => Self::Error(Error::TooDeep("a folder that it went into".into())),
             _ => Self::Error(error.into()),
         }
     }
@@ -68,6 +69,7 @@ pub(super) fn follow(first: i32, stage: &mut Stage<'_>) -> Option<Obstacle> {
                 kill(Pid::from_raw(first), Signal::SIGKILL).ok();
             }
         }
+        // One that has stopped dies all the same when it is killed.
         if !is_doomed {
             system_calls::resume(thread, &stop);
         }

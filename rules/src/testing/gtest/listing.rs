@@ -56,6 +56,15 @@ pub(super) fn from_text(printed: &[u8]) -> Vec<Name> {
     names
 }
 
+/// The bytes as a printed listing and as a report, with the first line as a filter.
+pub fn fuzz(bytes: &[u8]) {
+    let reported = from_report(junit::parse(bytes).map_err(|error| error.to_string())).unwrap_or_default();
+    let filter = bytes.lines().next().unwrap_or_default().to_str_lossy();
+    for name in from_text(bytes).into_iter().chain(reported).filter(|name| !is_disabled(name)) {
+        super::filter::admits(&filter, &name.to_string());
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

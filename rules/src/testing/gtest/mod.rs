@@ -4,6 +4,8 @@ mod filter;
 mod listing;
 mod shard;
 
+pub use self::listing::fuzz;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 

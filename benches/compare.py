@@ -30,6 +30,8 @@ def main() -> None:
     arguments = parser.parse_args()
     print("| Case | Peer | forge | Ratio | forge's peak memory |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as temporary:
+        # One build is another user's.
+        Path(temporary).chmod(0o755)
         for name in [arguments.only] if arguments.only else WORKLOADS:
             for comparison in WORKLOADS[name]((arguments.keep or Path(temporary)).resolve() / name):
                 comparison.report()

@@ -66,20 +66,31 @@ class Checkout:
 
     root: Path
     cache: Path
+    launcher: Command = ()
 
     @classmethod
     def of_example(cls, name: str, root: Path, cache: Path) -> "Checkout":
         shutil.copytree(REPOSITORY / "examples" / name, root, ignore=shutil.ignore_patterns("forge-out"))
         return cls(root, cache)
 
+    def as_nobody(self) -> "Checkout":
+        """Hands the folders over, if this process is root's."""
+        if os.getuid() != 0:
+            return self
+        subprocess.run(["chown", "-R", "nobody", self.root, self.cache], check=True)
+        for folder in self.root.parents:
+            if folder.stat().st_mode & 0o001 == 0:
+                sys.exit(f"`nobody` cannot enter {folder}")
+        user = ["--reuid=nobody", "--regid=nogroup", "--clear-groups"]
+        return Checkout(self.root, self.cache, ["setpriv", *user, "env", f"HOME={self.cache}"])
+
     def forge(
         self, *arguments: str | Path, watch_memory: bool = False, status: int = 0, program_arguments: Command = ()
     ) -> Timed:
         flags: Command = ["-j", JOBS, "--cache-dir", self.cache, "--summary-json", self.cache / "summary.json"]
         flags = [*flags, "--", *program_arguments] if program_arguments else flags
-        return timed(
-            [FORGE, *arguments, *flags], self.root, os.environ["PATH"], watch_memory=watch_memory, status=status
-        )
+        command: Command = [*self.launcher, FORGE, *arguments, *flags]
+        return timed(command, self.root, os.environ["PATH"], watch_memory=watch_memory, status=status)
 
     def summary(self) -> dict[str, Any]:
         """Of the last run."""

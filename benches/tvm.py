@@ -1,6 +1,7 @@
 """TVM's core, as in examples/gpu-stack: few files, each slow to compile."""
 
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -40,4 +41,11 @@ def compare(folder: Path) -> Iterator[Comparison]:
 
     cold = Comparison("tvm-ffi: cold")
     yield cold.alternate(1, cold_peer, lambda: ours.forge("build", "//tvm:tests", watch_memory=True))
+
+    traced = Checkout.of_example("gpu-stack", folder / "traced", folder / "traced-cache")
+    traced.forge("build", "//tvm:source", "--locked")
+    in_trace = traced.as_nobody().forge("build", "//tvm:tests", "--offline", "--sandbox", "trace", watch_memory=True)
+    if {action.get("sandbox") for action in traced.summary()["ran"]} != {"trace"}:
+        sys.exit(f"not all of the build in {traced.root} was traced")
+    yield Comparison("tvm-ffi: cold, in `trace` and not as root", cold.peer, [in_trace])
     yield Comparison("tvm-ffi: nothing changed").alternate(21, ninja, unchanged_forge)

@@ -83,8 +83,7 @@ impl LocalRunner<'_> {
             let absent: Vec<_> = asked.filter(|path| matches!(view.look_up(path), Ok(None))).collect();
             problem.hints = hints::for_failure(action, self.world, &absent, &output, last_exit);
             problem.hints.extend((grant.is_alone && (was_killed || memory_ran_out)).then(|| MEMORY_HINT.into()));
-            evidence.footprint.iter().for_each(|chunk| _ = batch.add_record(&chunk.to_bytes()));
-            store.index.write(batch)?;
+            self.results.keep_questions(&evidence, batch)?;
             if self.must_run_again(action) {
                 self.results.revoke(&evidence.recipe, view)?;
             }
@@ -108,8 +107,7 @@ impl LocalRunner<'_> {
             self.results.store(&evidence, &outcome, batch)?;
         } else {
             self.world.forbid_replay();
-            evidence.footprint.iter().for_each(|chunk| _ = batch.add_record(&chunk.to_bytes()));
-            store.index.write(batch)?;
+            self.results.keep_questions(&evidence, batch)?;
         }
         let shown = if action.show == Show::Never || has_been_seen { BString::default() } else { output.into() };
         let regenerated = regenerated_reads(action, &evidence.footprint);

@@ -135,6 +135,12 @@ impl Results {
         self.note_use(recipe, Hit { footprint, key: *key, entry, outcome: outcome.clone() }).map(drop)
     }
 
+    /// Writes `batch` for a run whose result is not kept. Its account needs its footprint all the same.
+    pub(crate) fn keep_questions(&self, evidence: &Evidence, mut batch: Batch) -> Result<(), Error> {
+        evidence.footprint.iter().for_each(|chunk| _ = batch.add_record(&chunk.to_bytes()));
+        Ok(self.store.index.write(batch)?)
+    }
+
     /// Makes this machine forget each pass that holds for `view`, since the same test has just failed there.
     pub(crate) fn revoke(&self, recipe: &Key, view: &ActionView) -> Result<(), Error> {
         self.earlier.write().remove(recipe);

@@ -11,6 +11,7 @@ mod mounts;
 mod system_calls;
 
 use std::io;
+use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::process;
@@ -110,8 +111,12 @@ fn unavailable<E: Into<io::Error>>(step: &str, cure: &str) -> impl FnOnce(E) -> 
 
 pub fn helper_main() -> ! {
     system_calls::forget_the_caller();
-    let served = io::stdin().as_fd().try_clone_to_owned().map(UnixStream::from).and_then(|socket| serve(&socket));
-    process::exit(i32::from(served.is_err()))
+    if let Ok(socket) = io::stdin().as_fd().try_clone_to_owned().map(UnixStream::from) {
+        // forge learns of any trouble by the silence. The room may be a mount of this process that it has yet to read.
+        serve(&socket).ok();
+        socket.shutdown(Shutdown::Write).and_then(|()| io::copy(&mut &socket, &mut io::sink())).ok();
+    }
+    process::exit(0)
 }
 
 fn serve(socket: &UnixStream) -> io::Result<()> {
@@ -140,21 +145,20 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
             Err(refusal) => return channel::send(socket, &Err::<Report, _>(refusal)),
         };
         drop((input, output, theirs));
-        let report = attend(socket, &ours, first, &floor);
-        if !matches!(report, Ok(Some(_))) {
+        // It has ended all the others before it reports, so forge need not wait for its mounts to go.
+        let was_sent = attend(socket, &ours, first, &floor).is_some_and(|report| channel::send(socket, &report).is_ok());
+        if !was_sent {
             kill(first, Signal::SIGKILL)?;
         }
-        // It has ended all the others before it reports, so forge need not wait for its mounts to go.
-        let was_sent = report?.map(|report| channel::send(socket, &report)).transpose()?.is_some();
         let status = waitpid(first, None)?;
         first_process::end_all_descendants();
-        if let (WaitStatus::Signaled(_, signal, _), false) = (status, was_sent) {
-            let report = Report { exit: Exit::Signal(signal as i32), peak_memory: 0, leaves_no_trace: false };
-            channel::send(socket, &Ok::<_, Refusal>(report))?;
-            // The room may be a mount of this process, and forge has yet to read it.
-            return io::copy(&mut &*socket, &mut io::sink()).map(drop);
-        } else if !was_sent {
-            return Ok(());
+        match status {
+            _ if was_sent => {}
+            WaitStatus::Signaled(_, signal, _) => {
+                let report = Report { exit: Exit::Signal(signal as i32), peak_memory: 0, leaves_no_trace: false };
+                return channel::send(socket, &Ok::<_, Refusal>(report));
+            }
+            _ => return Ok(()),
         }
     }
 }
@@ -170,20 +174,14 @@ fn may_mount_proc() -> io::Result<bool> {
 }
 
 /// Waits for the report of process 1. There is none if that was killed, or if forge speaks or hangs up first.
-fn attend(
-    forge: &UnixStream,
-    own: &UnixStream,
-    first: Pid,
-    floor: &Floor,
-) -> io::Result<Option<Result<Report, Refusal>>> {
+fn attend(forge: &UnixStream, own: &UnixStream, first: Pid, floor: &Floor) -> Option<Result<Report, Refusal>> {
     if floor.is_traced() {
-        channel::send(forge, &Ok::<_, Refusal>(first.as_raw()))?;
-        channel::receive::<()>(forge)?;
-        channel::send(own, &())?;
+        channel::send(forge, &Ok::<_, Refusal>(first.as_raw())).ok()?;
+        channel::receive::<()>(forge).and_then(|()| channel::send(own, &())).ok()?;
     }
     let mut both = [own.as_fd(), forge.as_fd()].map(|socket| PollFd::new(socket, PollFlags::POLLIN));
-    poll(&mut both, PollTimeout::NONE)?;
-    Ok(if both[1].any() == Some(true) { None } else { channel::receive(own).ok() })
+    poll(&mut both, PollTimeout::NONE).ok()?;
+    if both[1].any() == Some(true) { None } else { channel::receive(own).ok() }
 }
 
 /// Enters new user and mount namespaces, and the `others`, in which this process has the given ids.

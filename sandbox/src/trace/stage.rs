@@ -53,10 +53,10 @@ pub(super) fn from_outside(thread: i32, path: &ViewPath) -> PathBuf {
 }
 
 /// With the target of a link.
-fn examine(path: &Path) -> Option<(Kind, BString)> {
-    let found = path.symlink_metadata().ok()?;
-    Some(match found.is_symlink() {
-        true => (Kind::Link, path.read_link().ok()?.into_os_string().into_vec().into()),
+fn examine(path: &Path) -> io::Result<(Kind, BString)> {
+    let found = path.symlink_metadata()?;
+    Ok(match found.is_symlink() {
+        true => (Kind::Link, path.read_link()?.into_os_string().into_vec().into()),
         false => (if found.is_dir() { Kind::Folder } else { Kind::File }, BString::default()),
     })
 }
@@ -141,7 +141,7 @@ impl<'a> Stage<'a> {
 
     fn find(&mut self, thread: i32, path: &ViewPath) -> Result<Option<(Kind, BString)>, Error> {
         Ok(match self.owner(path) {
-            Owner::Nobody => examine(&from_outside(thread, path)),
+            Owner::Nobody => examine(&from_outside(thread, path)).ok(),
             Owner::Toolchain => self.decide(Owner::Toolchain, path)?.map(|item| match item {
                 Item::Link(target) => (Kind::Link, target),
                 other => (other.kind(), BString::default()),
@@ -149,10 +149,10 @@ impl<'a> Stage<'a> {
             Owner::Project => {
                 self.decide(Owner::Project, path)?;
                 let found = examine(&self.project.on_disk(path));
-                if found.is_none() {
+                if found.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
                     self.project.touch(path);
                 }
-                found
+                found.ok()
             }
         })
     }

@@ -23,5 +23,6 @@ fn main() -> ExitCode {
         Some(name) if name == forge_sandbox::ENTER_NAME => forge_sandbox::enter_main(),
         _ => {}
     }
+    forge_sandbox::tune_allocator();
     commands::dispatch().into()
 }

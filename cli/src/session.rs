@@ -189,10 +189,12 @@ impl Session<'_> {
             return Ok(Product { program, ..Product::default() });
         }
         let world = World::new(store.clone(), self.settings.workspace(), snapshot.as_ref());
-        let results = Results::new(store.clone(), snapshot.as_ref());
-        drop(snapshot);
         let mut outputs = OutputFolder::create(&world)?;
-        let mut plan = Plan::new(&world, &request)?;
+        let (plan, results) = std::thread::scope(|scope| {
+            let results = scope.spawn(move || Results::new(store.clone(), snapshot.as_ref()));
+            (Plan::new(&world, &request), results.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        });
+        let mut plan = plan?;
         if let Some(since) = self.options.affected_since.as_deref().filter(|_| self.goal != Goal::Run) {
             let affected = affected::since(since, self, store)?;
             if plan.tests.is_empty() && matches!(self.goal, Goal::Test | Goal::Coverage) {

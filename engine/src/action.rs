@@ -38,6 +38,11 @@ pub struct Action {
     pub discard: Vec<ViewPath>,
     /// See [`forge_sandbox::Command::exact_sizes`].
     pub exact_sizes: bool,
+    /// See [`forge_sandbox::Command::writes_little`].
+    pub writes_little: bool,
+    /// Whether the times of the programs and libraries that it runs mean nothing to it, so that they may be
+    /// [mounted](forge_sandbox::Command::large_tools).
+    pub ignores_times_of_tools: bool,
     pub network: bool,
     pub cacheable: bool,
     /// Whether its result may come from another machine, or go to one.
@@ -70,6 +75,8 @@ impl Action {
             files: Vec::new(),
             discard: Vec::new(),
             exact_sizes: false,
+            writes_little: false,
+            ignores_times_of_tools: false,
             network: false,
             cacheable: true,
             shareable: true,

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use bstr::BString;
 use forge_cache::{Entry, FIXED_TIME, Key, References, Table};
-use forge_sandbox::{Command, Console, Error, Exit, Question, Run, View, ViewPath};
+use forge_sandbox::{Ask, Command, Console, Error, Exit, Question, Run, View, ViewPath};
 
 use crate::judge::Total;
 use crate::keys::{Chunk, devices_of, is_random_draft, on_device, result_key};
@@ -62,7 +62,10 @@ impl LocalRunner<'_> {
         let mut batch = store.index.batch();
         // A compile that stops at its first error says nothing of how long it takes.
         if complaint.is_none() || action.judge.is_some() {
-            batch.put(Table::Usage, usage_key(action), &Usage { seconds, memory: memory.peak, failed });
+            let read = asked.iter().filter(|(_, ask)| **ask == Ask::Content).map(|(path, _)| path);
+            let large_tools =
+                read.filter(|path| action.ignores_times_of_tools && view.is_large_tool(path)).cloned().collect();
+            batch.put(Table::Usage, usage_key(action), &Usage { seconds, memory: memory.peak, failed, large_tools });
         }
         let run = (action, &**view, card.as_deref());
         let account = Some(self.results.account_for(run, &evidence.footprint, &mut batch, &mut evidence.references)?);
@@ -180,7 +183,9 @@ impl LocalRunner<'_> {
         command.watches_memory = self.policy.watches_memory;
         view.toolchain.equip(&mut command, action.changes_root, &self.world.store)?;
         grant.lease.iter().for_each(|lease| lease.equip(&mut command));
-        let failed_before = action.judge.as_ref().and_then(|_| self.usage(action)).unwrap_or_default().failed;
+        let Usage { failed: failed_before, mut large_tools, .. } = self.usage(action).unwrap_or_default();
+        large_tools.retain(|path| action.ignores_times_of_tools && view.is_large_tool(path));
+        command.large_tools = large_tools;
         let (&Caller { stop, events }, sandbox) = (caller, self.sandbox);
         let mut bench = Bench { action, failed_before, events, command, view, sandbox, stop, total: Total::default() };
         let judgement = match &action.judge {
@@ -241,6 +246,8 @@ fn command(action: &Action, toolchain: &Toolchain, cores: usize) -> Command {
         furnishings: Vec::new(),
         sees_drivers: false,
         console: action.console,
+        writes_little: action.writes_little,
+        large_tools: Vec::new(),
         watches_memory: false,
     }
 }

@@ -91,6 +91,8 @@ pub struct Usage {
     pub(crate) memory: u64,
     /// The suite and the name of each case that failed.
     pub(crate) failed: Vec<(String, String)>,
+    /// See [`forge_sandbox::Command::large_tools`].
+    pub(crate) large_tools: Vec<ViewPath>,
 }
 
 /// All that the scheduler asks of the outside.

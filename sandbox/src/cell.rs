@@ -12,7 +12,7 @@ use std::process::{self, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use forge_cache::{Key, Store, remove_tree};
+use forge_cache::{Key, Store, remove_tree, remove_whatever};
 use parking_lot::Mutex;
 
 use crate::console::{Ends, Streams};
@@ -157,7 +157,7 @@ impl Cell {
 
     /// Removes all that a command has left.
     pub fn clear(&self) -> io::Result<()> {
-        remove_tree(&self.scratch.join(helper::TMP))?;
+        remove_whatever(&self.scratch.join(helper::TMP))?;
         fs_err::read_dir(&self.room)?.try_for_each(|entry| remove_tree(&entry?.path()))
     }
 

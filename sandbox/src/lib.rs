@@ -17,7 +17,9 @@ mod view;
 
 pub use choice::{Choice, Observer};
 pub use console::Console;
-pub use helper::{ENTER_NAME, HELPER_NAME, NETWORK_FILES, USER_ID, command_in_root, enter_main, helper_main};
+pub use helper::{
+    ENTER_NAME, HELPER_NAME, NETWORK_FILES, USER_ID, command_in_root, enter_main, helper_main, tune_allocator,
+};
 pub use layer::Layer;
 pub use output::Output;
 pub use path::ViewPath;

@@ -41,6 +41,11 @@ pub struct Command {
     /// Whether drivers may show themselves in `/proc`.
     pub sees_drivers: bool,
     pub console: Console,
+    /// Whether all that it writes may be held in memory until it ends.
+    pub writes_little: bool,
+    /// Large files of the machine that it is likely to run, and that the view has at the same paths. Mounting one is
+    /// quicker than serving it, but shows its real time.
+    pub large_tools: Vec<ViewPath>,
     /// Whether to fill [`Run::memory`].
     pub watches_memory: bool,
 }

@@ -150,6 +150,37 @@ genrule(name = 'apart', outs = ['apart'], cmd = 'cat /opt/other > $@')";
     }
 }
 
+#[test]
+fn a_large_tool_that_is_mounted_counts_as_read_if_and_only_if_it_is_used() {
+    let after_link = "if grep -q use ../src/in; then /opt/tool; stat -c %Y /opt/tool; ! echo >> /opt/tool; fi > out";
+    let lists = "add_executable(app main.c)\nadd_custom_command(TARGET app POST_BUILD COMMAND sh ../src/post.sh BYPRODUCTS out)";
+    for sandbox in sandboxes() {
+        let workspace = Workspace::c_project(lists, &[("main.c", "int main(void) {}"), ("post.sh", after_link)]);
+        let script = format!(
+            "mount --bind ../machine /opt; forge build :app --sandbox {sandbox} --summary-json ../summary.json"
+        );
+        let install = |version: u8| {
+            workspace.write("../machine/tool", &format!("#!/bin/sh\necho {version}; exit\n{}", "#".repeat(300_000)));
+            workspace.shell("touch -d @7 ../machine/tool");
+        };
+        let build = |ran: &[&str], out: &str| {
+            workspace.on_a_changed_machine(&script).exits(0).ran(ran);
+            assert_eq!(workspace.read("forge-out/app/out"), out, "{sandbox}");
+        };
+        install(1);
+        workspace.write("in", "use");
+        build(&["configure .", "compile main.c", "link app"], "1\n946684800\n");
+        workspace.write("in", "use again");
+        build(&["link app"], "1\n7\n");
+        install(2);
+        build(&["link app"], "2\n7\n");
+        workspace.write("in", "do without");
+        build(&["link app"], "");
+        install(3);
+        build(&[], "");
+    }
+}
+
 const WRITES: &str = r#"set -e; cd "$1/d"
 echo new > new; mkdir -p made/empty; ln -s new new-link
 echo more >> appended; echo other > truncated; chmod +x moded; truncate -s 2 cut

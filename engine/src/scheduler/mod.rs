@@ -242,7 +242,8 @@ impl<'a, 'b> Scheduler<'a, 'b> {
 
     fn next_to_run(&mut self) -> Option<(NodeId, Job, Grant)> {
         let patient = self.looking_up > 0 && self.held_since.is_some_and(|since| since.elapsed() < PATIENCE);
-        if self.winding_down || patient {
+        // After an edit the only miss must not wait. One start among several cores changes little.
+        if self.winding_down || (patient && !self.queue.has_cores_to_spare()) {
             return None;
         }
         while let Some((node, grant)) = self.queue.start_next() {

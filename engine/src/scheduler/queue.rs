@@ -93,6 +93,10 @@ impl Queue {
         self.running.is_empty()
     }
 
+    pub fn has_cores_to_spare(&self) -> bool {
+        self.is_idle() && self.cores > 1
+    }
+
     pub fn has_waiting(&self) -> bool {
         !self.waiting.is_empty()
     }

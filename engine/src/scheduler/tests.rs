@@ -63,6 +63,7 @@ impl Runner for Pretender {
     fn usage(&self, action: &Action) -> Option<Usage> {
         let is = |start| action.info.name.starts_with(start);
         Some(Usage {
+            large_tools: vec![],
             seconds: if is("slow") { 100.0 } else { 1.0 },
             memory: if is("big") { 60 } else { 1 },
             failed: vec![],

@@ -8,6 +8,8 @@ use forge_sandbox::{Kind, USER_ID, ViewPath};
 
 use super::{ActionView, Found};
 use crate::disk::Seen;
+use crate::libraries;
+use crate::toolchain::is_fresh;
 
 const SYSTEM_FOLDERS: [&str; 8] = ["bin", "lib", "lib32", "lib64", "libx32", "opt", "sbin", "usr"];
 const MADE_UP_FOLDERS: [&str; 7] = ["dev", "etc", "forge", "proc", "run", "sys", "tmp"];
@@ -30,6 +32,9 @@ const TOOLCHAIN_IN_ETC: [&str; 13] = [
     "services",
 ];
 const NETWORK_IN_ETC: [&str; 3] = ["ca-certificates", "pki", "ssl"];
+
+/// Serving less takes no longer than mounting it.
+const SMALLEST_LARGE_TOOL: u64 = 256 << 10;
 
 fn is_among(names: &[&str], name: &[u8]) -> bool {
     names.iter().any(|known| known.as_bytes() == name)
@@ -105,6 +110,19 @@ impl ActionView {
             listing.extend(self.find_on_host(&folder.join(&name))?.map(|found| (name, found.kind())));
         }
         Ok(listing.into_iter().collect())
+    }
+
+    /// See [`forge_sandbox::Command::large_tools`].
+    pub(crate) fn is_large_tool(&self, path: &ViewPath) -> bool {
+        let is_one = |file: &Seen| {
+            file.path == *path
+                && file.signature.size >= SMALLEST_LARGE_TOOL
+                && (file.signature.is_executable() || libraries::is_named_like_one(path.name()))
+        };
+        self.toolchain.root.is_none()
+            && !is_fresh(path)
+            && matches!(self.find_on_host(path), Ok(Some(Found::Disk(file))) if is_one(&file))
+            && self.resolve(path).is_ok_and(|resolved| resolved.as_ref() == Some(path))
     }
 
     /// A hash of what `stat` says of all at and under `path`, if the view has just what the machine has there.

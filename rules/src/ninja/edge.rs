@@ -47,6 +47,9 @@ impl Project {
         }
         action.outputs = edge.all_outputs().map(|output| in_build_folder(output)).collect();
         action.arguments = vec!["/bin/sh".into(), "-c".into(), without_launcher(&variable("command")?).into()];
+        // An object is smaller than the compiler that held it.
+        action.writes_little = kind == "compile";
+        action.ignores_times_of_tools = matches!(kind, "compile" | "link");
         action.info.kind = kind.into();
         action.info.name = match action.inputs.first().filter(|_| kind == "compile") {
             Some(source) => [&self.source_folder, &ViewPath::build(), &ViewPath::sources()]

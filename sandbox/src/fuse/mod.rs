@@ -11,7 +11,7 @@ use forge_cache::{Key, Store};
 
 use self::server::Server;
 use crate::cell::{Cell, Idle};
-use crate::helper::{self, Floor, Setup};
+use crate::helper::Setup;
 use crate::recorder::Recorder;
 use crate::{Command, Error, Item, Layer, Observer, Run, Sandbox, View, ViewPath, upper};
 
@@ -39,7 +39,6 @@ impl FuseSandbox {
         if let Some(mount) = self.idle.take(key) {
             return Ok(mount);
         }
-        helper::keep_large_allocations_lazy();
         let (cell, device) = Cell::start(&setup, store)?;
         let device = device.ok_or_else(|| io::Error::other("forge has too many open files to take /dev/fuse"))?;
         Ok(Mount { cell, server: Server::start(device, setup.user)?, key })
@@ -55,7 +54,7 @@ impl FuseSandbox {
     ) -> Result<Run, Error> {
         let (Mount { cell, server, .. }, recorder) = (&mut mount, Arc::new(Recorder::new(view)));
         upper::prepare(&cell.upper(), command)?;
-        let floor = Floor::Served(server.begin_visit(recorder.clone(), command.exact_sizes));
+        let floor = server.begin_visit(recorder.clone(), command);
         let ended = cell.run(command, &floor, stop, |_| Ok(()))?;
         server.end_visit();
         let may_serve_again = ended.leaves_no_trace();

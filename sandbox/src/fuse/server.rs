@@ -18,13 +18,16 @@ use fuser::{
 };
 use parking_lot::Mutex;
 
-use super::visit::{FOREVER, ReadBefore, Visit};
+use super::visit::{FOREVER, Found, ReadBefore, Visit};
+use crate::helper::{Floor, Whereabouts};
 use crate::recorder::Recorder;
-use crate::{Item, Kind};
+use crate::{Command, Item, Kind};
 
 const FOLDER_SIZE: u64 = 4096;
 /// The folder of a command that has ended is what keeps the pages of its compiler in the kernel for the next.
 const VISITS_KEPT: u64 = 16;
+/// After an edit few commands run, and mounting a compiler beats serving it. In a long build serving it once wins.
+const VISITS_WITH_MOUNTED_TOOLS: u64 = 16;
 
 pub(super) struct Server {
     state: Arc<Mutex<State>>,
@@ -49,11 +52,11 @@ impl Server {
         Ok(Self { state, notifier: session?.spawn()?.notifier(), visits: 0 })
     }
 
-    /// Gives the name of the folder that holds the view.
-    pub fn begin_visit(&mut self, recorder: Arc<Recorder>, exact_sizes: bool) -> String {
+    pub fn begin_visit(&mut self, recorder: Arc<Recorder>, command: &Command) -> Floor {
         self.visits += 1;
-        self.state.lock().visit = Some(Visit::new(self.visits, recorder, exact_sizes));
-        self.visits.to_string()
+        let lent = if self.visits <= VISITS_WITH_MOUNTED_TOOLS { command.large_tools.clone() } else { Vec::new() };
+        self.state.lock().visit = Some(Visit::new(self.visits, recorder, command.exact_sizes, lent.clone()));
+        Floor { view: Whereabouts::Served(self.visits.to_string()), lent }
     }
 
     pub fn end_visit(&self) {
@@ -84,13 +87,16 @@ impl Filesystem for Requests {
         Ok(())
     }
 
-    fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let (number, item, lifetime) = match self.visit(|visit, read| visit.look_up(parent, name.as_bytes(), read)) {
+    fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        match self.visit(|visit, read_before| visit.look_up(request.pid(), parent, name.as_bytes(), read_before)) {
+            Ok(Some(Found { number, item, entry_lifetime, attribute_lifetime })) => {
+                let attributes = attributes(number, &item, self.user);
+                reply.entry_with_ttls(&attribute_lifetime, &entry_lifetime, &attributes, Generation(0));
+            }
             // Unlike ENOENT, inode 0 lets the kernel remember the absence.
-            Ok(found) => found.unwrap_or((INodeNo(0), Item::Folder, FOREVER)),
-            Err(errno) => return reply.error(errno),
-        };
-        reply.entry_with_ttls(&lifetime, &FOREVER, &attributes(number, &item, self.user), Generation(0));
+            Ok(None) => reply.entry(&FOREVER, &attributes(INodeNo(0), &Item::Folder, self.user), Generation(0)),
+            Err(errno) => reply.error(errno),
+        }
     }
 
     fn getattr(&self, _: &Request, number: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {

@@ -25,11 +25,24 @@ pub(super) struct Visit {
     number: u64,
     recorder: Arc<Recorder>,
     exact_sizes: bool,
+    /// The files that the machine's own are mounted over. Of those the server sees only that they are looked up.
+    lent: Vec<ViewPath>,
+    /// The first to ask, which is forge's and mounts them.
+    first_process: Option<u32>,
     inodes: FxHashMap<INodeNo, (ViewPath, Item)>,
     /// The files read last, latest first.
     open_files: Vec<(INodeNo, Content)>,
     /// A long listing takes several requests.
     listings: FxHashMap<INodeNo, Vec<(BString, Kind)>>,
+}
+
+pub(super) struct Found {
+    pub number: INodeNo,
+    pub item: Item,
+    /// For how long the kernel may walk through it without asking.
+    pub entry_lifetime: Duration,
+    /// For how long the kernel may answer `stat` without asking.
+    pub attribute_lifetime: Duration,
 }
 
 /// The command sees only EIO.
@@ -41,22 +54,23 @@ fn fail(recorder: &Recorder) -> impl Fn(Error) -> Errno {
 }
 
 impl Visit {
-    pub fn new(number: u64, recorder: Arc<Recorder>, exact_sizes: bool) -> Self {
-        let (inodes, open_files, listings) = Default::default();
-        Self { number, recorder, exact_sizes, inodes, open_files, listings }
+    pub fn new(number: u64, recorder: Arc<Recorder>, exact_sizes: bool, lent: Vec<ViewPath>) -> Self {
+        let (first_process, inodes, open_files, listings) = Default::default();
+        Self { number, recorder, exact_sizes, lent, first_process, inodes, open_files, listings }
     }
 
     fn inode(&self, number: INodeNo) -> Result<&(ViewPath, Item), Errno> {
         self.inodes.get(&number).ok_or(Errno::ESTALE)
     }
 
-    /// Also says for how long the kernel may keep the attributes, and so answer `stat` without asking.
     pub fn look_up(
         &mut self,
+        process: u32,
         parent: INodeNo,
         name: &[u8],
         read_before: &ReadBefore,
-    ) -> Result<Option<(INodeNo, Item, Duration)>, Errno> {
+    ) -> Result<Option<Found>, Errno> {
+        let is_mounting = *self.first_process.get_or_insert(process) == process;
         let (path, item) = if parent == INodeNo::ROOT {
             (ViewPath::root(), Item::Folder)
         } else {
@@ -66,13 +80,16 @@ impl Visit {
         };
         let (number, is_file) = (inode_number(self.number, &path, item.kind()), item.kind() == Kind::File);
         let hides_its_size = is_file && self.exact_sizes && path.under_forge().is_some();
-        if read_before.contains(&number) {
+        let is_lent = is_file && self.lent.contains(&path);
+        if read_before.contains(&number) || (is_lent && !is_mounting) {
             self.recorder.open(&path).map_err(fail(&self.recorder))?;
-        } else if is_file && !hides_its_size {
+        } else if is_file && !hides_its_size && !is_lent {
             self.recorder.note(&path, Ask::Size);
         }
         self.inodes.insert(number, (path, item.clone()));
-        Ok(Some((number, item, if hides_its_size { Duration::ZERO } else { FOREVER })))
+        let [entry_lifetime, attribute_lifetime] =
+            [is_lent, hides_its_size].map(|it| if it { Duration::ZERO } else { FOREVER });
+        Ok(Some(Found { number, item, entry_lifetime, attribute_lifetime }))
     }
 
     pub fn stat(&self, number: INodeNo) -> Result<Item, Errno> {

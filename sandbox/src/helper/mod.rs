@@ -25,7 +25,8 @@ use nix::unistd::{self, Pid};
 use serde::{Deserialize, Serialize};
 
 pub use self::enter::{ENTER_NAME, command_in_root, enter_main};
-pub(crate) use self::system_calls::{keep_large_allocations_lazy, process_handle, window_size};
+pub use self::system_calls::tune_allocator;
+pub(crate) use self::system_calls::{process_handle, window_size};
 use crate::{Command, Exit, ViewPath};
 
 /// The `argv[0]` that makes the program a helper.
@@ -36,7 +37,7 @@ pub const USER_ID: u32 = 1000;
 /// What a pinned root takes from the machine when it has the network.
 pub const NETWORK_FILES: [&str; 2] = ["etc/resolv.conf", "etc/ssl/certs/ca-certificates.crt"];
 
-/// Holds what one command writes, but for its `/tmp`.
+/// Holds what one command writes. Its `/tmp` is beside it, unless it writes little.
 pub(crate) const ROOM: &str = "room";
 pub(crate) const UPPER: &str = "upper";
 pub(crate) const ROOT_UPPER: &str = "root-upper";
@@ -57,11 +58,13 @@ pub(crate) struct Setup {
     pub network: bool,
     pub mounts_fuse: bool,
     pub changes_root: bool,
+    pub writes_little: bool,
 }
 
 impl Setup {
     pub fn of(command: &Command, mounts_fuse: bool) -> Self {
-        Self { user: command.user(), network: command.network, mounts_fuse, changes_root: command.changes_root() }
+        let Command { network, writes_little, .. } = *command;
+        Self { user: command.user(), network, mounts_fuse, changes_root: command.changes_root(), writes_little }
     }
 }
 
@@ -72,16 +75,23 @@ pub(crate) struct Ready {
 
 /// Where one command's view is.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Floor {
+pub(crate) enum Whereabouts {
     /// In this folder of the FUSE mount.
     Served(String),
-    /// `/forge` is in [`UPPER`], and the rest in `toolchain`, but for the `lent` parts of the machine.
-    Copied { toolchain: ViewPath, lent: Vec<ViewPath>, is_traced: bool },
+    /// `/forge` is in [`UPPER`], and the rest in `toolchain`.
+    Copied { toolchain: ViewPath, is_traced: bool },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Floor {
+    pub view: Whereabouts,
+    /// The parts of the machine that are mounted over the view's own.
+    pub lent: Vec<ViewPath>,
 }
 
 impl Floor {
     pub fn is_traced(&self) -> bool {
-        matches!(self, Self::Copied { is_traced: true, .. })
+        matches!(self.view, Whereabouts::Copied { is_traced: true, .. })
     }
 }
 
@@ -146,7 +156,8 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
         };
         drop((input, output, theirs));
         // It has ended all the others before it reports, so forge need not wait for its mounts to go.
-        let was_sent = attend(socket, &ours, first, &floor).is_some_and(|report| channel::send(socket, &report).is_ok());
+        let was_sent =
+            attend(socket, &ours, first, &floor).is_some_and(|report| channel::send(socket, &report).is_ok());
         if !was_sent {
             kill(first, Signal::SIGKILL)?;
         }

@@ -11,7 +11,9 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{chdir, pivot_root};
 
-use super::{Floor, NAMESPACE_CURE, ROOM, ROOT_UPPER, Ready, Refusal, Setup, TMP, UPPER, system_calls, unavailable};
+use super::{
+    Floor, NAMESPACE_CURE, ROOM, ROOT_UPPER, Ready, Refusal, Setup, TMP, UPPER, Whereabouts, system_calls, unavailable,
+};
 use crate::{Command, Furnishing, PinnedRoot, ViewPath};
 
 const FUSE_CURE: &str = "forge needs to read and write /dev/fuse. Load the `fuse` module and `chmod 666 /dev/fuse`; \
@@ -63,10 +65,12 @@ pub(super) fn prepare(setup: &Setup) -> Result<(Ready, Option<File>), Refusal> {
     let device = setup.mounts_fuse.then(|| mount_fuse(setup.user)).transpose()?;
     let needs_overlay = setup.mounts_fuse || setup.changes_root;
     // An overlay's upper folder cannot be on another overlay, which is a container's usual root, nor on NFS.
-    let has_room_in_memory = needs_overlay && try_overlay().is_err_and(|error| !forge_cache::is_out_of_space(&error));
+    let has_room_in_memory = setup.writes_little
+        || (needs_overlay && try_overlay().is_err_and(|error| !forge_cache::is_out_of_space(&error)));
     if has_room_in_memory {
-        let mounted = mount_new("tmpfs", ROOM, MsFlags::MS_NODEV, "mode=755").map_err(io::Error::from);
-        mounted.and_then(|()| try_overlay()).map_err(unavailable("mount an overlay", OVERLAY_CURE))?;
+        mount_new("tmpfs", ROOM, MsFlags::MS_NODEV, "mode=755")
+            .map_err(unavailable("mount a tmpfs", NAMESPACE_CURE))?;
+        needs_overlay.then(try_overlay).transpose().map_err(unavailable("mount an overlay", OVERLAY_CURE))?;
     }
     Ok((Ready { has_room_in_memory }, device))
 }
@@ -92,23 +96,21 @@ fn try_overlay() -> io::Result<()> {
 
 /// Mounts one command's files at `root`, and makes that the root.
 pub(super) fn enter_view(command: &Command, floor: &Floor) -> Result<(), Refusal> {
-    let view = match floor {
-        Floor::Served(folder) => Path::new("view").join(folder),
-        Floor::Copied { toolchain, lent, .. } => {
-            for path in lent {
-                bind_read_only(path.as_path(), under(toolchain.as_path(), path))
-                    .map_err(unavailable(&format!("mount {path}"), NAMESPACE_CURE))?;
-            }
-            toolchain.as_path().to_owned()
-        }
+    let view = match &floor.view {
+        Whereabouts::Served(folder) => Path::new("view").join(folder),
+        Whereabouts::Copied { toolchain, .. } => toolchain.as_path().to_owned(),
     };
+    // Whatever is mounted from the view is read-only, and these with it.
+    for path in &floor.lent {
+        bind(path.as_path(), under(&view, path)).map_err(unavailable(&format!("mount {path}"), NAMESPACE_CURE))?;
+    }
     mount_root(command, &view).map_err(unavailable("mount the toolchain", OVERLAY_CURE))?;
-    let project = match floor {
-        Floor::Served(_) => mount_overlay(&view.join("forge"), UPPER, "root/forge"),
-        Floor::Copied { .. } => bind(Path::new(ROOM).join(UPPER), "root/forge").map_err(io::Error::from),
+    let project = match floor.view {
+        Whereabouts::Served(_) => mount_overlay(&view.join("forge"), UPPER, "root/forge"),
+        Whereabouts::Copied { .. } => bind(Path::new(ROOM).join(UPPER), "root/forge").map_err(io::Error::from),
     };
     project.map_err(unavailable("mount /forge", OVERLAY_CURE))?;
-    mount_tmp().map_err(unavailable("mount /tmp", NAMESPACE_CURE))?;
+    mount_tmp(command).map_err(unavailable("mount /tmp", NAMESPACE_CURE))?;
     mount_dev().map_err(unavailable("mount /dev", OVERLAY_CURE))?;
     mount_proc(command.sees_drivers).map_err(unavailable("mount /proc", NAMESPACE_CURE))?;
     mount_sys().map_err(unavailable("mount /sys", NAMESPACE_CURE))?;
@@ -164,11 +166,12 @@ fn furnish(view: &Path, path: &ViewPath, furnishing: &Furnishing) -> io::Result<
     if writable { Ok(bind(source, at)?) } else { bind_read_only(source, at) }
 }
 
-fn mount_tmp() -> io::Result<()> {
-    std::fs::create_dir(TMP)?;
-    std::fs::create_dir(Path::new(TMP).join("home"))?;
-    std::fs::set_permissions(TMP, Permissions::from_mode(0o1777))?;
-    Ok(bind(TMP, "root/tmp")?)
+fn mount_tmp(command: &Command) -> io::Result<()> {
+    let tmp = Path::new(if command.writes_little { ROOM } else { "." }).join(TMP);
+    std::fs::create_dir(&tmp)?;
+    std::fs::create_dir(tmp.join("home"))?;
+    std::fs::set_permissions(&tmp, Permissions::from_mode(0o1777))?;
+    Ok(bind(tmp, "root/tmp")?)
 }
 
 fn mount_dev() -> io::Result<()> {

@@ -111,12 +111,13 @@ pub(super) fn make_read_only(mount_point: &Path) -> io::Result<()> {
 }
 
 /// `fuser` takes two zeroed buffers of 16 MiB for each mount, and touches little of them. Left to itself, glibc soon
-/// serves such sizes from its heap, where it must clear and keep every page.
-pub(crate) fn keep_large_allocations_lazy() {
+/// serves such sizes from its heap, where it must clear and keep every page. It also grows a heap page by page.
+pub fn tune_allocator() {
     #[cfg(target_env = "gnu")]
-    // SAFETY: it only sets a number, under the allocator's own lock.
+    // SAFETY: it only sets numbers, under the allocator's own lock.
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 8 << 20);
+        libc::mallopt(libc::M_TOP_PAD, 4 << 20);
     }
 }
 

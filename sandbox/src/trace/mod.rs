@@ -23,7 +23,7 @@ pub(crate) use self::filter::install as install_filter;
 use self::mirror::Mirror;
 use self::stage::Stage;
 use crate::cell::{Cell, Idle};
-use crate::helper::{Floor, Setup};
+use crate::helper::{Floor, Setup, Whereabouts};
 use crate::recorder::Recorder;
 use crate::{Command, Console, Error, Observer, Run, Sandbox, View, ViewPath, upper};
 
@@ -76,8 +76,11 @@ impl TraceSandbox {
         };
         let toolchain = self.toolchain(&*recorder.view, store)?;
         let mut stage = Stage::new(command, recorder, &toolchain, cell.upper())?;
-        let lent = if is_traced { Vec::new() } else { stage.copy_everything(stop)? };
-        let floor = Floor::Copied { toolchain: toolchain.lock().folder.as_path().into(), lent, is_traced };
+        let lent = if is_traced { stage.make_room_for_tools()? } else { stage.copy_everything(stop)? };
+        let floor = Floor {
+            view: Whereabouts::Copied { toolchain: toolchain.lock().folder.as_path().into(), is_traced },
+            lent,
+        };
 
         let (ended, obstacle) = std::thread::scope(|scope| {
             let (stage, mut tracer) = (&mut stage, None);

@@ -95,6 +95,15 @@ impl<'a> Stage<'a> {
         Ok(stage)
     }
 
+    /// Gives the files that must be mounted, since they will not be copied.
+    pub fn make_room_for_tools(&self) -> Result<Vec<ViewPath>, Error> {
+        for tool in &self.command.large_tools {
+            let way = Vec::from_iter(std::iter::successors(Some(tool.clone()), ViewPath::parent));
+            way.iter().rev().try_for_each(|path| self.toolchain.lock().decide(&*self.recorder.view, path).map(drop))?;
+        }
+        Ok(self.command.large_tools.clone())
+    }
+
     fn owner(&self, path: &ViewPath) -> Owner {
         match self.command.furnishings.iter().rfind(|(at, _)| path.under(at).is_some()) {
             Some((_, Furnishing::FromView)) => Owner::Toolchain,
@@ -203,6 +212,8 @@ impl<'a> Stage<'a> {
         let Some(kind) = place.kind.filter(|_| owner != Owner::Nobody) else { return Ok(()) };
         if kind == Kind::Folder && purpose == Use::Move && owner == Owner::Project {
             return self.copy_all_under(path, owner, None).map(drop);
+        } else if !matches!(purpose, Use::Probe | Use::Stat) && self.command.large_tools.contains(path) {
+            return self.recorder.open(path).map(drop);
         }
         self.in_mirror(owner, |mirror, recorder| {
             match (kind, purpose) {

@@ -156,6 +156,7 @@ fn a_large_tool_that_is_mounted_counts_as_read_if_and_only_if_it_is_used() {
     let lists = "add_executable(app main.c)\nadd_custom_command(TARGET app POST_BUILD COMMAND sh ../src/post.sh BYPRODUCTS out)";
     for sandbox in sandboxes() {
         let workspace = Workspace::c_project(lists, &[("main.c", "int main(void) {}"), ("post.sh", after_link)]);
+        workspace.replace("BUILD.forge", "project = ':p'", "project = ':p', outs = ['out']");
         let script = format!(
             "mount --bind ../machine /opt; forge build :app --sandbox {sandbox} --summary-json ../summary.json"
         );

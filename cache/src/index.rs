@@ -70,6 +70,10 @@ impl Index {
         Self { path, function, connection: Mutex::new(None), grown: AtomicU64::new(0) }
     }
 
+    pub(crate) fn close(&self) {
+        self.connection.lock().take();
+    }
+
     pub fn batch(&self) -> Batch {
         Batch { function: self.function, rows: Vec::new(), uses: Vec::new() }
     }

@@ -1,10 +1,12 @@
 //! One user's cache directory, for one digest function.
 
 use std::fs::File;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tempfile::{NamedTempFile, TempDir};
@@ -95,6 +97,12 @@ impl Store {
         self.namespaces.dedup();
     }
 
+    /// Does what dropping it would do to the disk, for one that is never dropped.
+    pub fn close(&self) {
+        self.scratch.lock().take();
+        self.index.close();
+    }
+
     /// The cache directory, with no link in its path.
     pub fn directory(&self) -> &Path {
         self.root.parent().unwrap_or(&self.root)
@@ -135,10 +143,12 @@ impl Store {
     /// Writes a file of the cache so that a reader finds all of it or none.
     pub fn write_atomically(&self, path: &Path, bytes: &[u8]) -> Result<()> {
         let temporary = self.temporary_file()?.into_temp_path();
-        fs_err::write(&temporary, bytes)?;
+        // ext4 writes a file out at once if it was truncated, or renamed over another, which takes milliseconds.
+        fs_err::OpenOptions::new().write(true).open(&temporary)?.write_all(bytes)?;
         let replaced = path.metadata().map_or(0, |metadata| metadata.len());
         self.grown.fetch_add((bytes.len() as u64).saturating_sub(replaced), Ordering::Relaxed);
-        Ok(fs_err::rename(&temporary, path)?)
+        let exchanged = renameat2(AT_FDCWD, &*temporary, AT_FDCWD, path, RenameFlags::RENAME_EXCHANGE);
+        Ok(exchanged.or_else(|_| fs_err::rename(&temporary, path))?)
     }
 
     pub(crate) fn scratch_root(&self) -> Result<PathBuf> {

@@ -74,6 +74,7 @@ impl<'a> Caches<'a> {
         if let Err(error) = self.trim(&store) {
             report.take(Event::Warning(format!("the cache could not be cut to its size: {error}")));
         }
+        store.close();
         outcome
     }
 

@@ -57,7 +57,12 @@ pub fn run_locally(
     let origin = LazyLock::new(|| origin::of_this_build(world.workspace.root.as_path()));
     let sandbox = &*policy.sandbox.sandbox();
     let runner = LocalRunner { world, results, sandbox, policy, chosen, origin: &|| origin.clone() };
-    schedule(context, roots, &runner, limits, &INTERRUPTED)
+    std::thread::scope(|scope| {
+        if policy.builds == Builds::Run {
+            scope.spawn(|| sandbox.get_ready(&world.store));
+        }
+        schedule(context, roots, &runner, limits, &INTERRUPTED)
+    })
 }
 
 /// What a build gives beside its events and `forge-out`.
@@ -224,7 +229,10 @@ impl Session<'_> {
             .events_of_a_rerun()
             .filter(|_| !self.is_partial())
             .map(|events| Replay { events, program: product.program.clone() });
-        Snapshot::save(&key, &world, &results, &outputs, replay).map(|()| product)
+        Snapshot::save(&key, &world, &results, &outputs, replay)?;
+        // Freeing a large graph takes as long as a small compile, and the process is about to end.
+        std::mem::forget((plan, results, world));
+        Ok(product)
     }
 
     /// The only tests that it leaves in the plan are those that a `command` waits for.

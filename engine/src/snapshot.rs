@@ -84,13 +84,16 @@ impl Snapshot {
         outputs: &OutputFolder,
         replay: Option<Replay>,
     ) -> Result<(), Problem> {
-        let memory = results.memory(replay.is_some());
-        let mut observations = world.disk().observations();
-        observations.extend(outputs.observations());
-        let mut bytes = MAGIC.to_vec();
-        write_section(&mut bytes, &Front { observations, replay: replay.filter(|_| world.is_repeatable()) })?;
-        write_section(&mut bytes, &memory)?;
-        world.store.keep_uses(command)?;
+        let (mut bytes, mut second, is_complete) = (MAGIC.to_vec(), Vec::new(), replay.is_some());
+        std::thread::scope(|scope| {
+            let memory = scope.spawn(|| write_section(&mut second, &results.memory(is_complete)));
+            let mut observations = world.disk().observations();
+            observations.extend(outputs.observations());
+            write_section(&mut bytes, &Front { observations, replay: replay.filter(|_| world.is_repeatable()) })?;
+            world.store.keep_uses(command)?;
+            Ok::<_, Problem>(memory.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
+        })?;
+        bytes.extend(second);
         Ok(world.store.write_atomically(&world.store.snapshot_path(command), &bytes)?)
     }
 

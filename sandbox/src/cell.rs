@@ -16,11 +16,11 @@ use forge_cache::{Key, Store, remove_tree, remove_whatever};
 use parking_lot::Mutex;
 
 use crate::console::{Ends, Streams};
-use crate::helper::{self, Floor, Ready, Refusal, Report, Setup, channel};
+use crate::helper::{self, Floor, Ready, Refusal, Report, Setup, Whereabouts, channel};
 use crate::memory::Watch;
 use crate::output::Output;
 use crate::recorder::Recorder;
-use crate::{Command, Error, Exit, Layer, Observer, Run};
+use crate::{Command, Error, Exit, Layer, Observer, Run, ViewPath};
 
 /// How often a running command is checked against its timeout and the wish to stop, in milliseconds.
 const CHECK_INTERVAL: u8 = 50;
@@ -59,8 +59,7 @@ pub(crate) struct Cell {
     process: process::Child,
     socket: UnixStream,
     scratch: PathBuf,
-    /// Where forge finds the helper's [`helper::ROOM`].
-    pub room: PathBuf,
+    may_use_the_disk: bool,
 }
 
 /// A command whose processes have all ended.
@@ -92,30 +91,40 @@ impl Cell {
             // Ctrl-C goes to forge alone, so that no action is blamed for dying of it.
             .process_group(0)
             .spawn()?;
-        let mut cell = Self { room: scratch.join(helper::ROOM), process, socket, scratch };
+        let mut cell = Self { process, socket, scratch, may_use_the_disk: true };
         channel::send(&cell.socket, setup).map_err(was_killed)?;
-        let Ready { has_room_in_memory } =
-            channel::receive::<Result<_, Refusal>>(&cell.socket).map_err(was_killed)??;
-        if has_room_in_memory {
-            cell.room = PathBuf::from(format!("/proc/{}/cwd", cell.process.id())).join(helper::ROOM);
-        }
+        let Ready { may_use_the_disk } = channel::receive::<Result<_, Refusal>>(&cell.socket).map_err(was_killed)??;
+        cell.may_use_the_disk = may_use_the_disk;
         let device = if setup.mounts_fuse { channel::receive_descriptor(&cell.socket)? } else { None };
         Ok((cell, device))
     }
 
+    fn room_name(&self, command: &Command) -> &'static str {
+        if command.writes_little || !self.may_use_the_disk { helper::MEMORY_ROOM } else { helper::DISK_ROOM }
+    }
+
+    /// Where forge finds what `command` writes.
+    pub fn room(&self, command: &Command) -> PathBuf {
+        match self.room_name(command) {
+            helper::DISK_ROOM => self.scratch.join(helper::DISK_ROOM),
+            mounted => format!("/proc/{}/cwd/{mounted}", self.process.id()).into(),
+        }
+    }
+
     /// What becomes the layer.
-    pub fn upper(&self) -> PathBuf {
-        self.room.join(helper::UPPER)
+    pub fn upper(&self, command: &Command) -> PathBuf {
+        self.room(command).join(helper::UPPER)
     }
 
     /// If the command is to be traced, `attach` gets the id of the sandbox's process 1, which waits for it.
     pub fn run(
         &self,
         command: &Command,
-        floor: &Floor,
+        (view, lent): (Whereabouts, Vec<ViewPath>),
         stop: &AtomicBool,
         attach: impl FnOnce(i32) -> Result<(), Error>,
     ) -> Result<Ended, Error> {
+        let floor = &Floor { view, lent, room: self.room_name(command).into() };
         let (streams, Ends { input, output }) = Streams::open(command.console)?;
         channel::send(&self.socket, &(command, floor)).map_err(was_killed)?;
         for stream in [Some(output), input] {
@@ -131,13 +140,13 @@ impl Cell {
         if stop.load(Ordering::Relaxed) && cut_short {
             return Err(Error::Stopped);
         }
-        self.check_space(&output)?;
+        self.check_space(command, &output)?;
         Ok(Ended { output, memory: memory.map(|watch| watch.samples).unwrap_or_default(), report, cut_short })
     }
 
     /// A command that could not write is not to blame, and may have exited with 0 all the same.
-    fn check_space(&self, output: &Output) -> io::Result<()> {
-        for folder in [&self.room, &self.scratch] {
+    fn check_space(&self, command: &Command, output: &Output) -> io::Result<()> {
+        for folder in [&self.room(command), &self.scratch] {
             // The helper may have gone, and a disk of no size says nothing.
             let Some(disk) = nix::sys::statvfs::statvfs(folder).ok().filter(|disk| disk.blocks() > 0) else { continue };
             let free = disk.blocks_available() * disk.fragment_size();
@@ -156,9 +165,9 @@ impl Cell {
     }
 
     /// Removes all that a command has left.
-    pub fn clear(&self) -> io::Result<()> {
+    pub fn clear(&self, command: &Command) -> io::Result<()> {
         remove_whatever(&self.scratch.join(helper::TMP))?;
-        fs_err::read_dir(&self.room)?.try_for_each(|entry| remove_tree(&entry?.path()))
+        fs_err::read_dir(self.room(command))?.try_for_each(|entry| remove_tree(&entry?.path()))
     }
 
     /// Reads the output until the last process has ended. Also says whether the command had to be cut short.

@@ -7,6 +7,7 @@ use forge_cache::Store;
 use serde::{Deserialize, Serialize};
 
 use crate::fuse::FuseSandbox;
+use crate::helper::Setup;
 use crate::trace::TraceSandbox;
 use crate::{Command, Error, Run, Sandbox, View};
 
@@ -49,11 +50,15 @@ struct EitherSandbox {
 }
 
 impl Sandbox for EitherSandbox {
+    fn get_ready(&self, store: &Store) {
+        self.fuse.get_ready(store);
+    }
+
     fn run(&self, command: &Command, view: Arc<dyn View>, store: &Store, stop: &AtomicBool) -> Result<Run, Error> {
         if self.lacks_fuse.load(Ordering::Relaxed) {
             return self.trace.run(command, view, store, stop);
         }
-        match self.fuse.mount_for(command, &*view, store) {
+        match self.fuse.mount_for(&Setup::of(command, true), store) {
             Err(Error::Unavailable { cause, .. }) => {
                 let mut run = self.trace.run(command, view, store, stop)?;
                 let is_first = !self.lacks_fuse.swap(true, Ordering::Relaxed);

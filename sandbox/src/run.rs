@@ -16,6 +16,9 @@ use crate::{Console, Layer, Observer, Question, USER_ID, View, ViewPath};
 pub trait Sandbox: Send + Sync {
     /// When this returns, every process of the command has ended. The layer's blobs are in `store`.
     fn run(&self, command: &Command, view: Arc<dyn View>, store: &Store, stop: &AtomicBool) -> Result<Run, Error>;
+
+    /// Does now what would delay the first command. What goes wrong is for that command to find.
+    fn get_ready(&self, _: &Store) {}
 }
 
 #[derive(Clone, Serialize, Deserialize)]

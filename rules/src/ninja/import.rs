@@ -1,6 +1,6 @@
 //! Adds the edges of a configured project to the graph, as they are asked for.
 
-use std::cell::{RefCell, RefMut};
+use std::cell::{OnceCell, RefCell, RefMut};
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -31,6 +31,8 @@ pub(super) struct Imported {
     /// The outputs of generators that exist before the build, such as a header that is also checked in.
     pub regenerated: Arc<BTreeSet<ViewPath>>,
     nodes: FxHashMap<usize, NodeId>,
+    /// The edges that make each edge's inputs, once they have been asked for.
+    declared: Vec<OnceCell<Vec<usize>>>,
     /// The dependencies that failures have revealed, by edge.
     pub discovered: FxHashMap<usize, Vec<usize>>,
     pub folder_nodes: FxHashMap<ViewPath, NodeId>,
@@ -106,8 +108,17 @@ impl Project {
         let dyndeps = manifest.edges.iter().filter_map(|edge| manifest.variable(edge, "dyndep").ok());
         let dyndep_files = dyndeps.filter(|file| !file.is_empty()).map(|file| in_build_folder(&file)).collect();
         let (regenerated, nodes, discovered, folder_nodes, dynamic) = Default::default();
-        let mut imported =
-            Imported { manifest, producers, regenerated, nodes, discovered, folder_nodes, dyndep_files, dynamic };
+        let mut imported = Imported {
+            declared: vec![OnceCell::new(); manifest.edges.len()],
+            manifest,
+            producers,
+            regenerated,
+            nodes,
+            discovered,
+            folder_nodes,
+            dyndep_files,
+            dynamic,
+        };
         imported.regenerated = Arc::new(imported.existing_outputs(view)?);
         self.imported.replace(Some(imported));
         Ok(())
@@ -187,7 +198,8 @@ impl Project {
 impl Imported {
     pub fn dependencies(&self, index: usize) -> impl Iterator<Item = usize> {
         let inputs = self.manifest.edges[index].all_inputs();
-        let declared = inputs.filter_map(|input| self.producers.get(&in_build_folder(input)).copied());
+        let find = || inputs.filter_map(|input| self.producers.get(&in_build_folder(input)).copied()).collect();
+        let declared = self.declared[index].get_or_init(find).iter().copied();
         declared.filter(move |&other| other != index).chain(self.discovered.get(&index).into_iter().flatten().copied())
     }
 

@@ -28,18 +28,21 @@ pub(crate) struct Mount {
 
 impl Sandbox for FuseSandbox {
     fn run(&self, command: &Command, view: Arc<dyn View>, store: &Store, stop: &AtomicBool) -> Result<Run, Error> {
-        self.run_on(self.mount_for(command, &*view, store)?, command, view, store, stop)
+        self.run_on(self.mount_for(&Setup::of(command, true), store)?, command, view, store, stop)
+    }
+
+    fn get_ready(&self, store: &Store) {
+        self.mount_for(&Setup::usual(true), store).into_iter().for_each(|mount| self.idle.put(mount.key, mount));
     }
 }
 
 impl FuseSandbox {
-    pub fn mount_for(&self, command: &Command, view: &dyn View, store: &Store) -> Result<Mount, Error> {
-        let setup = Setup::of(command, true);
-        let key = Key::of(&(&setup, view.toolchain_identity()));
+    pub fn mount_for(&self, setup: &Setup, store: &Store) -> Result<Mount, Error> {
+        let key = Key::of(setup);
         if let Some(mount) = self.idle.take(key) {
             return Ok(mount);
         }
-        let (cell, device) = Cell::start(&setup, store)?;
+        let (cell, device) = Cell::start(setup, store)?;
         let device = device.ok_or_else(|| io::Error::other("forge has too many open files to take /dev/fuse"))?;
         Ok(Mount { cell, server: Server::start(device, setup.user)?, key })
     }
@@ -53,13 +56,13 @@ impl FuseSandbox {
         stop: &AtomicBool,
     ) -> Result<Run, Error> {
         let (Mount { cell, server, .. }, recorder) = (&mut mount, Arc::new(Recorder::new(view)));
-        upper::prepare(&cell.upper(), command)?;
+        upper::prepare(&cell.upper(command), command)?;
         let floor = server.begin_visit(recorder.clone(), command);
-        let ended = cell.run(command, &floor, stop, |_| Ok(()))?;
+        let ended = cell.run(command, floor, stop, |_| Ok(()))?;
         server.end_visit();
         let may_serve_again = ended.leaves_no_trace();
         let run = ended.into_run(command, &recorder, Observer::Fuse, || collect(cell, command, &recorder, store))?;
-        if may_serve_again && cell.clear().is_ok() {
+        if may_serve_again && cell.clear(command).is_ok() {
             self.idle.put(mount.key, mount);
         }
         Ok(run)
@@ -68,12 +71,13 @@ impl FuseSandbox {
 
 fn collect(cell: &Cell, command: &Command, below: &Recorder, store: &Store) -> Result<Layer, Error> {
     let mut layer = Layer::default();
-    let mut covered = upper::take_from_overlay(&cell.upper(), &ViewPath::forge(), &command.discard, &mut layer, store)?;
+    let mut covered =
+        upper::take_from_overlay(&cell.upper(command), &ViewPath::forge(), &command.discard, &mut layer, store)?;
     // The overlay looks below a name before it lets anything take that name's place. Where it did not, the view has
     // no such folder, and asking now would only put random temporary names in the footprint.
     covered.retain(|path| below.has_asked_about(path));
     layer.deleted = deletions(covered, &layer, below)?;
-    upper::collect_root(&cell.room, command, &mut layer, store).map(|()| layer)
+    upper::collect_root(&cell.room(command), command, &mut layer, store).map(|()| layer)
 }
 
 /// What the view has at or under the `covered` paths, and the layer has not.

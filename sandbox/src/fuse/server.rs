@@ -19,9 +19,9 @@ use fuser::{
 use parking_lot::Mutex;
 
 use super::visit::{FOREVER, Found, ReadBefore, Visit};
-use crate::helper::{Floor, Whereabouts};
+use crate::helper::Whereabouts;
 use crate::recorder::Recorder;
-use crate::{Command, Item, Kind};
+use crate::{Command, Item, Kind, ViewPath};
 
 const FOLDER_SIZE: u64 = 4096;
 /// The folder of a command that has ended is what keeps the pages of its compiler in the kernel for the next.
@@ -52,11 +52,11 @@ impl Server {
         Ok(Self { state, notifier: session?.spawn()?.notifier(), visits: 0 })
     }
 
-    pub fn begin_visit(&mut self, recorder: Arc<Recorder>, command: &Command) -> Floor {
+    pub fn begin_visit(&mut self, recorder: Arc<Recorder>, command: &Command) -> (Whereabouts, Vec<ViewPath>) {
         self.visits += 1;
         let lent = if self.visits <= VISITS_WITH_MOUNTED_TOOLS { command.large_tools.clone() } else { Vec::new() };
         self.state.lock().visit = Some(Visit::new(self.visits, recorder, command.exact_sizes, lent.clone()));
-        Floor { view: Whereabouts::Served(self.visits.to_string()), lent }
+        (Whereabouts::Served(self.visits.to_string()), lent)
     }
 
     pub fn end_visit(&self) {

@@ -22,7 +22,7 @@ const MOST_OPEN_FILES: usize = 4;
 pub(super) type ReadBefore = FxHashSet<INodeNo>;
 
 pub(super) struct Visit {
-    number: u64,
+    numbering: Numbering,
     recorder: Arc<Recorder>,
     exact_sizes: bool,
     /// The files that the machine's own are mounted over. Of those the server sees only that they are looked up.
@@ -56,7 +56,16 @@ fn fail(recorder: &Recorder) -> impl Fn(Error) -> Errno {
 impl Visit {
     pub fn new(number: u64, recorder: Arc<Recorder>, exact_sizes: bool, lent: Vec<ViewPath>) -> Self {
         let (first_process, inodes, open_files, listings) = Default::default();
-        Self { number, recorder, exact_sizes, lent, first_process, inodes, open_files, listings }
+        Self {
+            numbering: Numbering { visit: number, toolchain: recorder.view.toolchain_identity() },
+            recorder,
+            exact_sizes,
+            lent,
+            first_process,
+            inodes,
+            open_files,
+            listings,
+        }
     }
 
     fn inode(&self, number: INodeNo) -> Result<&(ViewPath, Item), Errno> {
@@ -78,7 +87,7 @@ impl Visit {
             let Some(item) = self.recorder.look_up(&path).map_err(fail(&self.recorder))? else { return Ok(None) };
             (path, item)
         };
-        let (number, is_file) = (inode_number(self.number, &path, item.kind()), item.kind() == Kind::File);
+        let (number, is_file) = (self.numbering.of(&path, item.kind()), item.kind() == Kind::File);
         let hides_its_size = is_file && self.exact_sizes && path.under_forge().is_some();
         let is_lent = is_file && self.lent.contains(&path);
         if read_before.contains(&number) || (is_lent && !is_mounting) {
@@ -137,7 +146,7 @@ impl Visit {
             unlisted.insert(names);
         }
         let mut rest = (1..).zip(&self.listings[&number]).skip(offset as usize);
-        rest.any(|(next, (name, kind))| add(inode_number(self.number, &folder.join(name), *kind), next, *kind, name));
+        rest.any(|(next, (name, kind))| add(self.numbering.of(&folder.join(name), *kind), next, *kind, name));
         Ok(())
     }
 }
@@ -154,11 +163,18 @@ fn read_fully(file: &std::fs::File, buffer: &mut [u8], offset: u64) -> io::Resul
     Ok(filled)
 }
 
-/// It does not depend on the order of the questions. A file of the toolchain keeps its number from visit to visit, and
-/// with that its pages, so a compiler is read once and not for each compile.
-fn inode_number(visit: u64, path: &ViewPath, kind: Kind) -> INodeNo {
-    let lasts = kind != Kind::Folder && path.under_forge().is_none();
-    let hash = Key::of(&(path, if lasts { 0 } else { visit })).0.first_chunk().copied().map_or(0, u64::from_le_bytes);
-    // The overlay keeps the top bits for itself, and 0 and 1 are taken.
-    INodeNo((hash >> 4).max(2))
+struct Numbering {
+    visit: u64,
+    toolchain: Key,
+}
+
+impl Numbering {
+    /// It does not depend on the order of the questions. A file of a toolchain keeps its number from visit to visit,
+    /// and with that its pages, so a compiler is read once and not for each compile.
+    fn of(&self, path: &ViewPath, kind: Kind) -> INodeNo {
+        let lasts = kind != Kind::Folder && path.under_forge().is_none();
+        let hash = Key::of(&(path, self.toolchain, if lasts { 0 } else { self.visit }));
+        // The overlay keeps the top bits for itself, and 0 and 1 are taken.
+        INodeNo((hash.0.first_chunk().copied().map_or(0, u64::from_le_bytes) >> 4).max(2))
+    }
 }

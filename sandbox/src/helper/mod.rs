@@ -37,12 +37,13 @@ pub const USER_ID: u32 = 1000;
 /// What a pinned root takes from the machine when it has the network.
 pub const NETWORK_FILES: [&str; 2] = ["etc/resolv.conf", "etc/ssl/certs/ca-certificates.crt"];
 
-/// Holds what one command writes. Its `/tmp` is beside it, unless it writes little.
-pub(crate) const ROOM: &str = "room";
+/// One of these holds what a command writes. Its `/tmp` is beside them, unless it writes little.
+pub(crate) const DISK_ROOM: &str = "disk";
+pub(crate) const MEMORY_ROOM: &str = "memory";
 pub(crate) const UPPER: &str = "upper";
 pub(crate) const ROOT_UPPER: &str = "root-upper";
 pub(crate) const TMP: &str = "tmp";
-pub(crate) const LASTING_FOLDERS: [&str; 3] = ["root", "view", ROOM];
+pub(crate) const LASTING_FOLDERS: [&str; 4] = ["root", "view", DISK_ROOM, MEMORY_ROOM];
 
 const NAMESPACE_CURE: &str = "forge needs user namespaces.
     Docker: add `--security-opt seccomp=unconfined --security-opt apparmor=unconfined`
@@ -58,19 +59,22 @@ pub(crate) struct Setup {
     pub network: bool,
     pub mounts_fuse: bool,
     pub changes_root: bool,
-    pub writes_little: bool,
 }
 
 impl Setup {
     pub fn of(command: &Command, mounts_fuse: bool) -> Self {
-        let Command { network, writes_little, .. } = *command;
-        Self { user: command.user(), network, mounts_fuse, changes_root: command.changes_root(), writes_little }
+        Self { user: command.user(), network: command.network, mounts_fuse, changes_root: command.changes_root() }
+    }
+
+    /// That of most commands.
+    pub fn usual(mounts_fuse: bool) -> Self {
+        Self { user: USER_ID, network: false, mounts_fuse, changes_root: false }
     }
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Ready {
-    pub has_room_in_memory: bool,
+    pub may_use_the_disk: bool,
 }
 
 /// Where one command's view is.
@@ -85,6 +89,7 @@ pub(crate) enum Whereabouts {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Floor {
     pub view: Whereabouts,
+    pub room: String,
     /// The parts of the machine that are mounted over the view's own.
     pub lent: Vec<ViewPath>,
 }

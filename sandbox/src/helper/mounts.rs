@@ -12,7 +12,8 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::{chdir, pivot_root};
 
 use super::{
-    Floor, NAMESPACE_CURE, ROOM, ROOT_UPPER, Ready, Refusal, Setup, TMP, UPPER, Whereabouts, system_calls, unavailable,
+    Floor, MEMORY_ROOM, NAMESPACE_CURE, ROOT_UPPER, Ready, Refusal, Setup, TMP, UPPER, Whereabouts, system_calls,
+    unavailable,
 };
 use crate::{Command, Furnishing, PinnedRoot, ViewPath};
 
@@ -65,14 +66,11 @@ pub(super) fn prepare(setup: &Setup) -> Result<(Ready, Option<File>), Refusal> {
     let device = setup.mounts_fuse.then(|| mount_fuse(setup.user)).transpose()?;
     let needs_overlay = setup.mounts_fuse || setup.changes_root;
     // An overlay's upper folder cannot be on another overlay, which is a container's usual root, nor on NFS.
-    let has_room_in_memory = setup.writes_little
-        || (needs_overlay && try_overlay().is_err_and(|error| !forge_cache::is_out_of_space(&error)));
-    if has_room_in_memory {
-        mount_new("tmpfs", ROOM, MsFlags::MS_NODEV, "mode=755")
-            .map_err(unavailable("mount a tmpfs", NAMESPACE_CURE))?;
-        needs_overlay.then(try_overlay).transpose().map_err(unavailable("mount an overlay", OVERLAY_CURE))?;
-    }
-    Ok((Ready { has_room_in_memory }, device))
+    let may_use_the_disk =
+        !needs_overlay || try_overlay().err().is_none_or(|error| forge_cache::is_out_of_space(&error));
+    mount_new("tmpfs", MEMORY_ROOM, MsFlags::MS_NODEV, "mode=755")
+        .map_err(unavailable("mount a tmpfs", NAMESPACE_CURE))?;
+    Ok((Ready { may_use_the_disk }, device))
 }
 
 /// The kernel takes only a device that was opened in the user namespace of the mount.
@@ -86,8 +84,8 @@ fn mount_fuse(user: u32) -> Result<File, Refusal> {
 }
 
 fn try_overlay() -> io::Result<()> {
-    fs_err::create_dir(Path::new(ROOM).join("trial"))?;
-    mount_overlay(Path::new("root"), "trial", "root")?;
+    fs_err::create_dir("trial")?;
+    mount_overlay(Path::new("root"), Path::new("trial"), "root")?;
     // Where the upper folder falls short in some ways, the kernel makes the mount read-only.
     let is_writable = File::create("root/file").map(drop);
     umount2("root", MntFlags::MNT_DETACH)?;
@@ -104,10 +102,11 @@ pub(super) fn enter_view(command: &Command, floor: &Floor) -> Result<(), Refusal
     for path in &floor.lent {
         bind(path.as_path(), under(&view, path)).map_err(unavailable(&format!("mount {path}"), NAMESPACE_CURE))?;
     }
-    mount_root(command, &view).map_err(unavailable("mount the toolchain", OVERLAY_CURE))?;
+    let room = Path::new(&floor.room);
+    mount_root(command, &view, room).map_err(unavailable("mount the toolchain", OVERLAY_CURE))?;
     let project = match floor.view {
-        Whereabouts::Served(_) => mount_overlay(&view.join("forge"), UPPER, "root/forge"),
-        Whereabouts::Copied { .. } => bind(Path::new(ROOM).join(UPPER), "root/forge").map_err(io::Error::from),
+        Whereabouts::Served(_) => mount_overlay(&view.join("forge"), &room.join(UPPER), "root/forge"),
+        Whereabouts::Copied { .. } => bind(room.join(UPPER), "root/forge").map_err(io::Error::from),
     };
     project.map_err(unavailable("mount /forge", OVERLAY_CURE))?;
     mount_tmp(command).map_err(unavailable("mount /tmp", NAMESPACE_CURE))?;
@@ -124,23 +123,22 @@ pub(super) fn enter_view(command: &Command, floor: &Floor) -> Result<(), Refusal
     change_root(Path::new("root")).map_err(unavailable("change the root folder", NAMESPACE_CURE))
 }
 
-/// `upper` is a folder of the room.
-fn mount_overlay(lower: &Path, upper: &str, at: &str) -> io::Result<()> {
-    let (lower, upper) = (lower.display(), format!("{ROOM}/{upper}"));
+fn mount_overlay(lower: &Path, upper: &Path, at: &str) -> io::Result<()> {
+    let (lower, upper) = (lower.display(), upper.display());
     fs_err::create_dir(format!("{upper}-work"))?;
     // `volatile` skips the sync at unmount, which would take longer than all the rest together.
     let options = format!("lowerdir={lower},upperdir={upper},workdir={upper}-work,userxattr,volatile");
     Ok(mount_new("overlay", at, MsFlags::MS_NODEV, &options)?)
 }
 
-fn mount_root(command: &Command, view: &Path) -> io::Result<()> {
+fn mount_root(command: &Command, view: &Path, room: &Path) -> io::Result<()> {
     match &command.root {
         None => bind_read_only(view, "root"),
         Some(PinnedRoot { folder, writable: false }) => bind_read_only(folder.as_path(), "root"),
         Some(PinnedRoot { folder, writable: true }) => {
-            fs_err::create_dir("root-lower").and_then(|()| fs_err::create_dir(Path::new(ROOM).join(ROOT_UPPER)))?;
+            fs_err::create_dir("root-lower").and_then(|()| fs_err::create_dir(room.join(ROOT_UPPER)))?;
             bind_read_only(folder.as_path(), "root-lower")?;
-            mount_overlay(Path::new("root-lower"), ROOT_UPPER, "root")
+            mount_overlay(Path::new("root-lower"), &room.join(ROOT_UPPER), "root")
         }
     }
 }
@@ -167,7 +165,7 @@ fn furnish(view: &Path, path: &ViewPath, furnishing: &Furnishing) -> io::Result<
 }
 
 fn mount_tmp(command: &Command) -> io::Result<()> {
-    let tmp = Path::new(if command.writes_little { ROOM } else { "." }).join(TMP);
+    let tmp = Path::new(if command.writes_little { MEMORY_ROOM } else { "." }).join(TMP);
     std::fs::create_dir(&tmp)?;
     std::fs::create_dir(tmp.join("home"))?;
     std::fs::set_permissions(&tmp, Permissions::from_mode(0o1777))?;

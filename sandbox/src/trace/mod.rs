@@ -23,7 +23,7 @@ pub(crate) use self::filter::install as install_filter;
 use self::mirror::Mirror;
 use self::stage::Stage;
 use crate::cell::{Cell, Idle};
-use crate::helper::{Floor, Setup, Whereabouts};
+use crate::helper::{Setup, Whereabouts};
 use crate::recorder::Recorder;
 use crate::{Command, Console, Error, Observer, Run, Sandbox, View, ViewPath, upper};
 
@@ -75,16 +75,13 @@ impl TraceSandbox {
             None => Cell::start(&setup, store)?.0,
         };
         let toolchain = self.toolchain(&*recorder.view, store)?;
-        let mut stage = Stage::new(command, recorder, &toolchain, cell.upper())?;
+        let mut stage = Stage::new(command, recorder, &toolchain, cell.upper(command))?;
         let lent = if is_traced { stage.make_room_for_tools()? } else { stage.copy_everything(stop)? };
-        let floor = Floor {
-            view: Whereabouts::Copied { toolchain: toolchain.lock().folder.as_path().into(), is_traced },
-            lent,
-        };
+        let floor = (Whereabouts::Copied { toolchain: toolchain.lock().folder.as_path().into(), is_traced }, lent);
 
         let (ended, obstacle) = std::thread::scope(|scope| {
             let (stage, mut tracer) = (&mut stage, None);
-            let ended = cell.run(command, &floor, stop, |first| {
+            let ended = cell.run(command, floor, stop, |first| {
                 // Only the thread that has attached may trace.
                 let (tell, told) = mpsc::channel();
                 tracer = Some(scope.spawn(move || {
@@ -114,10 +111,10 @@ impl TraceSandbox {
             if is_traced { Observer::Trace } else { Observer::Unobserved },
             || {
                 let mut layer = stage.project.collect(recorder, &command.discard, store)?;
-                upper::collect_root(&cell.room, command, &mut layer, store).map(|()| layer)
+                upper::collect_root(&cell.room(command), command, &mut layer, store).map(|()| layer)
             },
         )?;
-        if may_serve_again && cell.clear().is_ok() {
+        if may_serve_again && cell.clear(command).is_ok() {
             self.idle.put(Key::of(&setup), cell);
         }
         Ok(Ok(run))

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use nix::unistd::{AccessFlags, access};
 use parking_lot::Mutex;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior, params};
 use serde::Serialize;
@@ -165,17 +166,31 @@ impl Index {
                 connect(&self.path).and_then(|connection| work(slot.insert(connection)))
             }
         };
+        use ErrorCode::{CannotOpen, DatabaseBusy, DatabaseLocked, DiskFull, FileLockingProtocolFailed};
+        use ErrorCode::{OutOfMemory, PermissionDenied, ReadOnly, SystemIoFailure};
         outcome.map_err(|source| match source.sqlite_error_code() {
-            Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => {
-                *slot = None;
-                self.set_aside().err().unwrap_or(Error::DamagedIndex)
-            }
             // SQLite calls it an I/O error if its shared memory cannot grow.
-            Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure | ErrorCode::CannotOpen) if self.is_disk_full() => {
+            Some(DiskFull | SystemIoFailure | CannotOpen) if self.is_disk_full() => {
                 let what = format!("no space is left for {}", self.path.display());
                 std::io::Error::new(std::io::ErrorKind::StorageFull, what).into()
             }
-            _ => Error::Index { path: self.path.clone(), source },
+            Some(
+                CannotOpen
+                | DatabaseBusy
+                | DatabaseLocked
+                | FileLockingProtocolFailed
+                | OutOfMemory
+                | PermissionDenied
+                | SystemIoFailure,
+            ) => Error::Index { path: self.path.clone(), source },
+            Some(ReadOnly) if access(&self.path, AccessFlags::W_OK).is_err() => {
+                Error::Index { path: self.path.clone(), source }
+            }
+            // Damage passes for almost anything: a missing column, a later version, a value of another type.
+            _ => {
+                *slot = None;
+                self.set_aside().err().unwrap_or(Error::DamagedIndex)
+            }
         })
     }
 
@@ -234,6 +249,30 @@ mod tests {
         assert!(matches!(index.get::<u8>(Table::Values, &Key::of(&1)), Err(Error::DamagedIndex)));
         index.put(Table::Values, Key::of(&1), &5u8).unwrap();
         assert_eq!(index.get::<u8>(Table::Values, &Key::of(&1)).unwrap(), Some(5));
+    }
+
+    #[test]
+    fn no_changed_byte_of_its_header_or_its_schema_is_lasting_damage() {
+        let (folder, key) = (tempfile::tempdir_in("/dev/shm").unwrap(), Key::of(&1));
+        index(&folder).put(Table::Values, key, &5u8).unwrap();
+        let sound = std::fs::read(folder.path().join("index.sqlite")).unwrap();
+        for (position, change) in (0..120).chain(3700..4096).flat_map(|position| [(position, 1), (position, 0x83)]) {
+            let (mut bytes, folder) = (sound.clone(), tempfile::tempdir_in("/dev/shm").unwrap());
+            bytes[position] ^= change;
+            std::fs::write(folder.path().join("index.sqlite"), bytes).unwrap();
+            let attempt = || {
+                let index = index(&folder);
+                index
+                    .put(Table::Values, key, &6u8)
+                    .and_then(|()| index.uses())
+                    .and_then(|_| index.get(Table::Values, &key))
+            };
+            let found = match attempt() {
+                Err(Error::DamagedIndex) => attempt(),
+                found => found,
+            };
+            assert_eq!(found.unwrap(), Some(6u8), "at {position}");
+        }
     }
 
     #[test]

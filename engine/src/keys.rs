@@ -17,7 +17,7 @@ use crate::{Action, ActionView};
 
 /// Raise it whenever an action could behave differently under the same recipe and answers: a change to the sandbox,
 /// to the fixed environment, or to what a stored result means.
-const BEHAVIOUR_VERSION: u32 = 1;
+const BEHAVIOUR_VERSION: u32 = 2;
 
 /// About this many questions go into one chunk.
 const CHUNK_LENGTH: u8 = 128;

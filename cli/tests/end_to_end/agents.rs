@@ -51,6 +51,26 @@ fn a_container_that_masks_proc_still_builds_and_leaves_no_process() {
 }
 
 #[test]
+fn where_proc_is_masked_a_program_that_the_cache_has_lost_is_made_again() {
+    let rule = "def body(ctx):
+    out = ctx.actions.declare_file('out')
+    ctx.actions.run(executable = ctx.file.tool.path, arguments = [out.path], inputs = [ctx.file.tool, ctx.file.src], outputs = [out])
+    return [DefaultInfo(files = depset([out]))]
+r = rule(body, attrs = {name: attr.label(allow_single_file = True) for name in ['tool', 'src']})";
+    let build = "load(':r.star', 'r')\nr(name = 'g', tool = ':tool', src = 'in')
+genrule(name = 'tool', srcs = ['t.sh'], outs = ['t'], cmd = 'cp $< $@')";
+    for sandbox in sandboxes() {
+        let workspace = Workspace::new(&[("BUILD.forge", build), ("r.star", rule), ("in", "1")]);
+        workspace.write("t.sh", "#!/bin/sh\ncat /forge/src/in > $1");
+        let build = format!("timeout 100 '{FORGE}' build :g --sandbox {sandbox}");
+        let script =
+            format!("mount --bind /dev/null /proc/uptime; {build}; rm -r ../the*cache/v1/blobs; echo 2 > in; {build}");
+        workspace.on_a_changed_machine(&script).exits(0).says("starting again");
+        assert_eq!(workspace.read("forge-out/g/out"), "2\n");
+    }
+}
+
+#[test]
 fn the_cache_may_be_on_another_filesystem_or_on_an_overlay() {
     let overlay = "mkdir low up work; mount -t overlay -o lowerdir=low,upperdir=up,workdir=work,userxattr none cache";
     for (sandbox, mount) in sandboxes().iter().flat_map(|it| [(it, "mount -t tmpfs none cache"), (it, overlay)]) {

@@ -3,7 +3,7 @@
 use crate::workspace::{Outcome, Workspace, sandboxes};
 
 /// Each prints 1 and then 2, as `fill` leaves `$D`. A folder among the sources is in no key, but for its own names.
-const WAYS: [(&str, &str); 32] = [
+const WAYS: [(&str, &str); 34] = [
     ("cat", "cat $D/f"),
     ("dots", "cat $D/sub/../../in/f"),
     ("link", "cat $D/link"),
@@ -26,6 +26,8 @@ const WAYS: [(&str, &str); 32] = [
     ("moved_folder", "mv $D /forge/build/g; cat /forge/build/g/f"),
     ("hard_link", "ln $D/f $D/g; cat $D/g"),
     ("locked", "chmod 0 d; ! test -e $D/f; chmod 755 d; cat $D/f"),
+    ("host_mode", "test -x /bin/sh -a ! -x /usr/include/stdio.h && cat $D/f"),
+    ("link_count", "n=$(stat -c %h d); [ $n = 1 -o $n = 4 ]; cat $D/f"),
     ("tar", "tar -C $D -cf - . | tar -xOf - ./f"),
     (
         "suspended",

@@ -9,7 +9,7 @@ fn a_build_file_that_takes_too_much_is_refused() {
     let a_rule = "def body(ctx):\n  x = 'ab'\n  for i in range(99):\n    x += x\nr = rule(body)";
     for (text, expected) in [
         (in_a_loop("x = [0]", "x = x + x"), "BUILD.forge takes more than 512 MiB of memory"),
-        ("x = ('a' * 1000) * 1000000".into(), "512 MiB of memory"),
+        ("x = ('a' * 1000) * 3000000".into(), "512 MiB of memory"),
         (format!("x = {}", "[".repeat(4_000_000) + &"]".repeat(4_000_000)), ""),
         (format!("x = {}", "1+".repeat(4_000_000) + "1"), ""),
         ("load(':r.star', 'r')\nr(name = 'r')".into(), "the rule of //:r takes more than 512 MiB"),

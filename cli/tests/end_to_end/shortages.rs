@@ -41,6 +41,18 @@ fn an_action_that_fills_its_sandbox_is_not_blamed_even_if_it_cleans_up() {
 }
 
 #[test]
+fn a_tool_that_was_copied_in_part_is_not_served_so() {
+    let rules = r#"
+genrule(name = "a", outs = ["a"], cmd = "truncate --version; cat /dev/zero > /tmp/x || truncate -s -500K /tmp/x; : < /usr/bin/perl")
+genrule(name = "g", outs = ["out"], cmd = "cat /usr/bin/perl | md5sum > $@")"#;
+    let workspace = Workspace::new(&[("BUILD.forge", rules)]);
+    let script = "mkdir ../c; mount -t tmpfs -o size=40m none ../c; export FORGE_CACHE_DIR=~/c
+        ! forge build -k -j 1 --sandbox trace; forge build :g --sandbox trace";
+    workspace.on_a_changed_machine(script).exits(0).says("no space is left");
+    assert_eq!(workspace.read("forge-out/g/out"), workspace.shell("md5sum < /usr/bin/perl"));
+}
+
+#[test]
 fn a_full_forge_out_keeps_no_part_of_a_file_and_no_older_one() {
     let workspace =
         Workspace::genrule("srcs = ['size'], cmd = 'head -c $$(cat size) /dev/zero > $@'", &[("size", "1")]);
@@ -61,16 +73,16 @@ genrule(name = "glutton", outs = ["o"], cmd = """
     if ls /tmp/shared/running* || [ -n "$${ALWAYS-}" ]; then touch /tmp/shared/was-killed; sh -c 'kill -9 $$$$'; fi; sleep 0.01
   done; touch $@""", **SHARED)
 [genrule(name = "other%d" % n, outs = ["o"], cmd = """touch /tmp/shared/running%d
-  until [ -e /tmp/shared/was-killed ]; do sleep 0.01; done; sleep 0.2; rm /tmp/shared/running*; touch $@""" % n, **SHARED) for n in range(4)]
+  until [ -e /tmp/shared/was-killed ]; do sleep 0.01; done; sleep 0.2; rm -f /tmp/shared/running*; touch $@""" % n, **SHARED) for n in range(4)]
 "#;
 
 #[test]
 fn an_action_that_was_killed_runs_again_alone_before_it_is_blamed() {
-    let workspace = Workspace::new(&[("BUILD.forge", &CROWD.replace("rm /tmp", "rm -f /tmp"))]);
+    let workspace = Workspace::new(&[("BUILD.forge", CROWD)]);
     workspace
-        .forge("build -j 3")
+        .forge("build -j 5")
         .exits(0)
         .says("//:glutton genrule o was killed, maybe for memory, and runs again alone");
     workspace.replace("BUILD.forge", "name = \"glutton\",", "name = \"glutton\", env = {'ALWAYS': '1'},");
-    workspace.forge("build -j 3").exits(1).says("runs again alone").says("more memory than this machine has");
+    workspace.forge("build -j 5").exits(1).says("runs again alone").says("more memory than this machine has");
 }

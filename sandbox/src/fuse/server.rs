@@ -13,8 +13,9 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use forge_cache::FIXED_TIME;
 use fuser::{
-    Config, Errno, FileAttr, FileHandle, FileType, Filesystem, Generation, INodeNo, InitFlags, KernelConfig, LockOwner,
-    Notifier, OpenFlags, ReplyAttr, ReplyData, ReplyDirectory, ReplyEntry, ReplyOpen, Request, Session, SessionACL,
+    AccessFlags, Config, Errno, FileAttr, FileHandle, FileType, Filesystem, Generation, INodeNo, InitFlags,
+    KernelConfig, LockOwner, Notifier, OpenFlags, ReplyAttr, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry,
+    ReplyOpen, Request, Session, SessionACL,
 };
 use parking_lot::Mutex;
 
@@ -110,6 +111,14 @@ impl Filesystem for Requests {
         match self.visit(|visit, _| visit.stat(number)) {
             Ok(Item::Link(target)) => reply.data(&target),
             _ => reply.error(Errno::EINVAL),
+        }
+    }
+
+    // Without it the kernel takes every file for executable. `default_permissions` would ask for sizes all the time.
+    fn access(&self, _: &Request, number: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
+        match self.visit(|visit, _| visit.inode(number).map(|(_, item)| item.clone())) {
+            Ok(Item::File { executable: false, .. }) if mask.contains(AccessFlags::X_OK) => reply.error(Errno::EACCES),
+            _ => reply.ok(),
         }
     }
 

@@ -68,7 +68,7 @@ impl Visit {
         }
     }
 
-    fn inode(&self, number: INodeNo) -> Result<&(ViewPath, Item), Errno> {
+    pub fn inode(&self, number: INodeNo) -> Result<&(ViewPath, Item), Errno> {
         self.inodes.get(&number).ok_or(Errno::ESTALE)
     }
 

@@ -1,4 +1,4 @@
-//! Answers `getdents64` in the order of the names, as FUSE does. The disk's own order differs between machines.
+//! Answers `getdents64` in the order of the names, since the disk's own order differs between machines.
 //!
 //! A folder's position stands for the last name that was given, so removing entries while reading skips none.
 

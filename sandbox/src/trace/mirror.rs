@@ -30,6 +30,7 @@ struct Copy {
     item: Item,
     /// Whether a file has its bytes, or a folder all its entries.
     is_whole: bool,
+    is_counted: bool,
     /// Whether the command may have changed it. A change within one tick of the clock would not show in `as_made`.
     is_touched: bool,
     as_made: (Signature, u64),
@@ -58,7 +59,13 @@ fn make(path: &Path, item: Item) -> io::Result<Copy> {
         }
     }
     set_time(path, if let Item::File { modified, .. } = item { modified } else { FIXED_TIME })?;
-    Ok(Copy { item, is_whole: false, is_touched: false, as_made: state_of(&path.symlink_metadata()?) })
+    Ok(Copy {
+        item,
+        is_whole: false,
+        is_counted: false,
+        is_touched: false,
+        as_made: state_of(&path.symlink_metadata()?),
+    })
 }
 
 /// A process that another thread is starting holds a copy of each descriptor for a moment, and a file that is open
@@ -129,6 +136,16 @@ impl Mirror {
         Ok(())
     }
 
+    /// Gives a folder its folders, which `stat` counts: Perl's `File::Find` enters no more than that.
+    pub fn count_folders(&mut self, view: &dyn View, folder: &ViewPath) -> Result<(), Error> {
+        if self.shows_the_view_in(folder) && self.copy(folder).is_some_and(|copy| !copy.is_whole && !copy.is_counted) {
+            let mut inner = view.list(folder)?.into_iter().filter(|(_, kind)| *kind == Kind::Folder);
+            inner.try_for_each(|(name, _)| self.decide(view, &folder.join(name)).map(drop))?;
+            self.decided.get_mut(folder).into_iter().flatten().for_each(|copy| copy.is_counted = true);
+        }
+        Ok(())
+    }
+
     /// Gives a file its bytes, unless the command has put its own there. `open` is called if they are the view's.
     pub fn fill(&mut self, path: &ViewPath, open: impl FnOnce() -> Result<Content, Error>) -> Result<(), Error> {
         let on_disk = self.on_disk(path);
@@ -140,14 +157,15 @@ impl Mirror {
             return Ok(());
         }
         let (content, mut file) = (open()?, fs_err::OpenOptions::new().write(true).open(&on_disk)?);
-        match content {
-            Content::File(mut source) => _ = io::copy(&mut source, file.file_mut())?,
-            Content::Bytes(bytes) => file.write_all(&bytes)?,
-        }
-        close(file, &on_disk, executable)?;
-        set_time(&on_disk, modified)?;
-        (copy.is_whole, copy.as_made) = (true, state_of(&on_disk.symlink_metadata()?));
-        Ok(())
+        let copied = match content {
+            Content::File(mut source) => io::copy(&mut source, file.file_mut()).map(drop),
+            Content::Bytes(bytes) => file.write_all(&bytes),
+        };
+        let finished =
+            copied.and_then(|()| close(file, &on_disk, executable)).and_then(|()| set_time(&on_disk, modified));
+        // Half a copy must not pass for the command's own file, or the next to open it would get that half.
+        (copy.is_whole, copy.as_made) = (finished.is_ok(), state_of(&on_disk.symlink_metadata()?));
+        Ok(finished?)
     }
 
     /// Makes a file that has no bytes unreadable.

@@ -221,8 +221,9 @@ impl<'a> Stage<'a> {
                 (Kind::File, Use::Read | Use::Run | Use::Change | Use::Move) => {
                     mirror.fill(path, || recorder.open(path))?
                 }
+                (Kind::Folder, Use::Stat) => unless_disputed(mirror.count_folders(&*recorder.view, path))?,
                 // A folder that gained its entries only when they were read would change under `tar`.
-                (Kind::Folder, Use::Read | Use::Change) => mirror.populate(&*recorder.view, path)?,
+                (Kind::Folder, Use::Read | Use::Change) => unless_disputed(mirror.populate(&*recorder.view, path))?,
                 (Kind::Folder, Use::List | Use::Remove | Use::Replace) if mirror.shows_the_view_in(path) => {
                     mirror.populate(&*recorder.view, path)?;
                     recorder.note(path, Ask::Content);
@@ -288,6 +289,11 @@ impl<'a> Stage<'a> {
         }
         Ok(lent)
     }
+}
+
+/// For what is copied ahead of need. The error comes again if the command gets as far as that entry.
+fn unless_disputed(copied: Result<(), Error>) -> Result<(), Error> {
+    if let Err(Error::Ambiguous { .. }) = copied { Ok(()) } else { copied }
 }
 
 fn is_unreadable(error: &Error) -> bool {

@@ -69,9 +69,11 @@ pub(super) fn follow(first: i32, stage: &mut Stage<'_>) -> Option<Obstacle> {
                 kill(Pid::from_raw(first), Signal::SIGKILL).ok();
             }
         }
-        // One that has stopped dies all the same when it is killed.
-        if !is_doomed {
-            system_calls::resume(thread, &stop);
+        // Without a PID namespace, the end of the first is not that of one that has stopped here.
+        match stop {
+            Stop::Ended => {}
+            _ if is_doomed => _ = kill(Pid::from_raw(thread), Signal::SIGKILL),
+            _ => system_calls::resume(thread, &stop),
         }
     }
     obstacle

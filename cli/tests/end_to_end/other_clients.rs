@@ -26,11 +26,12 @@ fn bazel_hits_over_grpc_and_http() {
 noise = rule(_impl)";
     let build = "load(':noise.bzl', 'noise')\nnoise(name = 'noise')\nplatform(name = 'here')";
     let (server, workspace) = (server(), Workspace::new(&[("WORKSPACE", ""), ("noise.bzl", rule), ("BUILD", build)]));
-    let (address, mut script) = (
-        &server.address,
-        "mv \"$PWD\" ../plain; cd ../plain; trap 'bazel shutdown' EXIT; ln -s \"$JAVA_HOME/..\" ~/lib\n".to_owned(),
-    );
-    // conda-forge's build finds its libraries only at `../../lib` from there, and its own wrapper splits arguments at spaces.
+    let (address, mut script) =
+        (&server.address, "mv \"$PWD\" ../plain; cd ../plain; trap 'bazel shutdown' EXIT\n".to_owned());
+    // conda-forge's build works only with the tools that it ships unpacked, in a folder that Bazel must be able to
+    // write. Its own wrapper splits arguments at spaces.
+    script += r#"mkdir -p ~/share/bazel; cp -a "$JAVA_HOME/../../share/bazel/install" ~/share/bazel; "#;
+    script += r#"ln -s "$JAVA_HOME/.." ~/lib; "#;
     script += r#"bazel() { bazel-real --output_user_root="$HOME/share/bazel" --output_base="$HOME/base" "$@"; }; "#;
     let ways = [
         format!("grpc://{address}"),

@@ -17,7 +17,7 @@ genrule(name = 'b', srcs = [':a'], outs = ['b'], cmd = 'cat $< $< > $@')";
               status=0; forge build :b 2> ../log || status=$?
               [ $status = 0 ] || {{ [ $status = 5 ] && grep -q 'free some space' ../log; }} || {{ cat ../log; exit 1; }} >&2
               echo $status
-              mount -o remount,size=100m ../small
+              mount --options-mode ignore -o remount,size=100m ../small
               forge build :b; forge cache verify >&2; [ $(stat -c %s forge-out/b/b) = 614400 ]
               rm -r forge-out; umount ../small
             done"#
@@ -58,7 +58,7 @@ fn a_full_forge_out_keeps_no_part_of_a_file_and_no_older_one() {
         Workspace::genrule("srcs = ['size'], cmd = 'head -c $$(cat size) /dev/zero > $@'", &[("size", "1")]);
     let script = format!(
         "mkdir forge-out; mount -t tmpfs -o size=100k none forge-out; forge build; echo {MEGABYTE} > size
-        forge build || echo \"exit $?\"; find forge-out/g -type f; mount -o remount,size=9m forge-out
+        forge build || echo \"exit $?\"; find forge-out/g -type f; mount --options-mode ignore -o remount,size=9m forge-out
         forge build --summary-json ../summary.json; stat -c %s forge-out/g/out"
     );
     workspace.on_a_changed_machine(&script).prints(&format!("exit 5\n{MEGABYTE}\n")).says("No space left").ran(&[]);

@@ -100,7 +100,8 @@ impl Model {
             1 => format!("touch -r {path} ../time; {write}; touch -r ../time {path}"),
             2 => format!("rm -r {path}"),
             3 => format!("mv -T {other} {path}"),
-            4 => format!("{clear}; ln -sr {other} {path}"),
+            // `ln -r` never ends on some loops of links.
+            4 => format!("{clear}; timeout 5 ln -sr {other} {path}"),
             5 => format!("test -f {path} && if [ -x {path} ]; then chmod -x {path}; else chmod +x {path}; fi"),
             6 => format!("{write}; touch -d 1999-01-01 {path}"),
             _ => {

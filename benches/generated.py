@@ -1,14 +1,51 @@
-"""2,000 tiny C files, on which the build tool's own cost shows most."""
+"""Thousands of tiny C files, on which the build tool's own cost shows most."""
 
 import itertools
-import shutil
+import subprocess
 from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
-from measure import JOBS, Checkout, Comparison, Timed, timed
+from measure import Figure, Timed
+from race import Field, Race
+from tools import Bazel, Ccache, Forge, ForgeWithDownloads, Ninja, Tool
 
-LIBRARIES = 20
 FILES_PER_LIBRARY = 100
+BUILD = 'cmake_project(name = "p"{})\ncmake_target(name = "app", project = ":p")\n'
+TOOLCHAIN = """debian_toolchain(name = "gcc", suite = "trixie", packages = ["cmake", "gcc", "libc6-dev", "ninja-build"])
+genrule(name = "unpacked", outs = ["nothing"], cmd = "touch $@", toolchain = ":gcc")
+"""
+
+# Bazel's own C rules load repositories that it cannot download here. These run the commands that CMake's would.
+BAZEL_RULES = """
+def _object(ctx, source):
+    made = ctx.actions.declare_file(source.path + ".o")
+    arguments = ["-I.", "-o", made.path, "-c", source.path]
+    ctx.actions.run(executable = "/usr/bin/cc", arguments = arguments, inputs = [source, ctx.file._header], outputs = [made], use_default_shell_env = True)
+    return made
+
+def _joined(ctx):
+    made = ctx.actions.declare_file(ctx.attr.out)
+    parts = [_object(ctx, source) for source in ctx.files.srcs] + ctx.files.deps
+    command = ctx.attr.command.format(out = made.path, parts = " ".join([part.path for part in parts]))
+    ctx.actions.run_shell(command = command, inputs = parts, outputs = [made], use_default_shell_env = True)
+    return [DefaultInfo(files = depset([made]))]
+
+joined = rule(_joined, attrs = {
+    "srcs": attr.label_list(allow_files = True),
+    "deps": attr.label_list(),
+    "out": attr.string(),
+    "command": attr.string(),
+    "_header": attr.label(default = "//:common.h", allow_single_file = True),
+})
+"""
+BAZEL_BUILD = """load(":rules.bzl", "joined")
+platform(name = "here")
+NAMES = ["lib%d" % number for number in range(LIBRARIES)]
+[joined(name = it + "_a", srcs = glob([it + "/*.c"]), out = it + ".a", command = "ar qc {out} {parts} && ranlib {out}") for it in NAMES]
+joined(name = "app", srcs = ["main.c"], deps = [it + "_a" for it in NAMES], out = "program", command = "cc {parts} -o {out}")
+"""
 
 
 def write_function(root: Path, library: int, file: int, constant: int) -> None:
@@ -16,59 +53,90 @@ def write_function(root: Path, library: int, file: int, constant: int) -> None:
     (root / f"lib{library}/f{file}.c").write_text(text)
 
 
-def generate(root: Path) -> None:
+def generate(root: Path, files: int = 2000) -> Path:
     lists = ["cmake_minimum_required(VERSION 3.20)", "project(generated C)", "include_directories(.)"]
     lists.append("add_executable(app main.c)")
-    for library in range(LIBRARIES):
+    for library in range(files // FILES_PER_LIBRARY):
         (root / f"lib{library}").mkdir(parents=True)
         for file in range(FILES_PER_LIBRARY):
             write_function(root, library, file, file)
         sources = " ".join(f"lib{library}/f{file}.c" for file in range(FILES_PER_LIBRARY))
         lists += [f"add_library(lib{library} STATIC {sources})", f"target_link_libraries(app lib{library})"]
-    (root / "CMakeLists.txt").write_text("\n".join(lists) + "\n")
-    (root / "common.h").write_text("#include <stddef.h>\n#define SCALE 3\n")
-    (root / "main.c").write_text("int f0_0(int);\nint main(void) { return f0_0(0); }\n")
-    (root / "BUILD.forge").write_text('cmake_project(name = "p")\ncmake_target(name = "app", project = ":p")\n')
-    (root / "forge.toml").touch()
+    texts = {
+        "CMakeLists.txt": "\n".join(lists) + "\n",
+        "common.h": "#include <stddef.h>\n#define SCALE 3\n",
+        "main.c": "int f0_0(int);\nint main(void) { return f0_0(0); }\n",
+        "BUILD.forge": BUILD.format(""),
+        "forge.toml": "",
+        "WORKSPACE": "",
+        "rules.bzl": BAZEL_RULES,
+        "BUILD": BAZEL_BUILD.replace("LIBRARIES", str(files // FILES_PER_LIBRARY)),
+    }
+    for name, text in texts.items():
+        (root / name).write_text(text)
+    return root
 
 
-def compare(folder: Path) -> Iterator[Comparison]:
-    ours, theirs, build = Checkout(folder / "forge", folder / "cache"), folder / "peer", folder / "peer-build"
-    generate(ours.root)
-    generate(theirs)
-    constants = itertools.count(FILES_PER_LIBRARY)
+def expecting(tool: Tool, *kinds: str) -> Timed:
+    result = tool.build()
+    if isinstance(tool, Forge):
+        tool.checkout.expect_to_have_run(*kinds)
+    return result
 
-    def ninja() -> Timed:
-        return timed(["ninja", "-j", JOBS, "app"], build)
 
-    def cold_peer() -> Timed:
-        shutil.rmtree(build, ignore_errors=True)
-        return Timed(timed(["cmake", "-G", "Ninja", "-S", theirs, "-B", build], folder).seconds + ninja().seconds)
+def bytes_beside_outputs(forge: Forge) -> float:
+    """For each action: the index, the snapshot and the history, as the disk counts them."""
+    said = subprocess.check_output(["du", "-s", "-B1", "--exclude=blobs", forge.cache / "v1"])
+    return int(said.split()[0]) / len(forge.checkout.summary()["ran"])
 
-    def cold_forge() -> Timed:
-        shutil.rmtree(ours.cache, ignore_errors=True)
-        return ours.forge("build", ":app", watch_memory=True)
 
-    def forge(*kinds: str) -> Timed:
-        result = ours.forge("build", ":app")
-        ours.expect_to_have_run(*kinds)
-        return result
+def races(folder: Path, files: int, field: Field) -> Iterator[Race | Figure]:
+    def copy(name: str) -> Path:
+        return generate(folder / name / "source", files)
 
-    def edited_peer() -> Timed:
-        write_function(theirs, 0, 0, next(constants))
-        return ninja()
+    ninja, forge = Ninja(copy("ninja"), "app"), Forge(copy("forge"), ":app", folder / "cache")
+    others: list[Ccache | Bazel] = [Ccache.beside(ninja, copy("ccache"))] if field.has("ccache") else []
+    others += [Bazel(copy("bazel"), ":app", folder / "bazel-home")] if field.has("bazel") else []
+    name, checkouts = f"{files:,} files", itertools.count()
+    edits = {tool.name: itertools.count(1) for tool in [ninja, forge, *others]}
 
-    def edited_forge() -> Timed:
-        write_function(ours.root, 0, 0, next(constants))
-        return forge("compile", "link", "link")
+    def edited(tool: Tool) -> Timed:
+        """Each round edits another library, and every tool the same file."""
+        number = next(edits[tool.name])
+        write_function(tool.source, number * 7 % (files // FILES_PER_LIBRARY), number * 37 % FILES_PER_LIBRARY, -number)
+        return expecting(tool, "compile", "link", "link")
 
-    cold = Comparison("2,000 files: cold").alternate(1, cold_peer, cold_forge)
-    yield cold
-    yield Comparison("2,000 files: nothing changed").alternate(21, ninja, forge)
-    yield Comparison("2,000 files: one edit").alternate(11, edited_peer, edited_forge)
+    def in_a_new_checkout(tool: Tool) -> Timed:
+        assert isinstance(tool, Forge | Ccache | Bazel)
+        other = replace(tool, source=copy(f"checkout{next(checkouts)}"))
+        with ExitStack() as servers:
+            if isinstance(other, Bazel):
+                servers.callback(other.stop)
+            return expecting(other)
 
-    second = Checkout(folder / "second", ours.cache)
-    generate(second.root)
-    warm = second.forge("build", ":app", watch_memory=True)
-    second.expect_to_have_run()
-    yield Comparison("2,000 files: new checkout, warm cache", cold.peer, [warm])
+    with ExitStack() as servers:
+        for bazel in (tool for tool in others if isinstance(tool, Bazel)):
+            servers.callback(bazel.stop)
+        cold = Race(f"{name}: cold").alternate(1, [ninja, forge, *others], Tool.cold)
+        yield cold.alternate(field.cold_rounds - 1, [ninja, forge], Tool.cold)
+        yield Figure(f"{name}: the cache, besides the outputs", f"{bytes_beside_outputs(forge):.0f} bytes an action")
+        yield Race(f"{name}: nothing changed").alternate(21, [ninja, forge, *others], expecting)
+        yield Race(f"{name}: one edit").alternate(11, [ninja, forge, *others], edited)
+    warm = Race(f"{name}: new checkout, warm cache").alternate(1, [forge, *others], in_a_new_checkout)
+    yield warm.alternate(2, [forge], in_a_new_checkout)
+
+
+def compare(folder: Path, field: Field) -> Iterator[Race | Figure]:
+    return races(folder, 2000, field)
+
+
+def compare_large(folder: Path, field: Field) -> Iterator[Race | Figure]:
+    return races(folder, 20_000, replace(field, cold_rounds=1))
+
+
+def compare_pinned(folder: Path, field: Field) -> Iterator[Race]:
+    forge = ForgeWithDownloads(generate(folder / "forge"), ":app", folder / "cache")
+    (forge.source / "BUILD.forge").write_text(TOOLCHAIN + BUILD.format(', toolchain = ":gcc"'))
+    forge.checkout.forge("build", ":unpacked")
+    ninja = forge.in_its_toolchain(Ninja(generate(folder / "ninja"), "app"))
+    yield Race("2,000 files in a pinned toolchain: cold").alternate(field.cold_rounds, [ninja, forge], Tool.cold)

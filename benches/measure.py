@@ -39,14 +39,14 @@ def own_peak(process: int) -> float:
 def timed(
     command: Command, folder: Path, path: str = "/usr/bin:/bin", *, watch_memory: bool = False, status: int = 0
 ) -> Timed:
-    """Runs a command that must end with `status`. Watching memory takes a little time, so short runs go without."""
+    """Runs a command that must end with `status`. A run too short to be watched has no peak."""
     result, ended = Timed(0), threading.Event()
     with tempfile.TemporaryFile() as log:
         started = time.perf_counter()
         process = subprocess.Popen(command, cwd=folder, env=os.environ | {"PATH": path}, stdout=log, stderr=log)
 
         def watch() -> None:
-            while not ended.wait(0.02):
+            while not ended.wait(0.05):
                 result.peak_megabytes = max(result.peak_megabytes, own_peak(process.pid))
 
         if watch_memory:
@@ -120,10 +120,19 @@ class Comparison:
             self.forge.append(forge())
         return self
 
-    def report(self) -> None:
+    def row(self) -> str:
         peer, forge = (statistics.median(run.seconds for run in runs) for runs in (self.peer, self.forge))
         ratios = [ours.seconds / theirs.seconds for ours, theirs in zip(self.forge, self.peer, strict=True)]
         spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else ""
         peak = max(run.peak_megabytes for run in self.forge)
         memory = f"{peak:.0f} MB" if peak else ""
-        print(f"| {self.name} | {peer:.3f} s | {forge:.3f} s | {forge / peer:.2f}{spread} | {memory} |", flush=True)
+        return f"| {self.name} | {peer:.3f} s | {forge:.3f} s | {forge / peer:.2f}{spread} | {memory} |"
+
+
+@dataclass
+class Figure:
+    name: str
+    value: str
+
+    def row(self) -> str:
+        return f"| {self.name} | {self.value} |"

@@ -10,6 +10,7 @@ import urllib.request
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from measure import FORGE, REPOSITORY, Command
@@ -42,6 +43,7 @@ def wait_for(port: int, path: str | None = None) -> None:
     raise TimeoutError(f"nothing answers on port {port}")
 
 
+@cache
 def peer(name: str) -> Path:
     return Path(subprocess.check_output([REPOSITORY / "scripts/peers"], text=True).strip()) / name
 

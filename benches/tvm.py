@@ -1,11 +1,16 @@
 """TVM's core, as in examples/gpu-stack: few files, each slow to compile."""
 
+import re
 import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from measure import JOBS, Checkout, Comparison, Timed, timed
+from generated import expecting
+from measure import Checkout
+from race import Field, Race
+from replay import replay
+from tools import Ccache, Forge, Ninja
 
 # The peer gets what examples/gpu-stack/tvm/BUILD.forge gives forge.
 PATH = "/opt/forge-cmake/bin:/usr/local/bin:/usr/bin:/bin"
@@ -17,35 +22,33 @@ DEFINES = [
 ]
 
 
-def compare(folder: Path) -> Iterator[Comparison]:
-    ours, theirs, build = (
-        Checkout.of_example("gpu-stack", folder / "forge", folder / "cache"),
-        folder / "peer",
-        folder / "peer-build",
-    )
-    # The download is in neither time.
-    ours.forge("build", "//tvm:source", "--locked")
-    shutil.copytree(ours.root / "forge-out/tvm/source", theirs, symlinks=True)
+def compare(folder: Path, field: Field) -> Iterator[Race]:
+    def example(name: str) -> Checkout:
+        checkout = Checkout.of_example("gpu-stack", folder / name, folder / f"{name}-cache")
+        # The download is in no tool's time.
+        checkout.forge("build", "//tvm:source", "--locked")
+        return checkout
 
-    def ninja() -> Timed:
-        return timed(["ninja", "-j", JOBS, "tvm_ffi_tests"], build, PATH)
+    def copy(place: Path) -> Path:
+        return Path(shutil.copytree(ours.root / "forge-out/tvm/source", place, symlinks=True))
 
-    def cold_peer() -> Timed:
-        configure = timed(["cmake", "-G", "Ninja", "-S", theirs, "-B", build, *DEFINES], folder, PATH)
-        return Timed(configure.seconds + ninja().seconds)
+    ours = example("forge")
+    forge = Forge(ours.root, "//tvm:tests", ours.cache)
+    peers = [Ninja(copy(folder / "peer"), "tvm_ffi_tests", DEFINES, PATH)]
+    peers += [Ccache.beside(peers[0], copy(folder / "ccache/source"))] if field.has("ccache") else []
+    cold = Race("tvm-ffi: cold").alternate(1, [peers[0], forge, *peers[1:]], lambda tool: tool.build())
+    yield cold
+    yield Race("tvm-ffi: nothing changed").alternate(21, [*peers, forge], expecting)
 
-    def unchanged_forge() -> Timed:
-        result = ours.forge("build", "//tvm:tests")
-        ours.expect_to_have_run()
-        return result
+    if field.has("trace"):
+        traced = example("traced").as_nobody()
+        in_trace = traced.forge("build", "//tvm:tests", "--offline", "--sandbox", "trace", watch_memory=True)
+        if {action.get("sandbox") for action in traced.summary()["ran"]} != {"trace"}:
+            sys.exit(f"not all of the build in {traced.root} was traced")
+        yield Race("tvm-ffi: cold, in `trace` and not as root", {Ninja.name: cold.runs[Ninja.name], Forge.name: [in_trace]})
 
-    cold = Comparison("tvm-ffi: cold")
-    yield cold.alternate(1, cold_peer, lambda: ours.forge("build", "//tvm:tests", watch_memory=True))
-
-    traced = Checkout.of_example("gpu-stack", folder / "traced", folder / "traced-cache")
-    traced.forge("build", "//tvm:source", "--locked")
-    in_trace = traced.as_nobody().forge("build", "//tvm:tests", "--offline", "--sandbox", "trace", watch_memory=True)
-    if {action.get("sandbox") for action in traced.summary()["ran"]} != {"trace"}:
-        sys.exit(f"not all of the build in {traced.root} was traced")
-    yield Comparison("tvm-ffi: cold, in `trace` and not as root", cold.peer, [in_trace])
-    yield Comparison("tvm-ffi: nothing changed").alternate(21, ninja, unchanged_forge)
+    # A second checkout, in which the source is a folder where the download was.
+    edited = Checkout.of_example("gpu-stack", folder / "edited", ours.cache)
+    build_file = edited.root / "tvm/BUILD.forge"
+    build_file.write_text(re.sub(r"(?m)^pypi_source.*", "", build_file.read_text()))
+    yield from replay(peers, edited, copy(edited.root / "tvm/source"))

@@ -68,7 +68,9 @@ def check_pytest(folder: Path, checkout: Checkout) -> None:
 
 def main() -> None:
     folder = Path(sys.argv[1]).resolve() / "tvm"
-    first, ours, theirs = Checkout(folder / "forge", folder / "cache"), folder / "forge.xml", folder / "peer.xml"
+    first, ours, theirs = Checkout(folder / "forge", folder / "forge-cache"), folder / "forge.xml", folder / "peer.xml"
+    timed(["git", "switch", "main"], folder / "peer")
+    timed(["ninja", "tvm_ffi_tests"], folder / "peer-build", PATH)
     timed([folder / "peer-build/lib/tvm_ffi_tests", f"--gtest_output=xml:{theirs}"], folder / "peer-build")
     first.forge("test", "//tvm:gtest", "--junit", ours)
     first.expect_to_have_run("list", *["test"] * 4)

@@ -15,6 +15,6 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| match TARGET.as_str() {
     "gtest" => fuzzing::gtest(bytes),
     "labels" => fuzzing::labels(bytes),
     "ninja" => fuzzing::ninja(bytes),
-    "snapshots" => forge_engine::fuzz_snapshot(bytes, &STORE).expect("the cache can be written"),
+    "snapshots" => forge_engine::fuzz_snapshot(bytes),
     other => panic!("FUZZ_TARGET names no parser: `{other}`"),
 });

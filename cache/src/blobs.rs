@@ -4,7 +4,7 @@
 //! each process checks a blob before its first use, which covers a power cut and every other damage alike.
 
 use std::fs::{File, Permissions};
-use std::io::{self, Read};
+use std::io::{self, Read, Seek};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
@@ -22,7 +22,10 @@ impl Store {
     pub fn add_reader(&self, mut reader: impl Read) -> Result<Digest> {
         let mut temporary = self.temporary_file()?;
         io::copy(&mut reader, temporary.as_file_mut())?;
-        self.add_file(temporary.path())
+        temporary.as_file().set_permissions(Permissions::from_mode(0o444))?;
+        temporary.rewind()?;
+        let digest = self.function.digest_of_reader(temporary.as_file())?;
+        self.place_blob(temporary.path(), &digest).map(|()| digest)
     }
 
     /// Takes a file from a scratch folder, to which nothing writes any more.

@@ -139,16 +139,14 @@ fn add_blob(store: &Store, member: impl Read) -> Result<Digest, BundleError> {
 }
 
 /// For `scripts/fuzz`. The bytes are a bundle before its compression, and, since little gets past a bundle's hashes,
-/// also an entry and a folder's record.
+/// also an entry and a tree.
 #[doc(hidden)]
 pub fn fuzz(bytes: &[u8], store: &Store) -> crate::Result<()> {
     Store::import(zstd::encode_all(bytes, 1)?.as_slice(), store.directory(), &Namespace::default()).ok();
-    let (key, mut batch) = (Key::of(&"fuzz"), store.index.batch());
+    let key = Key::of(&"fuzz");
     if let Some(parcel) = Parcel::open(&key, &crate::seal::seal(&key, bytes)) {
         store.pack(store.unpack(&Namespace::default(), &parcel)?).ok();
     }
-    let top = batch.add_record(bytes);
-    store.index.write(batch)?;
-    crate::Tree::load(&store.index, &top).ok();
-    store.index.remove(&[(crate::Table::Records, top.hash)])
+    postcard::from_bytes::<crate::Tree>(bytes).ok();
+    Ok(())
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::io::{self, BufReader, Read, Write};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use sha2::Digest as _;
 
 /// The hash and the length of some bytes, as in the Remote Execution API.
@@ -102,8 +102,21 @@ impl fmt::Debug for Digest {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key(pub [u8; 32]);
+
+// An array would go byte by byte.
+impl Serialize for Key {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(&self.0)
+    }
+}
+
+impl<'de> Deserialize<'de> for Key {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        <&[u8]>::deserialize(deserializer)?.try_into().map(Self).map_err(serde::de::Error::custom)
+    }
+}
 
 impl Key {
     /// Hashes the postcard encoding, in which every sequence carries its length: two values of one type that differ
@@ -131,7 +144,8 @@ impl fmt::Debug for Key {
 }
 
 pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
-    postcard::to_stdvec(value).expect("postcard encodes every type whose sequences know their length")
+    postcard::to_extend(value, Vec::with_capacity(512))
+        .expect("postcard encodes every type whose sequences know their length")
 }
 
 #[cfg(test)]

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use nix::unistd::{AccessFlags, access};
 use parking_lot::Mutex;
+use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior, params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -19,11 +20,12 @@ use crate::{Digest, Error, Function, Key, Result};
 
 /// The key, twice, and SQLite's own bytes.
 const ROW_OVERHEAD: usize = 100;
+const LONGEST_KEPT_LOG: u64 = 1 << 20;
 
 /// What a value is. The numbers are stored.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Table {
-    /// Bytes under their own digest: the folders of trees, roots, and the chunks of footprints.
+    /// Bytes under their own digest: roots, accounts, and the chunks of footprints.
     Records = 0,
     Lists = 1,
     /// The value of each entry.
@@ -71,8 +73,19 @@ impl Index {
         Self { path, function, connection: Mutex::new(None), grown: AtomicU64::new(0) }
     }
 
+    /// Opens it now, so that the first lookup need not. What goes wrong is for that lookup to find.
+    pub fn get_ready(&self) {
+        let mut slot = self.connection.lock();
+        if let (None, Ok(_alone)) = (&*slot, self.lock_against_other_processes()) {
+            *slot = connect(&self.path).ok();
+        }
+    }
+
     pub(crate) fn close(&self) {
-        self.connection.lock().take();
+        let Some(connection) = self.connection.lock().take() else { return };
+        // Moving the log into the database waits for the disk twice, which is too long for each small build.
+        let is_short = self.path.with_extension("sqlite-wal").metadata().is_ok_and(|log| log.len() < LONGEST_KEPT_LOG);
+        connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, is_short).ok();
     }
 
     pub fn batch(&self) -> Batch {

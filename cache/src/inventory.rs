@@ -80,7 +80,7 @@ impl Store {
         Ok(Stats {
             entries: Amount {
                 count: self.index.rows(Table::Values)?.len() as u64,
-                bytes: space("index.sqlite") + space("snapshots"),
+                bytes: space("index.sqlite") + space("index.sqlite-wal") + space("snapshots"),
             },
             blobs: Amount { count: blobs.len() as u64, bytes: blobs.iter().map(|(_, _, file)| space_of(file)).sum() },
             toolchains: Amount { count: self.roots_on_disk().len() as u64, bytes: space("roots") },

@@ -4,7 +4,10 @@
 //! remote cache notices damage inside a value. With the checksum, which covers the key too, such damage is a miss and
 //! never a wrong answer.
 
-use std::io::Read;
+use std::io;
+
+use parking_lot::Mutex;
+use zstd::bulk::{Compressor, Decompressor};
 
 use crate::Key;
 
@@ -17,8 +20,24 @@ fn checksum(key: &Key, body: &[u8]) -> blake3::Hash {
     blake3::keyed_hash(&key.0, body)
 }
 
+/// Making one of zstd's contexts takes longer than using it on a small value.
+fn reusing<T>(
+    idle: &Mutex<Vec<T>>,
+    make: impl FnOnce() -> io::Result<T>,
+    work: impl FnOnce(&mut T) -> io::Result<Vec<u8>>,
+) -> Option<Vec<u8>> {
+    let found = idle.lock().pop();
+    let mut context = found.or_else(|| make().ok())?;
+    work(&mut context).ok().inspect(|_| idle.lock().push(context))
+}
+
+fn compress(bytes: &[u8]) -> Option<Vec<u8>> {
+    static IDLE: Mutex<Vec<Compressor<'static>>> = Mutex::new(Vec::new());
+    reusing(&IDLE, || Compressor::new(1), |it| it.compress(bytes))
+}
+
 pub(crate) fn seal(key: &Key, bytes: &[u8]) -> Vec<u8> {
-    let compressed = (bytes.len() >= SMALLEST_TO_COMPRESS).then(|| zstd::bulk::compress(bytes, 1).ok()).flatten();
+    let compressed = (bytes.len() >= SMALLEST_TO_COMPRESS).then(|| compress(bytes)).flatten();
     let body = [&[u8::from(compressed.is_some())], compressed.as_deref().unwrap_or(bytes)].concat();
     [&checksum(key, &body).as_bytes()[..CHECKSUM_LENGTH], &body].concat()
 }
@@ -31,10 +50,9 @@ pub(crate) fn unseal(key: &Key, sealed: &[u8]) -> Option<Vec<u8>> {
     match body.split_first()? {
         (0, bytes) => Some(bytes.to_vec()),
         (_, compressed) => {
-            let mut bytes = Vec::new();
-            let length =
-                zstd::Decoder::with_buffer(compressed).ok()?.take(LARGEST_VALUE).read_to_end(&mut bytes).ok()?;
-            ((length as u64) < LARGEST_VALUE).then_some(bytes)
+            static IDLE: Mutex<Vec<Decompressor<'static>>> = Mutex::new(Vec::new());
+            let length = zstd::zstd_safe::get_frame_content_size(compressed).ok()?.filter(|it| *it < LARGEST_VALUE)?;
+            reusing(&IDLE, Decompressor::new, |it| it.decompress(compressed, length as usize))
         }
     }
 }

@@ -1,21 +1,15 @@
-//! Trees of files, stored as the `Directory` messages of the Remote Execution API, one record for each folder.
-//!
-//! Those messages hold names as UTF-8, and Linux allows any bytes. A byte that is not UTF-8 is stored as the
-//! private-use character U+10FF00 plus its value; such a character in a real name is stored as its four bytes.
+//! Trees of files. One is stored as its leaves, in order: the folders above them go without saying.
 
 use std::collections::BTreeMap;
 
-use bstr::{BString, ByteSlice, ByteVec};
-use prost::Message;
-use serde::{Deserialize, Serialize};
+use bstr::{BStr, BString, ByteSlice};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::wire::{from_message, reapi, to_message};
-use crate::{Batch, Digest, Error, Index, References, Result};
+use crate::Digest;
 
-const FIRST_ESCAPE: u32 = 0x10_FF00;
-/// Twice what an archive may hold.
-const MOST_ENTRIES: usize = 4_000_000;
-const MOST_PATH_BYTES: usize = 256 << 20;
+/// Linux's own limit. Without one, the folders above a single leaf could fill any memory.
+const LONGEST_PATH: usize = 4095;
+const MOST_PATH_BYTES: usize = 512 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Entry {
@@ -31,13 +25,13 @@ impl Entry {
 }
 
 /// Entries by relative path. Every folder above an entry is an entry too.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Tree(BTreeMap<BString, Entry>);
 
 impl Tree {
     /// Adds an entry and the folders above it. An entry in the way of those folders becomes one.
     pub fn insert(&mut self, path: &[u8], entry: Entry) {
-        for slash in path.rfind_iter("/") {
+        for slash in (0..path.len()).rev().filter(|&position| path[position] == b'/') {
             if self.0.insert(path[..slash].into(), Entry::Folder) == Some(Entry::Folder) {
                 break;
             }
@@ -73,105 +67,41 @@ impl Tree {
     pub fn blobs(&self) -> impl Iterator<Item = &Digest> {
         self.0.values().filter_map(Entry::blob)
     }
+}
 
-    /// Adds the tree's folders to `batch` and all of it to `references`, and gives the digest of the top folder.
-    pub fn save(&self, batch: &mut Batch, references: &mut References) -> Digest {
-        references.blobs.extend(self.blobs());
-        let mut unfinished: BTreeMap<&[u8], reapi::Directory> = BTreeMap::new();
-        for (path, entry) in self.iter().rev() {
-            let (parent, name) = path.rsplit_once_str("/").unwrap_or((b"", path));
-            let name = escape(name);
-            match entry {
-                Entry::Folder => {
-                    let digest = save_folder(unfinished.remove(path.as_slice()).unwrap_or_default(), batch, references);
-                    let node = reapi::DirectoryNode { name, digest: Some(to_message(&digest)) };
-                    unfinished.entry(parent).or_default().directories.push(node);
-                }
-                Entry::File { digest, executable } => {
-                    let digest = Some(to_message(digest));
-                    let node = reapi::FileNode { name, digest, is_executable: *executable, node_properties: None };
-                    unfinished.entry(parent).or_default().files.push(node);
-                }
-                Entry::Link(target) => {
-                    let node = reapi::SymlinkNode { name, target: escape(target), node_properties: None };
-                    unfinished.entry(parent).or_default().symlinks.push(node);
-                }
-            }
+impl Serialize for Tree {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let (mut entries, mut leaves) = (self.0.iter().peekable(), Vec::new());
+        while let Some((path, entry)) = entries.next() {
+            let holds = |(next, _): &(&BString, _)| next.strip_prefix(path.as_slice()).is_some_and(|it| it[0] == b'/');
+            leaves.extend((!entries.peek().is_some_and(holds)).then_some((path, entry)));
         }
-        save_folder(unfinished.remove(b"".as_slice()).unwrap_or_default(), batch, references)
-    }
-
-    pub fn load(index: &Index, top: &Digest) -> Result<Self> {
-        let (mut entries, mut path_bytes) = (BTreeMap::new(), 0);
-        let mut folders = vec![(BString::default(), *top)];
-        while let Some((prefix, digest)) = folders.pop() {
-            let lost = || Error::Lost(digest);
-            // A few records that each name the next twice would make a tree that no memory holds.
-            path_bytes += prefix.len();
-            if entries.len() > MOST_ENTRIES || path_bytes > MOST_PATH_BYTES {
-                return Err(lost());
-            }
-            let folder = reapi::Directory::decode(index.record(&digest)?.as_slice()).map_err(|_| lost())?;
-            let path_of = |name: &str| match unescape(name) {
-                name if matches!(name.as_slice(), b"" | b"." | b"..") || name.find_byteset("/\0").is_some() => {
-                    Err(lost())
-                }
-                name => Ok(BString::from([prefix.as_slice(), &name].concat())),
-            };
-            for file in folder.files {
-                let digest = from_message(file.digest.as_ref()).ok_or_else(lost)?;
-                entries.insert(path_of(&file.name)?, Entry::File { digest, executable: file.is_executable });
-            }
-            for link in folder.symlinks {
-                entries.insert(path_of(&link.name)?, Entry::Link(unescape(&link.target)));
-            }
-            for inner in folder.directories {
-                let mut path = path_of(&inner.name)?;
-                entries.insert(path.clone(), Entry::Folder);
-                path.push(b'/');
-                folders.push((path, from_message(inner.digest.as_ref()).ok_or_else(lost)?));
-            }
-        }
-        Ok(Self(entries))
+        leaves.serialize(serializer)
     }
 }
 
-fn save_folder(mut folder: reapi::Directory, batch: &mut Batch, references: &mut References) -> Digest {
-    folder.files.sort_by(|a, b| a.name.cmp(&b.name));
-    folder.directories.sort_by(|a, b| a.name.cmp(&b.name));
-    folder.symlinks.sort_by(|a, b| a.name.cmp(&b.name));
-    let digest = batch.add_record(&folder.encode_to_vec());
-    references.own_records.push(digest);
-    digest
-}
-
-fn escape(bytes: &[u8]) -> String {
-    let mut text = String::with_capacity(bytes.len());
-    for (start, end, character) in bytes.char_indices() {
-        if u32::from(character) < FIRST_ESCAPE && bytes[start..end].is_utf8() {
-            text.push(character);
-        } else {
-            text.extend(bytes[start..end].iter().filter_map(|&byte| char::from_u32(FIRST_ESCAPE + u32::from(byte))));
+/// The bytes may be a stranger's, and no path of a tree leads out of it.
+impl<'de> Deserialize<'de> for Tree {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let (mut tree, mut path_bytes) = (Self::default(), 0);
+        for (path, entry) in Vec::<(&BStr, Entry)>::deserialize(deserializer)? {
+            let is_plain = path.split(|byte| *byte == b'/').all(|name| !matches!(name, b"" | b"." | b".."));
+            if !is_plain || path.contains(&0) || path.len() > LONGEST_PATH || path_bytes > MOST_PATH_BYTES {
+                return Err(serde::de::Error::custom("a tree has a bad path"));
+            }
+            let before = tree.0.len();
+            tree.insert(path, entry);
+            path_bytes += tree.0.len().saturating_sub(before) * path.len();
         }
+        Ok(tree)
     }
-    text
-}
-
-fn unescape(text: &str) -> BString {
-    let mut bytes = Vec::with_capacity(text.len());
-    for character in text.chars() {
-        match u32::from(character).checked_sub(FIRST_ESCAPE) {
-            Some(byte) => bytes.push(byte as u8),
-            None => bytes.push_char(character),
-        }
-    }
-    bytes.into()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Function, Store};
+    use crate::Function;
+    use crate::digest::encode;
 
     fn file(content: &str) -> Entry {
         Entry::File { digest: Function::Blake3.digest(content.as_bytes()), executable: content.starts_with("#!") }
@@ -185,18 +115,15 @@ mod tests {
         tree.insert(b"a/empty", Entry::Folder);
         tree.insert(b"latin1-\xe9/\xff", Entry::Link(b"../\xfe".into()));
         tree.insert("é \u{10FFE9} \u{FFFD}".as_bytes(), file(""));
-        let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(folder.path(), Function::Blake3).unwrap();
-        let mut batch = store.index.batch();
-        let digest = tree.save(&mut batch, &mut References::default());
-        store.index.write(batch).unwrap();
-        assert_eq!(Tree::load(&store.index, &digest).unwrap(), tree);
+        assert_eq!(postcard::from_bytes(&encode(&tree)), Ok(tree));
     }
 
     #[test]
-    fn the_empty_tree_is_the_empty_blob() {
-        let mut batch = Index::new("unused".into(), Function::Sha256).batch();
-        assert_eq!(Tree::default().save(&mut batch, &mut References::default()), Function::Sha256.digest(b""));
+    fn no_stored_path_leads_out_of_its_tree() {
+        for path in ["", "/a", "a/", "a/../..", "./a", "a\0", &"a/".repeat(3000)] {
+            let bytes = encode(&vec![(BString::from(path), Entry::Folder)]);
+            assert!(postcard::from_bytes::<Tree>(&bytes).is_err(), "{path}");
+        }
     }
 
     #[test]

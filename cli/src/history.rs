@@ -68,11 +68,18 @@ pub struct Build {
     starts: BTreeMap<usize, f64>,
     logs: usize,
     finished: Vec<(Info, Trace, Option<Run>)>,
+    has_failed: bool,
+    tests: Vec<TestResult>,
 }
 
 impl Build {
     pub fn begin() -> Self {
-        Self { started: Instant::now(), starts: BTreeMap::new(), logs: 0, finished: Vec::new() }
+        let (starts, logs, finished, has_failed, tests) = Default::default();
+        Self { started: Instant::now(), starts, logs, finished, has_failed, tests }
+    }
+
+    pub fn end(self, report: &Report) -> Self {
+        Self { has_failed: !report.tally.blames.is_empty(), tests: report.test_results(), ..self }
     }
 
     pub fn take(&mut self, event: &Event) {
@@ -111,7 +118,7 @@ impl History {
     }
 
     /// Of two builds that end at once in one checkout, one may be forgotten.
-    pub fn add(build: Build, report: &Report, store: &Store, settings: &Settings) -> Result<(), Problem> {
+    pub fn add(build: Build, store: &Store, settings: &Settings) -> Result<(), Problem> {
         let mut history = Self::load(store, settings)?;
         history.builds += 1;
         let hits = || build.finished.iter().filter(|(.., run)| run.is_none());
@@ -122,10 +129,10 @@ impl History {
             command: format!("forge {}", Vec::from_iter(words).join(" ")),
             time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
             seconds: build.started.elapsed().as_secs_f64(),
-            has_failed: !report.tally.blames.is_empty(),
+            has_failed: build.has_failed,
             hits: hits().count(),
             seconds_saved: hits().fold(0.0, |sum, (_, trace, _)| sum + trace.seconds_saved),
-            tests: report.test_results(),
+            tests: build.tests,
         };
         for (info, trace, run) in build.finished {
             let past = history.actions.entry(trace.identity).or_insert(Past { info, account: None, run: None });
@@ -134,6 +141,8 @@ impl History {
             past.run = run.map(|run| Run { build: history.builds, earlier, had_failed, ..run }).or(past.run.take());
         }
         let bytes = postcard::to_extend(&history, MAGIC.to_vec()).map_err(std::io::Error::other)?;
+        // The process is about to end.
+        std::mem::forget(history);
         Ok(store.write_atomically(&path(store, settings)?, &bytes)?)
     }
 

@@ -59,7 +59,11 @@ pub fn run_locally(
     let runner = LocalRunner { world, results, sandbox, policy, chosen, origin: &|| origin.clone() };
     std::thread::scope(|scope| {
         if policy.builds == Builds::Run {
-            scope.spawn(|| sandbox.get_ready(&world.store));
+            scope.spawn(|| {
+                world.store.index.get_ready();
+                sandbox.get_ready(&world.store);
+                LazyLock::force(&origin);
+            });
         }
         schedule(context, roots, &runner, limits, &INTERRUPTED)
     })
@@ -218,18 +222,21 @@ impl Session<'_> {
             self.prepare_to_run(&mut plan)?;
         }
 
-        self.execute(&mut plan, &world, &results, &mut outputs, report)?;
-        if self.goal == Goal::Export {
-            return Ok(Product::default());
-        }
-        let (folders, product) = self.gather(&mut plan, &world, report)?;
-        outputs.publish(&folders)?;
-        let replay = report
-            .tally
-            .events_of_a_rerun()
-            .filter(|_| !self.is_partial())
-            .map(|events| Replay { events, program: product.program.clone() });
-        Snapshot::save(&key, &world, &results, &outputs, replay)?;
+        let (mut build, settings) = (Build::begin(), self.settings);
+        let executed = self.execute(&mut plan, &world, &results, &mut outputs, &mut build, report);
+        let build = build.end(report);
+        let product = std::thread::scope(|scope| {
+            let history = scope.spawn(|| History::add(build, store, settings));
+            executed?;
+            let (folders, product) = self.gather(&mut plan, &world, report)?;
+            if self.goal != Goal::Export {
+                outputs.publish(&folders)?;
+                let events = report.tally.events_of_a_rerun().filter(|_| !self.is_partial());
+                let replay = events.map(|events| Replay { events, program: product.program.clone() });
+                Snapshot::save(&key, &world, &results, &outputs, replay)?;
+            }
+            history.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map(|()| product)
+        })?;
         // Freeing a large graph takes as long as a small compile, and the process is about to end.
         std::mem::forget((plan, results, world));
         Ok(product)
@@ -259,6 +266,7 @@ impl Session<'_> {
         world: &Arc<World>,
         results: &Results,
         outputs: &mut OutputFolder,
+        build: &mut Build,
         report: &mut Report,
     ) -> Result<(), Problem> {
         let Self { settings, options, .. } = *self;
@@ -270,7 +278,6 @@ impl Session<'_> {
         let matches = &|info: &Info| part.is_some_and(|part| info.to_string().contains(part));
         let chosen =
             part.map(|_| Chosen { matches, shell: None, has_begun: false.into(), shell_exit: Default::default() });
-        let mut build = Build::begin();
         let (mut may_warn, mut exhibits) = (world.store.remote.is_some(), Exhibits { outputs, settings, options });
         let events = &mut |mut event| {
             if world.uses_host_toolchain() && std::mem::take(&mut may_warn) {
@@ -289,7 +296,6 @@ impl Session<'_> {
         for test in tests.iter().filter(|test| self.runs_tests() && !plan.graph.is_done(test.node)) {
             report.take(Event::TestUnfinished { target: test.label.clone() });
         }
-        History::add(build, report, &world.store, settings)?;
         scheduled?;
         if chosen.is_some_and(|chosen| !chosen.has_begun.into_inner()) && report.tally.blames.is_empty() {
             return Err(Problem::input("`--check-determinism` matches no action")
@@ -330,6 +336,8 @@ impl Session<'_> {
         // Programs that count their lines must not take the place of the real ones.
         if self.goal == Goal::Coverage {
             return Ok((folders, Product { coverage: plan.coverage.merge(&context)?, ..product }));
+        } else if self.goal == Goal::Export {
+            return Ok((folders, product));
         }
         for target in &plan.targets {
             let is_built = target.nodes().all(|node| context.graph.is_done(node));

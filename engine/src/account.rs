@@ -110,17 +110,15 @@ impl Results {
         let mut chunks = Vec::new();
         for chunk in footprint {
             let name = (chunk.digest, chunk.answers(view)?);
-            let known = self.marks.lock().get(&name).cloned();
-            let marks = known.map_or_else(
-                || {
-                    let marks = chunk.questions.iter().map(|question| view.answer(question).map(|it| Mark::of(&it)));
-                    // A part of each hash tells answers apart, and keeps the record small.
-                    let marks = marks.map(|mark| mark.map(|it| (it.exists, short(&it.hash) as u32, it.content)));
-                    marks.collect::<Result<Vec<_>, _>>().map(|marks| std::sync::Arc::new(encode(&marks)))
-                },
-                Ok,
-            )?;
-            chunks.push((chunk.digest, batch.add_record(&marks)));
+            let known = self.marks.lock().get(&name).copied().filter(|marks| self.stored.lock().contains(marks));
+            let add = || {
+                let marks = chunk.questions.iter().map(|question| view.answer(question).map(|it| Mark::of(&it)));
+                // A part of each hash tells answers apart, and keeps the record small.
+                let marks = marks.map(|mark| mark.map(|it| (it.exists, short(&it.hash) as u32, it.content)));
+                marks.collect::<Result<Marks, _>>().map(|marks| batch.add_record(&encode(&marks)))
+            };
+            let marks = known.map_or_else(add, Ok)?;
+            chunks.push((chunk.digest, marks));
             self.marks.lock().insert(name, marks);
         }
         references.common_records.extend(chunks.iter().map(|(_, marks)| *marks));

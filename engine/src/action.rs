@@ -40,6 +40,8 @@ pub struct Action {
     pub exact_sizes: bool,
     /// See [`forge_sandbox::Command::writes_little`].
     pub writes_little: bool,
+    /// See [`forge_sandbox::Command::is_serial`].
+    pub is_serial: bool,
     /// Whether the times of the programs and libraries that it runs mean nothing to it, so that they may be
     /// [mounted](forge_sandbox::Command::large_tools).
     pub ignores_times_of_tools: bool,
@@ -76,6 +78,7 @@ impl Action {
             discard: Vec::new(),
             exact_sizes: false,
             writes_little: false,
+            is_serial: false,
             ignores_times_of_tools: false,
             network: false,
             cacheable: true,

@@ -18,8 +18,8 @@ use serde::{Deserialize, Serialize};
 /// An absolute path on the machine. It has the same form as a path in a view.
 pub type RealPath = ViewPath;
 
-/// Digests from an earlier build, each good while the file keeps its signature.
-pub(crate) type KnownDigests = FxHashMap<RealPath, (Signature, Digest)>;
+/// The signatures that a snapshot's paths had when this build began, each with its digest if the snapshot has that.
+pub(crate) type Known = FxHashMap<RealPath, (Signature, Option<Digest>)>;
 
 /// Linux's own limits.
 const LONGEST_PATH: usize = 4095;
@@ -29,7 +29,9 @@ type Listing = Vec<(BString, Kind)>;
 
 pub struct Disk {
     store: Arc<Store>,
-    known: Arc<KnownDigests>,
+    known: Arc<Known>,
+    /// Whether nothing is known to have changed since the build began.
+    is_first: bool,
     seen: RwLock<FxHashMap<RealPath, Option<Arc<Seen>>>>,
 }
 
@@ -44,8 +46,8 @@ pub struct Seen {
 }
 
 impl Disk {
-    pub(crate) fn new(store: Arc<Store>, known: Arc<KnownDigests>) -> Self {
-        Self { store, known, seen: RwLock::default() }
+    pub(crate) fn new(store: Arc<Store>, known: Arc<Known>, is_first: bool) -> Self {
+        Self { store, known, is_first, seen: RwLock::default() }
     }
 
     /// Follows no link, not even in the folders above.
@@ -59,7 +61,8 @@ impl Disk {
         {
             return Ok(None);
         }
-        let seen = match signature(path)? {
+        let at_first = self.known.get(path).filter(|_| self.is_first);
+        let seen = match at_first.map_or_else(|| signature(path), |(signature, _)| Ok(Some(*signature)))? {
             Some(signature) => {
                 let settled = signature.settle();
                 let link = signature.is_link().then(|| fs_err::read_link(path.as_path())).transpose();
@@ -94,7 +97,7 @@ impl Disk {
             return Ok(*digest);
         }
         let digest = match self.known.get(&file.path) {
-            Some((signature, digest)) if *signature == file.signature => *digest,
+            Some((signature, Some(digest))) if *signature == file.signature => *digest,
             _ => self.store.digest_of_file(file.path.as_path(), &file.signature)?,
         };
         Ok(*file.digest.get_or_init(|| digest))
@@ -117,9 +120,10 @@ impl Disk {
 
     pub(crate) fn observations(&self) -> Vec<Observation> {
         let seen = self.seen.read();
-        let mut absent: FxHashMap<RealPath, Vec<BString>> = FxHashMap::default();
+        let mut absent: FxHashMap<&[u8], Vec<BString>> = FxHashMap::default();
         for (path, _) in seen.iter().filter(|(_, seen)| seen.is_none()) {
-            absent.entry(path.parent().unwrap_or_else(RealPath::root)).or_default().push(path.name().into());
+            let (bytes, name) = (path.as_bytes(), path.name());
+            absent.entry(&bytes[..(bytes.len() - name.len() - 1).max(1)]).or_default().push(name.into());
         }
         let observe = |seen: &Arc<Seen>| Observation {
             path: seen.path.clone(),
@@ -127,7 +131,7 @@ impl Disk {
             settled: seen.settled,
             digest: seen.digest.get().copied(),
             listing: seen.listing.get().map(Key::of),
-            absent: absent.remove(&seen.path).unwrap_or_default(),
+            absent: absent.remove(seen.path.as_bytes()).unwrap_or_default(),
         };
         seen.values().flatten().map(observe).collect()
     }
@@ -152,8 +156,12 @@ pub(crate) struct Observation {
 }
 
 impl Observation {
-    pub fn still_holds(&self) -> bool {
-        let Ok(Some(now)) = signature(&self.path) else { return false };
+    pub fn look(&self) -> Option<Signature> {
+        signature(&self.path).ok()?
+    }
+
+    pub fn still_holds(&self, now: Option<Signature>) -> bool {
+        let Some(now) = now else { return false };
         if self.settled && now == self.signature {
             return true;
         }
@@ -164,8 +172,12 @@ impl Observation {
             && self.listing.is_none_or(|key| list(&self.path).is_ok_and(|listing| Key::of(&listing) == key))
     }
 
-    pub fn known_digest(&self) -> Option<(RealPath, (Signature, Digest))> {
-        Some((self.path.clone(), (self.signature, self.digest.filter(|_| self.settled)?)))
+    pub fn path_if_changed(&self, now: Option<Signature>) -> Option<&RealPath> {
+        (now != Some(self.signature)).then_some(&self.path)
+    }
+
+    pub fn known(&self, now: Signature) -> (RealPath, (Signature, Option<Digest>)) {
+        (self.path.clone(), (now, self.digest.filter(|_| self.settled && now == self.signature)))
     }
 }
 
@@ -246,7 +258,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let root = RealPath::from(folder.path().canonicalize().unwrap().as_path());
         let store = Arc::new(Store::open(&folder.path().join("cache"), forge_cache::Function::Blake3).unwrap());
-        (folder, root, Disk::new(store, Arc::default()))
+        (folder, root, Disk::new(store, Arc::default(), true))
     }
 
     #[test]
@@ -267,8 +279,8 @@ mod tests {
         assert!(disk.stat(&root.join("wanted")).unwrap().is_none());
         let observations = disk.observations();
         std::fs::write(folder.path().join("other"), "").unwrap();
-        assert!(observations.iter().all(Observation::still_holds));
+        assert!(observations.iter().all(|it| it.still_holds(it.look())));
         std::fs::write(folder.path().join("wanted"), "").unwrap();
-        assert!(!observations.iter().all(Observation::still_holds));
+        assert!(!observations.iter().all(|it| it.still_holds(it.look())));
     }
 }

@@ -30,6 +30,11 @@ pub(crate) const FIXED_ENVIRONMENT: [(&str, &str); 9] = [
     ("PYTHONHASHSEED", "0"),
 ];
 
+/// In bytes. A link that wrote less last time writes to memory.
+const LITTLE: u64 = 8 << 20;
+/// In seconds. A link that took less last time has no use for a second core.
+const BRIEF: f64 = 0.25;
+
 const MEMORY_HINT: &str = "it was killed again when it ran alone: it may need more memory than this machine has";
 
 impl LocalRunner<'_> {
@@ -65,7 +70,9 @@ impl LocalRunner<'_> {
             let read = asked.iter().filter(|(_, ask)| **ask == Ask::Content).map(|(path, _)| path);
             let large_tools =
                 read.filter(|path| action.ignores_times_of_tools && view.is_large_tool(path)).cloned().collect();
-            batch.put(Table::Usage, usage_key(action), &Usage { seconds, memory: memory.peak, failed, large_tools });
+            let written = layer.written.blobs().map(|blob| blob.size).sum();
+            let usage = Usage { seconds, memory: memory.peak, written, failed, large_tools };
+            batch.put(Table::Usage, usage_key(action), &usage);
         }
         let run = (action, &**view, card.as_deref());
         let account = Some(self.results.account_for(run, &evidence.footprint, &mut batch, &mut evidence.references)?);
@@ -73,11 +80,8 @@ impl LocalRunner<'_> {
             Trace { account, wrote: Trace::writes_in(&layer), card: card.clone(), observer, ..Trace::of(action) };
         let has_been_seen = action.console != Console::Silent;
 
-        if complaint.is_some()
-            && (was_killed || memory_ran_out)
-            && !grant.is_alone
-            && action.console != Console::Attached
-        {
+        let was_killed = was_killed || memory_ran_out;
+        if complaint.is_some() && was_killed && !grant.is_alone && action.console != Console::Attached {
             return Ok(Attempt::Crowded);
         } else if let Some(complaint) = complaint {
             let blame = if action.judge.is_some() { Blame::Test } else { Blame::Action };
@@ -85,7 +89,7 @@ impl LocalRunner<'_> {
             let asked = asked.into_keys().filter(|path| path.under_forge().is_some());
             let absent: Vec<_> = asked.filter(|path| matches!(view.look_up(path), Ok(None))).collect();
             problem.hints = hints::for_failure(action, self.world, &absent, &output, last_exit);
-            problem.hints.extend((grant.is_alone && (was_killed || memory_ran_out)).then(|| MEMORY_HINT.into()));
+            problem.hints.extend((grant.is_alone && was_killed).then(|| MEMORY_HINT.into()));
             self.results.keep_questions(&evidence, batch)?;
             if self.must_run_again(action) {
                 self.results.revoke(&evidence.recipe, view)?;
@@ -183,7 +187,13 @@ impl LocalRunner<'_> {
         command.watches_memory = self.policy.watches_memory;
         view.toolchain.equip(&mut command, action.changes_root, &self.world.store)?;
         grant.lease.iter().for_each(|lease| lease.equip(&mut command));
-        let Usage { failed: failed_before, mut large_tools, .. } = self.usage(action).unwrap_or_default();
+        let usage = (action.ignores_times_of_tools || action.judge.is_some()).then(|| self.usage(action)).flatten();
+        let Usage { failed: failed_before, mut large_tools, written, seconds, .. } = usage.unwrap_or_default();
+        if action.ignores_times_of_tools && (1..LITTLE).contains(&written) {
+            // `ar` rewrites its output in place, and ext4 then waits for the disk.
+            command.writes_little = true;
+            command.is_serial |= seconds < BRIEF && grant.cores == 1;
+        }
         large_tools.retain(|path| action.ignores_times_of_tools && view.is_large_tool(path));
         command.large_tools = large_tools;
         let (&Caller { stop, events }, sandbox) = (caller, self.sandbox);
@@ -247,6 +257,7 @@ fn command(action: &Action, toolchain: &Toolchain, cores: usize) -> Command {
         sees_drivers: false,
         console: action.console,
         writes_little: action.writes_little,
+        is_serial: action.is_serial && cores == 1,
         large_tools: Vec::new(),
         watches_memory: false,
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use forge_cache::{Key, Store, Tree};
 use forge_sandbox::{Ask, Command, Error, Exit, Layer, Observer, Output, Question, Run, Sandbox, ViewPath};
@@ -111,13 +111,12 @@ impl<'a> Bench<'a> {
     pub fn run(&mut self, change: impl FnOnce(&mut Command)) -> Result<Run, Error> {
         let mut command = self.command.clone();
         change(&mut command);
-        let (run, time) = loop {
+        let run = loop {
             self.view.start_counting_fetches(&self.action.inputs);
-            let started = Instant::now();
             let run = self.sandbox.run(&command, self.view.clone(), self.store(), self.stop)?;
             // Waiting for the remote cache must not fail it. What has come so far is here for the next run.
             if !matches!(run.exit, Exit::TimedOut(_)) || !self.view.has_fetched() {
-                break (run, started.elapsed());
+                break run;
             }
         };
         let Total { asked, output, layer, longest, memory, last_exit, observer, was_killed } = &mut self.total;
@@ -130,7 +129,7 @@ impl<'a> Bench<'a> {
         run.layer.deleted.iter().filter_map(ViewPath::under_forge).for_each(|path| layer.written.remove(path));
         run.layer.written.iter().for_each(|(path, entry)| layer.written.insert(path, entry.clone()));
         layer.deleted.clone_from(&run.layer.deleted);
-        *longest = time.min(command.timeout.unwrap_or(Duration::MAX)).max(*longest);
+        *longest = run.time.min(command.timeout.unwrap_or(Duration::MAX)).max(*longest);
         memory.peak = run.memory.iter().map(|(_, bytes)| *bytes).fold(run.peak_memory.max(memory.peak), u64::max);
         let start = memory.samples.last().map_or(0.0, |(seconds, _)| *seconds);
         memory.samples.extend(run.memory.iter().map(|(seconds, bytes)| (start + seconds, *bytes)));

@@ -7,7 +7,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
-use bstr::{BString, ByteSlice};
+use bstr::{BString, ByteSlice, Finder};
 use forge_cache::{Digest, Function, Key};
 use forge_sandbox::{Ask, Error, Question, ViewPath};
 use serde::{Deserialize, Serialize};
@@ -90,7 +90,7 @@ impl<'a> Recipe<'a> {
             discard: Cow::Borrowed(&action.discard),
             network: action.network,
             judge: action.judge.as_ref().map(|judge| judge.key()),
-            processor: texts.any(|text| text.contains_str("=native")).then(|| Key::of(&*PROCESSOR)),
+            processor: texts.any(|text| NATIVE.find(text).is_some()).then(|| Key::of(&*PROCESSOR)),
         })
     }
 
@@ -128,6 +128,8 @@ pub(crate) fn is_random_draft(path: &ViewPath, outputs: &[ViewPath]) -> bool {
     (path.name().contains_str(".tmp") || path.name().contains_str(".temp-")) && outputs.iter().any(is_draft_of)
 }
 
+static NATIVE: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new("=native"));
+
 /// What `-march=native` depends on, and learns from an instruction that no sandbox can observe.
 static PROCESSOR: LazyLock<String> = LazyLock::new(|| {
     let fields = ["vendor_id", "cpu family", "model", "cache size", "flags", "Features", "CPU implementer", "CPU part"];
@@ -140,7 +142,6 @@ static PROCESSOR: LazyLock<String> = LazyLock::new(|| {
 ///
 /// Chunks end where the hash of a path says so. Footprints that differ in a few paths thus share most of their
 /// chunks, which are stored once and, for the toolchain, answered once in a build.
-#[derive(Serialize, Deserialize)]
 pub(crate) struct Chunk {
     pub digest: Digest,
     pub questions: Vec<Question>,

@@ -1,20 +1,24 @@
 //! Finds and stores the results of actions.
 //!
 //! The list under a recipe key has the footprints seen there, each as its chunks' digests, latest first. The entry
-//! under a result key is a [`Stored`], or `None` for a pass that a later run has belied. Both are postcard, in the
+//! under a result key is an [`Outcome`], or `None` for a pass that a later run has belied. Both are postcard, in the
 //! cache's format 1. The hits of the previous build come from its snapshot and are tried first; they pass the same
 //! test, so they save time and nothing else.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use forge_cache::{Batch, Digest, EntryId, Key, Reach, References, Store, Tree};
+use bstr::BString;
+use forge_cache::{Batch, Digest, EntryId, Key, Reach, References, Store};
 use forge_sandbox::{Error, Layer, ViewPath};
 use parking_lot::{Mutex, RwLock};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
 use crate::keys::{Chunk, result_key};
 use crate::{ActionView, Case, Origin, Snapshot};
+
+const MOST_HITS_FOR_A_NEW_ONE: usize = 32;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Outcome {
@@ -31,13 +35,6 @@ pub(crate) struct Details {
     pub needs: Vec<ViewPath>,
     pub origin: Origin,
     pub account: Option<Digest>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Stored {
-    written: Digest,
-    deleted: Vec<ViewPath>,
-    details: Details,
 }
 
 /// What a run was asked and told: the address of its result.
@@ -57,39 +54,46 @@ pub(crate) struct Hit {
     pub outcome: Arc<Outcome>,
 }
 
-/// The part of a snapshot that spares the next build its trips to the index.
+/// The part of a snapshot that spares the next build its trips to the index. Each value is decoded when it is needed,
+/// since an edited file's compile should start before that is done for all.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Memory {
-    chunks: FxHashMap<Digest, Arc<Chunk>>,
-    hits: FxHashMap<Key, Vec<Hit>>,
+    /// The questions of each.
+    chunks: FxHashMap<Digest, BString>,
+    /// The [`Hit`]s under each recipe key.
+    hits: FxHashMap<Key, BString>,
 }
-
-type SharedBytes = Arc<Vec<u8>>;
 
 pub struct Results {
     store: Arc<Store>,
     chunks: RwLock<FxHashMap<Digest, Arc<Chunk>>>,
-    earlier: RwLock<FxHashMap<Key, Vec<Hit>>>,
+    earlier: RwLock<Memory>,
     used: Mutex<FxHashMap<Key, Vec<Hit>>>,
+    /// How many results were not among the earlier ones.
+    news: AtomicUsize,
+    /// The records of the entries that this build has stored, which no collector takes while it runs.
+    pub(crate) stored: Mutex<FxHashSet<Digest>>,
     /// The record of each chunk's marks, by the chunk and its answers.
-    pub(crate) marks: Mutex<FxHashMap<(Digest, Key), SharedBytes>>,
+    pub(crate) marks: Mutex<FxHashMap<(Digest, Key), Digest>>,
 }
 
 impl Results {
     pub fn new(store: Arc<Store>, earlier: Option<&Snapshot>) -> Self {
-        let Memory { chunks, hits } = earlier.and_then(Snapshot::memory).unwrap_or_default();
         Self {
             store,
-            chunks: RwLock::new(chunks),
-            earlier: RwLock::new(hits),
+            chunks: RwLock::default(),
+            earlier: RwLock::new(earlier.and_then(Snapshot::memory).unwrap_or_default()),
             used: Mutex::default(),
+            news: AtomicUsize::new(0),
+            stored: Mutex::default(),
             marks: Mutex::default(),
         }
     }
 
     pub(crate) fn find(&self, reach: Reach<'_>, recipe: &Key, view: &ActionView) -> Result<Option<Hit>, Error> {
         let is_local = matches!(reach, Reach::Local);
-        let earlier = self.earlier.read().get(recipe).filter(|_| is_local).cloned();
+        let decode = |hits: &BString| postcard::from_bytes::<Vec<Hit>>(hits).ok();
+        let earlier = self.earlier.read().hits.get(recipe).filter(|_| is_local).and_then(decode);
         for hit in earlier.into_iter().flatten() {
             if self.key_today(recipe, &hit.footprint, view)? == Some(hit.key) {
                 return self.note_use(recipe, hit).map(Some);
@@ -104,7 +108,8 @@ impl Results {
                 _ => {}
             }
             let Some(key) = self.key_today(recipe, footprint, view)? else { continue };
-            let Some((entry, outcome)) = self.load(reach, &key)? else { continue };
+            let Some((entry, Some(outcome))) = self.store.find(reach, &key)? else { continue };
+            self.news.fetch_add(1, Ordering::Relaxed);
             let hit = Hit { footprint: footprint.clone(), key, entry, outcome: Arc::new(outcome) };
             if !hit.outcome.details.needs.is_empty() {
                 discovery.get_or_insert(hit);
@@ -124,14 +129,17 @@ impl Results {
         let (footprint, mut references) = (Vec::from_iter(chunks.iter().map(|it| it.digest)), references.clone());
         references.list(*recipe, &footprint);
         for chunk in chunks {
-            references.common_records.push(batch.add_record(&chunk.to_bytes()));
+            references.common_records.push(chunk.digest);
+            if !self.stored.lock().contains(&chunk.digest) {
+                batch.add_record(&chunk.to_bytes());
+            }
             self.chunks.write().entry(chunk.digest).or_insert_with(|| chunk.clone());
         }
-        let Outcome { layer, details } = &**outcome;
-        references.blobs.extend(details.output);
-        let written = layer.written.save(&mut batch, &mut references);
-        let stored = Some(Stored { written, deleted: layer.deleted.clone(), details: details.clone() });
-        let entry = self.store.put(key, &stored, references, batch)?;
+        let records = references.common_records.clone();
+        references.blobs.extend(outcome.layer.written.blobs().chain(&outcome.details.output));
+        let entry = self.store.put(key, &Some(outcome), references, batch)?;
+        self.stored.lock().extend(records);
+        self.news.fetch_add(1, Ordering::Relaxed);
         self.note_use(recipe, Hit { footprint, key: *key, entry, outcome: outcome.clone() }).map(drop)
     }
 
@@ -143,10 +151,10 @@ impl Results {
 
     /// Makes this machine forget each pass that holds for `view`, since the same test has just failed there.
     pub(crate) fn revoke(&self, recipe: &Key, view: &ActionView) -> Result<(), Error> {
-        self.earlier.write().remove(recipe);
+        self.earlier.write().hits.remove(recipe);
         for reach in self.store.reaches() {
             while let Some(hit) = self.find(reach, recipe, view)? {
-                self.store.put(&hit.key, &None::<Stored>, References::local(), self.store.index.batch())?;
+                self.store.put(&hit.key, &None::<Outcome>, References::local(), self.store.index.batch())?;
             }
         }
         self.used.lock().remove(recipe);
@@ -154,12 +162,20 @@ impl Results {
     }
 
     /// The hits of this build. One that stopped early also keeps those it never came to.
-    pub(crate) fn memory(&self, complete: bool) -> Memory {
-        let mut hits = if complete { FxHashMap::default() } else { self.earlier.read().clone() };
-        hits.extend(self.used.lock().drain());
+    /// `None` if so few are new that looking those up again is quicker than writing them all.
+    pub(crate) fn memory(&self, complete: bool) -> Option<Memory> {
+        if self.news.load(Ordering::Relaxed) <= self.earlier.read().hits.len() / MOST_HITS_FOR_A_NEW_ONE {
+            return None;
+        }
+        let mut memory = if complete { Memory::default() } else { std::mem::take(&mut *self.earlier.write()) };
         let known = self.chunks.read();
-        let digests = hits.values().flatten().flat_map(|hit| &hit.footprint);
-        Memory { chunks: digests.filter_map(|digest| Some((*digest, known.get(digest)?.clone()))).collect(), hits }
+        for (recipe, hits) in self.used.lock().iter() {
+            for chunk in hits.iter().flat_map(|hit| &hit.footprint).filter_map(|digest| known.get(digest)) {
+                memory.chunks.entry(chunk.digest).or_insert_with(|| chunk.to_bytes().into());
+            }
+            memory.hits.insert(*recipe, postcard::to_stdvec(hits).ok()?.into());
+        }
+        Some(memory)
     }
 
     pub(crate) fn footprint_of(&self, hit: &Hit) -> Result<Vec<Arc<Chunk>>, Error> {
@@ -197,18 +213,10 @@ impl Results {
         if let Some(chunk) = self.chunks.read().get(digest) {
             return Ok(chunk.clone());
         }
-        let questions = postcard::from_bytes(&self.store.index.record(digest)?);
+        let earlier = self.earlier.read().chunks.get(digest).map(|bytes| postcard::from_bytes(bytes));
+        let questions =
+            earlier.map_or_else(|| self.store.index.record(digest).map(|it| postcard::from_bytes(&it)), Ok)?;
         let questions = questions.map_err(|_| forge_cache::Error::Lost(*digest))?;
         Ok(self.chunks.write().entry(*digest).or_insert(Arc::new(Chunk { digest: *digest, questions })).clone())
-    }
-
-    fn load(&self, reach: Reach<'_>, key: &Key) -> Result<Option<(EntryId, Outcome)>, Error> {
-        let Some((entry, Some(Stored { written, deleted, details }))) = self.store.find(reach, key)? else {
-            return Ok(None);
-        };
-        match Tree::load(&self.store.index, &written) {
-            Err(forge_cache::Error::Lost(_)) => Ok(None),
-            written => Ok(Some((entry, Outcome { layer: Layer { written: written?, deleted }, details }))),
-        }
     }
 }

@@ -89,6 +89,8 @@ pub struct Caller<'a> {
 pub struct Usage {
     pub(crate) seconds: f64,
     pub(crate) memory: u64,
+    /// The bytes of its layer.
+    pub(crate) written: u64,
     /// The suite and the name of each case that failed.
     pub(crate) failed: Vec<(String, String)>,
     /// See [`forge_sandbox::Command::large_tools`].

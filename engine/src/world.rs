@@ -3,13 +3,14 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use bstr::BString;
 use forge_cache::{Digest, Key, Root, RootId, Store};
 use parking_lot::{Mutex, RwLock};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::disk::KnownDigests;
+use crate::disk::Known;
 use crate::layers::Layers;
-use crate::{Disk, RealPath, Snapshot};
+use crate::{Disk, RealPath, Snapshot, ViewPath};
 
 pub const OUTPUT_FOLDER: &str = "forge-out";
 
@@ -41,7 +42,12 @@ pub struct World {
     pub workspace: Workspace,
     pub(crate) cache_directory: RealPath,
     pub(crate) layers: RwLock<Layers>,
-    known: Arc<KnownDigests>,
+    /// What the last run of this command left for this one, and what this one leaves. It may only save time.
+    pub earlier_notes: Vec<BString>,
+    pub notes: Mutex<Vec<BString>>,
+    /// The sources that have changed since that run, as views have them.
+    pub(crate) edited: FxHashSet<ViewPath>,
+    known: Arc<Known>,
     roots: Mutex<FxHashMap<RootId, Arc<Root>>>,
     machine: Mutex<Arc<Machine>>,
     repeatable: AtomicBool,
@@ -60,9 +66,10 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
-    fn new(store: &Arc<Store>, known: &Arc<KnownDigests>, number: usize) -> Arc<Self> {
+    fn new(store: &Arc<Store>, known: &Arc<Known>, number: usize) -> Arc<Self> {
         let (toolchain_answers, lent) = Default::default();
-        Arc::new(Self { number, disk: Arc::new(Disk::new(store.clone(), known.clone())), toolchain_answers, lent })
+        let disk = Arc::new(Disk::new(store.clone(), known.clone(), number == 0));
+        Arc::new(Self { number, disk, toolchain_answers, lent })
     }
 }
 
@@ -70,10 +77,24 @@ impl World {
     pub fn new(store: Arc<Store>, mut workspace: Workspace, earlier: Option<&Snapshot>) -> Arc<Self> {
         let cache_directory = RealPath::from(store.directory());
         workspace.excluded.push(cache_directory.clone());
-        let known = Arc::new(earlier.map(Snapshot::known_digests).unwrap_or_default());
+        let known = Arc::new(earlier.map(Snapshot::known).unwrap_or_default());
         let machine = Mutex::new(Machine::new(&store, &known, 0));
-        let ((layers, roots, uses_host), repeatable) = (Default::default(), AtomicBool::new(true));
-        Arc::new(Self { store, workspace, cache_directory, layers, known, roots, machine, repeatable, uses_host })
+        let changed = earlier.into_iter().flat_map(Snapshot::changed_paths);
+        let edited = changed.filter_map(|path| Some(ViewPath::sources().join(path.under(&workspace.root)?))).collect();
+        Arc::new(Self {
+            store,
+            workspace,
+            cache_directory,
+            layers: RwLock::default(),
+            earlier_notes: earlier.map(Snapshot::notes).unwrap_or_default(),
+            notes: Mutex::default(),
+            edited,
+            known,
+            roots: Mutex::default(),
+            machine,
+            repeatable: AtomicBool::new(true),
+            uses_host: AtomicBool::new(false),
+        })
     }
 
     /// Whatever decides what is built must be read through this, or a snapshot would miss a change to it.
@@ -94,7 +115,7 @@ impl World {
     }
 
     pub(crate) fn new_disk(&self) -> Disk {
-        Disk::new(self.store.clone(), self.known.clone())
+        Disk::new(self.store.clone(), self.known.clone(), false)
     }
 
     /// Forgets what was seen, because a file has changed. Running actions keep the disk that they started with.

@@ -10,7 +10,7 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{self, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use forge_cache::{Key, Store, remove_tree, remove_whatever};
 use parking_lot::Mutex;
@@ -20,7 +20,7 @@ use crate::helper::{self, Floor, Ready, Refusal, Report, Setup, Whereabouts, cha
 use crate::memory::Watch;
 use crate::output::Output;
 use crate::recorder::Recorder;
-use crate::{Command, Error, Exit, Layer, Observer, Run, ViewPath};
+use crate::{Command, Error, Exit, Layer, Observer, Run, ViewPath, cores};
 
 /// How often a running command is checked against its timeout and the wish to stop, in milliseconds.
 const CHECK_INTERVAL: u8 = 50;
@@ -66,6 +66,7 @@ pub(crate) struct Cell {
 pub(crate) struct Ended {
     output: Output,
     memory: Vec<(f64, u64)>,
+    time: Duration,
     report: io::Result<Result<Report, Refusal>>,
     cut_short: bool,
 }
@@ -121,10 +122,11 @@ impl Cell {
         &self,
         command: &Command,
         (view, lent): (Whereabouts, Vec<ViewPath>),
+        core: Option<usize>,
         stop: &AtomicBool,
         attach: impl FnOnce(i32) -> Result<(), Error>,
     ) -> Result<Ended, Error> {
-        let floor = &Floor { view, lent, room: self.room_name(command).into() };
+        let floor = &Floor { view, lent, core, room: self.room_name(command).into() };
         let (streams, Ends { input, output }) = Streams::open(command.console)?;
         channel::send(&self.socket, &(command, floor)).map_err(was_killed)?;
         for stream in [Some(output), input] {
@@ -135,13 +137,15 @@ impl Cell {
             channel::send(&self.socket, &()).map_err(was_killed)?;
         }
         let mut memory = command.watches_memory.then(|| Watch::new(self.process.id()));
-        let (output, cut_short) = self.watch(streams, &mut memory, command, stop)?;
+        let started = Instant::now();
+        let (output, cut_short) = self.watch(streams, &mut memory, core, command, stop)?;
+        let time = started.elapsed();
         let report = channel::receive(&self.socket);
         if stop.load(Ordering::Relaxed) && cut_short {
             return Err(Error::Stopped);
         }
         self.check_space(command, &output)?;
-        Ok(Ended { output, memory: memory.map(|watch| watch.samples).unwrap_or_default(), report, cut_short })
+        Ok(Ended { output, memory: memory.map(|watch| watch.samples).unwrap_or_default(), time, report, cut_short })
     }
 
     /// A command that could not write is not to blame, and may have exited with 0 all the same.
@@ -175,6 +179,7 @@ impl Cell {
         &self,
         mut streams: Streams,
         memory: &mut Option<Watch>,
+        mut core: Option<usize>,
         command: &Command,
         stop: &AtomicBool,
     ) -> io::Result<(Output, bool)> {
@@ -183,6 +188,9 @@ impl Cell {
         let mut buffer = vec![0; 64 * 1024];
         loop {
             memory.iter_mut().for_each(Watch::sample_if_due);
+            if core.take_if(|_| started.elapsed() > cores::STAY).is_some() {
+                cores::release_all_under(self.process.id());
+            }
             let overdue = command.timeout.is_some_and(|limit| started.elapsed() > limit);
             if !cut_short && (overdue || stop.load(Ordering::Relaxed)) {
                 cut_short = true;
@@ -225,6 +233,7 @@ impl Ended {
         Ok(Run {
             exit,
             layer: collect()?,
+            time: self.time,
             memory: self.memory,
             is_output_whole: self.output.is_whole(),
             output: self.output.finish(),

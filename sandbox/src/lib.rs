@@ -3,6 +3,7 @@
 mod cell;
 mod choice;
 mod console;
+mod cores;
 mod fuse;
 mod helper;
 mod layer;

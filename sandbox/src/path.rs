@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use bstr::{BStr, BString, ByteSlice};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -20,7 +20,8 @@ impl ViewPath {
 
     /// The folder that holds everything but the toolchain. Layers lie under it.
     pub fn forge() -> Self {
-        Self::new("/forge")
+        static PATH: LazyLock<ViewPath> = LazyLock::new(|| ViewPath::new("/forge"));
+        PATH.clone()
     }
 
     pub fn sources() -> Self {
@@ -28,23 +29,33 @@ impl ViewPath {
     }
 
     pub fn build() -> Self {
-        Self::new("/forge/build")
+        static PATH: LazyLock<ViewPath> = LazyLock::new(|| ViewPath::new("/forge/build"));
+        PATH.clone()
     }
 
     pub fn new(path: impl AsRef<[u8]>) -> Self {
-        Self::normalise(Vec::new(), path.as_ref())
+        Self::normalise(b"", path.as_ref())
     }
 
     /// Resolves `..` by the text alone. An absolute `path` replaces this one.
     pub fn join(&self, path: impl AsRef<[u8]>) -> Self {
         let path = path.as_ref();
         let base: &[u8] = if path.starts_with(b"/") || self.is_root() { b"" } else { &self.0 };
-        let mut start = Vec::with_capacity(base.len() + path.len() + 1);
-        start.extend_from_slice(base);
-        Self::normalise(start, path)
+        Self::normalise(base, path)
     }
 
-    fn normalise(mut bytes: Vec<u8>, rest: &[u8]) -> Self {
+    fn normalise(base: &[u8], rest: &[u8]) -> Self {
+        // Nearly every path is plain already. This test has no branch, so it takes many bytes at a time.
+        let rest = rest.strip_prefix(b"/").unwrap_or(rest);
+        let pairs = rest.iter().zip(rest.get(1..).unwrap_or_default());
+        let may_be_odd = pairs.fold(false, |found, (a, b)| found | ((*a == b'/') & matches!(b, b'/' | b'.')));
+        let mut bytes = Vec::with_capacity(base.len() + rest.len() + 1);
+        bytes.extend_from_slice(base);
+        if !may_be_odd && !matches!(rest, [] | [b'.' | b'/', ..] | [.., b'/']) {
+            bytes.push(b'/');
+            bytes.extend_from_slice(rest);
+            return Self(bytes.into());
+        }
         for part in rest.split(|&byte| byte == b'/') {
             match part {
                 b"" | b"." => {}
@@ -68,7 +79,7 @@ impl ViewPath {
     }
 
     pub fn name(&self) -> &BStr {
-        self.0.rsplit_once_str("/").map_or(&*self.0, |(_, name)| name).as_bstr()
+        self.0[self.0.rfind_byte(b'/').map_or(0, |slash| slash + 1)..].as_bstr()
     }
 
     /// The rest of the path after `folder`, which is empty for the folder itself.
@@ -138,7 +149,7 @@ impl Serialize for ViewPath {
 
 impl<'de> Deserialize<'de> for ViewPath {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        <&[u8]>::deserialize(deserializer).map(|bytes| Self::normalise(Vec::with_capacity(bytes.len()), bytes))
+        <&[u8]>::deserialize(deserializer).map(Self::new)
     }
 }
 
@@ -149,7 +160,7 @@ mod tests {
     #[test]
     fn every_spelling_of_a_path_is_one_value() {
         let path = ViewPath::new("/a/b");
-        for other in ["a/b", "/a//b/", "/a/./c/../b", "/../a/b"] {
+        for other in ["a/b", "/a//b/", "/a/./c/../b", "/../a/b", "//a/b", "./a/b", "a/b/", "a/b/."] {
             assert_eq!(ViewPath::new(other), path);
         }
         assert_eq!(ViewPath::new("/x").join("../a/b"), path);

@@ -46,6 +46,8 @@ pub struct Command {
     pub console: Console,
     /// Whether all that it writes may be held in memory until it ends.
     pub writes_little: bool,
+    /// Whether it does one thing at a time, so that it may start with a single core to see.
+    pub is_serial: bool,
     /// Large files of the machine that it is likely to run, and that the view has at the same paths. Mounting one is
     /// quicker than serving it, but shows its real time.
     pub large_tools: Vec<ViewPath>,
@@ -100,6 +102,8 @@ pub struct Run {
     /// Sorted, with one question for each path.
     pub footprint: Vec<Question>,
     pub layer: Layer,
+    /// Without any wait for its turn.
+    pub time: Duration,
     /// Of its largest process, in bytes.
     pub peak_memory: u64,
     /// Seconds from its start, and the bytes of all its processes.

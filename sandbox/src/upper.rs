@@ -50,8 +50,16 @@ pub(crate) struct Left {
 /// All that is in `upper`, as if that were at `top`. Every mode is read before a file is stored, since storing one
 /// changes the mode of its other names too.
 pub(crate) fn survey(upper: &Path, top: &ViewPath) -> Result<Vec<Left>, Error> {
+    fs_err::set_permissions(upper, Permissions::from_mode(0o700)).ok();
+    if let Some(all) = walk(upper, top).ok().filter(|all| all.iter().all(Left::is_accessible)) {
+        return Ok(all);
+    }
     // The walk says what is wrong, and where.
     forge_cache::make_accessible(upper).ok();
+    walk(upper, top)
+}
+
+fn walk(upper: &Path, top: &ViewPath) -> Result<Vec<Left>, Error> {
     let left = |found: walkdir::DirEntry| {
         let path = top.join(found.path().strip_prefix(upper).unwrap_or(found.path()).as_os_str().as_bytes());
         if path.as_bytes().len() > LONGEST_PATH {
@@ -64,6 +72,10 @@ pub(crate) fn survey(upper: &Path, top: &ViewPath) -> Result<Vec<Left>, Error> {
 }
 
 impl Left {
+    fn is_accessible(&self) -> bool {
+        !self.metadata.is_dir() || self.metadata.permissions().mode() & 0o700 == 0o700
+    }
+
     /// Moves it into `store` and `layer`, unless it is a socket, a FIFO or an overlay's mark of a deletion.
     pub fn keep(&self, layer: &mut Layer, store: &Store) -> Result<(), Error> {
         let Self { path, on_disk, metadata } = self;

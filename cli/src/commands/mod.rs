@@ -112,11 +112,12 @@ fn configure(typed: &Command) -> Result<(Settings, Command), Problem> {
                 .hint("`forge help build` lists the flags")
         })
     };
-    let (command, users_alone) = (with(&configs)?, with(&settings.own_among(&configs))?);
+    let (command, users_alone) = (with(&configs)?, (!configs.is_empty()).then(|| with(&settings.own_among(&configs))));
+    let users_alone = users_alone.transpose()?;
     if configs_of(&command).len() != configs.len() {
         return Err(in_settings("`--config` cannot be nested").hint("pass both on the command line"));
     }
-    let named = [typed, &users_alone].into_iter().filter_map(|command| command.common()?.remote_cache.as_deref());
+    let named = [typed].into_iter().chain(&users_alone).filter_map(|command| command.common()?.remote_cache.as_deref());
     settings.own_remotes.extend(named.filter_map(|text| remote_address(text).ok().flatten()));
     settings.sandbox = command.sandbox().or(settings.sandbox);
     command.place().map(|place| settings.place_outputs(place)).transpose()?;

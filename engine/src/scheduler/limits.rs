@@ -20,7 +20,8 @@ impl Limits {
     pub fn of_this_machine(store: &Store, jobs: Option<NonZero<usize>>, keep_going: bool) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         let memory = available_memory().into_iter().chain(container_memory()).min().unwrap_or(u64::MAX);
-        let lookup_threads = if store.remote.is_some() { REMOTE_LOOKUPS } else { cores.min(8) };
+        // One core is left for the first miss.
+        let lookup_threads = if store.remote.is_some() { REMOTE_LOOKUPS } else { (cores - 1).clamp(1, 8) };
         Self { cores: jobs.map_or(cores, NonZero::get), memory, lookup_threads, keep_going }
     }
 }

@@ -3,6 +3,7 @@
 //! One thread owns the graph. Lookups have threads of their own, so a hit never waits for a core.
 
 mod limits;
+mod lookups;
 mod outcomes;
 mod priority;
 mod queue;
@@ -12,15 +13,15 @@ mod tests;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use fixedbitset::FixedBitSet;
-use parking_lot::Mutex;
 use petgraph::visit::EdgeRef;
 use rustc_hash::FxHashSet;
 
 pub use self::limits::Limits;
+use self::lookups::Lookups;
 use self::priority::Priorities;
 use self::queue::Queue;
 use crate::graph::{State, Task};
@@ -46,21 +47,19 @@ pub fn schedule(
     limits: &Limits,
     interrupted: &AtomicBool,
 ) -> Result<(), Problem> {
-    let (lookups, lookups_to_do) = mpsc::channel::<(NodeId, Job)>();
     let (messages, inbox) = mpsc::channel();
-    let (lookups_to_do, stop) = (&Mutex::new(lookups_to_do), &AtomicBool::new(false));
+    let (lookups, stop) = (&Lookups::default(), &AtomicBool::new(false));
     let world = context.world;
     std::thread::scope(|scope| {
         for _ in 0..limits.lookup_threads {
             let messages = messages.clone();
-            let next = || lookups_to_do.lock().recv().ok().filter(|_| !stop.load(Ordering::Relaxed));
             scope.spawn(move || {
-                while let Some((node, job)) = next() {
+                while let Some((node, job)) = lookups.next() {
                     messages.send(Message::LookedUp(node, guarded(|| runner.look_up(&job)))).ok();
                 }
             });
         }
-        let _stop_when_leaving = StopOnDrop(stop);
+        let _stop_when_leaving = StopOnDrop(stop, lookups);
         let mut scheduler = Scheduler::new(context, runner, limits, lookups);
         roots.iter().for_each(|&root| scheduler.want(root));
         loop {
@@ -99,11 +98,12 @@ fn guarded<T>(work: impl FnOnce() -> Result<T, Problem>) -> Result<T, Problem> {
         .unwrap_or_else(|_| Err(Problem::new(Blame::Action, "forge hit a bug of its own")))
 }
 
-struct StopOnDrop<'a>(&'a AtomicBool);
+struct StopOnDrop<'a>(&'a AtomicBool, &'a Lookups);
 
 impl Drop for StopOnDrop<'_> {
     fn drop(&mut self) {
         self.0.store(true, Ordering::Relaxed);
+        self.1.close();
     }
 }
 
@@ -115,7 +115,7 @@ struct Scheduler<'a, 'b> {
     winding_down: bool,
     ready: VecDeque<NodeId>,
     counted: FxHashSet<NodeId>,
-    lookups: Sender<(NodeId, Job)>,
+    lookups: &'b Lookups,
     looking_up: usize,
     runs_ended: usize,
     /// Yet to be started.
@@ -128,7 +128,7 @@ struct Scheduler<'a, 'b> {
 }
 
 impl<'a, 'b> Scheduler<'a, 'b> {
-    fn new(context: Expansion<'a>, runner: &'b dyn Runner, limits: &Limits, lookups: Sender<(NodeId, Job)>) -> Self {
+    fn new(context: Expansion<'a>, runner: &'b dyn Runner, limits: &Limits, lookups: &'b Lookups) -> Self {
         Self {
             context,
             runner,
@@ -167,6 +167,7 @@ impl<'a, 'b> Scheduler<'a, 'b> {
     /// Asks for an idle node and all that it depends on.
     fn want(&mut self, root: NodeId) {
         let (mut to_visit, mut doomed) = (vec![root], Vec::new());
+        let ready_before = self.ready.len();
         while let Some(node) = to_visit.pop() {
             let graph = &self.context.graph.0;
             if graph[node].state != State::Idle {
@@ -189,6 +190,7 @@ impl<'a, 'b> Scheduler<'a, 'b> {
             }
         }
         doomed.into_iter().for_each(|node| self.fail(node));
+        self.put_edits_first(ready_before);
     }
 
     /// Takes each ready node as far as this thread can.
@@ -199,7 +201,7 @@ impl<'a, 'b> Scheduler<'a, 'b> {
             if let Some(job) = self.job(node) {
                 self.set_state(node, State::LookingUp);
                 self.looking_up += 1;
-                self.lookups.send((node, job)).ok();
+                self.lookups.push(node, job, self.context.graph.0[node].latest.is_some() && self.ready.is_empty());
                 continue;
             }
             let expand = match std::mem::replace(&mut self.context.graph.0[node].work, Work::Join) {

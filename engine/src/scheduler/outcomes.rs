@@ -147,10 +147,11 @@ impl Scheduler<'_, '_> {
             self.context.world.layers.write().add(node.index(), name, graph[node].visible.clone(), &outcome.layer);
             graph[node].outcome = Some(outcome);
         }
-        let mut dependents = graph.neighbors_directed(node, Incoming).detach();
+        let (mut dependents, ready_before) = (graph.neighbors_directed(node, Incoming).detach(), self.ready.len());
         while let Some(dependent) = dependents.next_node(&self.context.graph.0) {
             self.wait_for_one_less(dependent);
         }
+        self.put_edits_first(ready_before);
     }
 
     fn wait_for_one_less(&mut self, node: NodeId) {

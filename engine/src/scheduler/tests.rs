@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use forge_cache::{Key, Store};
+use parking_lot::Mutex;
 
 use super::*;
 use crate::runner::{Failed, Success, Usage};
@@ -63,10 +64,9 @@ impl Runner for Pretender {
     fn usage(&self, action: &Action) -> Option<Usage> {
         let is = |start| action.info.name.starts_with(start);
         Some(Usage {
-            large_tools: vec![],
             seconds: if is("slow") { 100.0 } else { 1.0 },
             memory: if is("big") { 60 } else { 1 },
-            failed: vec![],
+            ..Usage::default()
         })
     }
 

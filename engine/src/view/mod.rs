@@ -102,6 +102,10 @@ impl ActionView {
 
     /// Where `path` leads, through every link, if it leads anywhere.
     pub fn resolve(&self, path: &ViewPath) -> Result<Option<ViewPath>, Error> {
+        // There nothing is found under a link, so most paths need no walk.
+        if path.under_forge().is_some() && matches!(self.find(path), Ok(Some(Found::Disk(_) | Found::Blob { .. }))) {
+            return Ok(Some(path.clone()));
+        }
         follow_links(path, |path| {
             Ok(self.find(path)?.map(|found| if let Found::Link(target) = found { Some(target) } else { None }))
         })

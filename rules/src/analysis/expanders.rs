@@ -31,6 +31,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             context.template.borrow().clone(),
             ViewPath::new(&sources.path),
             context.test_options.coverage,
+            context.manifests.clone(),
         ));
         Ok(NinjaValue(projects.len() as u32 - 1))
     }

@@ -40,7 +40,7 @@ use self::values::{FileValue, LabelValue, StepValue, TargetValue, ToolchainValue
 use crate::evaluation::{evaluator, watched};
 use crate::fetch::Fetcher;
 use crate::loading::{AttributeValue, Loader, Package, Reference, Target, field};
-use crate::ninja::Project;
+use crate::ninja::{Manifests, Project};
 use crate::starlark_error::explain;
 use crate::testing::coverage::Reports;
 use crate::{Label, Request, TestOptions, suggest};
@@ -102,6 +102,7 @@ struct Analysing<'a> {
     furnishings: Furnishings,
     registry: &'a RefCell<Registry>,
     fetcher: &'a Arc<Fetcher>,
+    manifests: &'a Rc<Manifests>,
     test_options: &'a Arc<TestOptions>,
     /// If the target has `stamp`.
     commit: Option<String>,
@@ -190,6 +191,7 @@ impl<'a> Analyser<'a> {
             furnishings: Furnishings::of(target, files_of)?,
             registry: &self.registry,
             fetcher: &self.fetcher,
+            manifests: &self.loader.manifests,
             test_options: &self.test_options,
             declared: RefCell::default(),
         };

@@ -25,6 +25,7 @@ pub(crate) use self::package::{Package, Target};
 pub(crate) use self::parameters::Parameters;
 use crate::evaluation::{evaluator, watched};
 use crate::label::join;
+use crate::ninja::Manifests;
 use crate::starlark_error::{PRELUDE, explain, location};
 use crate::{Label, analysis, suggest, text_file};
 
@@ -46,6 +47,7 @@ const PRELUDE_FILES: [(&str, &str); 9] = [
 pub(crate) struct Loader {
     pub world: Arc<World>,
     pub parameters: Parameters,
+    pub manifests: Rc<Manifests>,
     globals: Globals,
     prelude: Vec<FrozenModule>,
     /// Never dropped before the loader, since targets point into them.
@@ -57,11 +59,11 @@ pub(crate) struct Loader {
 impl Loader {
     pub fn new(world: Arc<World>, parameters: BTreeMap<String, String>) -> Result<Self, Problem> {
         use LibraryExtension::{Filter, Json, Map, Partial, Print, StructType};
+        let (manifests, parameters) = (Rc::new(Manifests::start(&world)), Parameters::new(parameters));
         let standard = GlobalsBuilder::extended_by(&[StructType, Json, Print, Partial, Map, Filter]);
         let globals = standard.with(builtins::register).with(analysis::register).build();
         let (prelude, modules, being_loaded, packages) = Default::default();
-        let mut loader =
-            Self { world, parameters: Parameters::new(parameters), globals, prelude, modules, being_loaded, packages };
+        let mut loader = Self { world, parameters, manifests, globals, prelude, modules, being_loaded, packages };
         for (name, text) in PRELUDE_FILES {
             let (module, _) = loader.evaluate(&format!("{PRELUDE}{name}"), text.to_owned(), "", false)?;
             loader.prelude.push(module);

@@ -15,9 +15,9 @@ pub(crate) struct Compile {
     pub flags: Vec<String>,
 }
 
-fn rule_of<'a>(manifest: &'a Manifest, edge: &Edge) -> &'a [u8] {
+pub(super) fn rule_of<'a>(manifest: &'a Manifest, edge: &Edge) -> &'a [u8] {
     let name = edge.rule.map_or(&[][..], |rule| &manifest.rules[rule].name);
-    name.split_once_str("__").map_or(name, |(kind, _target)| kind)
+    &name[..name.windows(2).position(|pair| pair == b"__").unwrap_or(name.len())]
 }
 
 fn is_c_or_cxx(rule: &[u8]) -> bool {

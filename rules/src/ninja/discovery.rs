@@ -57,9 +57,8 @@ impl Imported {
     /// The kernel gives up at a missing folder, before the file is named. A node that makes only the folders of the
     /// outputs under it lets the next attempt say which file it wants.
     fn folders_under(&mut self, graph: &mut Graph, failed: usize, folder: &ViewPath) -> Option<NodeId> {
-        let outputs = (self.producers.range(folder..))
-            .take_while(|(output, _)| output.as_bytes().starts_with(folder.as_bytes()))
-            .filter(|(output, _)| output.under(folder).is_some_and(|rest| !rest.is_empty()));
+        let outputs =
+            self.producers.iter().filter(|(output, _)| output.under(folder).is_some_and(|rest| !rest.is_empty()));
         outputs.clone().find(|(_, producer)| self.could_supply(**producer, failed))?;
         let mut layer = Layer::default();
         outputs.filter_map(|(output, _)| output.parent()).for_each(|parent| layer.insert(&parent, Entry::Folder));

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bstr::{BString, ByteSlice};
 use forge_engine::{Action, ActionView, Blame, Pool, Problem, Show, ViewPath, Work};
 
+use super::compiles::rule_of;
 use super::import::{Imported, Project, in_build_folder};
 use super::manifest::Edge;
 
@@ -46,9 +47,10 @@ impl Project {
             action.inputs.clear();
         }
         action.outputs = edge.all_outputs().map(|output| in_build_folder(output)).collect();
-        action.arguments = vec!["/bin/sh".into(), "-c".into(), without_launcher(&variable("command")?).into()];
+        action.arguments = words_to_run(&without_idle_removal(without_launcher(&variable("command")?)));
         // An object is smaller than the compiler that held it.
         action.writes_little = kind == "compile";
+        action.is_serial = kind == "compile" || rule_of(manifest, edge).ends_with(b"_STATIC_LIBRARY_LINKER");
         action.ignores_times_of_tools = matches!(kind, "compile" | "link");
         action.info.kind = kind.into();
         action.info.name = match action.inputs.first().filter(|_| kind == "compile") {
@@ -95,8 +97,7 @@ impl Project {
 
 impl Imported {
     pub fn kind(&self, edge: &Edge) -> &'static str {
-        let name = edge.rule.map_or(&[][..], |rule| &self.manifest.rules[rule].name);
-        let (kind, _target) = name.split_once_str("__").unwrap_or((name, b""));
+        let kind = rule_of(&self.manifest, edge);
         match kind {
             _ if kind.ends_with(b"_COMPILER") => "compile",
             _ if kind.ends_with(b"_SCAN") || kind.ends_with(b"_DYNDEP") => "scan",
@@ -104,6 +105,30 @@ impl Imported {
             _ if kind.starts_with(b"CMAKE_SYMLINK") => "symlink",
             _ => "custom",
         }
+    }
+}
+
+/// CMake starts itself to remove an old archive before each new one. Here there is hardly ever one to remove.
+fn without_idle_removal(command: &[u8]) -> Vec<u8> {
+    let removal = || {
+        let (removal, rest) = command.strip_prefix(b": && ")?.split_once_str(" && ")?;
+        let (cmake, file) = removal.split_once_str(" -E rm -f ")?;
+        let is_a_word = |text: &[u8]| text.iter().all(|byte| is_plain(byte) && *byte != b' ');
+        let guarded = [b"{ [ ! -e ", file, b" ] && [ ! -h ", file, b" ] || ", removal, b"; } && ", rest];
+        (cmake.ends_with(b"/cmake") && is_a_word(cmake) && is_a_word(file)).then(|| guarded.concat())
+    };
+    removal().unwrap_or_else(|| command.to_vec())
+}
+
+fn is_plain(byte: &u8) -> bool {
+    byte.is_ascii_alphanumeric() || b" _+-./=:,@%".contains(byte)
+}
+
+/// As in Make, a command that needs nothing of the shell goes without one.
+fn words_to_run(command: &[u8]) -> Vec<BString> {
+    match command.starts_with(b"/") && command.iter().all(is_plain) {
+        true => command.split(|byte| *byte == b' ').filter(|word| !word.is_empty()).map(BString::from).collect(),
+        false => vec!["/bin/sh".into(), "-c".into(), command.into()],
     }
 }
 

@@ -1,16 +1,16 @@
 //! Adds the edges of a configured project to the graph, as they are asked for.
 
 use std::cell::{OnceCell, RefCell, RefMut};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use forge_engine::{Action, ActionView, Expanded, Expansion, Graph, Link, NodeId, Problem, Sources, ViewPath, Work};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::Manifests;
 use super::dyndep::Dynamic;
 use super::manifest::Manifest;
-use super::parser::parse;
 
 /// The Ninja file that an action leaves in the build folder.
 pub(crate) struct Project {
@@ -27,7 +27,7 @@ pub(crate) struct Project {
 pub(super) struct Imported {
     pub manifest: Manifest,
     /// Relative and absolute names of one file meet here.
-    pub producers: BTreeMap<ViewPath, usize>,
+    pub producers: FxHashMap<ViewPath, usize>,
     /// The outputs of generators that exist before the build, such as a header that is also checked in.
     pub regenerated: Arc<BTreeSet<ViewPath>>,
     nodes: FxHashMap<usize, NodeId>,
@@ -51,6 +51,7 @@ impl Project {
         mut template: Action,
         source_folder: ViewPath,
         has_coverage: bool,
+        manifests: Rc<Manifests>,
     ) -> Rc<Self> {
         if has_coverage {
             // What the build's own generators count is no test's doing.
@@ -60,7 +61,7 @@ impl Project {
             let project = project.clone();
             let import = Work::expand(move |context, _| {
                 if let Some(project) = project.upgrade() {
-                    project.import(&project.view_after(context, configure))?;
+                    project.import(&project.view_after(context, configure), &manifests)?;
                 }
                 Ok(Expanded::Then(Work::Join))
             });
@@ -90,13 +91,12 @@ impl Project {
         context.view_after(Some(node), Sources::Workspace).in_toolchain(&self.template.toolchain)
     }
 
-    fn import(&self, view: &ActionView) -> Result<(), Problem> {
-        let manifest = parse(b"build.ninja", &|name| Ok(view.read(&in_build_folder(name))?));
-        let mut manifest = manifest.map_err(|problem| problem.about(self.label()))?;
+    fn import(&self, view: &ActionView, manifests: &Manifests) -> Result<(), Problem> {
+        let mut manifest = manifests.take(view).map_err(|problem| problem.about(self.label()))?;
         if self.has_coverage {
             super::compiles::instrument(&mut manifest);
         }
-        let mut producers = BTreeMap::new();
+        let mut producers = FxHashMap::default();
         for (index, edge) in manifest.edges.iter().enumerate() {
             for output in edge.all_outputs() {
                 let producer = producers.entry(in_build_folder(output)).or_insert(index);

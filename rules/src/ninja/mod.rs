@@ -1,5 +1,6 @@
 //! Ninja files: reading them, and turning their edges into actions.
 
+mod ahead;
 mod compiles;
 mod discovery;
 mod dyndep;
@@ -12,6 +13,7 @@ mod target;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use ahead::Manifests;
 pub(crate) use compiles::Compile;
 pub(crate) use import::Project;
 pub(crate) use target::{Export, build_edges, build_target};

@@ -189,7 +189,7 @@ fn block<'a>(lexer: &mut Lexer<'a>) -> Result<Vec<(&'a BStr, Template<'a>)>> {
 /// Drops `.`, doubled slashes, and each `..` that has a name before it. The result shows in `$in` and `$out`.
 fn canonical(path: BString) -> BString {
     let relative = path.strip_prefix(b"/").unwrap_or(&path);
-    if path.is_empty() || !relative.split_str("/").any(|part| matches!(part, b"" | b"." | b"..")) {
+    if path.is_empty() || !relative.split(|byte| *byte == b'/').any(|part| matches!(part, b"" | b"." | b"..")) {
         return path;
     }
     let mut parts: Vec<&[u8]> = Vec::new();

@@ -11,6 +11,7 @@ use forge_cache::{Key, Store};
 
 use self::server::Server;
 use crate::cell::{Cell, Idle};
+use crate::cores::Core;
 use crate::helper::Setup;
 use crate::recorder::Recorder;
 use crate::{Command, Error, Item, Layer, Observer, Run, Sandbox, View, ViewPath, upper};
@@ -56,9 +57,11 @@ impl FuseSandbox {
         stop: &AtomicBool,
     ) -> Result<Run, Error> {
         let (Mount { cell, server, .. }, recorder) = (&mut mount, Arc::new(Recorder::new(view)));
+        let core = command.is_serial.then(Core::take).flatten();
+        let number = core.as_ref().map(|core| core.0);
         upper::prepare(&cell.upper(command), command)?;
-        let floor = server.begin_visit(recorder.clone(), command);
-        let ended = cell.run(command, floor, stop, |_| Ok(()))?;
+        let floor = server.begin_visit(recorder.clone(), command, number);
+        let ended = cell.run(command, floor, number, stop, |_| Ok(()))?;
         server.end_visit();
         let may_serve_again = ended.leaves_no_trace();
         let run = ended.into_run(command, &recorder, Observer::Fuse, || collect(cell, command, &recorder, store))?;

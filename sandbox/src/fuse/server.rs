@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use forge_cache::FIXED_TIME;
 use fuser::{
@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 use super::visit::{FOREVER, Found, ReadBefore, Visit};
 use crate::helper::Whereabouts;
 use crate::recorder::Recorder;
-use crate::{Command, Item, Kind, ViewPath};
+use crate::{Command, Item, Kind, ViewPath, cores};
 
 const FOLDER_SIZE: u64 = 4096;
 /// The folder of a command that has ended is what keeps the pages of its compiler in the kernel for the next.
@@ -41,6 +41,9 @@ struct State {
     visit: Option<Visit>,
     read_before: ReadBefore,
     buffer: Vec<u8>,
+    /// The core that the command stays on, and since when.
+    wanted_core: Option<(usize, Instant)>,
+    core: Option<usize>,
 }
 
 impl Server {
@@ -53,10 +56,17 @@ impl Server {
         Ok(Self { state, notifier: session?.spawn()?.notifier(), visits: 0 })
     }
 
-    pub fn begin_visit(&mut self, recorder: Arc<Recorder>, command: &Command) -> (Whereabouts, Vec<ViewPath>) {
+    pub fn begin_visit(
+        &mut self,
+        recorder: Arc<Recorder>,
+        command: &Command,
+        core: Option<usize>,
+    ) -> (Whereabouts, Vec<ViewPath>) {
         self.visits += 1;
         let lent = if self.visits <= VISITS_WITH_MOUNTED_TOOLS { command.large_tools.clone() } else { Vec::new() };
-        self.state.lock().visit = Some(Visit::new(self.visits, recorder, command.exact_sizes, lent.clone()));
+        let mut state = self.state.lock();
+        state.visit = Some(Visit::new(self.visits, recorder, command.exact_sizes, lent.clone()));
+        state.wanted_core = core.map(|core| (core, Instant::now()));
         (Whereabouts::Served(self.visits.to_string()), lent)
     }
 
@@ -76,7 +86,11 @@ struct Requests {
 
 impl Requests {
     fn visit<T>(&self, ask: impl FnOnce(&mut Visit, &ReadBefore) -> Result<T, Errno>) -> Result<T, Errno> {
-        let State { visit, read_before, .. } = &mut *self.state.lock();
+        let State { visit, read_before, wanted_core, core, .. } = &mut *self.state.lock();
+        let wanted = wanted_core.filter(|(_, since)| since.elapsed() < cores::STAY).map(|(core, _)| core);
+        if std::mem::replace(core, wanted) != wanted {
+            cores::stay_on(wanted);
+        }
         ask(visit.as_mut().ok_or(Errno::ESTALE)?, read_before)
     }
 }
@@ -143,7 +157,7 @@ impl Filesystem for Requests {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let State { visit, read_before, buffer } = &mut *self.state.lock();
+        let State { visit, read_before, buffer, .. } = &mut *self.state.lock();
         buffer.resize(buffer.len().max(size as usize), 0);
         let piece = &mut buffer[..size as usize];
         match visit.as_mut().ok_or(Errno::ESTALE).and_then(|visit| visit.read(number, offset, piece, read_before)) {

@@ -97,7 +97,7 @@ impl Visit {
         }
         self.inodes.insert(number, (path, item.clone()));
         let [entry_lifetime, attribute_lifetime] =
-            [is_lent, hides_its_size].map(|it| if it { Duration::ZERO } else { FOREVER });
+            [is_lent && is_mounting, hides_its_size].map(|it| if it { Duration::ZERO } else { FOREVER });
         Ok(Some(Found { number, item, entry_lifetime, attribute_lifetime }))
     }
 

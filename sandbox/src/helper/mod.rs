@@ -27,7 +27,7 @@ use serde::{Deserialize, Serialize};
 pub use self::enter::{ENTER_NAME, command_in_root, enter_main};
 pub use self::system_calls::tune_allocator;
 pub(crate) use self::system_calls::{process_handle, window_size};
-use crate::{Command, Exit, ViewPath};
+use crate::{Command, Exit, ViewPath, cores};
 
 /// The `argv[0]` that makes the program a helper.
 pub const HELPER_NAME: &str = "forge-sandbox";
@@ -92,6 +92,8 @@ pub(crate) struct Floor {
     pub room: String,
     /// The parts of the machine that are mounted over the view's own.
     pub lent: Vec<ViewPath>,
+    /// See [`crate::cores`].
+    pub core: Option<usize>,
 }
 
 impl Floor {
@@ -129,6 +131,7 @@ pub fn helper_main() -> ! {
     if let Ok(socket) = io::stdin().as_fd().try_clone_to_owned().map(UnixStream::from) {
         // forge learns of any trouble by the silence. The room may be a mount of this process that it has yet to read.
         serve(&socket).ok();
+        first_process::end_all_descendants();
         socket.shutdown(Shutdown::Write).and_then(|()| io::copy(&mut &socket, &mut io::sink())).ok();
     }
     process::exit(0)
@@ -145,8 +148,10 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
     let numbers_processes = may_mount_proc()?;
     // If process 1 is killed and has no namespace to take with it, its orphans come here.
     prctl::set_child_subreaper(true)?;
+    let mut ending = None;
     loop {
         let (command, floor): (Command, Floor) = channel::receive(socket)?;
+        cores::stay_on(floor.core);
         let output = channel::receive_descriptor(socket)?.ok_or(io::ErrorKind::UnexpectedEof)?;
         let (input, (ours, theirs)) = (channel::receive_descriptor(socket)?, UnixStream::pair()?);
         let first = match system_calls::fork_first_process(numbers_processes)
@@ -165,6 +170,10 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
             attend(socket, &ours, first, &floor).is_some_and(|report| channel::send(socket, &report).is_ok());
         if !was_sent {
             kill(first, Signal::SIGKILL)?;
+        } else if numbers_processes {
+            // Nor need the next command: unmounting waits for every core to pass a quiet point.
+            ending.replace(first).map(|earlier| waitpid(earlier, None)).transpose()?;
+            continue;
         }
         let status = waitpid(first, None)?;
         first_process::end_all_descendants();

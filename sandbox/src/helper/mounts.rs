@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::stat::{Mode, umask};
-use nix::unistd::{chdir, pivot_root};
+use nix::unistd::{chdir, chroot, pivot_root};
 
 use super::{
     Floor, MEMORY_ROOM, NAMESPACE_CURE, ROOT_UPPER, Ready, Refusal, Setup, TMP, UPPER, Whereabouts, system_calls,
@@ -120,7 +120,16 @@ pub(super) fn enter_view(command: &Command, floor: &Floor) -> Result<(), Refusal
     for (path, furnishing) in &command.furnishings {
         furnish(&view, path, furnishing).map_err(unavailable(&format!("provide {path}"), FURNISHING_CURE))?;
     }
-    change_root(Path::new("root")).map_err(unavailable("change the root folder", NAMESPACE_CURE))
+    let changed = if command.changes_root() { change_root(Path::new("root")) } else { cover_root("root") };
+    changed.map_err(unavailable("change the root folder", NAMESPACE_CURE))
+}
+
+/// Unlike [`change_root`] it unmounts nothing, and so need not wait for the other cores. What lies below can be
+/// uncovered only with this namespace's capabilities, which any user but root loses when it starts a program.
+fn cover_root(new: &str) -> nix::Result<()> {
+    chdir(new)?;
+    mount(Some("."), "/", None::<&str>, MsFlags::MS_MOVE, None::<&str>)?;
+    chroot(".")
 }
 
 fn mount_overlay(lower: &Path, upper: &Path, at: &str) -> io::Result<()> {

@@ -81,7 +81,7 @@ impl TraceSandbox {
 
         let (ended, obstacle) = std::thread::scope(|scope| {
             let (stage, mut tracer) = (&mut stage, None);
-            let ended = cell.run(command, floor, stop, |first| {
+            let ended = cell.run(command, floor, None, stop, |first| {
                 // Only the thread that has attached may trace.
                 let (tell, told) = mpsc::channel();
                 tracer = Some(scope.spawn(move || {

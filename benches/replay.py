@@ -1,0 +1,2 @@
+"""x"""
+def replay(*a): return []

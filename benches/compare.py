@@ -8,6 +8,7 @@ from pathlib import Path
 import cases
 import chart
 import edges
+import farm
 import generated
 import miopen
 import page
@@ -27,6 +28,7 @@ RACES: dict[str, Callable[[Path, Field], Iterator[Race | Figure]]] = {
 COMPARISONS: dict[str, Callable[[Path], Iterator[Comparison | Figure]]] = {
     "cases": cases.compare,
     "edges": edges.compare,
+    "farm": farm.compare,
     "miopen": miopen.compare,
     "page": page.compare,
     "remote": remote.compare,

@@ -31,7 +31,7 @@ def far_away(folder: Path) -> Iterator[Comparison]:
     generate(first.root)
     generate(second.root)
     building = first.forge("build", ":app")
-    with servers.forge(folder / "server") as server, servers.far_away(server, ROUND_TRIP) as url:
+    with servers.forge(folder / "server") as server, servers.counted(server.url, ROUND_TRIP) as (url, _):
         upload = first.forge("build", ":app", "--remote-cache", url, "--remote-upload", watch_memory=True)
         first.expect_all_uploaded()
         yield Comparison("30 ms away: uploading 2,000 results, against building them", [building], [upload])

@@ -7,8 +7,9 @@ import socket
 import subprocess
 import time
 import urllib.request
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from ctypes import c_int64
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -95,30 +96,32 @@ def minio(folder: Path) -> Iterator[Server]:
         yield Server("s3://bucket/forge", port, server.process)
 
 
-async def relay(port: int, server: int, one_way: float) -> None:
-    async def pass_on(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def relay(port: int, server: int, one_way: float, sent: c_int64) -> None:
+    async def pass_on(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, count: c_int64) -> None:
         loop = asyncio.get_running_loop()
         with suppress(OSError):
             while data := await reader.read(1 << 20):
+                count.value += len(data)
                 loop.call_later(one_way, writer.write, data)
         loop.call_later(one_way, writer.close)
 
     async def connect(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         far_reader, far_writer = await asyncio.open_connection(HOST, server)
-        await asyncio.gather(pass_on(reader, far_writer), pass_on(far_reader, writer))
+        await asyncio.gather(pass_on(reader, far_writer, sent), pass_on(far_reader, writer, c_int64()))
 
     await (await asyncio.start_server(connect, HOST, port)).serve_forever()
 
 
 @contextmanager
-def far_away(server: Server, round_trip: float) -> Iterator[str]:
-    port = free_port()
+def counted(url: str, round_trip: float = 0) -> Iterator[tuple[str, Callable[[], int]]]:
+    """The address of a relay, and how many bytes its clients have sent."""
+    port, sent = free_port(), multiprocessing.RawValue(c_int64)
     process = multiprocessing.get_context("fork").Process(
-        target=lambda: asyncio.run(relay(port, server.port, round_trip / 2))
+        target=lambda: asyncio.run(relay(port, int(url.rsplit(":", 1)[1]), round_trip / 2, sent))
     )
     process.start()
     try:
         wait_for(port)
-        yield f"grpc://{HOST}:{port}"
+        yield f"grpc://{HOST}:{port}", lambda: sent.value
     finally:
         process.kill()

@@ -134,8 +134,8 @@ class Forge(Tool):
         shutil.rmtree(self.source / "forge-out", ignore_errors=True)
 
     def in_its_toolchain(self, ninja: Ninja) -> Ninja:
-        """The peer, on the folder of the one pinned toolchain that forge has used, with no sandbox."""
-        (root,) = (stamp.with_suffix("") for stamp in self.cache.glob("v1/roots/*.stamp"))
+        """The peer, on the folder of the pinned toolchain that forge has unpacked last, with no sandbox."""
+        root = max(self.cache.glob("v1/roots/*.stamp"), key=lambda stamp: stamp.stat().st_mtime).with_suffix("")
         return replace(ninja, launcher=["bash", "-c", 'exec -a forge-enter "$@"', "-", FORGE, root])
 
 

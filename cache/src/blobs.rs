@@ -78,7 +78,7 @@ impl Store {
 
     /// Whether opening it would wait for the remote cache.
     pub fn is_remote(&self, digest: &Digest) -> bool {
-        self.remote.is_some() && !self.promises.lock().contains_key(digest) && self.check_blob(digest).is_err()
+        self.may_lack_blobs() && !self.promises.lock().contains_key(digest) && self.check_blob(digest).is_err()
     }
 
     /// Fetches it, if it is only in the remote cache.

@@ -73,14 +73,6 @@ impl Index {
         Self { path, function, connection: Mutex::new(None), grown: AtomicU64::new(0) }
     }
 
-    /// Opens it now, so that the first lookup need not. What goes wrong is for that lookup to find.
-    pub fn get_ready(&self) {
-        let mut slot = self.connection.lock();
-        if let (None, Ok(_alone)) = (&*slot, self.lock_against_other_processes()) {
-            *slot = connect(&self.path).ok();
-        }
-    }
-
     pub(crate) fn close(&self) {
         let Some(connection) = self.connection.lock().take() else { return };
         // Moving the log into the database waits for the disk twice, which is too long for each small build.

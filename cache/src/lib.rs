@@ -15,6 +15,7 @@
 //! | `scratch/`     | One folder for each running process ([`Store::scratch`])        |
 //! | `size`         | An estimate, which says when to collect ([`Store::is_too_big`]) |
 //! | `remotes/`     | The digest function of each remote cache ([`Remote::function`]) |
+//! | `checkouts/`   | That of each checkout that has used a farm ([`Function::kept`]) |
 
 mod blobs;
 mod bundle;
@@ -53,7 +54,10 @@ pub use index::{Batch, Index, Table};
 pub use inventory::{Amount, Stats};
 pub use namespace::Namespace;
 pub use remember::Whole;
-pub use remote::{Address, Remote, RemoteOptions, S3Access, Traffic};
+pub use remote::{
+    Address, Commission, Delivery, Farm, FarmError, FarmOptions, Folder, NewFolder, Progress, Properties, Remote,
+    RemoteOptions, S3Access, Source, Stage, Traffic, escape_name, unescape_name,
+};
 pub use root::{FIXED_TIME, MOST_LINKS, Root, RootId};
 pub use scratch::{make_accessible, remove_tree, remove_whatever};
 pub use signature::Signature;

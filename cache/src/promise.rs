@@ -28,7 +28,11 @@ impl Store {
         self.promises.lock().get(digest).is_some_and(|(_, real)| real.is_none())
     }
 
-    pub(crate) fn real_digest(&self, digest: &Digest) -> Result<Digest> {
+    pub fn is_promise(&self, digest: &Digest) -> bool {
+        self.promises.lock().contains_key(digest)
+    }
+
+    pub fn real_digest(&self, digest: &Digest) -> Result<Digest> {
         let Some((keep, real)) = self.promises.lock().get(digest).cloned() else { return Ok(*digest) };
         let real = real.map_or_else(|| keep(self), Ok)?;
         self.promises.lock().insert(*digest, (keep, Some(real)));
@@ -37,8 +41,7 @@ impl Store {
 
     /// For a tree that outlives this process, or is compared with files.
     pub fn keep_promises(&self, tree: &mut Tree) -> Result<()> {
-        let promised =
-            tree.iter().filter(|(_, entry)| entry.blob().is_some_and(|it| self.promises.lock().contains_key(it)));
+        let promised = tree.iter().filter(|(_, entry)| entry.blob().is_some_and(|it| self.is_promise(it)));
         for (path, entry) in Vec::from_iter(promised.map(|(path, entry)| (path.clone(), entry.clone()))) {
             if let Entry::File { digest, executable } = entry {
                 tree.insert(&path, Entry::File { digest: self.real_digest(&digest)?, executable });

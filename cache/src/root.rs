@@ -32,7 +32,7 @@ impl Root {
         &self.tree
     }
 
-    pub(crate) fn time_of(&self, path: &[u8]) -> u64 {
+    pub fn time_of(&self, path: &[u8]) -> u64 {
         self.times.get(path.as_bstr()).copied().unwrap_or(FIXED_TIME)
     }
 

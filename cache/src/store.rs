@@ -15,7 +15,7 @@ use crate::promise::Keeper;
 use crate::remote::Outbox;
 use crate::scratch::Scratch;
 use crate::uses::Uses;
-use crate::{Digest, Function, Index, Key, Namespace, Remote, Result};
+use crate::{Digest, Farm, Function, Index, Key, Namespace, Remote, Result};
 
 /// For the trusted namespace, and for all the others.
 pub(crate) const LASTING: [&str; 2] = ["lasting", "untrusted"];
@@ -36,6 +36,8 @@ pub struct Store {
     pub doubt: Doubt,
     /// Where what is not here may be.
     pub remote: Option<Arc<Remote>>,
+    /// Where actions run, and leave their outputs.
+    pub farm: Option<Arc<Farm>>,
     /// All are read, in this order, and the first is written.
     pub(crate) namespaces: Vec<Namespace>,
     pub(crate) root: PathBuf,
@@ -60,6 +62,21 @@ fn folder_of(function: Function) -> &'static str {
     }
 }
 
+impl Function {
+    /// The one that `checkout` last used with a farm. Its builds without one go on with the same results.
+    pub fn kept(cache_directory: &Path, checkout: &Key) -> Option<Self> {
+        Self::named(&std::fs::read_to_string(cache_directory.join(format!("v1/checkouts/{checkout}"))).ok()?)
+    }
+
+    pub fn keep(self, cache_directory: &Path, checkout: &Key) -> std::io::Result<()> {
+        if Self::kept(cache_directory, checkout) != Some(self) {
+            fs_err::create_dir_all(cache_directory.join("v1/checkouts"))?;
+            fs_err::write(cache_directory.join(format!("v1/checkouts/{checkout}")), self.name())?;
+        }
+        Ok(())
+    }
+}
+
 impl Store {
     pub fn open(cache_directory: &Path, function: Function) -> Result<Self> {
         let root = cache_directory.join(folder_of(function));
@@ -71,6 +88,7 @@ impl Store {
             function,
             doubt: Doubt::None,
             remote: None,
+            farm: None,
             namespaces: vec![Namespace::default()],
             root,
             sound_blobs,

@@ -14,7 +14,7 @@ use forge_engine::{
 };
 use forge_rules::{Catalogue, Plan, Request};
 
-use crate::session::{Session, run_locally};
+use crate::session::{Session, bring_up_to_date};
 
 struct Changes {
     commit: String,
@@ -145,7 +145,7 @@ pub fn since(revision: &str, session: &Session<'_>, store: &Arc<Store>) -> Resul
         (Vec::from_iter(plan.targets.iter().flat_map(nodes_of)), Limits { keep_going: true, ..session.limits(store) });
     // Whatever goes wrong here leaves its targets unknown, and is reported when they are built.
     let context = Expansion { graph: &mut plan.graph, world, events: &mut |_| {} };
-    run_locally(context, &roots, &Results::new(store.clone(), None), policy, None, &limits)?;
+    bring_up_to_date(context, &roots, &Results::new(store.clone(), None), policy, None, &limits)?;
 
     let mut catalogue = Catalogue::new(world, &request)?;
     let labels = catalogue.closure(plan.targets.iter().map(|target| target.label.to_string()))?;

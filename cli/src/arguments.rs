@@ -9,6 +9,8 @@ use forge_cache::{Namespace, parse_size};
 use forge_rules::{Partition, TagFilter};
 use serde::Deserialize;
 
+use crate::farm::FarmFlags;
+
 /// Takes the place of the `-` in `-//slow/...`, which the parser would take for a flag.
 const MINUS: &str = "\u{2212}";
 
@@ -385,6 +387,8 @@ pub struct Common {
     // Not parsed here, where an error would repeat it and any password in it.
     #[arg(long, value_name = "URL", env = "FORGE_REMOTE_CACHE", hide_env_values = true)]
     pub remote_cache: Option<String>,
+    #[command(flatten)]
+    pub farm: FarmFlags,
     /// Write to the remote cache too
     #[arg(long)]
     pub remote_upload: bool,
@@ -394,7 +398,7 @@ pub struct Common {
     /// The hash that names files [default: auto]
     #[arg(long, value_name = "FUNCTION", env = "FORGE_DIGEST")]
     pub digest: Option<DigestChoice>,
-    /// Download nothing, and leave the remote cache alone
+    /// Download nothing, and leave the remote cache and the farm alone
     #[arg(long)]
     pub offline: bool,
     /// Fail rather than add to forge.lock

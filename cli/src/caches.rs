@@ -2,8 +2,9 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
-use forge_cache::{Address, Doubt, Function, Namespace, Remote, RemoteOptions, S3Access, Store};
+use forge_cache::{Address, Doubt, Farm, Function, Key, Namespace, Remote, RemoteOptions, S3Access, Store};
 use forge_engine::{Blame, Event, Problem};
 use forge_toolchains::Credentials;
 
@@ -21,27 +22,37 @@ pub struct Caches<'a> {
     function: Function,
     namespace: Namespace,
     remote: Option<Arc<Remote>>,
+    farm: Option<Arc<Farm>>,
 }
 
 impl<'a> Caches<'a> {
     pub fn new(settings: &'a Settings, common: &'a Common) -> Result<Self, Problem> {
         let directory = settings.cache_directory(&common.place)?;
         let given = common.remote_cache.as_deref().map(remote_address).transpose().map_err(Problem::input)?;
-        let address = given.unwrap_or_else(|| settings.remote_cache.clone());
+        let executor = common.farm.address(settings)?;
+        let address = given.unwrap_or_else(|| settings.remote_cache.clone().or_else(|| executor.clone()));
         if common.remote_upload && address.is_none() {
             return Err(Problem::input("`--remote-upload` needs a remote cache")
                 .hint("name one with `--remote-cache`, FORGE_REMOTE_CACHE or `remote_cache` in the settings"));
         }
-        let remote = address.map(|address| remote_at(address, settings, common.remote_upload)).transpose()?;
-        let function = match (common.digest.or(settings.digest), &remote) {
+        let options = address.map(|address| remote_options(address, settings)).transpose()?;
+        let remote = options.map(|options| Remote::new(RemoteOptions { uploads: common.remote_upload, ..options }));
+        let farm = executor.map(|address| common.farm.farm_at(address, settings)).transpose()?;
+        let (checkout, chooser) = (Key::of(&settings.root), farm.as_ref().map(|farm| &farm.remote).or(remote.as_ref()));
+        let function = match (common.digest.or(settings.digest), chooser) {
             (Some(DigestChoice::Sha256), _) => Function::Sha256,
-            (Some(DigestChoice::Blake3), _) | (_, None) => Function::Blake3,
+            (Some(DigestChoice::Blake3), _) => Function::Blake3,
+            (_, None) => Function::kept(directory, &checkout).unwrap_or(Function::Blake3),
             (_, Some(remote)) if common.offline => remote.known_function(directory).unwrap_or(Function::Blake3),
             (_, Some(remote)) => remote.function(directory),
         };
         let (namespace, size_limit) = (common.cache_namespace.clone().unwrap_or_default(), settings.cache_size);
         let remote = remote.filter(|_| !common.offline).map(Arc::new);
-        Ok(Self { directory, size_limit, function, namespace, remote })
+        let farm = farm.filter(|_| !common.offline).map(Arc::new);
+        if farm.as_ref().is_some_and(|farm| farm.remote.known_function(directory) == Some(function)) {
+            function.keep(directory, &checkout)?;
+        }
+        Ok(Self { directory, size_limit, function, namespace, remote, farm })
     }
 
     /// Gives `work` the store until it ends for no passing reason. Then uploads end, and the store is cut to size.
@@ -71,6 +82,7 @@ impl<'a> Caches<'a> {
             remote.review_function(self.directory);
             report.take(Event::Traffic(remote.traffic()));
         }
+        self.farm.iter().for_each(|farm| report.take(Event::FarmTraffic(farm.remote.traffic())));
         if let Err(error) = self.trim(&store) {
             report.take(Event::Warning(format!("the cache could not be cut to its size: {error}")));
         }
@@ -81,7 +93,7 @@ impl<'a> Caches<'a> {
     pub fn open(&self, doubt: Doubt) -> Result<Arc<Store>, Problem> {
         let store = Store::open(self.directory, self.function);
         let mut store = store.map_err(|error| Problem::from(error).hint("choose another folder with `--cache-dir`"))?;
-        (store.doubt, store.remote) = (doubt, self.remote.clone());
+        (store.doubt, store.remote, store.farm) = (doubt, self.remote.clone(), self.farm.clone());
         store.enter(&self.namespace);
         Ok(Arc::new(store))
     }
@@ -105,7 +117,7 @@ pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-fn remote_at(address: Address, settings: &Settings, uploads: bool) -> Result<Remote, Problem> {
+pub fn remote_options(address: Address, settings: &Settings) -> Result<RemoteOptions, Problem> {
     let is_own = settings.own_remotes.iter().any(|own| own.is_same_server(&address));
     let given = variable("FORGE_REMOTE_TOKEN");
     let kept = match settings.credentials.get(address.host()) {
@@ -120,7 +132,7 @@ fn remote_at(address: Address, settings: &Settings, uploads: bool) -> Result<Rem
         _ => "set FORGE_REMOTE_TOKEN",
     };
     let authority = settings.remote_ca.as_ref().map(fs_err::read).transpose();
-    Ok(Remote::new(RemoteOptions {
+    Ok(RemoteOptions {
         token: given.filter(|_| is_own).or(kept),
         token_hint: token_hint.into(),
         address,
@@ -133,6 +145,7 @@ fn remote_at(address: Address, settings: &Settings, uploads: bool) -> Result<Rem
             session_token: variable("AWS_SESSION_TOKEN"),
         },
         patience: settings.remote_timeout,
-        uploads,
-    }))
+        uploads: false,
+        persistence: Duration::ZERO,
+    })
 }

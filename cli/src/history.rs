@@ -91,7 +91,8 @@ impl Build {
                 let run = seconds.map(|seconds| Run {
                     build: 0,
                     id: *id,
-                    start: self.starts.remove(id).unwrap_or_default(),
+                    start: self.starts.remove(id).unwrap_or_default()
+                        + trace.placement.as_ref().map_or(0.0, |it| it.queued_seconds),
                     seconds,
                     memory: memory.peak,
                     trace: (**trace).clone(),

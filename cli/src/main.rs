@@ -5,6 +5,7 @@ mod arguments;
 mod caches;
 mod commands;
 mod exhibits;
+mod farm;
 mod history;
 mod interrupt;
 mod objects;
@@ -24,5 +25,8 @@ fn main() -> ExitCode {
         _ => {}
     }
     forge_sandbox::tune_allocator();
+    if std::env::args_os().skip(1).eq([forge_engine::RUNNER_ARGUMENT]) {
+        return farm::run_the_order().into();
+    }
     commands::dispatch().into()
 }

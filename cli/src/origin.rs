@@ -13,11 +13,15 @@ pub fn of_this_build(workspace: &Path) -> Origin {
         Some(format!("{}/{}/actions/runs/{}", server?, repository?, run?))
     };
     Origin {
-        host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
+        host: host(),
         commit: commit(workspace),
         link: ["BUILD_URL", "CI_JOB_URL", "BUILDKITE_BUILD_URL"].into_iter().find_map(variable).or_else(github),
         card: None,
     }
+}
+
+pub fn host() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 pub fn commit(workspace: &Path) -> Option<String> {

@@ -6,8 +6,8 @@ use std::sync::{Arc, LazyLock};
 use bstr::BString;
 use forge_cache::{Doubt, Key, Signature, Store, Tree};
 use forge_engine::{
-    Blame, Builds, Chosen, Event, Expansion, Graph, Info, Limits, LocalRunner, NodeId, OUTPUT_FOLDER, OutputFolder,
-    Policy, Problem, Program, Replay, Results, Snapshot, Tests, World, schedule,
+    Blame, Builds, CachingRunner, Chosen, Dispatcher, Event, Expansion, Graph, Info, Limits, NodeId, OUTPUT_FOLDER,
+    OutputFolder, Policy, Problem, Program, Replay, Results, Snapshot, Tests, World, schedule,
 };
 use forge_rules::{Coverage, Plan, Request};
 use serde::Serialize;
@@ -44,8 +44,7 @@ pub struct Session<'a> {
     pub settings: &'a Settings,
 }
 
-/// Brings `roots` up to date on this machine.
-pub fn run_locally(
+pub fn bring_up_to_date(
     context: Expansion<'_>,
     roots: &[NodeId],
     results: &Results,
@@ -56,11 +55,19 @@ pub fn run_locally(
     let world = context.world;
     let origin = LazyLock::new(|| origin::of_this_build(world.workspace.root.as_path()));
     let sandbox = &*policy.sandbox.sandbox();
-    let runner = LocalRunner { world, results, sandbox, policy, chosen, origin: &|| origin.clone() };
+    let dispatcher = policy.uses_farm.then(|| Dispatcher::of(world)).flatten();
+    let runner = CachingRunner {
+        world,
+        results,
+        sandbox,
+        farm: dispatcher.as_ref(),
+        policy,
+        chosen,
+        origin: &|| origin.clone(),
+    };
     std::thread::scope(|scope| {
         if policy.builds == Builds::Run {
             scope.spawn(|| {
-                world.store.index.get_ready();
                 sandbox.get_ready(&world.store);
                 LazyLock::force(&origin);
             });
@@ -126,6 +133,7 @@ impl Session<'_> {
             tests,
             watches_memory: self.options.reports.memory_svg.is_some(),
             sandbox: self.settings.sandbox_choice(),
+            uses_farm: true,
         }
     }
 
@@ -148,7 +156,7 @@ impl Session<'_> {
         report: &mut Report,
     ) -> Result<bool, Problem> {
         let context = Expansion { graph, world, events: &mut |event| report.take(event) };
-        run_locally(
+        bring_up_to_date(
             context,
             roots,
             &Results::new(world.store.clone(), None),
@@ -166,7 +174,7 @@ impl Session<'_> {
         let forge = Signature::of(&fs_err::metadata("/proc/self/exe")?);
         // Machines may share a home folder and differ in what no file shows, such as their processor.
         let boot = fs_err::read("/proc/sys/kernel/random/boot_id")?;
-        let caches = (self.options.common.cache_namespace.clone().unwrap_or_default(), store.remote.is_some());
+        let caches = (self.options.common.cache_namespace.clone().unwrap_or_default(), store.may_lack_blobs());
         Ok(Key::of(&(
             self.goal,
             self.patterns,
@@ -291,7 +299,7 @@ impl Session<'_> {
         };
         let context = Expansion { graph: &mut plan.graph, world, events };
         let scheduled =
-            run_locally(context, &roots, results, self.policy(), chosen.as_ref(), &self.limits(&world.store));
+            bring_up_to_date(context, &roots, results, self.policy(), chosen.as_ref(), &self.limits(&world.store));
 
         for test in tests.iter().filter(|test| self.runs_tests() && !plan.graph.is_done(test.node)) {
             report.take(Event::TestUnfinished { target: test.label.clone() });

@@ -34,6 +34,12 @@ struct SettingsFile {
     remote_ca: Option<PathBuf>,
     /// In seconds.
     remote_timeout: Option<NonZero<u16>>,
+    remote_executor: Option<Executor>,
+    remote_jobs: Option<NonZero<u16>>,
+    /// In seconds.
+    remote_wait: Option<NonZero<u32>>,
+    remote_properties: BTreeMap<Property, String>,
+    remote_platform: BTreeMap<String, String>,
     digest: Option<DigestChoice>,
     sandbox: Option<SandboxName>,
     jobs: Option<NonZero<usize>>,
@@ -76,6 +82,63 @@ pub fn remote_address(text: &str) -> Result<Option<Address>, String> {
     address.map_err(|why| format!("the remote cache's address is wrong: {why}"))
 }
 
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct Executor(Option<Address>);
+
+impl TryFrom<String> for Executor {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        executor_address(&text).map(Self)
+    }
+}
+
+pub fn executor_address(text: &str) -> Result<Option<Address>, String> {
+    match Some(text).filter(|text| !text.is_empty()).map(str::parse::<Address>).transpose() {
+        Ok(address) if !address.as_ref().is_some_and(Address::is_s3) => Ok(address),
+        _ => Err("the farm's address is wrong: it is grpc://HOST:PORT or grpcs://HOST:PORT, with no user".into()),
+    }
+}
+
+/// One that forge sets itself.
+#[derive(PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "String")]
+struct Property(String);
+
+impl TryFrom<String> for Property {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        let known = ["ISA", "OSFamily", "cpu", "gpu", "gpu-share", "memory"];
+        let unknown = format!("forge sets no property `{name}`, only {}", known.join(", "));
+        known.contains(&&*name).then_some(Self(name)).ok_or(unknown)
+    }
+}
+
+pub struct FarmSettings {
+    pub address: Option<Address>,
+    pub jobs: Option<NonZero<u16>>,
+    pub wait: Option<NonZero<u32>>,
+    pub renamed: BTreeMap<String, String>,
+    pub added: BTreeMap<String, String>,
+}
+
+/// A worker has no workspace, and often no home. Its `cache_dir` is where the runner works.
+pub fn of_this_worker() -> Result<(GpuSettings, SandboxChoice, Option<PathBuf>), Problem> {
+    let path = std::env::var_os("FORGE_WORKER_SETTINGS").map_or_else(|| "/etc/forge/worker.toml".into(), PathBuf::from);
+    let file = read(&path, &path.to_string_lossy())?;
+    Ok((file.gpu.unwrap_or_default(), choice_of(file.sandbox), file.cache_dir))
+}
+
+fn choice_of(name: Option<SandboxName>) -> SandboxChoice {
+    match name {
+        None | Some(SandboxName::Auto) => SandboxChoice::Auto,
+        Some(SandboxName::Fuse) => SandboxChoice::Fuse,
+        Some(SandboxName::Trace) => SandboxChoice::Trace,
+    }
+}
+
 pub struct Settings {
     pub root: RealPath,
     /// The working folder, as a path from the root.
@@ -89,7 +152,8 @@ pub struct Settings {
     pub gpu: GpuSettings,
     pub cache_size: u64,
     pub remote_cache: Option<Address>,
-    /// The remote caches that the user has named, and the checkout has had no say in.
+    pub farm: FarmSettings,
+    /// The servers that the user has named, and the checkout has had no say in.
     pub own_remotes: Vec<Address>,
     pub remote_ca: Option<PathBuf>,
     pub remote_timeout: Duration,
@@ -140,7 +204,22 @@ impl Settings {
             credentials: own.credentials.unwrap_or_default(),
             gpu: own.gpu.unwrap_or_default(),
             cache_size: own.cache_size.or(shared.cache_size).map_or(DEFAULT_CACHE_SIZE, |size| size.0),
-            own_remotes: own.remote_cache.iter().filter_map(|remote| remote.0.clone()).collect(),
+            own_remotes: (own.remote_cache.iter().map(|it| &it.0).chain(own.remote_executor.iter().map(|it| &it.0)))
+                .flatten()
+                .cloned()
+                .collect(),
+            farm: FarmSettings {
+                address: own.remote_executor.or(shared.remote_executor).and_then(|executor| executor.0),
+                jobs: own.remote_jobs.or(shared.remote_jobs),
+                wait: own.remote_wait.or(shared.remote_wait),
+                renamed: shared
+                    .remote_properties
+                    .into_iter()
+                    .chain(own.remote_properties)
+                    .map(|(ours, theirs)| (ours.0, theirs))
+                    .collect(),
+                added: shared.remote_platform.into_iter().chain(own.remote_platform).collect(),
+            },
             remote_cache: own.remote_cache.or(shared.remote_cache).and_then(|remote| remote.0),
             remote_ca: own.remote_ca,
             remote_timeout: (own.remote_timeout.or(shared.remote_timeout))
@@ -160,11 +239,7 @@ impl Settings {
     }
 
     pub fn sandbox_choice(&self) -> SandboxChoice {
-        match self.sandbox {
-            None | Some(SandboxName::Auto) => SandboxChoice::Auto,
-            Some(SandboxName::Fuse) => SandboxChoice::Fuse,
-            Some(SandboxName::Trace) => SandboxChoice::Trace,
-        }
+        choice_of(self.sandbox)
     }
 
     pub fn workspace(&self) -> Workspace {

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::keys::{Chunk, Mark, Recipe, short};
 use crate::runner::usage_key;
-use crate::{Action, ActionView, Results};
+use crate::{Action, ActionView, Placement, Results};
 
 /// A configure or an unpacked source writes more, and is then known by its target.
 const MOST_WRITES: usize = 64;
@@ -37,6 +37,8 @@ pub struct Trace {
     pub card: Option<String>,
     /// If it ran.
     pub observer: Option<Observer>,
+    /// If it ran on a farm.
+    pub placement: Option<Placement>,
     pub is_cacheable: bool,
     /// For a hit.
     pub seconds_saved: f64,
@@ -56,6 +58,7 @@ impl Trace {
             wrote: Vec::new(),
             card: None,
             observer: None,
+            placement: None,
             is_cacheable: true,
             seconds_saved: 0.0,
             after: None,

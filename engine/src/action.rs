@@ -24,6 +24,8 @@ pub struct Action {
     pub sources: Sources,
     /// Their content is in the recipe key, which keeps the list of footprints under each key short.
     pub inputs: Vec<ViewPath>,
+    /// The sources that it and the actions after it are likely to read, beside their inputs. A farm is sent those.
+    pub likely_reads: Vec<ViewPath>,
     /// Their parent folders exist when the command starts.
     pub outputs: Vec<ViewPath>,
     /// Whether it is a failure to leave one of `outputs` unwritten.
@@ -49,6 +51,8 @@ pub struct Action {
     pub cacheable: bool,
     /// Whether its result may come from another machine, or go to one.
     pub shareable: bool,
+    /// Why not even its command may leave this machine, as the end of a sentence about its target.
+    pub stays_here: Option<&'static str>,
     pub timeout: Option<Duration>,
     pub resources: Resources,
     pub show: Show,
@@ -70,6 +74,7 @@ impl Action {
             working_folder: ViewPath::build(),
             sources: Sources::Workspace,
             inputs: Vec::new(),
+            likely_reads: Vec::new(),
             outputs: Vec::new(),
             outputs_required: false,
             regenerated: Arc::default(),
@@ -83,6 +88,7 @@ impl Action {
             network: false,
             cacheable: true,
             shareable: true,
+            stays_here: None,
             timeout: None,
             resources: Resources::default(),
             show: Show::Always,

@@ -16,8 +16,18 @@ pub trait DeviceRequest: Send + Sync {
         None
     }
 
+    fn order(&self) -> DeviceOrder;
+
     /// Never waits: `None` means that all are busy, and an error that none here can serve.
     fn try_lease(&self) -> Result<Option<Box<dyn Lease>>, Problem>;
+}
+
+/// A request, as a farm takes it.
+pub struct DeviceOrder {
+    /// The properties of each kind of worker that would serve.
+    pub platforms: Vec<Vec<(&'static str, String)>>,
+    /// What makes the same request again, on that worker.
+    pub description: Vec<u8>,
 }
 
 /// Dropping it gives the device back.

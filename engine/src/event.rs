@@ -4,7 +4,7 @@ use bstr::BString;
 use forge_cache::{Key, Traffic, Tree};
 use serde::{Deserialize, Serialize};
 
-use crate::{Case, Info, Origin, Problem, Trace};
+use crate::{Case, Info, Origin, Placement, Problem, Trace};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Event {
@@ -15,12 +15,22 @@ pub enum Event {
         id: usize,
         info: Info,
     },
+    /// A started action waits for a worker of the farm.
+    Queued {
+        id: usize,
+    },
+    /// A worker has taken it. The farm may not say which.
+    Placed {
+        id: usize,
+        info: Info,
+        placement: Placement,
+    },
     /// A started action was taken back, to run later or never.
     Withdrawn {
         id: usize,
     },
     Finished(Finished),
-    /// The machine lacks the device that an action needs. The problem is the end of a sentence about its target.
+    /// The machine or the farm lacks what an action needs. The problem is the end of a sentence about its target.
     Unrun {
         info: Info,
         cases: Vec<Case>,
@@ -45,6 +55,7 @@ pub enum Event {
     RemoteTrouble(String),
     /// The totals of the whole command.
     Traffic(Traffic),
+    FarmTraffic(Traffic),
     Problem(Problem),
     TestPlanned(TestPlan),
     /// These cases cannot run, for a failure that has its own event.

@@ -7,14 +7,15 @@ use bstr::BString;
 use forge_cache::{Entry, FIXED_TIME, Key, References, Table};
 use forge_sandbox::{Ask, Command, Console, Error, Exit, Question, Run, View, ViewPath};
 
+use crate::farm::Errand;
 use crate::judge::Total;
 use crate::keys::{Chunk, devices_of, is_random_draft, on_device, result_key};
 use crate::lookup::regenerated_reads;
 use crate::results::{Details, Evidence, Outcome};
 use crate::runner::{Attempt, Caller, Failed, Grant, Runner, Success, Usage, usage_key};
 use crate::{
-    Action, ActionView, Bench, Blame, Event, Judgement, LocalRunner, Origin, Problem, Show, Toolchain, Trace, Verdict,
-    chosen, hints, memory_kills,
+    Action, ActionView, Bench, Blame, CachingRunner, Event, Judgement, Origin, Problem, Show, Toolchain, Trace,
+    Verdict, chosen, hints, memory_kills,
 };
 
 pub(crate) const FIXED_ENVIRONMENT: [(&str, &str); 9] = [
@@ -37,7 +38,7 @@ const BRIEF: f64 = 0.25;
 
 const MEMORY_HINT: &str = "it was killed again when it ran alone: it may need more memory than this machine has";
 
-impl LocalRunner<'_> {
+impl CachingRunner<'_> {
     pub(crate) fn execute(
         &self,
         action: &Action,
@@ -47,15 +48,32 @@ impl LocalRunner<'_> {
         caller: &Caller<'_>,
     ) -> Result<Attempt, Error> {
         let (store, started) = (&self.world.store, Instant::now());
-        let kills_before = memory_kills::count();
-        let (total, judgement) = self.conduct(action, view, grant, caller)?;
-        let memory_ran_out = memory_kills::count() != kills_before;
-        let (seconds, card) = (started.elapsed().as_secs_f64(), grant.lease.as_ref().map(|lease| lease.identity()));
-        let mut evidence = evidence(action, view, recipe, card.as_deref(), &total)?;
+        let (total, judgement) = match self.conduct(action, view, grant, caller) {
+            Err(Error::Returned(why)) => return Ok(Attempt::Returned(why)),
+            Err(error @ Error::Unserved { .. }) => return Ok(Attempt::Unserved(error.into())),
+            conducted => conducted?,
+        };
+        let seconds = started.elapsed().as_secs_f64() - total.placement.as_ref().map_or(0.0, |it| it.queued_seconds);
+        let mut evidence = evidence(action, view, recipe, total.card.as_deref(), &total)?;
         view.check_opened_files()?;
+        if let Some(farm) = self.farm.filter(|_| !action.likely_reads.is_empty()) {
+            farm.note_reads(evidence.footprint.iter().flat_map(|chunk| &chunk.questions), view);
+        }
 
         let Judgement { cases, complaint, filter, is_fleeting, mut exhibits } = judgement;
-        let Total { asked, output, layer, longest, memory, last_exit, observer, was_killed } = total;
+        let Total {
+            asked,
+            output,
+            layer,
+            longest,
+            memory,
+            last_exit,
+            observer,
+            was_killed,
+            memory_ran_out,
+            card,
+            placement,
+        } = total;
         let (output, is_flaky) = (output.finish(), cases.iter().any(|case| case.verdict == Verdict::Flaky));
         let has_exhibits = action.judge.is_some() && (complaint.is_some() || is_flaky);
         if has_exhibits {
@@ -76,9 +94,15 @@ impl LocalRunner<'_> {
         }
         let run = (action, &**view, card.as_deref());
         let account = Some(self.results.account_for(run, &evidence.footprint, &mut batch, &mut evidence.references)?);
-        let trace =
-            Trace { account, wrote: Trace::writes_in(&layer), card: card.clone(), observer, ..Trace::of(action) };
-        let has_been_seen = action.console != Console::Silent;
+        let trace = Trace {
+            account,
+            wrote: Trace::writes_in(&layer),
+            card: card.clone(),
+            observer,
+            placement: placement.clone(),
+            ..Trace::of(action)
+        };
+        let has_been_seen = action.console != Console::Silent && !grant.is_remote;
 
         let was_killed = was_killed || memory_ran_out;
         if complaint.is_some() && was_killed && !grant.is_alone && action.console != Console::Attached {
@@ -100,13 +124,15 @@ impl LocalRunner<'_> {
             return Ok(Attempt::Failed(Box::new(failed)));
         }
 
+        let origin = (self.origin)();
+        let host = origin.host.clone();
         let details = Details {
             output: (!output.is_empty()).then(|| store.add_bytes(&output)).transpose()?,
             cases,
             seconds: longest.as_secs_f64(),
             needs: Vec::new(),
             account,
-            origin: Origin { card, ..(self.origin)() },
+            origin: Origin { card, host: placement.map_or(host, |it| it.worker), ..origin },
         };
         let outcome = Arc::new(Outcome { layer, details });
         // A configure takes a compiler that was killed for a feature that is missing, and succeeds.
@@ -185,7 +211,11 @@ impl LocalRunner<'_> {
     ) -> Result<(Total, Judgement), Error> {
         let mut command = command(action, &view.toolchain, grant.cores);
         command.watches_memory = self.policy.watches_memory;
-        view.toolchain.equip(&mut command, action.changes_root, &self.world.store)?;
+        let errand = self.farm.filter(|_| grant.is_remote);
+        let errand = errand.map(|dispatcher| Errand { dispatcher, action, view, caller, record: Default::default() });
+        if errand.is_none() {
+            view.toolchain.equip(&mut command, action.changes_root, &self.world.store)?;
+        }
         grant.lease.iter().for_each(|lease| lease.equip(&mut command));
         let usage = (action.ignores_times_of_tools || action.judge.is_some()).then(|| self.usage(action)).flatten();
         let Usage { failed: failed_before, mut large_tools, written, seconds, .. } = usage.unwrap_or_default();
@@ -196,13 +226,23 @@ impl LocalRunner<'_> {
         }
         large_tools.retain(|path| action.ignores_times_of_tools && view.is_large_tool(path));
         command.large_tools = large_tools;
-        let (&Caller { stop, events }, sandbox) = (caller, self.sandbox);
+        let (&Caller { stop, events, .. }, kills_before) = (caller, memory_kills::count());
+        let sandbox = errand.as_ref().map_or(self.sandbox, |errand| errand);
         let mut bench = Bench { action, failed_before, events, command, view, sandbox, stop, total: Total::default() };
-        let judgement = match &action.judge {
+        let mut judgement = match &action.judge {
             Some(judge) => judge.judge(&mut bench)?,
             None => Judgement { complaint: complaint(action, &bench.run(|_| {})?), ..Judgement::default() },
         };
-        Ok((bench.total, judgement))
+        let mut total = bench.total;
+        if let Some(mut record) = errand.map(|errand| errand.record.into_inner()) {
+            // A pass that took several kinds of card holds for none of them.
+            judgement.is_fleeting |= record.cards.len() != usize::from(action.resources.device.is_some());
+            (total.card, total.placement) = (record.cards.pop(), Some(record.placement));
+        } else {
+            total.card = grant.lease.as_ref().map(|lease| lease.identity());
+            total.memory_ran_out = memory_kills::count() != kills_before;
+        }
+        Ok((total, judgement))
     }
 }
 

@@ -9,7 +9,7 @@ use forge_cache::{Key, Store, Tree};
 use forge_sandbox::{Ask, Command, Error, Exit, Layer, Observer, Output, Question, Run, Sandbox, ViewPath};
 use serde::{Deserialize, Serialize};
 
-use crate::{Action, ActionView, Event, Memory, memory_kills};
+use crate::{Action, ActionView, Event, Memory, Placement, memory_kills};
 
 pub trait Judge: Send + Sync {
     /// All that the judgement depends on, apart from the action and what it reads. It is in the recipe key.
@@ -85,6 +85,10 @@ pub(crate) struct Total {
     pub last_exit: Option<Exit>,
     pub observer: Option<Observer>,
     pub was_killed: bool,
+    pub memory_ran_out: bool,
+    /// Of the device that it had.
+    pub card: Option<String>,
+    pub placement: Option<Placement>,
 }
 
 impl Total {
@@ -119,7 +123,7 @@ impl<'a> Bench<'a> {
                 break run;
             }
         };
-        let Total { asked, output, layer, longest, memory, last_exit, observer, was_killed } = &mut self.total;
+        let Total { asked, output, layer, longest, memory, last_exit, observer, was_killed, .. } = &mut self.total;
         run.notes.iter().for_each(|note| (self.events)(Event::Note(format!("{} {note}", self.action.info))));
         *observer = observer.filter(|it| *it == Observer::Unobserved).or(Some(run.observer));
         for Question { path, ask } in &run.footprint {
@@ -135,6 +139,7 @@ impl<'a> Bench<'a> {
         memory.samples.extend(run.memory.iter().map(|(seconds, bytes)| (start + seconds, *bytes)));
         *was_killed |= memory_kills::shows_in(&run);
         *last_exit = Some(run.exit);
+        self.total.memory_ran_out |= run.memory_ran_out;
         Ok(run)
     }
 }

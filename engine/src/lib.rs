@@ -10,6 +10,7 @@ mod device;
 mod disk;
 mod event;
 mod execute;
+mod farm;
 mod gather;
 mod graph;
 mod hints;
@@ -33,9 +34,10 @@ mod world;
 pub use account::{Account, Change, Learnt, Trace};
 pub use action::{Action, Info, Pool, Resources, Show, Sources};
 pub use chosen::Chosen;
-pub use device::{DeviceRequest, Lease};
+pub use device::{DeviceOrder, DeviceRequest, Lease};
 pub use disk::{Disk, RealPath, Seen};
 pub use event::{Event, Failure, Finished, Memory, TestPlan};
+pub use farm::{Dispatcher, Placement, RUNNER_ARGUMENT, Worker};
 pub use forge_sandbox::{
     Choice as SandboxChoice, Command, Console, Error as RunError, Exit, Furnishing, Item, Kind, Layer, Observer, Run,
     View, ViewPath,
@@ -47,7 +49,7 @@ pub use origin::Origin;
 pub use problem::{Blame, Location, Problem};
 pub use publish::OutputFolder;
 pub use results::Results;
-pub use runner::{Builds, LocalRunner, Policy, Tests};
+pub use runner::{Builds, CachingRunner, Policy, Tests};
 pub use scheduler::{Limits, schedule};
 pub use snapshot::{Program, Replay, SideEffect, Snapshot, fuzz as fuzz_snapshot};
 pub use toolchain::{FutureToolchain, ROOT_VERSION, Toolchain};

@@ -7,10 +7,10 @@ use forge_sandbox::{Ask, Error, ViewPath};
 
 use crate::keys::{Chunk, Recipe, devices_of, on_device};
 use crate::results::Hit;
-use crate::runner::{Lookup, Success};
-use crate::{Action, ActionView, DeviceRequest, LocalRunner, Show, Tests, Trace};
+use crate::runner::{Lookup, Place, Runner, Success};
+use crate::{Action, ActionView, CachingRunner, DeviceRequest, Show, Tests, Trace};
 
-impl LocalRunner<'_> {
+impl CachingRunner<'_> {
     pub(crate) fn must_run_again(&self, action: &Action) -> bool {
         self.policy.tests == Tests::RunAlways && action.judge.as_ref().is_some_and(|judge| judge.gives_verdicts())
     }
@@ -39,8 +39,11 @@ impl LocalRunner<'_> {
             None => search.among(|_| Ok(vec![recipe]))?,
         };
         let Some(hit) = hit else { return Ok(Lookup::Miss { recipe }) };
-        let footprint = (!action.regenerated.is_empty()).then(|| self.results.footprint_of(&hit)).transpose()?;
-        let regenerated = regenerated_reads(action, &footprint.unwrap_or_default());
+        let farm = self.farm.filter(|_| !action.likely_reads.is_empty());
+        let footprint = (!action.regenerated.is_empty() || farm.is_some()).then(|| self.results.footprint_of(&hit));
+        let footprint = footprint.transpose()?.unwrap_or_default();
+        farm.iter().for_each(|farm| farm.note_reads(footprint.iter().flat_map(|chunk| &chunk.questions), view));
+        let regenerated = regenerated_reads(action, &footprint);
         let outcome = hit.outcome;
         if !outcome.details.needs.is_empty() {
             return Ok(Lookup::Needs { recipe, paths: outcome.details.needs.clone() });
@@ -55,7 +58,7 @@ impl LocalRunner<'_> {
 }
 
 struct Search<'a> {
-    runner: &'a LocalRunner<'a>,
+    runner: &'a CachingRunner<'a>,
     action: &'a Action,
     view: &'a ActionView,
     reaches: &'a [Reach<'a>],
@@ -76,10 +79,11 @@ impl Search<'_> {
         Ok(None)
     }
 
-    /// A machine that has the device tests its own. One that has none takes the word of one that has.
+    /// A machine that has the device tests its own. One that has none, or a farm, takes the word of one that has.
     fn on_devices(&self, recipe: &Key, device: &dyn DeviceRequest) -> Result<Option<Hit>, Error> {
         let recipes = |identities: &[String]| Vec::from_iter(identities.iter().map(|it| on_device(recipe, it)));
-        let own = device.identities();
+        let goes_to_the_farm = matches!(self.runner.place(self.action), Place::Farm);
+        let own = if goes_to_the_farm { Vec::new() } else { device.identities() };
         if !own.is_empty() {
             return self.among(|_| Ok(recipes(&own)));
         }
@@ -88,7 +92,8 @@ impl Search<'_> {
             others.retain(|identity| device.is_served_by(identity));
             Ok(recipes(&others))
         })?;
-        elsewhere.map_or_else(|| self.among(|_| Ok(recipes(device.stand_in().as_slice()))), |hit| Ok(Some(hit)))
+        let stand_in = device.stand_in().filter(|_| !goes_to_the_farm);
+        elsewhere.map_or_else(|| self.among(|_| Ok(recipes(stand_in.as_slice()))), |hit| Ok(Some(hit)))
     }
 }
 

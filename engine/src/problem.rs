@@ -110,11 +110,12 @@ impl From<forge_cache::Error> for Problem {
 
 impl From<forge_sandbox::Error> for Problem {
     fn from(error: forge_sandbox::Error) -> Self {
-        use forge_sandbox::Error::{Ambiguous, Cache, Stopped, TooDeep, Unavailable};
+        use forge_sandbox::Error::{Ambiguous, Cache, Returned, Stopped, TooDeep, Unavailable, Unserved};
         let message = error.to_string();
         match error {
             Stopped => Self::new(Blame::Interrupt, message),
-            Unavailable { cure, .. } => Self::new(Blame::Machine, message).hint(cure),
+            Returned(_) => Self::new(Blame::Machine, message),
+            Unavailable { cure, .. } | Unserved { hint: cure, .. } => Self::new(Blame::Machine, message).hint(cure),
             Ambiguous { .. } => Self::new(Blame::Action, message)
                 .hint("give the two files different names, or make one writer depend on the other"),
             TooDeep(_) => Self::new(Blame::Action, message).hint("look for a folder that is copied into itself"),

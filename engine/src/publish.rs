@@ -69,7 +69,7 @@ impl OutputFolder {
     /// All that is to be written comes from the remote cache at once.
     fn fetch(&self, disk: &Disk, folders: &[(BString, Option<Tree>)]) -> Result<(), Problem> {
         let mut wanted = Vec::new();
-        for (folder, tree) in folders.iter().filter(|_| self.world.store.remote.is_some()) {
+        for (folder, tree) in folders.iter().filter(|_| self.world.store.may_lack_blobs()) {
             for (path, entry) in tree.iter().flat_map(Tree::iter) {
                 let seen = disk.stat(&self.root.join(folder).join(path))?;
                 wanted.extend(entry.blob().filter(|_| !seen.is_some_and(|seen| matches(disk, &seen, entry))));

@@ -1,4 +1,4 @@
-//! Gets one action's result: from the cache if it is there, else from the sandbox.
+//! Gets one action's result: from the cache if it is there, else from the sandbox or the farm.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -10,7 +10,9 @@ use forge_sandbox::{Choice, Error, Sandbox, ViewPath};
 use serde::{Deserialize, Serialize};
 
 use crate::results::{Details, Evidence, Outcome};
-use crate::{Action, ActionView, Blame, Case, Chosen, Event, Lease, Memory, Origin, Problem, Results, Trace, World};
+use crate::{
+    Action, ActionView, Blame, Case, Chosen, Dispatcher, Event, Lease, Memory, Origin, Problem, Results, Trace, World,
+};
 
 /// How often an action is tried while its sources keep changing under it.
 const MOST_ATTEMPTS: usize = 4;
@@ -68,6 +70,16 @@ pub enum Attempt {
     Void(String),
     /// It was killed, maybe for memory that others held.
     Crowded,
+    /// The farm did not run it, and nothing here will. The problem is the end of a sentence about its target.
+    Unserved(Problem),
+    /// It must run on this machine after all. The reason is the end of a sentence about its target.
+    Returned(String),
+}
+
+pub enum Place {
+    Farm,
+    /// If there is a farm, with the reason.
+    Here(Option<&'static str>),
 }
 
 /// What an action holds while it runs.
@@ -75,13 +87,17 @@ pub struct Grant {
     pub(crate) cores: usize,
     /// Whether nothing else runs, because it was killed before.
     pub(crate) is_alone: bool,
+    /// Whether it goes to the farm, and so holds nothing of this machine.
+    pub(crate) is_remote: bool,
     pub(crate) lease: Option<Box<dyn Lease>>,
 }
 
 /// The scheduler's side of a run.
 pub struct Caller<'a> {
+    /// What the action's events call it.
+    pub(crate) id: usize,
     pub(crate) stop: &'a AtomicBool,
-    pub(crate) events: &'a dyn Fn(Event),
+    pub(crate) events: &'a (dyn Fn(Event) + Sync),
 }
 
 /// What an action took when it last ran.
@@ -105,6 +121,10 @@ pub trait Runner: Sync {
 
     fn usage(&self, action: &Action) -> Option<Usage>;
 
+    fn place(&self, _: &Action) -> Place {
+        Place::Here(None)
+    }
+
     /// Makes the next lookup in the failed run's view answer [`Lookup::Needs`].
     fn remember_needs(&self, failed: &Failed, paths: Vec<ViewPath>) -> Result<(), Problem>;
 }
@@ -116,11 +136,13 @@ pub struct Policy {
     pub tests: Tests,
     pub watches_memory: bool,
     pub sandbox: Choice,
+    /// Whether actions go to the store's farm, if it has one.
+    pub uses_farm: bool,
 }
 
 impl Policy {
     pub fn without_tests(builds: Builds, sandbox: Choice) -> Self {
-        Self { builds, tests: Tests::RunNever, watches_memory: false, sandbox }
+        Self { builds, tests: Tests::RunNever, watches_memory: false, sandbox, uses_farm: false }
     }
 }
 
@@ -139,19 +161,21 @@ pub enum Tests {
     RunNever,
 }
 
-pub struct LocalRunner<'a> {
+pub struct CachingRunner<'a> {
     pub world: &'a Arc<World>,
     pub results: &'a Results,
     pub sandbox: &'a dyn Sandbox,
+    pub farm: Option<&'a Dispatcher<'a>>,
     pub policy: Policy,
     pub chosen: Option<&'a Chosen<'a>>,
     /// Of what runs here. It is asked for only when something has run.
     pub origin: &'a (dyn Fn() -> Origin + Sync),
 }
 
-impl Runner for LocalRunner<'_> {
+impl Runner for CachingRunner<'_> {
     fn look_up(&self, job: &Job) -> Result<Lookup, Problem> {
         let (action, store) = (&job.action, &self.world.store);
+        self.farm.iter().for_each(|farm| farm.note_project(action));
         let reaches = Vec::from_iter(store.reaches().take(if action.shareable { usize::MAX } else { 1 }));
         match self.in_steady_view(job, |view| self.look_up_in(action, view, &reaches))? {
             Lookup::Miss { .. } if action.judge.is_some() && self.policy.tests == Tests::RunNever => {
@@ -208,6 +232,14 @@ impl Runner for LocalRunner<'_> {
         self.world.store.index.get(Table::Usage, &usage_key(action)).ok().flatten()
     }
 
+    fn place(&self, action: &Action) -> Place {
+        match Dispatcher::obstacle(action) {
+            _ if self.farm.is_none() || self.chosen.is_some_and(|it| it.wants_a_shell(action)) => Place::Here(None),
+            None => Place::Farm,
+            obstacle => Place::Here(obstacle),
+        }
+    }
+
     fn remember_needs(&self, failed: &Failed, needs: Vec<ViewPath>) -> Result<(), Problem> {
         let Some(evidence) = &failed.evidence else { return Ok(()) };
         let outcome = Outcome { details: Details { needs, ..Details::default() }, ..Outcome::default() };
@@ -215,7 +247,7 @@ impl Runner for LocalRunner<'_> {
     }
 }
 
-impl LocalRunner<'_> {
+impl CachingRunner<'_> {
     /// Does `work` again, on a new disk, for as long as a file changes under it.
     fn in_steady_view<T>(&self, job: &Job, work: impl Fn(&Arc<ActionView>) -> Result<T, Error>) -> Result<T, Problem> {
         let Job { action, visible } = job;

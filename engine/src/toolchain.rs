@@ -146,10 +146,15 @@ impl Toolchain {
     }
 
     pub(crate) fn equip(&self, command: &mut Command, changes_root: bool, store: &Store) -> forge_cache::Result<()> {
+        let folder = self.root.map(|root| store.root_folder(root)).transpose()?;
+        command.root = folder.map(|folder| PinnedRoot { folder: folder.as_path().into(), writable: changes_root });
+        self.furnish(command, store)
+    }
+
+    /// Adds all that is not in its root.
+    pub(crate) fn furnish(&self, command: &mut Command, store: &Store) -> forge_cache::Result<()> {
         let bind = |real: &std::path::Path, writable| Furnishing::Bind { real: real.into(), writable };
-        if let Some(root) = self.root {
-            command.root =
-                Some(PinnedRoot { folder: store.root_folder(root)?.as_path().into(), writable: changes_root });
+        if self.root.is_some() {
             // A company's mirror is often signed by the company, which only the machine knows.
             for path in NETWORK_FILES.map(ViewPath::new).into_iter().filter(|_| command.network) {
                 command

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use forge_engine::{Command, DeviceRequest, Furnishing, Lease, Problem};
-use forge_toolchains::gpu::{self, Gpus, Need};
+use forge_engine::{Command, DeviceOrder, DeviceRequest, Furnishing, Lease, Problem};
+use forge_toolchains::gpu::{self, GpuSettings, Gpus, Need};
 
 use crate::fetch::explain;
 
@@ -15,7 +15,22 @@ pub(crate) struct GpuRequest {
     pub need: Need,
 }
 
+/// The request that [`DeviceRequest::order`] has described, for this machine's cards.
+pub fn request_from(description: &[u8], settings: &GpuSettings) -> Option<Arc<dyn DeviceRequest>> {
+    let (wishes, amount): (Vec<&str>, f64) = postcard::from_bytes(description).ok()?;
+    Some(Arc::new(GpuRequest { gpus: Gpus::new(settings), need: Need::new(&wishes, amount).ok()? }))
+}
+
 impl DeviceRequest for GpuRequest {
+    fn order(&self) -> DeviceOrder {
+        let (wishes, amount) = self.need.parts();
+        let share = (amount != 1.0).then(|| ("gpu-share", amount.to_string()));
+        let platforms =
+            wishes.iter().map(|wish| [("gpu", (*wish).to_owned())].into_iter().chain(share.clone()).collect());
+        let description = postcard::to_stdvec(&(&wishes, amount)).expect("a vector knows its length");
+        DeviceOrder { platforms: platforms.collect(), description }
+    }
+
     fn identities(&self) -> Vec<String> {
         self.gpus.identities(&self.need)
     }
@@ -69,6 +84,10 @@ impl IfPresent {
 }
 
 impl DeviceRequest for IfPresent {
+    fn order(&self) -> DeviceOrder {
+        self.request.order()
+    }
+
     fn identities(&self) -> Vec<String> {
         self.request.identities()
     }

@@ -240,6 +240,7 @@ impl Ended {
             footprint: recorder.footprint(),
             peak_memory,
             observer,
+            memory_ran_out: false,
             notes: Vec::new(),
         })
     }

@@ -93,6 +93,7 @@ pub enum Furnishing {
 /// With the cache's own path before it, it must still fit in `PATH_MAX`.
 pub(crate) const LONGEST_PATH: usize = 3072;
 
+#[derive(Serialize, Deserialize)]
 pub struct Run {
     pub exit: Exit,
     /// Standard output and standard error, interleaved.
@@ -109,6 +110,8 @@ pub struct Run {
     /// Seconds from its start, and the bytes of all its processes.
     pub memory: Vec<(f64, u64)>,
     pub observer: Observer,
+    /// Whether another machine that ran it has killed anything for memory meanwhile.
+    pub memory_ran_out: bool,
     /// What its user should know of how it was run.
     pub notes: Vec<String>,
 }
@@ -148,6 +151,12 @@ pub enum Error {
     Ambiguous { path: ViewPath, first: String, second: String },
     #[error("it wrote a path of more than {LONGEST_PATH} bytes, under {0}")]
     TooDeep(String),
+    /// The farm did not run it, and that says nothing about the command. Each is the end of a sentence about it.
+    #[error("{why}")]
+    Unserved { why: String, hint: String },
+    /// The same, where this machine may still run it.
+    #[error("{0}")]
+    Returned(String),
     #[error(transparent)]
     Cache(#[from] forge_cache::Error),
 }

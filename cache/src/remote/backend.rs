@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 
+use super::grpc::Grpc;
 use crate::sink::SinkError;
 use crate::{Digest, Function, Key, Namespace};
 
@@ -75,6 +76,11 @@ pub(super) trait Backend: Send + Sync {
     fn write_batch(&self, place: Place<'_>, batch: &[(Digest, Vec<u8>)]) -> Tried<()>;
 
     fn write_large(&self, place: Place<'_>, blob: &Digest, content: &File) -> Tried<()>;
+
+    /// If it speaks the Remote Execution API.
+    fn grpc(&self) -> Option<&Grpc> {
+        None
+    }
 }
 
 /// Groups that each travel at once. A large blob is alone in its group.

@@ -75,42 +75,57 @@ impl Store {
 
     /// Fetches those that are not here yet. One that cannot be had is no error until it is opened.
     pub fn fetch_blobs(&self, blobs: &[Digest]) -> Result<()> {
-        let absent = Vec::from_iter(blobs.iter().copied().filter(|blob| self.is_remote(blob)));
-        self.fetch(absent, |contents| contents.iter().try_for_each(|content| self.add_bytes(content).map(drop)))
+        let keep = |contents: Vec<Vec<u8>>| contents.iter().try_for_each(|content| self.add_bytes(content).map(drop));
+        self.sources().try_for_each(|remote| {
+            self.fetch(remote, Vec::from_iter(blobs.iter().copied().filter(|blob| self.is_remote(blob))), keep)
+        })
     }
 
     /// As [`Self::fetch_blobs`], for [`crate::References::common_records`].
     pub fn fetch_records(&self, records: &[Digest]) -> Result<()> {
-        let is_absent = |record: &Digest| self.remote.is_some() && self.index.record(record).is_err();
+        let Some(remote) = &self.remote else { return Ok(()) };
+        let is_absent = |record: &Digest| self.index.record(record).is_err();
         let absent = Vec::from_iter(records.iter().copied().filter(is_absent));
         let keep = |contents: Vec<Vec<u8>>| {
             let mut batch = self.index.batch();
             contents.iter().for_each(|content| _ = batch.add_record(content));
             self.index.write(batch)
         };
-        self.fetch(absent.clone(), keep)?;
+        self.fetch(remote, absent.clone(), keep)?;
         let arrived_as_files = absent.iter().filter(|record| record.size > BATCH_BYTES && !self.is_remote(record));
         arrived_as_files.into_iter().try_for_each(|record| keep(vec![self.read_blob(record)?]))
     }
 
-    /// Whether the remote cache says that it has all of these.
-    pub(crate) fn are_promised(&self, mut blobs: Vec<Digest>) -> Result<bool> {
-        let Some(remote) = &self.remote else { return Ok(blobs.is_empty()) };
-        if blobs.iter().any(|blob| remote.wrong.lock().contains(blob)) {
-            return Ok(false);
-        }
-        blobs.retain(|blob| blob.size > 0);
-        for place in self.places().rev() {
-            if !blobs.is_empty() {
-                blobs = remote.ask(Direction::Read, |backend| backend.missing(place, &blobs))?.unwrap_or(blobs);
+    /// Whether the remote cache or the farm says of each of these that it has it.
+    pub(crate) fn are_promised(&self, blobs: Vec<Digest>) -> Result<bool> {
+        self.are_promised_by(self.sources(), blobs)
+    }
+
+    pub(super) fn are_promised_by<'a>(
+        &self,
+        sources: impl IntoIterator<Item = &'a Remote>,
+        mut blobs: Vec<Digest>,
+    ) -> Result<bool> {
+        for remote in sources {
+            let (wrong, mut rest): (Vec<_>, _) = blobs.into_iter().partition(|it| remote.wrong.lock().contains(it));
+            rest.retain(|blob| blob.size > 0);
+            for place in self.places().rev() {
+                if !rest.is_empty() {
+                    rest = remote.ask(Direction::Read, |backend| backend.missing(place, &rest))?.unwrap_or(rest);
+                }
             }
+            blobs = [wrong, rest].concat();
         }
         Ok(blobs.is_empty())
     }
 
     /// Large ones become blobs, and the others go to `keep`.
-    fn fetch(&self, mut wanted: Vec<Digest>, keep: impl Fn(Vec<Vec<u8>>) -> Result<()> + Sync) -> Result<()> {
-        let Some(remote) = self.remote.as_ref().filter(|_| !wanted.is_empty()) else { return Ok(()) };
+    fn fetch(
+        &self,
+        remote: &Remote,
+        mut wanted: Vec<Digest>,
+        keep: impl Fn(Vec<Vec<u8>>) -> Result<()> + Sync,
+    ) -> Result<()> {
         wanted.sort_unstable();
         wanted.dedup();
         if wanted.iter().any(|blob| blob.size == 0) {

@@ -36,16 +36,20 @@ const WINDOW: u32 = 4 << 20;
 
 pub(super) struct Grpc {
     channel: Channel,
-    line: Line,
+    endpoint: Endpoint,
+    /// More connections, for the streams that last as long as a command.
+    lanes: Mutex<FxHashMap<usize, Channel>>,
+    pub line: Line,
     base_instance: String,
     authorization: Option<AsciiMetadataValue>,
     token_hint: String,
+    is_persistent: bool,
     instances: Mutex<FxHashMap<Namespace, Instance>>,
 }
 
 #[derive(Clone)]
-struct Instance {
-    name: String,
+pub(super) struct Instance {
+    pub name: String,
     functions: Vec<Function>,
     has_zstd: bool,
     has_zstd_in_batches: bool,
@@ -67,27 +71,41 @@ impl Grpc {
         let authorization = token.as_ref().map(|token| AsciiMetadataValue::try_from(format!("Bearer {token}")));
         Ok(Self {
             channel: line.runtime.block_on(async { endpoint.connect_lazy() }),
+            endpoint,
+            lanes: Mutex::default(),
             line,
             base_instance: address.path().to_owned(),
             authorization: authorization.transpose().map_err(|_| "the token holds a character that cannot be sent")?,
             token_hint: if token.is_none() { format!(" ({})", options.token_hint) } else { String::new() },
+            is_persistent: !options.persistence.is_zero(),
             instances: Mutex::default(),
         })
     }
 
-    fn request<T>(&self, message: T) -> Request<T> {
+    pub fn lane(&self, number: usize) -> Channel {
+        let _inside = self.line.runtime.enter();
+        self.lanes.lock().entry(number).or_insert_with(|| self.endpoint.connect_lazy()).clone()
+    }
+
+    pub fn request<T>(&self, message: T) -> Request<T> {
         let mut request = Request::new(message);
         self.authorization.iter().for_each(|value| _ = request.metadata_mut().insert("authorization", value.clone()));
         request
     }
 
-    fn fault(&self, status: Status) -> Fault {
+    pub fn reason(status: &Status) -> String {
         let said = if status.message().is_empty() { status.code().description() } else { status.message() };
-        let why = std::error::Error::source(&status).map_or_else(|| said.to_owned(), root_cause);
+        std::error::Error::source(status).map_or_else(|| said.to_owned(), root_cause)
+    }
+
+    pub fn fault(&self, status: Status) -> Fault {
+        let why = Self::reason(&status);
         match status.code() {
             Code::Unauthenticated | Code::PermissionDenied => Fault::Refused(why + &self.token_hint),
             Code::Unimplemented => Fault::Refused(format!("it is no cache of the Remote Execution API: {why}")),
             Code::Unavailable | Code::Unknown | Code::Internal | Code::Aborted | Code::Cancelled => Fault::Passing(why),
+            // BuildGrid says so when all its threads are busy.
+            Code::ResourceExhausted if self.is_persistent => Fault::Passing(why),
             Code::DeadlineExceeded => Fault::Silent(why),
             _ => Fault::Single(why),
         }
@@ -142,7 +160,7 @@ impl Grpc {
         Ok(self.instances.lock().entry(namespace.clone()).or_insert(instance).clone())
     }
 
-    fn instance(&self, place: Place<'_>) -> Tried<Instance> {
+    pub fn instance(&self, place: Place<'_>) -> Tried<Instance> {
         let instance = self.instance_of(place.namespace)?;
         if !instance.functions.contains(&place.function) {
             let name = place.function.name();
@@ -154,6 +172,15 @@ impl Grpc {
     fn resource(&self, place: Place<'_>, digest: &Digest) -> Tried<Resource> {
         let Instance { name, has_zstd, .. } = self.instance(place)?;
         Ok(Resource { instance: name, is_compressed: has_zstd, function: place.function, digest: *digest })
+    }
+
+    pub fn read_whole(&self, place: Place<'_>, blob: &Digest) -> Tried<Fetched<Vec<u8>>> {
+        match blob.size {
+            0 => Ok(Fetched::Found(Vec::new())),
+            size if size <= BATCH_BYTES => Ok(self.read_batch(place, &[*blob])?.remove(0)),
+            size if size < LARGEST_VALUE => self.read_stream(place, blob, Vec::new()),
+            _ => Ok(Fetched::Wrong),
+        }
     }
 
     fn read_stream<W: std::io::Write>(&self, place: Place<'_>, blob: &Digest, out: W) -> Tried<Fetched<W>> {
@@ -256,9 +283,8 @@ impl Backend for Grpc {
         match from_message(file.digest.as_ref()) {
             // Its seal is checked, which says more than its digest.
             _ if !file.contents.is_empty() => Ok(Fetched::Found(file.contents)),
-            Some(value) if value.size <= BATCH_BYTES => Ok(self.read_batch(place, &[value])?.remove(0)),
-            Some(value) if value.size < LARGEST_VALUE => self.read_stream(place, &value, Vec::new()),
-            _ => Ok(Fetched::Wrong),
+            Some(value) => self.read_whole(place, &value),
+            None => Ok(Fetched::Wrong),
         }
     }
 
@@ -352,5 +378,9 @@ impl Backend for Grpc {
 
     fn write_large(&self, place: Place<'_>, blob: &Digest, content: &File) -> Tried<()> {
         self.write_stream(place, blob, content)
+    }
+
+    fn grpc(&self) -> Option<&Grpc> {
+        Some(self)
     }
 }

@@ -6,6 +6,7 @@
 mod address;
 mod backend;
 mod download;
+mod farm;
 mod grpc;
 mod line;
 mod s3;
@@ -23,6 +24,10 @@ use serde::{Deserialize, Serialize};
 
 pub use self::address::Address;
 use self::backend::{Backend, Fault, Place, Tried};
+pub use self::farm::{
+    Commission, Delivery, Farm, FarmError, FarmOptions, Folder, NewFolder, Progress, Properties, Source, Stage,
+    escape_name, unescape_name,
+};
 use self::line::Line;
 pub use self::s3::S3Access;
 pub(crate) use self::upload::Outbox;
@@ -47,6 +52,8 @@ pub struct RemoteOptions {
     /// For how long it may give no sign of life.
     pub patience: Duration,
     pub uploads: bool,
+    /// For how long a server that has answered before is tried again. A cache is not worth waiting for.
+    pub persistence: Duration,
 }
 
 /// What has gone to and from a remote cache so far.
@@ -91,15 +98,17 @@ pub struct Remote {
     /// By [`Direction`].
     standing: Mutex<[Standing; 2]>,
     has_warned: AtomicBool,
+    has_answered: AtomicBool,
     warning: Mutex<Option<String>>,
+    last_failure: Mutex<String>,
     /// The blobs for which it has given other bytes.
     wrong: Mutex<FxHashSet<Digest>>,
 }
 
 impl Remote {
     pub fn new(options: RemoteOptions) -> Self {
-        let (backend, counters, standing, has_warned, warning, wrong) = Default::default();
-        Self { options, backend, counters, standing, has_warned, warning, wrong }
+        let (backend, counters, standing, has_warned, has_answered, warning, last_failure, wrong) = Default::default();
+        Self { options, backend, counters, standing, has_warned, has_answered, warning, last_failure, wrong }
     }
 
     pub fn traffic(&self) -> Traffic {
@@ -163,7 +172,7 @@ impl Remote {
 
     /// `None` if the remote cache fails. Only a fault of this machine is an error.
     fn ask<T>(&self, direction: Direction, request: impl Fn(&dyn Backend) -> Tried<T>) -> io::Result<Option<T>> {
-        let mut waits = BACK_OFF.into_iter();
+        let (mut waits, mut first_failure) = (BACK_OFF.into_iter(), None);
         loop {
             match self.standing.lock()[direction as usize] {
                 Standing::Refused => return Ok(None),
@@ -172,9 +181,13 @@ impl Remote {
             }
             let backend = self.backend.get_or_init(|| self.connect()).as_ref();
             let tried = backend.map_err(|why| Fault::Refused(why.clone())).and_then(|backend| request(&**backend));
-            let (why, standing) = match (tried, waits.next()) {
+            self.has_answered.fetch_or(tried.is_ok(), Relaxed);
+            let persists = self.has_answered.load(Relaxed)
+                && first_failure.get_or_insert_with(Instant::now).elapsed() < self.options.persistence;
+            let (why, standing) = match (tried, waits.next().or(BACK_OFF.last().copied().filter(|_| persists))) {
                 (Ok(answer), _) => return Ok(Some(answer)),
                 (Err(Fault::Local(error)), _) => return Err(error),
+                (Err(Fault::Silent(_)), _) if persists => continue,
                 (Err(Fault::Passing(_)), Some(wait)) => {
                     // Spread out, so that all who failed together do not come back together.
                     let jitter = uuid::Uuid::new_v4().as_u64_pair().1 % wait;
@@ -189,20 +202,25 @@ impl Remote {
             };
             // One that cannot be read is of no use to write to either.
             standing.into_iter().for_each(|standing| self.standing.lock()[direction as usize..].fill(standing));
+            *self.last_failure.lock() = self.printable(&why);
             self.warn(direction, &why);
             return Ok(None);
         }
+    }
+
+    /// A stranger's words may repeat a secret, or hold a terminal's commands.
+    pub fn printable(&self, words: &str) -> String {
+        let RemoteOptions { token, s3, .. } = &self.options;
+        let secrets = [token, &s3.key_id, &s3.secret_key, &s3.session_token].into_iter().flatten();
+        let words = secrets.fold(words.to_owned(), |text, secret| text.replace(secret, "(secret)"));
+        words.chars().map(|c| if c.is_control() { ' ' } else { c }).take(LONGEST_REASON).collect()
     }
 
     fn warn(&self, direction: Direction, why: &str) {
         if self.has_warned.swap(true, Relaxed) {
             return;
         }
-        // These are a stranger's words, which may repeat a secret or hold a terminal's commands.
-        let RemoteOptions { token, s3, address, .. } = &self.options;
-        let secrets = [token, &s3.key_id, &s3.secret_key, &s3.session_token].into_iter().flatten();
-        let why = secrets.fold(why.to_owned(), |text, secret| text.replace(secret, "(secret)"));
-        let why: String = why.chars().map(|c| if c.is_control() { ' ' } else { c }).take(LONGEST_REASON).collect();
+        let (why, address) = (self.printable(why), &self.options.address);
         let failure = match direction {
             Direction::Read => "cannot read",
             Direction::Write => "cannot upload to",
@@ -225,6 +243,17 @@ impl Place<'_> {
 }
 
 impl Store {
+    /// Where blobs may be that are not here.
+    fn sources(&self) -> impl Iterator<Item = &Remote> {
+        let farm = self.farm.as_ref().map(|farm| &farm.remote);
+        let is_another = move |cache: &&Remote| farm.is_none_or(|farm| farm.options.address != cache.options.address);
+        farm.into_iter().chain(self.remote.as_deref().filter(is_another))
+    }
+
+    pub fn may_lack_blobs(&self) -> bool {
+        self.remote.is_some() || self.farm.is_some()
+    }
+
     /// In the order in which they are read.
     fn places(&self) -> impl DoubleEndedIterator<Item = Place<'_>> {
         self.namespaces.iter().map(|namespace| Place { function: self.function, namespace })
@@ -232,13 +261,13 @@ impl Store {
 }
 
 /// Does `work` on a few items at a time, and says whether all of it went well.
-fn in_lanes<T: Sync>(items: &[T], work: impl Fn(&T) -> crate::Result<bool> + Sync) -> crate::Result<bool> {
+fn in_lanes<T: Sync, E: Send>(items: &[T], work: impl Fn(&T) -> Result<bool, E> + Sync) -> Result<bool, E> {
     let rest = Mutex::new(items.iter());
     let lane = || std::iter::from_fn(|| rest.lock().next()).try_fold(true, |so_far, item| Ok(work(item)? && so_far));
     std::thread::scope(|scope| {
         let others: Vec<_> = (1..items.len().min(LANES)).map(|_| scope.spawn(lane)).collect();
         let own = lane();
         let others = others.into_iter().map(|other| other.join().unwrap_or_else(|it| std::panic::resume_unwind(it)));
-        others.chain([own]).try_fold(true, |so_far, lane: crate::Result<bool>| Ok(lane? && so_far))
+        others.chain([own]).try_fold(true, |so_far, lane: Result<bool, E>| Ok(lane? && so_far))
     })
 }

@@ -121,7 +121,7 @@ impl Store {
         for place in self.places().filter(|_| !is_new) {
             let Some(theirs) = remote.parcel(place, &parcel.key)? else { return Ok(false) };
             let Some(parts) = theirs.as_ref().map(parts_of) else { continue };
-            if parts.len() > MOST_BLOBS_TO_RECHECK || self.are_promised(parts)? {
+            if parts.len() > MOST_BLOBS_TO_RECHECK || self.are_promised_by([remote], parts)? {
                 return if place.namespace == own.namespace {
                     self.add_to_lists(remote, own, &parcel)
                 } else {

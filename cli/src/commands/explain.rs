@@ -10,10 +10,12 @@ use super::answer;
 use crate::arguments::Common;
 use crate::caches::Caches;
 use crate::history::{History, Run, sentence};
+use crate::report;
 use crate::request::request;
 use crate::settings::Settings;
 
 const MOST_CAUSES: usize = 20;
+const MOST_PLACES: usize = 10;
 const MOST_NAMES: usize = 3;
 const MOST_REMOTE_LOOKUPS: usize = 10;
 
@@ -52,9 +54,19 @@ pub fn explain(label: &str, common: &Common, settings: &Settings) -> Result<(), 
     if roots.len() > MOST_CAUSES {
         answer(format_args!("\nand {} more causes", roots.len() - MOST_CAUSES));
     }
+    show_places(&ran);
     let firsts = BTreeSet::from_iter(roots.values().flatten().copied());
     compare_with_remote(firsts.into_iter().take(MOST_REMOTE_LOOKUPS).map(|index| ran[index]), &store);
     Ok(())
+}
+
+fn show_places(ran: &[Ran<'_>]) {
+    let mut placed = Vec::from_iter(ran.iter().filter_map(|(info, run)| Some((info, run.trace.placement.as_ref()?))));
+    placed.sort_by(|(_, a), (_, b)| b.queued_seconds.total_cmp(&a.queued_seconds));
+    if !placed.is_empty() {
+        answer(format_args!("\n{} ran on the farm, and these waited longest:", placed.len()));
+        placed.iter().take(MOST_PLACES).for_each(|(info, it)| answer(format_args!("  {info} {}", report::placed(it))));
+    }
 }
 
 /// What a remote cache holds is a stranger's text.

@@ -15,7 +15,7 @@ use serde_json::Value;
 
 use crate::arguments::Place;
 use crate::report::Report;
-use crate::session::run_locally;
+use crate::session::bring_up_to_date;
 use crate::settings::Settings;
 
 const API: &str = "/forge/build/.cmake/api/v1";
@@ -41,7 +41,7 @@ pub fn run_alone<T>(
     let (node, policy) =
         (graph.add(Work::Run(Arc::new(action))), Policy::without_tests(Builds::Run, settings.sandbox_choice()));
     let limits = Limits::of_this_machine(&world.store, None, false);
-    run_locally(Expansion { graph: &mut graph, world, events }, &[node], &results, policy, None, &limits)?;
+    bring_up_to_date(Expansion { graph: &mut graph, world, events }, &[node], &results, policy, None, &limits)?;
     graph.is_done(node).then(|| read(&Expansion { graph: &mut graph, world, events }, node)).transpose()
 }
 

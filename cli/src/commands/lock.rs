@@ -7,7 +7,7 @@ use crate::arguments::Common;
 use crate::caches::Caches;
 use crate::report::Report;
 use crate::request::request;
-use crate::session::run_locally;
+use crate::session::bring_up_to_date;
 use crate::settings::Settings;
 
 pub fn lock(update: &[String], common: &Common, settings: &Settings) -> u8 {
@@ -23,7 +23,14 @@ fn pin(update: &[String], common: &Common, settings: &Settings, report: &mut Rep
         let context = Expansion { graph: &mut plan.graph, world, events: &mut |event| report.take(event) };
         let (results, policy) =
             (Results::new(store.clone(), None), Policy::without_tests(Builds::Run, settings.sandbox_choice()));
-        run_locally(context, &plan.pins, &results, policy, None, &Limits::of_this_machine(store, settings.jobs, true))?;
+        bring_up_to_date(
+            context,
+            &plan.pins,
+            &results,
+            policy,
+            None,
+            &Limits::of_this_machine(store, settings.jobs, true),
+        )?;
         plan.prune()
     })
 }

@@ -117,7 +117,8 @@ fn configure(typed: &Command) -> Result<(Settings, Command), Problem> {
     if configs_of(&command).len() != configs.len() {
         return Err(in_settings("`--config` cannot be nested").hint("pass both on the command line"));
     }
-    let named = [typed].into_iter().chain(&users_alone).filter_map(|command| command.common()?.remote_cache.as_deref());
+    let named = [typed].into_iter().chain(&users_alone).filter_map(Command::common);
+    let named = named.flat_map(|common| common.remote_cache.iter().chain(&common.farm.remote_executor));
     settings.own_remotes.extend(named.filter_map(|text| remote_address(text).ok().flatten()));
     settings.sandbox = command.sandbox().or(settings.sandbox);
     command.place().map(|place| settings.place_outputs(place)).transpose()?;

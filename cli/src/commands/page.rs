@@ -12,6 +12,7 @@ use super::answer;
 use crate::arguments::Common;
 use crate::caches::Caches;
 use crate::history::{History, Run, sentence};
+use crate::report;
 use crate::settings::Settings;
 
 const PAGE: &str = include_str!("page.html");
@@ -24,8 +25,10 @@ struct Shown<'a> {
     start: f64,
     seconds: f64,
     memory: u64,
-    /// A core and, if it had one, a card.
+    /// A core or a worker and, if it had one, a card.
     lanes: Vec<String>,
+    /// If it ran on a farm.
+    place: Option<String>,
     why: String,
     failed: bool,
     critical: bool,
@@ -48,7 +51,12 @@ pub fn page(output: Option<&Path>, trace: Option<&Path>, common: &Common, settin
         start: run.start,
         seconds: run.seconds,
         memory: run.memory,
-        lanes: ["core"].into_iter().chain(run.trace.card.as_deref()).map(|kind| lanes.take(kind, run)).collect(),
+        lanes: [run.trace.placement.as_ref().map_or("core", |it| &it.worker)]
+            .into_iter()
+            .chain(run.trace.card.as_deref())
+            .map(|kind| lanes.take(kind, run))
+            .collect(),
+        place: run.trace.placement.as_ref().map(report::placed),
         why: run.changes(&store).map_or_else(Into::into, |all| {
             let more = all.len().checked_sub(MOST_CHANGES + 1).map(|more| format!("and {} more", more + 1));
             Vec::from_iter(all.iter().take(MOST_CHANGES).map(sentence).chain(more)).join("; ")
@@ -109,7 +117,7 @@ fn trace_of(actions: &[Shown<'_>]) -> Value {
             count
         });
         let [ts, dur] = [action.start, action.seconds].map(|seconds| (seconds * 1e6) as u64);
-        let arguments = json!({"target": action.info.target, "why": action.why});
+        let arguments = json!({"target": action.info.target, "why": action.why, "place": action.place});
         events.push(json!({"ph": "X", "name": action.info.name, "cat": action.info.kind, "pid": 1, "tid": thread, "ts": ts, "dur": dur, "args": arguments}));
     }
     json!({"traceEvents": events})

@@ -7,7 +7,7 @@ use forge_rules::{Catalogue, Plan};
 
 use crate::arguments::Options;
 use crate::report::Report;
-use crate::session::{Goal, Session, run_locally};
+use crate::session::{Goal, Session, bring_up_to_date};
 use crate::settings::Settings;
 
 /// Its arguments are the action's command.
@@ -52,7 +52,7 @@ pub fn shell(label: &str, action: Option<&str>, command: &[String], options: &Op
                     .for_each(|it| report.take(it))
             };
             let context = Expansion { graph: &mut plan.graph, world, events };
-            let outcome = run_locally(
+            let outcome = bring_up_to_date(
                 context,
                 &roots,
                 &Results::new(store.clone(), None),

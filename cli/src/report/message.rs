@@ -8,7 +8,7 @@ use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use bstr::{BString, ByteSlice};
 use console::{StyledObject, style};
 use forge_cache::Traffic;
-use forge_engine::{Origin, Problem, Verdict};
+use forge_engine::{Origin, Placement, Problem, Verdict};
 use indicatif::HumanBytes;
 
 use super::tally::{Tally, TestTarget};
@@ -147,6 +147,18 @@ pub(super) fn traffic(traffic: &Traffic) -> Option<String> {
     (!parts.is_empty()).then(|| format!("{} {}\n", styled("Remote cache:").bold(), parts.join(", ")))
 }
 
+pub(super) fn farm(tally: &Tally) -> Option<String> {
+    let (traffic, placements) = (tally.farm_traffic?, Vec::from_iter(tally.ran.iter().flat_map(|it| &it.placement)));
+    let longest = seconds(placements.iter().map(|it| it.queued_seconds).reduce(f64::max)?);
+    let [up, down] = [traffic.bytes_uploaded, traffic.bytes_downloaded].map(HumanBytes);
+    let words = format!("{} ran there, queued for {longest} at most; {up} sent, {down} fetched", placements.len());
+    Some(format!("{} {words}\n", styled("Farm:").bold()))
+}
+
+pub fn placed(Placement { worker, queued_seconds }: &Placement) -> String {
+    format!("on {}, queued for {}", if worker.is_empty() { "the farm" } else { worker }, seconds(*queued_seconds))
+}
+
 /// `problem` is the end of a sentence about the target.
 pub(super) fn unrun(label: &str, problem: &Problem, test: Option<&TestTarget>) -> String {
     let count = match test.filter(|test| test.has_known_cases()).map(|test| test.count(Verdict::NotRun)) {
@@ -163,7 +175,7 @@ const REST_OF_CLOSING_LINE: usize = "Failed in 10 min 10 s: 100 ran (), 100 cach
 
 pub(super) fn closing_line(tally: &Tally, elapsed: Duration) -> String {
     let mut kinds: BTreeMap<&str, usize> = BTreeMap::new();
-    tally.ran.iter().for_each(|(info, ..)| *kinds.entry(&info.kind).or_default() += 1);
+    tally.ran.iter().for_each(|ran| *kinds.entry(&ran.info.kind).or_default() += 1);
     let kinds: Vec<_> = kinds.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
     let kinds = kinds.join(", ");
     // Where a terminal would break the line within a word, the kinds are left to the report.

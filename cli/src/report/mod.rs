@@ -17,6 +17,7 @@ use forge_rules::Partition;
 use serde::{Deserialize, Serialize};
 
 use self::github::GitHub;
+pub use self::message::placed;
 use self::tally::Tally;
 use self::terminal::Terminal;
 use crate::arguments::{Options, OutputChoice, Reports};
@@ -144,7 +145,7 @@ impl Report {
                     "no action ran, so there is no memory to draw: tag the target `no-cache`".into(),
                 ));
             }
-            let svg = memory::to_svg(self.tally.ran.iter().map(|(info, _, memory, _)| (info, memory)));
+            let svg = memory::to_svg(self.tally.ran.iter().map(|ran| (&ran.info, &ran.memory)));
             self.write(path, svg.map(String::into_bytes).map_err(std::io::Error::other));
         }
         if let Some(path) = &reports.summary_json {

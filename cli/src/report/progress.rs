@@ -1,6 +1,6 @@
 //! The live display at the bottom of a terminal: a bar, and a line for each running action and each download.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
@@ -14,6 +14,8 @@ pub(super) struct Progress {
     lines: MultiProgress,
     total: ProgressBar,
     running: HashMap<usize, ProgressBar>,
+    /// Those that wait for a worker.
+    queued: HashSet<usize>,
     transfers: HashMap<String, ProgressBar>,
 }
 
@@ -27,17 +29,19 @@ impl Progress {
         let lines = MultiProgress::new();
         let total = lines.add(line("[{bar:24.green}] {pos}/{len}  {elapsed}  {wide_msg}"));
         total.enable_steady_tick(REDRAW_INTERVAL);
-        Self { lines, total, running: HashMap::new(), transfers: HashMap::new() }
+        Self { lines, total, running: HashMap::new(), queued: HashSet::new(), transfers: HashMap::new() }
     }
 
     pub fn update(&self, tally: &Tally) {
         self.total.set_length(tally.needed as u64);
         self.total.set_position(tally.finished as u64);
         let uploads = if tally.traffic.is_some_and(|it| it.entries_not_uploaded > 0) { ", uploading" } else { "" };
-        self.total.set_message(format!("{} ran, {} cached{uploads}", tally.ran.len(), tally.cached()));
+        let queued = if self.queued.is_empty() { String::new() } else { format!(", {} queued", self.queued.len()) };
+        self.total.set_message(format!("{} ran, {} cached{queued}{uploads}", tally.ran.len(), tally.cached()));
     }
 
     pub fn start(&mut self, id: usize, name: String) {
+        self.end(id);
         if self.running.len() < MOST_LINES {
             let running = self.lines.add(line("  {elapsed:>4.dim}  {wide_msg}").with_message(name));
             running.enable_steady_tick(REDRAW_INTERVAL);
@@ -45,7 +49,14 @@ impl Progress {
         }
     }
 
+    /// The lines are for what runs.
+    pub fn queue(&mut self, id: usize) {
+        self.end(id);
+        self.queued.insert(id);
+    }
+
     pub fn end(&mut self, id: usize) {
+        self.queued.remove(&id);
         let ended = self.running.remove(&id);
         self.remove(ended);
     }

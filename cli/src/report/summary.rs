@@ -1,7 +1,7 @@
 //! `--summary-json`, version 1. Scripts read it, so fields may be added but never changed.
 
 use forge_cache::Traffic;
-use forge_engine::{Case, Info, Observer, Origin, Verdict};
+use forge_engine::{Case, Observer, Origin, Verdict};
 use forge_rules::Partition;
 use serde::{Deserialize, Serialize};
 
@@ -25,11 +25,19 @@ pub struct Summary {
     #[serde(skip_serializing_if = "Option::is_none")]
     remote_cache: Option<Traffic>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    remote_executor: Option<FarmTraffic>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub commit: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub partition: Option<Partition>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub test_targets: Vec<Part>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct FarmTraffic {
+    bytes_uploaded: u64,
+    bytes_downloaded: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -50,6 +58,10 @@ struct Ran {
     peak_memory: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     sandbox: Option<Observer>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    worker: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    queued_seconds: Option<f64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -91,14 +103,17 @@ fn part((target, test): (&String, &TestTarget)) -> Part {
 }
 
 pub(super) fn to_json(tally: &Tally, commit: Option<String>, partition: Option<Partition>) -> std::io::Result<Vec<u8>> {
-    let ran = tally.ran.iter().cloned().map(|(Info { target, kind, name }, seconds, memory, sandbox)| Ran {
-        target,
-        kind,
-        name,
-        seconds: (seconds * 1000.0).round() / 1000.0,
-        r#where: "local".into(),
-        peak_memory: memory.peak,
-        sandbox,
+    let rounded = |seconds: f64| (seconds * 1000.0).round() / 1000.0;
+    let ran = tally.ran.iter().cloned().map(|ran| Ran {
+        target: ran.info.target,
+        kind: ran.info.kind,
+        name: ran.info.name,
+        seconds: rounded(ran.seconds),
+        r#where: if ran.placement.is_some() { "remote" } else { "local" }.into(),
+        peak_memory: ran.memory.peak,
+        sandbox: ran.observer,
+        queued_seconds: ran.placement.as_ref().map(|it| rounded(it.queued_seconds)),
+        worker: ran.placement.map(|it| it.worker),
     });
     let [passed, failed, skipped, flaky, not_run] =
         [Verdict::Passed, Verdict::Failed, Verdict::Skipped, Verdict::Flaky, Verdict::NotRun].map(|it| tally.cases(it));
@@ -114,6 +129,9 @@ pub(super) fn to_json(tally: &Tally, commit: Option<String>, partition: Option<P
             .map(|(target, origin)| CachedTest { target: target.clone(), origin: origin.clone() })
             .collect(),
         remote_cache: tally.traffic,
+        remote_executor: tally
+            .farm_traffic
+            .map(|Traffic { bytes_uploaded, bytes_downloaded, .. }| FarmTraffic { bytes_uploaded, bytes_downloaded }),
         commit,
         partition,
         test_targets: tally.tests.iter().map(part).collect(),

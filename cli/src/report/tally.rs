@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bstr::BString;
 use forge_cache::Traffic;
-use forge_engine::{Blame, Case, Event, Finished, Info, Memory, Observer, Origin, Problem, TestPlan, Verdict};
+use forge_engine::{
+    Blame, Case, Event, Finished, Info, Memory, Observer, Origin, Placement, Problem, TestPlan, Verdict,
+};
 
 /// In bytes, for one target in the JUnit file. Each log is a file of its own too.
 const MOST_OUTPUT: usize = 1 << 20;
@@ -14,16 +16,26 @@ pub struct Tally {
     pub blames: Vec<Blame>,
     pub(super) needed: usize,
     pub(super) finished: usize,
-    /// With the seconds that each took.
-    pub(super) ran: Vec<(Info, f64, Memory, Option<Observer>)>,
+    pub(super) ran: Vec<Ran>,
     /// By label.
     pub(super) tests: BTreeMap<String, TestTarget>,
     /// Why the machine cannot run each of these targets.
     pub(super) unrun: BTreeMap<String, Problem>,
     /// If there is a remote cache.
     pub(super) traffic: Option<Traffic>,
+    /// If there is a farm.
+    pub(super) farm_traffic: Option<Traffic>,
     /// The events that say something even for a hit.
     lasting: Vec<Event>,
+}
+
+#[derive(Clone)]
+pub(super) struct Ran {
+    pub info: Info,
+    pub seconds: f64,
+    pub memory: Memory,
+    pub observer: Option<Observer>,
+    pub placement: Option<Placement>,
 }
 
 #[derive(Default)]
@@ -101,15 +113,21 @@ impl Tally {
             }
             Event::Traffic(traffic) => self.traffic = Some(*traffic),
             Event::Started { .. } | Event::Withdrawn { .. } | Event::Note(_) | Event::RemoteTrouble(_) => {}
-            Event::Transfer { .. } | Event::TransferEnded { .. } => {}
+            Event::FarmTraffic(traffic) => self.farm_traffic = Some(*traffic),
+            Event::Transfer { .. } | Event::TransferEnded { .. } | Event::Queued { .. } | Event::Placed { .. } => {}
         }
     }
 
     fn count_finished(&mut self, finished: &Finished) {
         let Finished { info, seconds, output, repeats_output, cases, origin, failure, .. } = finished;
         self.finished += 1;
-        self.ran
-            .extend(seconds.map(|seconds| (info.clone(), seconds, finished.memory.clone(), finished.trace.observer)));
+        self.ran.extend(seconds.map(|seconds| Ran {
+            info: info.clone(),
+            seconds,
+            memory: finished.memory.clone(),
+            observer: finished.trace.observer,
+            placement: finished.trace.placement.clone(),
+        }));
         self.blames.extend(failure.as_ref().map(|failure| failure.problem.blame));
         if !cases.is_empty() {
             let test = self.tests.entry(info.target.clone()).or_default();

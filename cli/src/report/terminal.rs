@@ -38,6 +38,11 @@ impl Terminal {
             Event::Started { id, info } if self.is_live => {
                 self.progress.get_or_insert_with(Progress::new).start(*id, info.to_string())
             }
+            Event::Queued { id } => self.progress.iter_mut().for_each(|progress| progress.queue(*id)),
+            Event::Placed { id, info, placement } => {
+                let name = format!("{info} {}", message::placed(placement));
+                self.progress.iter_mut().for_each(|progress| progress.start(*id, name.clone()))
+            }
             Event::Transfer { name, done, total } if self.is_live => {
                 self.progress.get_or_insert_with(Progress::new).transfer(name, *done, *total)
             }
@@ -70,7 +75,9 @@ impl Terminal {
         } else if !output.is_empty() || (seconds.is_some() && !self.is_live) {
             let heading = match seconds {
                 Some(seconds) => {
-                    format!("[{}/{}] {info} ({})", tally.finished, tally.needed, message::seconds(*seconds))
+                    let place = finished.trace.placement.as_ref().map(|it| format!(" {}", message::placed(it)));
+                    let time = message::seconds(*seconds) + &place.unwrap_or_default();
+                    format!("[{}/{}] {info} ({time})", tally.finished, tally.needed)
                 }
                 None => format!("{info} (cached)"),
             };
@@ -86,7 +93,7 @@ impl Terminal {
         for (label, test) in tally.tests.iter().filter(|(_, test)| !test.cases.is_empty()) {
             self.print(self.checkout.show(message::test_target(label, test).as_bytes()));
         }
-        if let Some(line) = tally.traffic.as_ref().and_then(message::traffic) {
+        for line in tally.traffic.as_ref().and_then(message::traffic).into_iter().chain(message::farm(tally)) {
             self.print(line);
         }
         if is_build && (tally.finished > 0 || tally.blames.is_empty()) {

@@ -14,8 +14,9 @@ fn a_build_recovers_from_any_damaged_part_of_the_cache() {
         fs::write(path, fs::read(path).unwrap().iter().map(|byte| !byte).collect::<Vec<_>>()).unwrap()
     };
     let damages: [&dyn Fn(&std::path::Path); 3] = [&|path| fs::remove_file(path).unwrap(), &truncate, &garble];
-    for (part, damage) in
-        ["blobs", "index.sqlite", "snapshots"].iter().flat_map(|part| damages.map(|damage| (part, damage)))
+    for (part, damage) in ["blobs", "index.sqlite", "index.sqlite-wal", "snapshots"]
+        .iter()
+        .flat_map(|part| damages.map(|damage| (part, damage)))
     {
         let workspace = Workspace::new(&[("BUILD.forge", CHAIN), ("in", "1")]);
         workspace.forge("build :b").exits(0);

@@ -18,6 +18,8 @@ mod each_source;
 mod editors;
 mod edits;
 mod explain;
+mod farm;
+mod farm_faults;
 mod foreign;
 mod furnishings;
 mod github;

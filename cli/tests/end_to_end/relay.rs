@@ -11,6 +11,7 @@ pub struct Passed {
     /// Once so many have passed either way, nothing more does, and no connection is closed.
     pub freeze_after: Option<usize>,
     pub is_frozen: bool,
+    connections: Vec<TcpStream>,
 }
 
 pub struct Relay {
@@ -26,6 +27,7 @@ impl Relay {
         std::thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 let Ok(server) = TcpStream::connect(&server) else { continue };
+                passed.lock().unwrap().connections.push(client.try_clone().unwrap());
                 for (direction, ends) in [[&client, &server], [&server, &client]].into_iter().enumerate() {
                     let ([from, to], passed) = (ends.map(|end| end.try_clone().unwrap()), passed.clone());
                     std::thread::spawn(move || pass_on(from, to, direction, &passed));
@@ -33,6 +35,11 @@ impl Relay {
             }
         });
         relay
+    }
+
+    /// Ends the connections that there are. New ones pass.
+    pub fn cut(&self) {
+        self.passed.lock().unwrap().connections.drain(..).for_each(|it| _ = it.shutdown(Shutdown::Both));
     }
 
     pub fn is_frozen(&self) -> bool {

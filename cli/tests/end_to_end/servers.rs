@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
-use crate::workspace::{Outcome, Workspace};
+use crate::workspace::{Outcome, PATH, Workspace};
 
 pub static PEERS: LazyLock<PathBuf> = LazyLock::new(|| {
     let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/peers");
@@ -58,6 +58,25 @@ impl CacheServer {
         let process = casd.env_clear().stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
         wait_until(|| TcpStream::connect(&address).is_ok());
         Self { process, folder, url: format!("grpc://{address}"), address, variables: Vec::new(), flags: String::new() }
+    }
+
+    /// A farm of one machine, whose worker has the settings in its file `worker.toml`.
+    pub fn executor() -> Self {
+        let (folder, address) = (tempfile::tempdir().unwrap(), free_address());
+        let (process, url) = (execute(folder.path(), &address), format!("grpc://{address}"));
+        Self { process, folder, address, url, variables: Vec::new(), flags: String::new() }
+    }
+
+    pub fn start_executor_again(&mut self) {
+        self.process = execute(self.folder.path(), &self.address);
+    }
+
+    pub fn farm_command(&self, workspace: &Workspace, arguments: &str) -> Command {
+        workspace.command(&format!("{arguments} --remote-executor {}", self.url))
+    }
+
+    pub fn on_farm(&self, workspace: &Workspace, arguments: &str) -> Outcome {
+        workspace.run(&mut self.farm_command(workspace, arguments))
     }
 
     pub fn minio() -> Self {
@@ -138,6 +157,23 @@ impl Drop for CacheServer {
     fn drop(&mut self) {
         self.kill();
     }
+}
+
+/// It stages by copying, which needs no mount, and starts each command through the script `wrapper`.
+fn execute(folder: &Path, address: &str) -> Child {
+    let (wrapper, runner) = (folder.join("wrapper"), PEERS.join("buildbox-run-hosttools"));
+    let script = format!("#!/bin/sh\n. '{}/before'\nexec $under '{}' \"$@\"\n", folder.display(), runner.display());
+    // Not written by this process, whose other threads may be starting programs that would hold it open.
+    let write = ["-c", "printf %s \"$1\" > \"$0\"; chmod +x \"$0\"; touch before; mkdir -p tmp data"];
+    assert!(Command::new("sh").args(write).arg(&wrapper).arg(script).current_dir(folder).status().unwrap().success());
+    let mut casd = Command::new(PEERS.join("buildbox-casd"));
+    casd.args(["--bind", address, "--jobs=4", &format!("--buildbox-run={}", wrapper.display())])
+        .arg(folder.join("data"));
+    casd.env_clear().env("PATH", PATH).env("TMPDIR", folder.join("tmp"));
+    casd.env("FORGE_WORKER_SETTINGS", folder.join("worker.toml")).stdout(Stdio::null()).stderr(Stdio::null());
+    let process = casd.spawn().unwrap();
+    wait_until(|| TcpStream::connect(address).is_ok());
+    process
 }
 
 fn serve(folder: &Path, address: &str, flags: &str) -> (Child, String) {

@@ -2,7 +2,7 @@
 
 use crate::workspace::Workspace;
 
-const PROGRAMS: &str = "bash sh cat cp env find id ls mkdir rm sort touch xargs";
+const PROGRAMS: &str = "bash sh cat cp env find id ls mkdir rm sleep sort touch xargs";
 
 /// Writes it to `folder`, with nothing outside `usr`.
 pub fn write(workspace: &Workspace, folder: &str) {

@@ -234,6 +234,12 @@ impl Outcome {
         self
     }
 
+    /// The kinds of the actions that ran at `place`.
+    pub fn kinds_run(&self, place: &str) -> std::collections::BTreeSet<&str> {
+        let actions = self.summary["ran"].as_array().unwrap().iter();
+        actions.filter(|action| action["where"] == place).map(|action| action["kind"].as_str().unwrap()).collect()
+    }
+
     /// Each case's verdict, by its full name.
     pub fn verdicts(&self) -> BTreeMap<String, String> {
         let cases =

@@ -12,6 +12,8 @@ pub struct Limits {
     /// In bytes.
     pub memory: u64,
     pub lookup_threads: usize,
+    /// How many actions may be on the farm, or in its queue.
+    pub remote_jobs: usize,
     /// Whether work that does not depend on a failed action goes on.
     pub keep_going: bool,
 }
@@ -22,7 +24,8 @@ impl Limits {
         let memory = available_memory().into_iter().chain(container_memory()).min().unwrap_or(u64::MAX);
         // One core is left for the first miss.
         let lookup_threads = if store.remote.is_some() { REMOTE_LOOKUPS } else { (cores - 1).clamp(1, 8) };
-        Self { cores: jobs.map_or(cores, NonZero::get), memory, lookup_threads, keep_going }
+        let remote_jobs = store.farm.as_ref().map_or(1, |farm| farm.options.jobs);
+        Self { cores: jobs.map_or(cores, NonZero::get), memory, lookup_threads, remote_jobs, keep_going }
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! One thread owns the graph. Lookups have threads of their own, so a hit never waits for a core.
 
+mod farm_queue;
 mod limits;
 mod lookups;
 mod outcomes;
@@ -20,6 +21,7 @@ use fixedbitset::FixedBitSet;
 use petgraph::visit::EdgeRef;
 use rustc_hash::FxHashSet;
 
+use self::farm_queue::FarmQueue;
 pub use self::limits::Limits;
 use self::lookups::Lookups;
 use self::priority::Priorities;
@@ -75,7 +77,8 @@ pub fn schedule(
             while let Some((node, job, grant)) = scheduler.next_to_run() {
                 let messages = messages.clone();
                 scope.spawn(move || {
-                    let caller = Caller { stop, events: &|event| drop(messages.send(Message::Said(event))) };
+                    let events = &|event| drop(messages.send(Message::Said(event)));
+                    let caller = Caller { id: node.index(), stop, events };
                     messages.send(Message::Ran(node, guarded(|| runner.run(&job, grant, &caller)))).ok()
                 });
             }
@@ -125,6 +128,11 @@ struct Scheduler<'a, 'b> {
     held_since: Option<Instant>,
     priorities: Priorities,
     queue: Queue,
+    farm_queue: FarmQueue,
+    /// Those that the farm could not take.
+    returned: FxHashSet<NodeId>,
+    /// Each target with each reason that has been given for running it here.
+    kept_here: FxHashSet<String>,
 }
 
 impl<'a, 'b> Scheduler<'a, 'b> {
@@ -145,6 +153,9 @@ impl<'a, 'b> Scheduler<'a, 'b> {
             held_since: None,
             priorities: Priorities::default(),
             queue: Queue::new(limits),
+            farm_queue: FarmQueue::new(limits.remote_jobs),
+            returned: FxHashSet::default(),
+            kept_here: FxHashSet::default(),
         }
     }
 
@@ -244,18 +255,19 @@ impl<'a, 'b> Scheduler<'a, 'b> {
 
     fn next_to_run(&mut self) -> Option<(NodeId, Job, Grant)> {
         let patient = self.looking_up > 0 && self.held_since.is_some_and(|since| since.elapsed() < PATIENCE);
-        // After an edit the only miss must not wait. One start among several cores changes little.
-        if self.winding_down || (patient && !self.queue.has_cores_to_spare()) {
+        if self.winding_down {
+            return None;
+        } else if let Some(node) = self.farm_queue.start_next() {
+            let cores = self.action(node)?.resources.cores.filter(|cores| *cores != usize::MAX).unwrap_or(1);
+            let is_alone = self.queue.loners.contains(&node);
+            return self.start(node, Grant { cores, is_alone, is_remote: true, lease: None });
+        } else if patient && !self.queue.has_cores_to_spare() {
+            // After an edit the only miss must not wait. One start among several cores changes little.
             return None;
         }
         while let Some((node, grant)) = self.queue.start_next() {
             match grant {
-                Ok(grant) => {
-                    let job = self.job(node)?;
-                    self.set_state(node, State::Running);
-                    self.emit(Event::Started { id: node.index(), info: job.action.info.clone() });
-                    return Some((node, job, grant));
-                }
+                Ok(grant) => return self.start(node, grant),
                 Err(problem) => self.cannot_run(node, problem),
             }
         }
@@ -263,8 +275,15 @@ impl<'a, 'b> Scheduler<'a, 'b> {
         None
     }
 
+    fn start(&mut self, node: NodeId, grant: Grant) -> Option<(NodeId, Job, Grant)> {
+        let job = self.job(node)?;
+        self.set_state(node, State::Running);
+        self.emit(Event::Started { id: node.index(), info: job.action.info.clone() });
+        Some((node, job, grant))
+    }
+
     fn has_ended(&mut self) -> bool {
-        if self.looking_up > 0 || self.in_background > 0 || !self.queue.is_idle() {
+        if self.looking_up > 0 || self.in_background > 0 || !self.queue.is_idle() || !self.farm_queue.is_idle() {
             return false;
         }
         let waits_for_others = self.queue.has_waiting() && !self.winding_down;

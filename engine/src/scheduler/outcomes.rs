@@ -11,7 +11,7 @@ use petgraph::visit::EdgeRef;
 use super::{Message, Scheduler};
 use crate::graph::State;
 use crate::results::Outcome;
-use crate::runner::{Attempt, Failed, Lookup, Success};
+use crate::runner::{Attempt, Failed, Lookup, Place, Success};
 use crate::{Blame, Event, Failure, Finished, Layer, Link, NodeId, Problem, Show, Trace};
 
 impl Scheduler<'_, '_> {
@@ -23,6 +23,7 @@ impl Scheduler<'_, '_> {
             }
             Message::Ran(node, attempt) => {
                 self.queue.release(node);
+                self.farm_queue.release(node);
                 match attempt {
                     Ok(Attempt::Succeeded(success)) => (node, self.succeed(node, success)),
                     Ok(Attempt::Failed(failed)) => (node, self.ran_and_failed(node, *failed)),
@@ -37,6 +38,18 @@ impl Scheduler<'_, '_> {
                         let name = self.action(node).map(|action| action.info.to_string()).unwrap_or_default();
                         self.emit(Event::Note(format!("{name} was killed, maybe for memory, and runs again alone")));
                         self.queue.loners.insert(node);
+                        self.ready.push_back(node);
+                        return Ok(());
+                    }
+                    Ok(Attempt::Unserved(problem)) => {
+                        self.emit(Event::Withdrawn { id: node.index() });
+                        self.cannot_run(node, problem);
+                        return Ok(());
+                    }
+                    Ok(Attempt::Returned(why)) => {
+                        self.emit(Event::Withdrawn { id: node.index() });
+                        self.say_why_it_runs_here(node, &why);
+                        self.returned.insert(node);
                         self.ready.push_back(node);
                         return Ok(());
                     }
@@ -80,8 +93,20 @@ impl Scheduler<'_, '_> {
         let (priority, last_peak) = self.priorities.of(node, self.context.graph, self.runner);
         let memory = action.resources.memory.or(last_peak).unwrap_or(0);
         self.set_state(node, State::Queued);
+        match self.runner.place(&action) {
+            Place::Farm if !self.returned.contains(&node) => return self.farm_queue.push(node, priority, recipe),
+            Place::Here(Some(why)) => self.say_why_it_runs_here(node, why),
+            _ => {}
+        }
         self.held_since.get_or_insert_with(Instant::now);
         self.queue.push(node, priority, recipe, &action.resources, memory);
+    }
+
+    fn say_why_it_runs_here(&mut self, node: NodeId, why: &str) {
+        let note = self.action(node).map(|action| format!("{} runs on this machine: it {why}", action.info.target));
+        if let Some(note) = note.filter(|note| self.kept_here.insert(note.clone())) {
+            self.emit(Event::Note(note));
+        }
     }
 
     /// Gives a node the dependencies that would have supplied `paths`, and sends it back to wait for them.

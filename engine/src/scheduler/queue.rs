@@ -66,7 +66,12 @@ impl Queue {
                 lease => {
                     chosen = Some((
                         place,
-                        lease.map(|lease| Grant { cores: claim.cores, is_alone, lease: lease.flatten() }),
+                        lease.map(|lease| Grant {
+                            cores: claim.cores,
+                            is_alone,
+                            is_remote: false,
+                            lease: lease.flatten(),
+                        }),
                     ));
                     break;
                 }

@@ -98,7 +98,7 @@ fn run(graph: &mut Graph, roots: &[NodeId], cores: usize, keep_going: bool) -> R
     );
     let (runner, mut events) = (Pretender::default(), Vec::new());
     let context = Expansion { graph, world: &world, events: &mut |event| events.push(event) };
-    let limits = Limits { cores, memory: 100, lookup_threads: 1, keep_going };
+    let limits = Limits { cores, memory: 100, lookup_threads: 1, remote_jobs: 1, keep_going };
     schedule(context, roots, &runner, &limits, &AtomicBool::new(false)).unwrap();
     Ran { order: runner.started.into_inner(), most_at_once: runner.most_at_once.into_inner(), events }
 }

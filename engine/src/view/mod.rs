@@ -4,6 +4,7 @@ mod host;
 mod loader_cache;
 mod pinned;
 mod read_ahead;
+mod shipment;
 mod sources;
 
 use std::collections::BTreeMap;
@@ -18,6 +19,7 @@ use serde::Serialize;
 
 pub(crate) use self::host::made_up as made_up_in_etc;
 use self::read_ahead::Fetches;
+pub(crate) use self::shipment::{Packed, Shipment};
 use crate::disk::{Seen, follow_links};
 use crate::world::Machine;
 use crate::{FutureToolchain, Sources, Toolchain, World};

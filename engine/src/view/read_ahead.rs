@@ -18,7 +18,7 @@ pub(super) struct Fetches {
 
 impl ActionView {
     pub(crate) fn start_counting_fetches(&self, inputs: &[ViewPath]) {
-        let inputs = if self.world.store.remote.is_some() { inputs.to_vec() } else { Vec::new() };
+        let inputs = if self.world.store.may_lack_blobs() { inputs.to_vec() } else { Vec::new() };
         *self.fetches.lock() = Fetches { count: 0, inputs };
     }
 
@@ -28,7 +28,7 @@ impl ActionView {
 
     /// Brings the files at `paths` to this machine, in few round trips.
     pub(crate) fn fetch<'a>(&self, paths: impl IntoIterator<Item = &'a ViewPath>) -> Result<(), Error> {
-        if self.world.store.remote.is_none() {
+        if !self.world.store.may_lack_blobs() {
             return Ok(());
         }
         let found = paths.into_iter().filter_map(|path| self.find(&self.resolve(path).ok()??).ok()?);

@@ -102,7 +102,9 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             action.toolchain = context.template_in(toolchain).toolchain;
         }
         action.show = show(show_output)?;
-        if !whole_workspace {
+        if whole_workspace {
+            action.likely_reads = inputs.iter().map(|input| input.path.clone()).collect();
+        } else {
             action.sources = only_sources(&inputs);
             action.inputs = in_recipe;
         }

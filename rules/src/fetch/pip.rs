@@ -52,7 +52,8 @@ impl Wanted {
     fn resolving(&self, source: &Source, requirements: &[String], template: Action) -> Result<Action, Problem> {
         let client = &self.fetcher.client;
         let index = client.check_online(&source.to_string()).and_then(|()| client.python_index()).map_err(explain)?;
-        let mut action = Action { network: true, cacheable: false, ..template };
+        let stays_here = Some("asks a package index, with this machine's settings");
+        let mut action = Action { network: true, cacheable: false, stays_here, ..template };
         (action.info.kind, action.info.name) = ("resolve".into(), "requirements".into());
         let words = ["/bin/sh", "-c", RESOLVE, REPORT].into_iter().chain(requirements.iter().map(String::as_str));
         action.arguments = words.map(Into::into).collect();

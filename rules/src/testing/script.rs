@@ -1,7 +1,5 @@
 //! A program of any kind. Its exit status decides, together with the JUnit XML that it may write.
 
-use std::time::Instant;
-
 use forge_cache::Key;
 use forge_engine::{Case, Exit, Expanded, Expansion, NodeId, RunError, Verdict};
 
@@ -43,7 +41,6 @@ impl Framework for Script {
     }
 
     fn run(&self, starter: &mut Starter<'_, '_>, _: &Selection) -> Result<Round, RunError> {
-        let started = Instant::now();
         let run = starter.run(|_| {})?;
         let complaint = (run.exit != Exit::SUCCESS).then(|| run.exit.to_string()).or_else(|| exited_early(&run));
         let complaint = match junit::read(&run.layer, starter.store())? {
@@ -59,7 +56,7 @@ impl Framework for Script {
             Some(complaint) => self.whole.with(Verdict::Failed, &format!("{complaint}\n{}", last_words(&run.output))),
             None => self.whole.with(Verdict::Passed, ""),
         };
-        Ok(Round { cases: vec![Case { seconds: started.elapsed().as_secs_f64(), ..case }], ..Round::default() })
+        Ok(Round { cases: vec![Case { seconds: run.time.as_secs_f64(), ..case }], ..Round::default() })
     }
 
     fn filter_for(&self, _: &[Name]) -> Option<String> {

@@ -77,6 +77,11 @@ impl Need {
         })
     }
 
+    /// What [`Self::new`] was given.
+    pub fn parts(&self) -> (Vec<&str>, f64) {
+        (self.wishes.iter().map(|wish| wish.text.as_str()).collect(), self.amount)
+    }
+
     pub(super) fn count(&self) -> usize {
         self.amount.ceil() as usize
     }

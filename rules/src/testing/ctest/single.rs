@@ -1,7 +1,5 @@
 //! One test, judged as CTest does.
 
-use std::time::Instant;
-
 use bstr::ByteSlice;
 use forge_cache::Key;
 use forge_engine::{Case, Exit, Run, RunError, Verdict};
@@ -60,7 +58,7 @@ impl Single {
             Some(lister) => lister.command(starter, &self.name.case)?,
             None => self.command.clone(),
         };
-        let started = Instant::now();
+        let mut seconds = 0.0;
         let case = match self.obstacle(starter)? {
             Some(obstacle) => self.name.with(Verdict::Failed, &obstacle),
             None if words.is_empty() => {
@@ -71,13 +69,14 @@ impl Single {
                     apply(&self.unset, command);
                     command.arguments = words.into_iter().map(Into::into).collect();
                 })?;
+                seconds = run.time.as_secs_f64();
                 match self.verdict(&run) {
                     Ok(verdict) => self.name.with(verdict, ""),
                     Err(why) => self.name.with(Verdict::Failed, &format!("{why}\n{}", last_words(&run.output))),
                 }
             }
         };
-        Ok(Case { seconds: started.elapsed().as_secs_f64(), ..case })
+        Ok(Case { seconds, ..case })
     }
 
     fn obstacle(&self, starter: &mut Starter<'_, '_>) -> Result<Option<String>, RunError> {

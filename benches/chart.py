@@ -45,7 +45,9 @@ def drawn(lines: list[str]) -> str:
         shapes += [text(LEFT - 10, y + len(ratios) * BAR / 2 + 4, label, "end")] if ratios else []
         for colour, ratio in ratios:
             left, right = sorted([place(1), place(ratio)])
-            shapes.append(f'<rect x="{left}" y="{y}" width="{max(right - left, 1):.1f}" height="{BAR - 2}" fill="{colour}"/>')
+            shapes.append(
+                f'<rect x="{left}" y="{y}" width="{max(right - left, 1):.1f}" height="{BAR - 2}" fill="{colour}"/>'
+            )
             shapes.append(text(right + 4, y + BAR - 3, f"{ratio:.2f}"))
             y += BAR
         y += GAP if ratios else 0

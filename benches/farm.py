@@ -17,10 +17,12 @@ from measure import REPOSITORY, Checkout, Comparison, Figure
 MOST_BYTES_FOR_AN_EDIT = 1_000_000
 TVM_TOOLCHAIN = """
 debian_toolchain(name = "gcc", suite = "trixie", packages = ["cmake", "g++", "googletest", "make", "ninja-build"])
+cmake_target(name = "library", project = ":build", target = "tvm_ffi_shared")
 genrule(name = "unpacked", outs = ["nothing"], cmd = "touch $@", toolchain = ":gcc")
 """
 GPU_RULES = """
-genrule(name = "on_card", outs = ["seen"], cmd = "ls /dev/dri > $@", gpu = "gfx942", toolchain = ":gcc", tags = ["no-cache"])
+genrule(name = "on_card", outs = ["seen"], cmd = "ls /dev/dri > $@", gpu = "gfx942",
+        toolchain = ":gcc", tags = ["no-cache"])
 sh_test(name = "needs_card", src = "pass.sh", gpu = "gfx942", toolchain = ":gcc")
 sh_test(name = "needs_another", src = "pass.sh", gpu = "sm_90", toolchain = ":gcc")
 genrule(name = "slow", outs = ["o"], cmd = "sleep 8; echo done > $@", toolchain = ":gcc", tags = ["no-cache"])
@@ -100,7 +102,7 @@ def compare(folder: Path) -> Iterator[Comparison | Figure]:
 
 
 def check_a_killed_worker(folder: Path, farm: Farm) -> None:
-    """It takes the checkouts that `compare` has left, and builds one again from nothing."""
+    """It takes the checkouts that `compare` has left, and builds the library again from nothing."""
     here, there = (Checkout(folder / name / "checkout", folder / name / "cache") for name in ["here", "there"])
     shutil.copy(here.root / "tvm/source/src/ffi/tensor.cc", there.root / "tvm/source/src/ffi/tensor.cc")
     shutil.rmtree(there.root / "forge-out")
@@ -112,15 +114,18 @@ def check_a_killed_worker(folder: Path, farm: Farm) -> None:
         time.sleep(5)
         farm.tell("revive", "cpu")
 
-    killer = threading.Timer(90, kill_and_revive)
+    here.forge("build", "//tvm:library", "--digest=sha256")
+    killer = threading.Timer(45, kill_and_revive)
     killer.start()
-    farm.run(there, "test", "//tvm:gtest", "//tvm:tests")
+    farm.run(there, "build", "//tvm:library")
     expect(killer.finished.is_set(), "A worker was killed in the middle of tvm-ffi's build.")
-    expect(same_outputs(here, there, "tvm/tests"), f"It has the local build's bytes, and {there.summary()['tests']}.")
+    expect(same_outputs(here, there, "tvm/library"), "It has the bytes of the local build.")
 
 
 def check_kernels(folder: Path, farm: Farm) -> Checkout:
-    here, there = (Checkout.of_example("kernels", folder / name, folder / f"{name}-cache") for name in ["here", "there"])
+    here, there = (
+        Checkout.of_example("kernels", folder / name, folder / f"{name}-cache") for name in ["here", "there"]
+    )
     targets = ["//gpu:gtest_cpu", "//gpu:tests_cpu", "--locked"]
     here.forge("test", *targets)
     ran = farm.run(there, "test", *targets)

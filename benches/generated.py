@@ -22,7 +22,8 @@ BAZEL_RULES = """
 def _object(ctx, source):
     made = ctx.actions.declare_file(source.path + ".o")
     arguments = ["-I.", "-o", made.path, "-c", source.path]
-    ctx.actions.run(executable = "/usr/bin/cc", arguments = arguments, inputs = [source, ctx.file._header], outputs = [made], use_default_shell_env = True)
+    ctx.actions.run(executable = "/usr/bin/cc", arguments = arguments, inputs = [source, ctx.file._header],
+                    outputs = [made], use_default_shell_env = True)
     return made
 
 def _joined(ctx):
@@ -43,8 +44,10 @@ joined = rule(_joined, attrs = {
 BAZEL_BUILD = """load(":rules.bzl", "joined")
 platform(name = "here")
 NAMES = ["lib%d" % number for number in range(LIBRARIES)]
-[joined(name = it + "_a", srcs = glob([it + "/*.c"]), out = it + ".a", command = "ar qc {out} {parts} && ranlib {out}") for it in NAMES]
-joined(name = "app", srcs = ["main.c"], deps = [it + "_a" for it in NAMES], out = "program", command = "cc {parts} -o {out}")
+[joined(name = it + "_a", srcs = glob([it + "/*.c"]), out = it + ".a",
+        command = "ar qc {out} {parts} && ranlib {out}") for it in NAMES]
+joined(name = "app", srcs = ["main.c"], deps = [it + "_a" for it in NAMES], out = "program",
+       command = "cc {parts} -o {out}")
 """
 
 

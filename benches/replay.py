@@ -48,7 +48,8 @@ def replay(peers: Sequence[Ninja], checkout: Checkout, our_source: Path) -> Iter
         build_it()
         test_it()
 
-    steps = [(name, partial(edit, *rest)) for name, *rest in EDITS]
+    steps: list[tuple[str, Callable[[Path], None]]]
+    steps = [(name, partial(edit, file, old, new)) for name, file, old, new in EDITS]
     steps += [("to the main branch", partial(switch, "main")), ("and back", partial(switch, "work"))]
     total = Race("tvm-ffi: the replay, builds and tests", {name: [Timed(0)] for name, *_ in tools})
     for step, change in steps:

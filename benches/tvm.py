@@ -45,7 +45,9 @@ def compare(folder: Path, field: Field) -> Iterator[Race]:
         in_trace = traced.forge("build", "//tvm:tests", "--offline", "--sandbox", "trace", watch_memory=True)
         if {action.get("sandbox") for action in traced.summary()["ran"]} != {"trace"}:
             sys.exit(f"not all of the build in {traced.root} was traced")
-        yield Race("tvm-ffi: cold, in `trace` and not as root", {Ninja.name: cold.runs[Ninja.name], Forge.name: [in_trace]})
+        yield Race(
+            "tvm-ffi: cold, in `trace` and not as root", {Ninja.name: cold.runs[Ninja.name], Forge.name: [in_trace]}
+        )
 
     # A second checkout, in which the source is a folder where the download was.
     edited = Checkout.of_example("gpu-stack", folder / "edited", ours.cache)

@@ -14,7 +14,7 @@ const SMALLEST_TO_REMEMBER: u64 = 32 * 1024;
 impl Store {
     /// The digest of the file that had `signature`, or [`Error::Changed`] if the file is another by now.
     pub fn digest_of_file(&self, path: &Path, signature: &Signature) -> Result<Digest> {
-        let key = (signature.size >= SMALLEST_TO_REMEMBER).then(|| Key::of(&path.as_os_str().as_bytes()));
+        let key = (signature.size >= SMALLEST_TO_REMEMBER).then(|| Key::of(&("digest", path.as_os_str().as_bytes())));
         if let Some(key) = &key
             && let Some((recorded, digest)) = self.index.get::<(Signature, Digest)>(Table::Stats, key)?
             && recorded == *signature

@@ -107,6 +107,10 @@ impl CachingRunner<'_> {
         let was_killed = was_killed || memory_ran_out;
         if complaint.is_some() && was_killed && !grant.is_alone && action.console != Console::Attached {
             return Ok(Attempt::Crowded);
+        } else if complaint.is_some() && was_killed && grant.is_remote {
+            // Nobody can tell what else ran on its workers.
+            let problem = Problem::new(Blame::Machine, "was killed twice on the farm, maybe for memory");
+            return Ok(Attempt::Unserved(problem.hint("`resources = {\"memory\": ...}` tells a farm what it needs")));
         } else if let Some(complaint) = complaint {
             let blame = if action.judge.is_some() { Blame::Test } else { Blame::Action };
             let mut problem = Problem::new(blame, format!("{} {complaint}", action.info));

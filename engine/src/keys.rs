@@ -13,11 +13,11 @@ use forge_sandbox::{Ask, Error, Question, ViewPath};
 use serde::{Deserialize, Serialize};
 
 use crate::view::Answer;
-use crate::{Action, ActionView};
+use crate::{Action, ActionView, Toolchain};
 
 /// Raise it whenever an action could behave differently under the same recipe and answers: a change to the sandbox,
 /// to the fixed environment, or to what a stored result means.
-const BEHAVIOUR_VERSION: u32 = 2;
+const BEHAVIOUR_VERSION: u32 = 3;
 
 /// About this many questions go into one chunk.
 const CHUNK_LENGTH: u8 = 128;
@@ -71,9 +71,6 @@ impl<'a> Recipe<'a> {
             let asked = view.resolve(input)?.map(|path| view.answer(&Question { path, ask: Ask::Content }));
             Ok((Cow::Borrowed(input), Mark::of(&asked.unwrap_or(Ok(Answer::Absent))?)))
         };
-        let mut texts = (action.arguments.iter().map(|argument| argument.as_slice()))
-            .chain(action.files.iter().map(|(_, content)| content.as_slice()))
-            .chain(action.environment.values().chain(view.toolchain.environment.values()).map(String::as_bytes));
         Ok(Self {
             version: BEHAVIOUR_VERSION,
             architecture: std::env::consts::ARCH.into(),
@@ -90,7 +87,7 @@ impl<'a> Recipe<'a> {
             discard: Cow::Borrowed(&action.discard),
             network: action.network,
             judge: action.judge.as_ref().map(|judge| judge.key()),
-            processor: texts.any(|text| NATIVE.find(text).is_some()).then(|| Key::of(&*PROCESSOR)),
+            processor: is_for_this_processor(action, &view.toolchain).then(|| Key::of(&*PROCESSOR)),
         })
     }
 
@@ -128,7 +125,13 @@ pub(crate) fn is_random_draft(path: &ViewPath, outputs: &[ViewPath]) -> bool {
     (path.name().contains_str(".tmp") || path.name().contains_str(".temp-")) && outputs.iter().any(is_draft_of)
 }
 
-static NATIVE: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new("=native"));
+pub(crate) fn is_for_this_processor(action: &Action, toolchain: &Toolchain) -> bool {
+    static NATIVE: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new("=native"));
+    (action.arguments.iter().map(|argument| argument.as_slice()))
+        .chain(action.files.iter().map(|(_, content)| content.as_slice()))
+        .chain(action.environment.values().chain(toolchain.environment.values()).map(String::as_bytes))
+        .any(|text| NATIVE.find(text).is_some())
+}
 
 /// What `-march=native` depends on, and learns from an instruction that no sandbox can observe.
 static PROCESSOR: LazyLock<String> = LazyLock::new(|| {

@@ -12,6 +12,8 @@ use rustc_hash::FxHashMap;
 pub(crate) struct Layers {
     paths: FxHashMap<ViewPath, Written>,
     writers: FxHashMap<usize, Writer>,
+    /// For each folder, who deleted something under it. A layer need not hold the folders above a deletion.
+    deleters: FxHashMap<ViewPath, Vec<usize>>,
 }
 
 struct Writer {
@@ -37,6 +39,10 @@ pub(crate) struct Resolved {
 impl Layers {
     pub fn add(&mut self, node: usize, name: String, sees: Arc<FixedBitSet>, layer: &Layer) {
         self.writers.insert(node, Writer { name, sees });
+        for folder in layer.deleted.iter().flat_map(|path| std::iter::successors(path.parent(), ViewPath::parent)) {
+            let deleters = self.deleters.entry(folder).or_default();
+            deleters.extend((deleters.last() != Some(&node)).then_some(node));
+        }
         let forge = ViewPath::forge();
         let written = layer.written.iter().map(|(path, entry)| (forge.join(path), Some(entry)));
         for (path, entry) in written.chain(layer.deleted.iter().map(|path| (path.clone(), None))) {
@@ -80,6 +86,12 @@ impl Layers {
         Some(Resolved { entry: entry.clone(), rivals: rival.map(|(_, other)| (other.clone(), name.clone())) })
     }
 
+    /// Whether one of the `visible` nodes changed `path`, or anything under it.
+    pub fn touch(&self, path: &ViewPath, visible: &FixedBitSet) -> bool {
+        self.resolve(path, visible).is_some()
+            || self.deleters.get(path).is_some_and(|nodes| nodes.iter().any(|&node| visible.contains(node)))
+    }
+
     /// Every name that [`Self::resolve`] might find in `folder`, for any set of nodes.
     pub fn names_in(&self, folder: &ViewPath) -> &[BString] {
         self.paths.get(folder).map_or(&[], |written| &written.names)
@@ -121,6 +133,15 @@ mod tests {
             let resolved = resolve(&writes, visible).unwrap();
             assert_eq!((resolved.entry, resolved.rivals), (expected, None));
         }
+    }
+
+    #[test]
+    fn a_deletion_touches_each_folder_above_it() {
+        let (mut layers, folder) = (Layers::default(), ViewPath::sources().join("a"));
+        layers.add(0, "0".into(), Arc::default(), &Layer { deleted: vec![folder.join("b/c")], ..Layer::default() });
+        let visible = FixedBitSet::from_iter([0]);
+        assert!(layers.touch(&folder, &visible) && layers.touch(&folder.join("b"), &visible));
+        assert!(!layers.touch(&folder.join("other"), &visible) && !layers.touch(&folder, &FixedBitSet::new()));
     }
 
     #[test]

@@ -53,6 +53,7 @@ pub(super) struct Instance {
     functions: Vec<Function>,
     has_zstd: bool,
     has_zstd_in_batches: bool,
+    pub executes: bool,
 }
 
 impl Grpc {
@@ -137,8 +138,10 @@ impl Grpc {
         let answer = self.call(0, absent, CapabilitiesClient::new(self.channel.clone()).get_capabilities(request));
         let answer =
             answer.map_err(|fault| if let Fault::Single(why) = fault { Fault::Refused(why) } else { fault })?;
+        let executes = answer.iter().flat_map(|server| &server.execution_capabilities).any(|it| it.exec_enabled);
         Ok(answer.map(|server| server.cache_capabilities.unwrap_or_default()).map(|cache| Instance {
             name,
+            executes,
             functions: Function::ALL.into_iter().filter(|it| cache.digest_functions.contains(&it.number())).collect(),
             has_zstd: cache.supported_compressors.contains(&ZSTD),
             has_zstd_in_batches: cache.supported_batch_update_compressors.contains(&ZSTD),

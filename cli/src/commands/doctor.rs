@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use console::style;
-use forge_cache::{Doubt, Store};
+use forge_cache::{Doubt, Farm, Store};
 use forge_engine::{Action, Blame, Event, Info, Observer, Problem, World};
 use forge_rules::problem_of;
 use forge_toolchains::Client;
@@ -44,6 +44,7 @@ pub fn doctor(common: &Common, settings: &Settings) -> u8 {
         checks.push(("sandbox".into(), sandbox, true));
         checks.extend(tools.map(|tools| ("host toolchain".into(), tools, false)));
         checks.push(("remote cache".into(), remote(store, common), true));
+        checks.extend(store.farm.as_ref().map(|it| ("farm".into(), farm(it, store), true)));
     }
     let cards = Gpus::new(&settings.gpu).survey();
     checks.extend(
@@ -110,6 +111,14 @@ fn in_sandbox(store: &Arc<Store>, settings: &Settings, script: &str) -> Result<(
         first.unwrap_or_else(|| Problem::new(Blame::Machine, "Bash does not run in it").hint("install bash"))
     })?;
     Ok((String::from_utf8_lossy(&said).trim().replace('\n', ", "), observer))
+}
+
+fn farm(farm: &Farm, store: &Store) -> Result<String, Problem> {
+    let address = &farm.remote.options.address;
+    farm.try_out(store).map(|()| format!("{address} runs commands")).map_err(|why| {
+        Problem::new(Blame::Machine, format!("{address} cannot be used: {why}"))
+            .hint("check its address, that its server runs, and your token: see docs/farm.md in forge's source")
+    })
 }
 
 fn remote(store: &Store, common: &Common) -> Result<String, Problem> {

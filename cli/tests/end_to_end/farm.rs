@@ -70,6 +70,7 @@ fn an_output_stays_on_the_farm_until_it_is_needed_here() {
     let rules = "genrule(name = 'a', outs = ['a.txt'], cmd = 'echo only-there > $@')
 genrule(name = 'b', srcs = [':a'], outs = ['b.txt'], cmd = 'cat $< $< > $@')
 genrule(name = 'c', srcs = [':a'], outs = ['c.txt'], cmd = 'cat $< $< $< > $@', tags = ['no-remote'])
+genrule(name = 'e', outs = ['e.txt'], cmd = 'echo -march=native > $@')
 genrule(name = 'd', outs = ['d.txt'], cmd = 'touch $@', toolchain = 'host')";
     let (farm, workspace) = (CacheServer::executor(), workspace(rules, &[]));
     let is_here = || {
@@ -82,9 +83,10 @@ genrule(name = 'd', outs = ['d.txt'], cmd = 'touch $@', toolchain = 'host')";
     workspace.forge("report").exits(0);
     assert!(workspace.read("forge-out/report.html").contains(", queued for "));
 
-    let outcome = farm.on_farm(&workspace, "build :c :d");
+    let outcome = farm.on_farm(&workspace, "build :c :d :e");
     outcome.exits(0).says("//:c runs on this machine: it is tagged `no-remote`");
     outcome.says("//:d runs on this machine: it uses the `host` toolchain");
+    outcome.says("//:e runs on this machine: it says `=native`");
     assert!(is_here() && outcome.kinds_run("remote").is_empty());
 }
 
@@ -124,11 +126,32 @@ look = rule(_look, attrs = {'src': attr.label(allow_single_file = True)})";
 }
 
 #[test]
+fn a_worker_sees_what_earlier_actions_deleted_or_dispute() {
+    let rule = "def _steps(ctx):
+    def step(name, script, before):
+        out = ctx.actions.declare_file(name)
+        return out, ctx.actions.run(executable = 'bash', arguments = ['-c', script, out], inputs = [ctx.file.src], outputs = [out], after = [it[1] for it in before], whole_workspace = True)
+    first = step('first', 'ls project/deep > $0', [])
+    one = step('one', 'rm project/deep/gone; mkdir /forge/build/both; touch $0', [first])
+    two = step('two', 'cp -s /usr/bin/ls /forge/build/both; touch $0', [first])
+    return [DefaultInfo(files = [step('out', 'ls project/deep /forge/build > $0', [one, two])[0]])]
+steps = rule(_steps, attrs = {'src': attr.label(allow_single_file = True)})";
+    let files = [("project/deep/gone", ""), ("project/deep/kept", ""), ("steps.star", rule)];
+    let workspace = workspace("steps(name = 'g', src = 'project')", &files);
+    workspace.replace("BUILD.forge", "package(", "load(':steps.star', 'steps')\npackage(");
+    let farm = CacheServer::executor();
+    std::fs::write(farm.folder.path().join("worker.toml"), "sandbox = 'trace'").unwrap();
+    farm.on_farm(&workspace, "build :g").exits(0);
+    assert_eq!(workspace.read("forge-out/g/out"), "/forge/build:\nboth\n\nproject/deep:\nkept\n");
+}
+
+#[test]
 fn a_pass_is_keyed_by_the_card_that_the_worker_really_has() {
     let rule = "sh_test(name = 't', src = 't.sh', gpu = 'gfx942')";
     let (farm, workspace) = (CacheServer::executor(), workspace(rule, &[("t.sh", "#!/bin/sh\nls /dev/kfd")]));
     let settings = format!("[gpu]\nroot = '{}/machine'\nprobe = ['true']", workspace.home.path().display());
     std::fs::write(farm.folder.path().join("worker.toml"), settings).unwrap();
+    workspace.forge("test :t").exits(5).says("`--remote-executor` runs it on a farm");
     add_amd_cards(&workspace, &[GFX90A]);
     let outcome = farm.on_farm(&workspace, "test :t");
     outcome.exits(5).says("//:t needs a gfx942 GPU, and the worker `").says("gfx90a").cases([0, 0, 0, 1]);

@@ -59,6 +59,13 @@ fn a_killed_command_or_runner_is_no_failed_test() {
 }
 
 #[test]
+fn a_command_that_is_killed_each_time_is_exit_5() {
+    let (farm, sleeper) = (CacheServer::executor(), Sleeper::new(0));
+    sleeper.workspace.write("t.sh", "#!/bin/sh\nkill -KILL $$");
+    farm.on_farm(&sleeper.workspace, "test :t").exits(5).says("killed twice on the farm").cases([0, 0, 0, 1]);
+}
+
+#[test]
 fn a_broken_stream_and_a_restarted_server_are_outlasted() {
     let mut farm = CacheServer::executor();
     let (relay, sleeper) = (Relay::to(&farm.address, None), Sleeper::new(3));
@@ -135,4 +142,6 @@ fn a_worker_that_cannot_sandbox_leaves_the_action_to_this_machine() {
 fn a_server_that_only_caches_is_exit_5() {
     let (cache, sleeper) = (CacheServer::forge("", &[]), Sleeper::new(0));
     cache.on_farm(&sleeper.workspace, "test :t").exits(5).says("runs no commands").cases([0, 0, 0, 1]);
+    cache.on_farm(&sleeper.workspace, "doctor").exits(5).shows("it is a cache, and runs no commands");
+    CacheServer::executor().on_farm(&sleeper.workspace, "doctor").exits(0).shows("runs commands");
 }

@@ -141,9 +141,13 @@ impl Errand<'_> {
                 unserved(why, FARM_HINT)
             };
             let error = match self.try_once(&commission, properties, store, stop) {
-                Ok(Ok(ran)) => return Ok(ran),
-                Ok(Err(Setback::TooDeep(path))) => return Err(Error::TooDeep(path)),
+                Ok(Ok(mut ran)) => {
+                    ran.run.notes.iter_mut().for_each(|note| *note = farm.remote.printable(note));
+                    return Ok(ran);
+                }
+                Ok(Err(Setback::TooDeep(path))) => return Err(Error::TooDeep(farm.remote.printable(&path))),
                 Ok(Err(Setback::CannotSandbox(cause))) => {
+                    let cause = farm.remote.printable(&cause);
                     return Err(Error::Returned(format!("met a worker that cannot sandbox ({cause})")));
                 }
                 Ok(Err(Setback::NoDevice(why, hint))) => {

@@ -19,6 +19,7 @@ pub use self::order::RUNNER_ARGUMENT;
 use self::order::{FILES, ROOT};
 pub(crate) use self::scope::Scope;
 pub use self::worker::Worker;
+use crate::keys::is_for_this_processor;
 use crate::view::Packed;
 use crate::{Action, ActionView, World};
 
@@ -50,6 +51,7 @@ impl<'a> Dispatcher<'a> {
             (toolchain.root.is_none(), "uses the `host` toolchain, and a farm needs a pinned one"),
             (!toolchain.host_paths.is_empty(), "uses paths of this machine"),
             (!action.shareable, "is tagged `no-remote`"),
+            (is_for_this_processor(action, &toolchain), "says `=native`, which means this processor"),
             (action.console == Console::Attached, "needs the terminal"),
         ];
         action.stays_here.or(obstacles.into_iter().find_map(|(holds, why)| holds.then_some(why)))

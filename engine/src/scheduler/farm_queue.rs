@@ -3,16 +3,15 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use forge_cache::Key;
 use rustc_hash::FxHashMap;
 
+use super::turn::Turn;
 use crate::NodeId;
 
 pub(super) struct FarmQueue {
     most_in_flight: usize,
-    /// Each with its recipe key.
-    waiting: BTreeMap<(Reverse<u64>, NodeId), Key>,
-    in_flight: FxHashMap<NodeId, Key>,
+    waiting: BTreeMap<(Reverse<u64>, NodeId), Turn>,
+    in_flight: FxHashMap<NodeId, Turn>,
 }
 
 impl FarmQueue {
@@ -20,21 +19,20 @@ impl FarmQueue {
         Self { most_in_flight, waiting: BTreeMap::new(), in_flight: FxHashMap::default() }
     }
 
-    pub fn push(&mut self, node: NodeId, priority: u64, recipe: Key) {
-        self.waiting.insert((Reverse(priority), node), recipe);
+    pub fn push(&mut self, node: NodeId, priority: u64, turn: Turn) {
+        self.waiting.insert((Reverse(priority), node), turn);
     }
 
-    /// An action waits for a twin in flight, whose result is likely to be its own.
     pub fn start_next(&mut self) -> Option<NodeId> {
         let mut waiting = self.waiting.iter().take_while(|_| self.in_flight.len() < self.most_in_flight);
-        let (&place, &recipe) = waiting.find(|(_, recipe)| !self.in_flight.values().any(|other| other == *recipe))?;
-        self.waiting.remove(&place);
-        self.in_flight.insert(place.1, recipe);
+        let (&place, _) = waiting.find(|(_, turn)| !turn.must_wait_for(self.in_flight.values()))?;
+        self.in_flight.insert(place.1, self.waiting.remove(&place)?);
         Some(place.1)
     }
 
-    pub fn release(&mut self, node: NodeId) {
-        self.in_flight.remove(&node);
+    /// Whether it was in flight.
+    pub fn release(&mut self, node: NodeId) -> bool {
+        self.in_flight.remove(&node).is_some()
     }
 
     pub fn is_idle(&self) -> bool {

@@ -10,6 +10,7 @@ mod priority;
 mod queue;
 #[cfg(test)]
 mod tests;
+mod turn;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -27,7 +28,7 @@ use self::lookups::Lookups;
 use self::priority::Priorities;
 use self::queue::Queue;
 use crate::graph::{State, Task};
-use crate::runner::{Attempt, Caller, Grant, Job, Lookup, Runner};
+use crate::runner::{Attempt, Caller, Grant, Job, Lookup, Place, Runner};
 use crate::{Action, Background, Blame, Event, Expanded, Expansion, Layer, Link, NodeId, Problem, Work};
 
 /// For how long a miss waits for the lookups still under way, one of which may be on a longer path.
@@ -268,7 +269,12 @@ impl<'a, 'b> Scheduler<'a, 'b> {
         while let Some((node, grant)) = self.queue.start_next() {
             match grant {
                 Ok(grant) => return self.start(node, grant),
-                Err(problem) => self.cannot_run(node, problem),
+                Err(problem) => {
+                    let has_no_farm = matches!(self.runner.place(self.action(node)?), Place::Here(None));
+                    let hint = "`--remote-executor` runs it on a farm that has one";
+                    let wants_a_hint = has_no_farm && problem.hints.is_empty();
+                    self.cannot_run(node, if wants_a_hint { problem.hint(hint) } else { problem });
+                }
             }
         }
         self.held_since = self.held_since.filter(|_| self.looking_up > 0);

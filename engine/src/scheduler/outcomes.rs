@@ -8,6 +8,7 @@ use forge_sandbox::ViewPath;
 use petgraph::Direction::Incoming;
 use petgraph::visit::EdgeRef;
 
+use super::turn::Turn;
 use super::{Message, Scheduler};
 use crate::graph::State;
 use crate::results::Outcome;
@@ -23,7 +24,7 @@ impl Scheduler<'_, '_> {
             }
             Message::Ran(node, attempt) => {
                 self.queue.release(node);
-                self.farm_queue.release(node);
+                let was_remote = self.farm_queue.release(node);
                 match attempt {
                     Ok(Attempt::Succeeded(success)) => (node, self.succeed(node, success)),
                     Ok(Attempt::Failed(failed)) => (node, self.ran_and_failed(node, *failed)),
@@ -36,7 +37,8 @@ impl Scheduler<'_, '_> {
                     Ok(Attempt::Crowded) => {
                         self.emit(Event::Withdrawn { id: node.index() });
                         let name = self.action(node).map(|action| action.info.to_string()).unwrap_or_default();
-                        self.emit(Event::Note(format!("{name} was killed, maybe for memory, and runs again alone")));
+                        let how = if was_remote { "" } else { " alone" };
+                        self.emit(Event::Note(format!("{name} was killed, maybe for memory, and runs again{how}")));
                         self.queue.loners.insert(node);
                         self.ready.push_back(node);
                         return Ok(());
@@ -94,7 +96,9 @@ impl Scheduler<'_, '_> {
         let memory = action.resources.memory.or(last_peak).unwrap_or(0);
         self.set_state(node, State::Queued);
         match self.runner.place(&action) {
-            Place::Farm if !self.returned.contains(&node) => return self.farm_queue.push(node, priority, recipe),
+            Place::Farm if !self.returned.contains(&node) => {
+                return self.farm_queue.push(node, priority, Turn::of(recipe, &action.resources));
+            }
             Place::Here(Some(why)) => self.say_why_it_runs_here(node, why),
             _ => {}
         }

@@ -8,14 +8,14 @@ use forge_cache::Key;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Limits;
+use super::turn::Turn;
 use crate::runner::Grant;
-use crate::{DeviceRequest, NodeId, Pool, Problem, Resources};
+use crate::{DeviceRequest, NodeId, Problem, Resources};
 
 struct Claim {
-    recipe: Key,
+    turn: Turn,
     cores: usize,
     memory: u64,
-    pools: Vec<Pool>,
     device: Option<Arc<dyn DeviceRequest>>,
 }
 
@@ -38,8 +38,8 @@ impl Queue {
     /// An action that asks for more than there is gets all there is, and so runs alone.
     pub fn push(&mut self, node: NodeId, priority: u64, recipe: Key, resources: &Resources, memory: u64) {
         let cores = resources.cores.unwrap_or(1).clamp(1, self.cores);
-        let Resources { pools, device, .. } = resources.clone();
-        let claim = Claim { recipe, cores, memory: memory.min(self.memory), pools, device };
+        let (turn, device) = (Turn::of(recipe, resources), resources.device.clone());
+        let claim = Claim { turn, cores, memory: memory.min(self.memory), device };
         self.waiting.insert((Reverse(priority), node), claim);
     }
 
@@ -53,7 +53,8 @@ impl Queue {
         }
         for (&place, claim) in self.waiting.iter().take_while(|_| free_cores > 0) {
             let is_busy = |device| busy.iter().any(|other| Arc::ptr_eq(device, other));
-            if self.is_held_back(claim) || claim.device.as_ref().is_some_and(is_busy) {
+            let running = self.running.values().map(|other| &other.turn);
+            if claim.turn.must_wait_for(running) || claim.device.as_ref().is_some_and(is_busy) {
                 continue;
             }
             // Smaller actions do not overtake one that is short of room, or it might never get any.
@@ -81,13 +82,6 @@ impl Queue {
         let claim = self.waiting.remove(&place)?;
         self.running.extend(grant.is_ok().then_some((place.1, claim)));
         Some((place.1, grant))
-    }
-
-    /// An action waits for a running twin, whose result is likely to be its own.
-    fn is_held_back(&self, claim: &Claim) -> bool {
-        let in_pool = |pool| self.running.values().filter(|other| other.pools.contains(pool)).count();
-        claim.pools.iter().any(|pool| in_pool(pool) >= pool.depth.max(1))
-            || self.running.values().any(|other| other.recipe == claim.recipe)
     }
 
     pub fn release(&mut self, node: NodeId) {

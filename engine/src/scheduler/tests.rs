@@ -9,7 +9,7 @@ use super::*;
 use crate::runner::{Failed, Success, Usage};
 use crate::{Graph, Info, Pool, RealPath, ViewPath, Workspace, World};
 
-/// An action's name says how it behaves: `hit…`, `fail…`, `slow…` (in the records), `big…` (in memory).
+/// An action's name says how it behaves: `hit…`, `fail…`, `slow…` (in the records), `big…` (in memory), `far…`.
 #[derive(Default)]
 struct Pretender {
     started: Mutex<Vec<String>>,
@@ -70,6 +70,10 @@ impl Runner for Pretender {
         })
     }
 
+    fn place(&self, action: &Action) -> Place {
+        if action.info.name.starts_with("far") { Place::Farm } else { Place::Here(None) }
+    }
+
     fn remember_needs(&self, _: &Failed, _: Vec<ViewPath>) -> Result<(), Problem> {
         Ok(())
     }
@@ -98,7 +102,7 @@ fn run(graph: &mut Graph, roots: &[NodeId], cores: usize, keep_going: bool) -> R
     );
     let (runner, mut events) = (Pretender::default(), Vec::new());
     let context = Expansion { graph, world: &world, events: &mut |event| events.push(event) };
-    let limits = Limits { cores, memory: 100, lookup_threads: 1, remote_jobs: 1, keep_going };
+    let limits = Limits { cores, memory: 100, lookup_threads: 1, remote_jobs: 4, keep_going };
     schedule(context, roots, &runner, &limits, &AtomicBool::new(false)).unwrap();
     Ran { order: runner.started.into_inner(), most_at_once: runner.most_at_once.into_inner(), events }
 }
@@ -141,6 +145,9 @@ fn cores_memory_pools_and_twins_each_limit_what_runs_at_once() {
     assert_eq!(at_once(4, &|n| with(n, None, Some(Pool { name: "link".into(), depth: 1 }))), 1);
     assert_eq!(at_once(4, &|n| action(&format!("big{n}"))), 1);
     assert_eq!(at_once(4, &|_| action("twin")), 1);
+    let lock = || with(0, None, Some(Pool { name: "lock".into(), depth: 1 })).resources;
+    assert_eq!(at_once(4, &|n| Action { resources: lock(), ..action(&format!("far{n}")) }), 1);
+    assert_eq!(at_once(4, &|_| action("far twin")), 1);
 }
 
 #[test]

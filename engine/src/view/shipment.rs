@@ -54,7 +54,7 @@ impl ActionView {
         let (mut new, mut links, mut gaps) = (NewFolder::default(), Vec::new(), FxHashMap::default());
         let mut sources = None;
         let is_all_held = matches!(self.sources, Sources::Only(_)) || scope.holds(folder);
-        for (name, _) in self.list(folder)? {
+        for (name, kind) in self.list(folder)? {
             let path = folder.join(&name);
             let is_held = || is_all_held || scope.holds(&path);
             let mut leave_out = |new: &mut NewFolder, executable| {
@@ -62,8 +62,12 @@ impl ActionView {
                 gaps.insert(path.clone(), Kind::File);
             };
             match self.find(&path) {
-                // A footprint that has such a path cannot be answered, and fails the action as it would here.
-                Err(Error::Ambiguous { .. }) | Ok(None | Some(Found::MadeUp(_))) => {}
+                // It is only listed: a footprint that has its path cannot be answered, and fails the action.
+                Err(Error::Ambiguous { .. }) => match kind {
+                    Kind::Folder => new.add_folder(&name, NewFolder::default().finish(store.function)),
+                    _ => links.push((path.clone(), name.clone())),
+                },
+                Ok(None | Some(Found::MadeUp(_))) => {}
                 Err(error) => return Err(error),
                 Ok(Some(Found::Link(target))) => links.push((path.clone(), target)),
                 Ok(Some(Found::Blob { digest, executable, .. }))
@@ -111,6 +115,6 @@ impl ActionView {
     }
 
     fn is_in_a_layer(&self, path: &ViewPath) -> bool {
-        self.world.layers.read().resolve(path, &self.visible).is_some()
+        self.world.layers.read().touch(path, &self.visible)
     }
 }

@@ -4,12 +4,12 @@
 
 mod inputs;
 mod operation;
+mod watch;
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bazel_remote_apis::google::protobuf;
 use parking_lot::Mutex;
@@ -20,6 +20,7 @@ use self::inputs::Sent;
 pub use self::inputs::{Folder, NewFolder, Source, escape_name, unescape_name};
 pub use self::operation::Stage;
 use self::operation::{Followed, Follower};
+use self::watch::{Activity, Watch};
 use super::backend::{Backend, Fault, Fetched, Place, Tried};
 use super::grpc::Grpc;
 use super::{Direction, Remote};
@@ -28,8 +29,6 @@ use crate::{Digest, Error, Namespace, Store};
 
 /// Servers commonly allow 100 streams on a connection.
 const COMMANDS_ON_A_CONNECTION: usize = 64;
-/// Before the user is told that no worker has such properties so far.
-const QUIET_WAIT: Duration = Duration::from_secs(10);
 const PAUSE_BEFORE_REOPENING: Duration = Duration::from_millis(200);
 
 pub type Properties = BTreeMap<String, String>;
@@ -51,20 +50,6 @@ pub struct Farm {
     sent: Mutex<Sent>,
     activity: Mutex<Activity>,
     commands: AtomicUsize,
-}
-
-#[derive(Default)]
-struct Activity {
-    running: usize,
-    last_start_or_end: Option<Instant>,
-    standing: BTreeMap<Properties, Standing>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Standing {
-    Served,
-    Overdue,
-    Unmatched,
 }
 
 pub struct Commission<'a> {
@@ -124,6 +109,16 @@ impl Farm {
         all
     }
 
+    /// Fails unless it answers, and says that it runs commands.
+    pub fn try_out(&self, store: &Store) -> Result<(), String> {
+        match self.ask(store, |server, place| executor(server)?.instance(place)) {
+            Ok(instance) if instance.executes => Ok(()),
+            Ok(_) => Err("it is a cache, and runs no commands".into()),
+            Err(FarmError::Cache(error)) => Err(error.to_string()),
+            Err(_) => Err(self.remote.last_failure.lock().clone()),
+        }
+    }
+
     /// One try. A broken stream or a server's restart is no end of it.
     pub fn execute(
         &self,
@@ -132,15 +127,14 @@ impl Farm {
         stop: &AtomicBool,
         tell: &dyn Fn(Progress),
     ) -> Result<Delivery, FarmError> {
-        if self.activity.lock().standing.get(properties) == Some(&Standing::Unmatched) {
+        if self.activity.lock().has_given_up_on(properties) {
             return Err(FarmError::Unmatched);
         }
         let doubts = self.sent.lock().doubts;
         commission.shared.iter().chain([&commission.inputs]).try_for_each(|folder| self.send(store, folder))?;
         let action = self.describe(store, commission, properties)?;
         tell(Progress::Sent);
-        let state = RefCell::new((None, Stage::Queued, Instant::now()));
-        let watch = Watch { farm: self, properties, timeout: commission.timeout, stop, tell, state };
+        let watch = Watch::new((&self.activity, self.options.wait), (properties, commission.timeout), stop, tell);
         let lane = self.commands.fetch_add(1, Relaxed) % self.options.jobs.div_ceil(COMMANDS_ON_A_CONNECTION);
         let follow = |server: &dyn Backend, place: Place<'_>| executor(server)?.follow(place, lane, &action, &watch);
         let result = loop {
@@ -162,8 +156,7 @@ impl Farm {
                 }
             }
         };
-        self.activity.lock().standing.insert(properties.clone(), Standing::Served);
-        drop(watch);
+        watch.end();
         self.collect(store, commission, *result)
     }
 
@@ -233,77 +226,4 @@ impl Farm {
 
 fn executor(server: &dyn Backend) -> Tried<&Grpc> {
     server.grpc().ok_or_else(|| Fault::Refused("a bucket runs no commands".into()))
-}
-
-/// One command, from its sending to its end.
-struct Watch<'a> {
-    farm: &'a Farm,
-    properties: &'a Properties,
-    timeout: Option<Duration>,
-    stop: &'a AtomicBool,
-    tell: &'a dyn Fn(Progress),
-    /// The name of its operation, its stage, and since when.
-    state: RefCell<(Option<String>, Stage, Instant)>,
-}
-
-impl Watch<'_> {
-    fn enter(&self, new: Stage) {
-        let ((_, stage, since), mut activity) = (&mut *self.state.borrow_mut(), self.farm.activity.lock());
-        if (*stage == Stage::Queued) != (new == Stage::Queued) {
-            activity.running = if new == Stage::Queued { activity.running - 1 } else { activity.running + 1 };
-            activity.last_start_or_end = Some(Instant::now());
-            activity.standing.insert(self.properties.clone(), Standing::Served);
-        }
-        (*stage, *since) = (new, Instant::now());
-    }
-
-    fn why_it_was_abandoned(&self) -> FarmError {
-        if self.stop.load(Relaxed) {
-            FarmError::Stopped
-        } else if self.state.borrow().1 == Stage::Queued {
-            self.farm.activity.lock().standing.insert(self.properties.clone(), Standing::Unmatched);
-            FarmError::Unmatched
-        } else {
-            FarmError::Failed("a worker kept it long past its timeout".into())
-        }
-    }
-}
-
-impl Follower for Watch<'_> {
-    fn name(&self) -> Option<String> {
-        self.state.borrow().0.clone()
-    }
-
-    fn hear(&self, name: String, stage: Option<Stage>) {
-        self.state.borrow_mut().0 = Some(name);
-        if let Some(stage) = stage.filter(|stage| *stage != self.state.borrow().1) {
-            self.enter(stage.clone());
-            (self.tell)(Progress::Stage(stage));
-        }
-    }
-
-    /// A long queue is no fault while this build's other commands run: they may be what it waits for.
-    fn goes_on(&self) -> bool {
-        let ((_, stage, since), wait) = (&*self.state.borrow(), self.farm.options.wait);
-        let is_in_time = match stage {
-            Stage::Untold => true,
-            Stage::Running(_) => self.timeout.is_none_or(|limit| since.elapsed() < limit.saturating_add(wait)),
-            Stage::Queued => {
-                let mut activity = self.farm.activity.lock();
-                let idle = activity.last_start_or_end.map_or(*since, |last| last.max(*since)).elapsed();
-                if since.elapsed() > QUIET_WAIT.min(wait / 2) && !activity.standing.contains_key(self.properties) {
-                    activity.standing.insert(self.properties.clone(), Standing::Overdue);
-                    (self.tell)(Progress::Overdue);
-                }
-                activity.running > 0 || idle < wait
-            }
-        };
-        is_in_time && !self.stop.load(Relaxed)
-    }
-}
-
-impl Drop for Watch<'_> {
-    fn drop(&mut self) {
-        self.enter(Stage::Queued);
-    }
 }

@@ -121,10 +121,12 @@ impl Grpc {
                     Ok(_) if has_heard => return Ok(Followed::Interrupted),
                     Ok(Some(Err(status))) => return Err(Fault::Passing(Self::reason(&status))),
                     Ok(None) => return Err(Fault::Passing("it ended a stream without a word".into())),
-                    Err(_) if last_sign.elapsed() > SILENCE => {
-                        self.ping(&channel, &instance_name).await?;
-                        last_sign = Instant::now();
-                    }
+                    Err(_) if last_sign.elapsed() > SILENCE => match self.ping(&channel, &instance_name).await {
+                        Ok(()) => last_sign = Instant::now(),
+                        // The time that an outage may take counts from here, not from when the stream opened.
+                        Err(_) if has_heard => return Ok(Followed::Interrupted),
+                        Err(fault) => return Err(fault),
+                    },
                     Err(_) => {}
                 }
             }

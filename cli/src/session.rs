@@ -10,6 +10,7 @@ use forge_engine::{
     OutputFolder, Policy, Problem, Program, Replay, Results, Snapshot, Tests, World, schedule,
 };
 use forge_rules::{Coverage, Plan, Request};
+use forge_sandbox::Sandbox;
 use serde::Serialize;
 
 use crate::arguments::Options;
@@ -52,9 +53,20 @@ pub fn bring_up_to_date(
     chosen: Option<&Chosen<'_>>,
     limits: &Limits,
 ) -> Result<(), Problem> {
+    bring_up_to_date_in(&*policy.sandbox.sandbox(), context, roots, results, policy, chosen, limits)
+}
+
+fn bring_up_to_date_in(
+    sandbox: &dyn Sandbox,
+    context: Expansion<'_>,
+    roots: &[NodeId],
+    results: &Results,
+    policy: Policy,
+    chosen: Option<&Chosen<'_>>,
+    limits: &Limits,
+) -> Result<(), Problem> {
     let world = context.world;
     let origin = LazyLock::new(|| origin::of_this_build(world.workspace.root.as_path()));
-    let sandbox = &*policy.sandbox.sandbox();
     let dispatcher = policy.uses_farm.then(|| Dispatcher::of(world)).flatten();
     let runner = CachingRunner {
         world,
@@ -74,6 +86,10 @@ pub fn bring_up_to_date(
         }
         schedule(context, roots, &runner, limits, &INTERRUPTED)
     })
+}
+
+fn joined<T>(thread: std::thread::ScopedJoinHandle<'_, T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 /// What a build gives beside its events and `forge-out`.
@@ -209,7 +225,7 @@ impl Session<'_> {
         let mut outputs = OutputFolder::create(&world)?;
         let (plan, results) = std::thread::scope(|scope| {
             let results = scope.spawn(move || Results::new(store.clone(), snapshot.as_ref()));
-            (Plan::new(&world, &request), results.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            (Plan::new(&world, &request), joined(results))
         });
         let mut plan = plan?;
         if let Some(since) = self.options.affected_since.as_deref().filter(|_| self.goal != Goal::Run) {
@@ -230,10 +246,12 @@ impl Session<'_> {
             self.prepare_to_run(&mut plan)?;
         }
 
-        let (mut build, settings) = (Build::begin(), self.settings);
-        let executed = self.execute(&mut plan, &world, &results, &mut outputs, &mut build, report);
+        let (mut build, settings, sandbox) = (Build::begin(), self.settings, self.policy().sandbox.sandbox());
+        let executed = self.execute(&mut plan, &world, (&results, &*sandbox), &mut outputs, &mut build, report);
         let build = build.end(report);
         let product = std::thread::scope(|scope| {
+            // The kernel takes some milliseconds over a helper's namespaces.
+            scope.spawn(move || drop(sandbox));
             let history = scope.spawn(|| History::add(build, store, settings));
             executed?;
             let (folders, product) = self.gather(&mut plan, &world, report)?;
@@ -243,7 +261,7 @@ impl Session<'_> {
                 let replay = events.map(|events| Replay { events, program: product.program.clone() });
                 Snapshot::save(&key, &world, &results, &outputs, replay)?;
             }
-            history.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map(|()| product)
+            joined(history).map(|()| product)
         })?;
         // Freeing a large graph takes as long as a small compile, and the process is about to end.
         std::mem::forget((plan, results, world));
@@ -272,7 +290,7 @@ impl Session<'_> {
         &self,
         plan: &mut Plan,
         world: &Arc<World>,
-        results: &Results,
+        (results, sandbox): (&Results, &dyn Sandbox),
         outputs: &mut OutputFolder,
         build: &mut Build,
         report: &mut Report,
@@ -298,8 +316,8 @@ impl Session<'_> {
             [event].into_iter().chain(also).for_each(|event| report.take(event));
         };
         let context = Expansion { graph: &mut plan.graph, world, events };
-        let scheduled =
-            bring_up_to_date(context, &roots, results, self.policy(), chosen.as_ref(), &self.limits(&world.store));
+        let limits = self.limits(&world.store);
+        let scheduled = bring_up_to_date_in(sandbox, context, &roots, results, self.policy(), chosen.as_ref(), &limits);
 
         for test in tests.iter().filter(|test| self.runs_tests() && !plan.graph.is_done(test.node)) {
             report.take(Event::TestUnfinished { target: test.label.clone() });

@@ -42,6 +42,18 @@ impl Drop for Core {
     }
 }
 
+/// Moves this thread off a core on which a command stays, if another is free. The balancer takes too long over that.
+pub fn step_aside() {
+    let (Some(all), Ok(here)) = (*ALL, sched_getcpu()) else { return };
+    let taken = TAKEN.lock();
+    let mut cores = (0..CpuSet::count()).take_while(|_| taken.contains(&here));
+    if let Some(free) = cores.find(|core| all.is_set(*core) == Ok(true) && !taken.contains(core)) {
+        drop(taken);
+        stay_on(Some(free));
+        stay_on(None);
+    }
+}
+
 /// Of this thread. It only saves time, so a refusal is no error.
 pub(crate) fn stay_on(core: Option<usize>) {
     let Some(all) = *ALL else { return };

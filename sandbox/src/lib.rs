@@ -18,6 +18,7 @@ mod view;
 
 pub use choice::{Choice, Observer};
 pub use console::Console;
+pub use cores::step_aside;
 pub use helper::{
     ENTER_NAME, HELPER_NAME, NETWORK_FILES, USER_ID, command_in_root, enter_main, helper_main, tune_allocator,
 };

@@ -58,6 +58,7 @@ pub fn schedule(
             let messages = messages.clone();
             scope.spawn(move || {
                 while let Some((node, job)) = lookups.next() {
+                    forge_sandbox::step_aside();
                     messages.send(Message::LookedUp(node, guarded(|| runner.look_up(&job)))).ok();
                 }
             });

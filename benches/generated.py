@@ -124,7 +124,7 @@ def races(folder: Path, files: int, field: Field) -> Iterator[Race | Figure]:
         yield cold.alternate(field.cold_rounds - 1, [ninja, forge], Tool.cold)
         yield Figure(f"{name}: the cache, besides the outputs", f"{bytes_beside_outputs(forge):.0f} bytes an action")
         yield Race(f"{name}: nothing changed").alternate(21, [ninja, forge, *others], expecting)
-        yield Race(f"{name}: one edit").alternate(11, [ninja, forge, *others], edited)
+        yield Race(f"{name}: one edit").alternate(41, [ninja, forge, *others], edited)
     warm = Race(f"{name}: new checkout, warm cache").alternate(1, [forge, *others], in_a_new_checkout)
     yield warm.alternate(2, [forge], in_a_new_checkout)
 

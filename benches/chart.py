@@ -9,7 +9,7 @@ from race import COLUMNS
 
 PAGE = REPOSITORY / "docs/performance.md"
 COLOURS = ["", "#c98500", "#8a8a8a", "#1f6fd0"]
-LEFT, WIDTH, BAR, GAP, TOP = 290, 440, 13, 12, 64
+LEFT, WIDTH, BAR, GAP, TOP = 340, 440, 13, 12, 64
 TICKS = [0.01, 0.03, 0.1, 0.3, 1, 3, 10]
 
 

@@ -2,10 +2,10 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::process::Command;
 use std::sync::Mutex;
 
 use crate::http::sha256;
+use crate::processes::signal;
 use crate::servers::{CacheServer, wait_until};
 use crate::workspace::Workspace;
 
@@ -13,12 +13,6 @@ fn blob(number: usize, size: usize) -> (String, Vec<u8>) {
     let mut bytes = number.to_string().into_bytes();
     bytes.resize(size, b'.');
     (format!("/cas/{}", sha256(&bytes)), bytes)
-}
-
-fn signal(server: &CacheServer, name: &str) {
-    assert!(
-        Command::new("sh").args(["-c", &format!("kill -{name} {}", server.process.id())]).status().unwrap().success()
-    );
 }
 
 /// Sends the head of a request and some of its body.
@@ -125,7 +119,7 @@ fn a_kill_among_many_writers_loses_nothing_that_was_acknowledged() {
             });
         }
         wait_until(|| acknowledged.lock().unwrap().len() > 100);
-        signal(&server, "KILL");
+        signal("KILL", &server.process.id().to_string());
     });
     server.kill();
     server.start_again();
@@ -139,7 +133,7 @@ fn an_upload_under_way_ends_before_the_server_does() {
     let mut server = CacheServer::forge("", &[]);
     let mut upload = begin(&server, "PUT /name", 8, b"half");
     wait_until(|| server.files("incoming").len() == 1);
-    signal(&server, "TERM");
+    signal("TERM", &server.process.id().to_string());
     wait_until(|| TcpStream::connect(&server.address).is_err());
     upload.write_all(b"more").unwrap();
     assert_eq!(status_of(&mut upload), "201");

@@ -2,6 +2,7 @@
 
 use std::process::Stdio;
 
+use crate::servers::wait_until;
 use crate::workspace::{PATH, Workspace};
 
 pub const GFX90A: u32 = 90010;
@@ -131,10 +132,10 @@ fn a_lease_ends_with_its_process() {
     );
     add_amd_cards(&workspace, &[GFX942]);
     let mut holder = workspace.command("build").stderr(Stdio::null()).spawn().unwrap();
-    crate::processes::wait_until(|| workspace.cache.join("v1/lasting/shared/first").exists());
+    wait_until(|| workspace.cache.join("v1/lasting/shared/first").exists());
     let log = std::fs::File::create(workspace.path("../log")).unwrap();
     let mut waiter = workspace.command("build").stderr(log).spawn().unwrap();
-    crate::processes::wait_until(|| workspace.read("../log").contains("waiting for a device"));
+    wait_until(|| workspace.read("../log").contains("waiting for a device"));
     holder.kill().and_then(|()| holder.wait()).unwrap();
     assert!(waiter.wait().unwrap().success());
 }

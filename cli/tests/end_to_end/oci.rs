@@ -7,7 +7,7 @@ use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
 use serde_json::{Value, json};
 
 use crate::http::{Server, sha256};
-use crate::processes::wait_until;
+use crate::servers::wait_until;
 use crate::tiny_root;
 use crate::workspace::Workspace;
 

@@ -3,6 +3,7 @@
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use crate::servers::wait_until;
 use crate::workspace::{Workspace, sandboxes};
 
 fn processes_named(name: &str) -> Vec<String> {
@@ -17,15 +18,6 @@ fn processes_named(name: &str) -> Vec<String> {
         .collect()
 }
 
-#[track_caller]
-pub fn wait_until(condition: impl Fn() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while !condition() {
-        assert!(Instant::now() < deadline, "waited in vain");
-        std::thread::sleep(Duration::from_millis(10));
-    }
-}
-
 /// A name for the processes of one test.
 fn marker(word: &str) -> String {
     format!("forge-test-{}-{word}", std::process::id())
@@ -37,7 +29,7 @@ fn start(workspace: &Workspace, marker: &str, sandbox: &str) -> Child {
     forge
 }
 
-fn signal(name: &str, process: &str) {
+pub fn signal(name: &str, process: &str) {
     assert!(Command::new("sh").args(["-c", &format!("kill -{name} {process}")]).status().unwrap().success());
 }
 

@@ -35,10 +35,9 @@ const DIGESTS_IN_A_QUESTION: usize = 2000;
 const WINDOW: u32 = 4 << 20;
 
 pub(super) struct Grpc {
-    channel: Channel,
     endpoint: Endpoint,
-    /// More connections, for the streams that last as long as a command.
-    lanes: Mutex<FxHashMap<usize, Channel>>,
+    /// By their lane, where `None` is for all but the streams that last as long as a command.
+    channels: Mutex<FxHashMap<Option<usize>, Channel>>,
     pub line: Line,
     base_instance: String,
     authorization: Option<AsciiMetadataValue>,
@@ -71,9 +70,8 @@ impl Grpc {
         let endpoint = endpoint.initial_stream_window_size(WINDOW).initial_connection_window_size(4 * WINDOW);
         let authorization = token.as_ref().map(|token| AsciiMetadataValue::try_from(format!("Bearer {token}")));
         Ok(Self {
-            channel: line.runtime.block_on(async { endpoint.connect_lazy() }),
             endpoint,
-            lanes: Mutex::default(),
+            channels: Mutex::default(),
             line,
             base_instance: address.path().to_owned(),
             authorization: authorization.transpose().map_err(|_| "the token holds a character that cannot be sent")?,
@@ -83,9 +81,14 @@ impl Grpc {
         })
     }
 
-    pub fn lane(&self, number: usize) -> Channel {
+    pub fn channel(&self, lane: Option<usize>) -> Channel {
         let _inside = self.line.runtime.enter();
-        self.lanes.lock().entry(number).or_insert_with(|| self.endpoint.connect_lazy()).clone()
+        self.channels.lock().entry(lane).or_insert_with(|| self.endpoint.connect_lazy()).clone()
+    }
+
+    /// A connection can die without closing, as when a laptop changes networks. Calls under way keep theirs.
+    pub fn connect_anew(&self) {
+        self.channels.lock().clear();
     }
 
     pub fn request<T>(&self, message: T) -> Request<T> {
@@ -135,7 +138,7 @@ impl Grpc {
 
     fn capabilities(&self, name: String, absent: &[Code]) -> Tried<Option<Instance>> {
         let request = self.request(reapi::GetCapabilitiesRequest { instance_name: name.clone() });
-        let answer = self.call(0, absent, CapabilitiesClient::new(self.channel.clone()).get_capabilities(request));
+        let answer = self.call(0, absent, CapabilitiesClient::new(self.channel(None)).get_capabilities(request));
         let answer =
             answer.map_err(|fault| if let Fault::Single(why) = fault { Fault::Refused(why) } else { fault })?;
         let executes = answer.iter().flat_map(|server| &server.execution_capabilities).any(|it| it.exec_enabled);
@@ -190,7 +193,7 @@ impl Grpc {
         let (resource, meter) = (self.resource(place, blob)?, self.line.meter(PIECE as u64));
         let request = self.request(ReadRequest { resource_name: resource.to_read(), ..ReadRequest::default() });
         let receive = async {
-            let mut pieces = ByteStreamClient::new(self.channel.clone()).read(request).await?.into_inner();
+            let mut pieces = ByteStreamClient::new(self.channel(None)).read(request).await?.into_inner();
             let mut sink = Sink::new(out, Check::digest(place.function, blob), blob.size, resource.is_compressed);
             while let Ok(open) = &mut sink
                 && let Some(piece) = pieces.message().await?
@@ -233,7 +236,7 @@ impl Grpc {
                 }
             }
         };
-        let mut client = ByteStreamClient::new(self.channel.clone());
+        let mut client = ByteStreamClient::new(self.channel(None));
         meter.wait_for(async {
             tokio::select! {
                 answer = client.write(self.request(stream)) => answer.map(drop).map_err(|status| self.fault(status)),
@@ -278,7 +281,7 @@ impl Backend for Grpc {
             digest_function: place.function.number(),
             ..Default::default()
         });
-        let mut client = ActionCacheClient::new(self.channel.clone());
+        let mut client = ActionCacheClient::new(self.channel(None));
         let Some(result) = self.call(0, &[Code::NotFound], client.get_action_result(request))? else {
             return Ok(Fetched::Absent);
         };
@@ -314,11 +317,11 @@ impl Backend for Grpc {
             results_cache_policy: None,
             digest_function: function.number(),
         });
-        self.call(0, &[], ActionCacheClient::new(self.channel.clone()).update_action_result(request)).map(drop)
+        self.call(0, &[], ActionCacheClient::new(self.channel(None)).update_action_result(request)).map(drop)
     }
 
     fn missing(&self, place: Place<'_>, blobs: &[Digest]) -> Tried<Vec<Digest>> {
-        let (mut client, mut missing) = (StorageClient::new(self.channel.clone()), FxHashSet::default());
+        let (mut client, mut missing) = (StorageClient::new(self.channel(None)), FxHashSet::default());
         for some in blobs.chunks(DIGESTS_IN_A_QUESTION) {
             let question = reapi::FindMissingBlobsRequest {
                 instance_name: self.instance(place)?.name,
@@ -341,7 +344,7 @@ impl Backend for Grpc {
             digest_function: place.function.number(),
         });
         let bytes = batch.iter().map(|blob| blob.size).sum();
-        let answer = self.call(bytes, &[], StorageClient::new(self.channel.clone()).batch_read_blobs(request))?;
+        let answer = self.call(bytes, &[], StorageClient::new(self.channel(None)).batch_read_blobs(request))?;
         let answers = answer.unwrap_or_default().responses.into_iter();
         let mut answers = FxHashMap::from_iter(answers.map(|answer| (from_message(answer.digest.as_ref()), answer)));
         let check = |blob: &Digest| {
@@ -372,7 +375,7 @@ impl Backend for Grpc {
         let requests = batch.iter().map(item).collect();
         let digest_function = place.function.number();
         let message = reapi::BatchUpdateBlobsRequest { instance_name: instance.name, requests, digest_function };
-        let (bytes, mut client) = (message.encoded_len(), StorageClient::new(self.channel.clone()));
+        let (bytes, mut client) = (message.encoded_len(), StorageClient::new(self.channel(None)));
         let answer = self.call(bytes as u64, &[], client.batch_update_blobs(self.request(message)))?;
         self.line.meter(0).sent(bytes);
         let mut statuses = answer.unwrap_or_default().responses.into_iter().filter_map(|answer| answer.status);

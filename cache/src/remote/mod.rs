@@ -181,6 +181,9 @@ impl Remote {
             }
             let backend = self.backend.get_or_init(|| self.connect()).as_ref();
             let tried = backend.map_err(|why| Fault::Refused(why.clone())).and_then(|backend| request(&**backend));
+            if let (Err(Fault::Silent(_)), Ok(Some(server))) = (&tried, backend.map(|it| it.grpc())) {
+                server.connect_anew();
+            }
             self.has_answered.fetch_or(tried.is_ok(), Relaxed);
             let persists = self.has_answered.load(Relaxed)
                 && first_failure.get_or_insert_with(Instant::now).elapsed() < self.options.persistence;

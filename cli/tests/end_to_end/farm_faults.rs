@@ -82,6 +82,29 @@ fn a_broken_stream_and_a_restarted_server_are_outlasted() {
 }
 
 #[test]
+fn a_connection_that_dies_in_silence_during_a_command_is_replaced() {
+    let farm = CacheServer::executor();
+    let (relay, sleeper) = (Relay::to(&farm.address, None), Sleeper::new(3));
+    let forge = sleeper.start(&relay.url);
+    relay.strand();
+    sleeper.end_of(forge).exits(0).cases([1, 0, 0, 0]);
+}
+
+#[test]
+fn a_connection_that_dies_in_silence_during_an_upload_is_replaced() {
+    let farm = CacheServer::executor();
+    let (relay, sleeper) = (Relay::to(&farm.address, Some(100_000)), Sleeper::new(0));
+    let outcome = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            wait_until(|| relay.is_frozen());
+            relay.strand();
+        });
+        sleeper.workspace.forge(&format!("test :t --remote-executor {}", relay.url))
+    });
+    outcome.exits(0).cases([1, 0, 0, 0]);
+}
+
+#[test]
 fn ctrl_c_ends_the_command_on_the_worker() {
     let (farm, sleeper) = (CacheServer::executor(), Sleeper::new(500));
     let forge = sleeper.start(&farm.url);
@@ -113,6 +136,14 @@ fn a_fault_of_the_worker_is_exit_5_and_is_not_remembered() {
     outcome.exits(5).says("//:t could not run on grpc://").says("no_such_setting").cases([0, 0, 0, 1]);
     std::fs::remove_file(settings).unwrap();
     farm.on_farm(&sleeper.workspace, "test :t").exits(0).ran(&["test t.sh"]);
+}
+
+#[test]
+fn what_a_worker_says_of_a_fault_cannot_command_the_terminal() {
+    let (farm, sleeper) = (CacheServer::executor(), Sleeper::new(0));
+    std::fs::write(farm.folder.path().join("worker.toml"), r#""out\u001b[2Jof order" = 1"#).unwrap();
+    let outcome = farm.on_farm(&sleeper.workspace, "test :t");
+    assert!(!outcome.exits(5).says("[2Jof order").stderr.contains('\x1b'), "{:?}", outcome.stderr);
 }
 
 #[test]

@@ -12,6 +12,8 @@ pub struct Passed {
     pub freeze_after: Option<usize>,
     pub is_frozen: bool,
     connections: Vec<TcpStream>,
+    /// A connection that was made before the last of these passes nothing.
+    strandings: usize,
 }
 
 pub struct Relay {
@@ -42,18 +44,24 @@ impl Relay {
         self.passed.lock().unwrap().connections.drain(..).for_each(|it| _ = it.shutdown(Shutdown::Both));
     }
 
+    /// Passes nothing more on the connections that there are, and does not close them. New ones pass.
+    pub fn strand(&self) {
+        let mut passed = self.passed.lock().unwrap();
+        (passed.strandings, passed.freeze_after, passed.is_frozen) = (passed.strandings + 1, None, false);
+    }
+
     pub fn is_frozen(&self) -> bool {
         self.passed.lock().unwrap().is_frozen
     }
 }
 
 fn pass_on(mut from: TcpStream, mut to: TcpStream, direction: usize, passed: &Mutex<Passed>) {
-    let mut buffer = vec![0; 1 << 16];
+    let (mut buffer, strandings) = (vec![0; 1 << 16], passed.lock().unwrap().strandings);
     to.set_nodelay(true).unwrap();
     while let Ok(length @ 1..) = from.read(&mut buffer) {
         let mut passed = passed.lock().unwrap();
         passed.is_frozen |= passed.freeze_after.is_some_and(|most| passed.bytes[direction] >= most);
-        if !passed.is_frozen {
+        if !passed.is_frozen && passed.strandings == strandings {
             passed.bytes[direction] += length;
             drop(passed);
             to.write_all(&buffer[..length]).ok();

@@ -87,7 +87,7 @@ impl Grpc {
         action: &Digest,
         follower: &dyn Follower,
     ) -> Tried<Followed> {
-        let (instance_name, channel) = (self.instance(place)?.name, self.lane(lane));
+        let (instance_name, channel) = (self.instance(place)?.name, self.channel(Some(lane)));
         let mut client = ExecutionClient::new(channel.clone());
         let execute = reapi::ExecuteRequest {
             instance_name: instance_name.clone(),
@@ -144,7 +144,10 @@ impl Grpc {
     async fn ping(&self, channel: &Channel, instance: &str) -> Tried<()> {
         let request = self.request(reapi::GetCapabilitiesRequest { instance_name: instance.to_owned() });
         let answer = timeout(SILENCE, CapabilitiesClient::new(channel.clone()).get_capabilities(request)).await;
-        answer.map(drop).map_err(|_| Fault::Silent(format!("it did not answer for {} s", SILENCE.as_secs())))
+        answer.map(drop).map_err(|_| {
+            self.connect_anew();
+            Fault::Silent(format!("it did not answer for {} s", SILENCE.as_secs()))
+        })
     }
 }
 

@@ -67,5 +67,7 @@ fn pass_on(mut from: TcpStream, mut to: TcpStream, direction: usize, passed: &Mu
             to.write_all(&buffer[..length]).ok();
         }
     }
-    to.shutdown(Shutdown::Both).ok();
+    if passed.lock().unwrap().strandings == strandings {
+        to.shutdown(Shutdown::Both).ok();
+    }
 }

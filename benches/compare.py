@@ -29,6 +29,7 @@ COMPARISONS: dict[str, Callable[[Path], Iterator[Comparison | Figure]]] = {
     "cases": cases.compare,
     "edges": edges.compare,
     "farm": farm.compare,
+    "growth": generated.compare_growth,
     "miopen": miopen.compare,
     "page": page.compare,
     "remote": remote.compare,

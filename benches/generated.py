@@ -1,13 +1,14 @@
 """Thousands of tiny C files, on which the build tool's own cost shows most."""
 
 import itertools
+import statistics
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from measure import Figure, Timed
+from measure import Comparison, Figure, Timed
 from race import Field, Race
 from tools import Bazel, Ccache, Forge, ForgeWithDownloads, Ninja, Tool
 
@@ -87,6 +88,12 @@ def expecting(tool: Tool, *kinds: str) -> Timed:
     return result
 
 
+def after_an_edit(tool: Tool, files: int, number: int) -> Timed:
+    """Each round edits another library, and every tool the same file."""
+    write_function(tool.source, number * 7 % (files // FILES_PER_LIBRARY), number * 37 % FILES_PER_LIBRARY, -number)
+    return expecting(tool, "compile", "link", "link")
+
+
 def bytes_beside_outputs(forge: Forge) -> float:
     """For each action: the index, the snapshot and the history, as the disk counts them."""
     said = subprocess.check_output(["du", "-s", "-B1", "--exclude=blobs", forge.cache / "v1"])
@@ -104,10 +111,7 @@ def races(folder: Path, files: int, field: Field) -> Iterator[Race | Figure]:
     edits = {tool.name: itertools.count(1) for tool in [ninja, forge, *others]}
 
     def edited(tool: Tool) -> Timed:
-        """Each round edits another library, and every tool the same file."""
-        number = next(edits[tool.name])
-        write_function(tool.source, number * 7 % (files // FILES_PER_LIBRARY), number * 37 % FILES_PER_LIBRARY, -number)
-        return expecting(tool, "compile", "link", "link")
+        return after_an_edit(tool, files, next(edits[tool.name]))
 
     def in_a_new_checkout(tool: Tool) -> Timed:
         assert isinstance(tool, Forge | Ccache | Bazel)
@@ -135,6 +139,25 @@ def compare(folder: Path, field: Field) -> Iterator[Race | Figure]:
 
 def compare_large(folder: Path, field: Field) -> Iterator[Race | Figure]:
     return races(folder, 20_000, replace(field, cold_rounds=1))
+
+
+def compare_growth(folder: Path) -> Iterator[Comparison]:
+    """forge against itself. Rows of two other workloads are minutes apart, and a machine's speed drifts."""
+    few, many, name, numbers = 2000, 20_000, "Ten times the files", itertools.count(1)
+
+    def checkout(files: int) -> Forge:
+        return Forge(generate(folder / str(next(numbers)), files), ":app", folder / f"cache{files}")
+
+    def comparison(case: str, rounds: int, step: Callable[[int], Timed]) -> Comparison:
+        return Comparison(f"{name}: {case}").alternate(rounds, lambda: step(few), lambda: step(many))
+
+    forges = {files: checkout(files) for files in [few, many]}
+    colds = [forges[files].cold() for files in [few] * 5 + [many] + [few] * 5]
+    large = colds.pop(5)
+    yield Comparison(f"{name}: cold", [Timed(statistics.mean(run.seconds for run in colds))], [large])
+    yield comparison("nothing changed", 21, lambda files: expecting(forges[files]))
+    yield comparison("one edit", 21, lambda files: after_an_edit(forges[files], files, next(numbers)))
+    yield comparison("new checkout, warm cache", 3, lambda files: expecting(checkout(files)))
 
 
 def compare_pinned(folder: Path, field: Field) -> Iterator[Race]:

@@ -2,9 +2,9 @@
 
 import shutil
 import subprocess
-import uuid
+import sys
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -141,7 +141,24 @@ class Forge(Tool):
 
 @dataclass
 class ForgeWithDownloads(Forge):
-    """It forgets its results by taking a new namespace, since a download is in no tool's time."""
+    """Its cache goes back to what it held before the first cold build, since a download is in no tool's time."""
+
+    files: set[Path] = field(default_factory=set)
+    index: bytes = b""
+    actions: int = 0
 
     def forget(self) -> None:
-        self.flags = [f"--cache-namespace={uuid.uuid4()}"]
+        store = self.cache / "v1"
+        files = {path for pattern in ["*", "blobs/*/*", "snapshots/*", "histories/*"] for path in store.glob(pattern)}
+        if not self.files:
+            self.files, self.index = files, (store / "index.sqlite").read_bytes()
+        for path in filter(Path.is_file, files - self.files):
+            path.unlink()
+        (store / "index.sqlite").write_bytes(self.index)
+
+    def build(self) -> Timed:
+        result, actions = super().build(), len(self.checkout.summary()["ran"])
+        self.actions = self.actions or actions
+        if actions != self.actions:
+            sys.exit(f"{actions} actions ran in {self.source}, and {self.actions} in the first cold build")
+        return result

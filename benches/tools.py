@@ -119,7 +119,6 @@ class Forge(Tool):
     source: Path
     target: str
     cache: Path
-    flags: Command = ()
     launcher: Command = ()
 
     @property
@@ -127,7 +126,7 @@ class Forge(Tool):
         return Checkout(self.source, self.cache, self.launcher)
 
     def build(self) -> Timed:
-        return self.checkout.forge("build", self.target, *self.flags, watch_memory=True)
+        return self.checkout.forge("build", self.target, watch_memory=True)
 
     def forget(self) -> None:
         shutil.rmtree(self.cache, ignore_errors=True)

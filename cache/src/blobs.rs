@@ -40,6 +40,20 @@ impl Store {
         self.place_blob(path, &digest).map(|()| digest)
     }
 
+    /// Copies a file that holds a secret. The blob serves this process like any other, but stays in its scratch folder
+    /// and ends with it. So no entry may refer to it.
+    pub fn add_private_file(&self, path: &Path) -> Result<Digest> {
+        let copy = self.temporary_file()?.into_temp_path();
+        fs_err::copy(path, &copy)?;
+        let digest = self.function.digest_of_reader(fs_err::File::open(&copy)?)?;
+        self.private_blobs.lock().entry(digest).or_insert(copy);
+        Ok(digest)
+    }
+
+    pub fn is_private(&self, digest: &Digest) -> bool {
+        self.private_blobs.lock().contains_key(digest)
+    }
+
     /// Takes a read-only file from a scratch folder, which is known to have that digest.
     pub(crate) fn place_blob(&self, path: &Path, digest: &Digest) -> Result<()> {
         let destination = self.blob_path(digest);
@@ -58,7 +72,7 @@ impl Store {
 
     /// Gives [`Error::Lost`] unless the blob is on this machine and has the right bytes.
     pub fn check_blob(&self, digest: &Digest) -> Result<()> {
-        if self.sound_blobs.lock().contains(digest) {
+        if self.sound_blobs.lock().contains(digest) || self.is_private(digest) {
             return Ok(());
         }
         let path = self.blob_path(digest);
@@ -83,6 +97,9 @@ impl Store {
 
     /// Fetches it, if it is only in the remote cache.
     pub fn open_blob(&self, digest: &Digest) -> Result<File> {
+        if let Some(path) = self.private_blobs.lock().get(digest) {
+            return Ok(fs_err::File::open(path.to_path_buf())?.into());
+        }
         let digest = &self.real_digest(digest)?;
         self.fetch_blobs(&[*digest])?;
         self.check_blob(digest)?;

@@ -118,6 +118,12 @@ impl Store {
     }
 }
 
+/// Whether a file starts as a bundle does. The first thing in a tar is the name of its first member.
+pub fn is_a_bundle(file: impl Read) -> bool {
+    let mut name = [0; HEADER.len()];
+    zstd::Decoder::new(file).and_then(|mut tar| tar.read_exact(&mut name)).is_ok() && name == *HEADER.as_bytes()
+}
+
 fn damaged(why: impl std::fmt::Display) -> BundleError {
     BundleError::Unusable(format!("is damaged: {why}"))
 }

@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::inventory::{space_under, walk};
+use crate::layout::key_of_fanned_out;
 use crate::scratch::Scratch;
 use crate::uses::{JOURNAL, now, read_journal, remove_if_there, space_of};
 use crate::{EntryId, Key, References, Result, Signature, Store, Table, remove_tree};
@@ -140,7 +141,11 @@ impl Store {
             }
         }
         let second_names = self.root.join("roots/files");
-        let mut unused = walk(&second_names).filter(|(_, file)| file.is_file() && file.nlink() == 1);
-        Ok(unused.try_for_each(|(path, _)| remove_if_there(&path))?)
+        for (path, file) in walk(&second_names) {
+            if file.is_file() && file.nlink() == 1 && key_of_fanned_out(&path, &second_names).is_some() {
+                remove_if_there(&path)?;
+            }
+        }
+        Ok(())
     }
 }

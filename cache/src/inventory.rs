@@ -8,6 +8,7 @@ use rustc_hash::FxHashSet;
 use serde::Serialize;
 use walkdir::WalkDir;
 
+use crate::layout::{key_in_name, key_of_fanned_out};
 use crate::store::LASTING;
 use crate::uses::space_of;
 use crate::{Key, Result, Store, Table};
@@ -58,14 +59,10 @@ pub(crate) fn space_under(folder: &Path, seen: &mut FxHashSet<u64>) -> u64 {
     walk(folder).filter(|(_, metadata)| seen.insert(metadata.ino())).map(|(_, metadata)| space_of(&metadata)).sum()
 }
 
-fn key_in_name(path: &Path) -> Option<Key> {
-    Key::from_hex(path.file_name()?.to_str()?)
-}
-
 impl Store {
     pub(crate) fn blobs_on_disk(&self) -> Vec<(Key, PathBuf, Metadata)> {
         let blobs = self.root.join("blobs");
-        walk(&blobs).filter_map(|(path, metadata)| Some((key_in_name(&path)?, path, metadata))).collect()
+        walk(&blobs).filter_map(|(path, metadata)| Some((key_of_fanned_out(&path, &blobs)?, path, metadata))).collect()
     }
 
     pub(crate) fn roots_on_disk(&self) -> Vec<(Key, PathBuf)> {

@@ -12,6 +12,7 @@
 //! | `untrusted/`   | The same for all builds outside the trusted namespace           |
 //! | `snapshots/`   | For each command line, the engine's snapshot and what it used   |
 //! | `histories/`   | For each checkout, what ran and why ([`Store::history_path`])    |
+//! | `failures/`    | For each test, cases that failed ([`Store::failures_folder`])   |
 //! | `scratch/`     | One folder for each running process ([`Store::scratch`])        |
 //! | `size`         | An estimate, which says when to collect ([`Store::is_too_big`]) |
 //! | `remotes/`     | The digest function of each remote cache ([`Remote::function`]) |
@@ -25,6 +26,7 @@ mod entries;
 mod error;
 mod index;
 mod inventory;
+mod layout;
 mod namespace;
 mod parcel;
 mod promise;
@@ -45,7 +47,7 @@ mod uses;
 mod verify;
 mod wire;
 
-pub use bundle::{BundleError, Contents, fuzz as fuzz_bundle};
+pub use bundle::{BundleError, Contents, fuzz as fuzz_bundle, is_a_bundle};
 pub use collect::Collected;
 pub use digest::{Digest, Function, Key};
 pub use entries::{EntryId, Reach, References};
@@ -60,7 +62,7 @@ pub use remote::{
 };
 pub use root::{FIXED_TIME, MOST_LINKS, Root, RootId};
 pub use scratch::{make_accessible, remove_tree, remove_whatever};
-pub use signature::Signature;
+pub use signature::{FileTime, Signature};
 pub use size::parse_size;
 pub use stat_cache::open_unchanged;
 pub use store::{Doubt, Store};

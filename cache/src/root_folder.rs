@@ -135,6 +135,10 @@ impl Store {
 /// Makes the folder if need be, and takes a shared lock on it.
 fn hold(folder: &Path) -> io::Result<std::fs::File> {
     loop {
+        // Mending the folder through a link would empty whatever that leads to.
+        if folder.is_symlink() {
+            return Err(io::Error::other(format!("{} is a link, which forge did not make", folder.display())));
+        }
         fs_err::create_dir_all(folder)?;
         let held = match std::fs::File::open(folder) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use crate::Signature;
 
-/// An empty file, whose time is when the process first needed the folder.
+/// An empty file, whose time is when the process first needed the folder. It also marks the folder as forge's.
 const STARTED: &str = "started";
 
 pub(crate) struct Scratch {
@@ -41,7 +41,7 @@ impl Scratch {
             let path = entry?.path();
             if File::open(&path).is_ok_and(|folder| folder.try_lock().is_ok()) {
                 // What cannot be removed now costs only space, and the next process tries again.
-                remove_tree(&path).ok();
+                remove_scratch(&path).ok();
             } else if let Ok(started) = path.join(STARTED).metadata() {
                 in_use.push((path, Signature::of(&started).modified));
             }
@@ -52,8 +52,23 @@ impl Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        remove_tree(&self.path).ok();
+        remove_scratch(&self.path).ok();
     }
+}
+
+/// Leaves alone a folder without the mark. The mark goes last, so that the next process can finish the removal.
+fn remove_scratch(folder: &Path) -> io::Result<()> {
+    let mark = folder.join(STARTED);
+    if folder.is_symlink() || !mark.metadata().is_ok_and(|mark| mark.is_file() && mark.len() == 0) {
+        return Ok(());
+    }
+    for entry in fs_err::read_dir(folder)? {
+        let path = entry?.path();
+        if path != mark {
+            remove_whatever(&path)?;
+        }
+    }
+    remove_tree(folder)
 }
 
 /// Removes a folder, including the folders in it that their owner may not enter or write.
@@ -100,8 +115,12 @@ mod tests {
         let in_use = Scratch::claim(parent.path()).unwrap();
         let abandoned = parent.path().join("abandoned");
         std::fs::create_dir_all(abandoned.join("inner")).unwrap();
+        std::fs::write(abandoned.join(STARTED), "").unwrap();
+        let someone_elses = parent.path().join("Photos/2020");
+        std::fs::create_dir_all(&someone_elses).unwrap();
         let _next = Scratch::claim(parent.path()).unwrap();
         assert!(in_use.path.exists());
+        assert!(someone_elses.exists());
         assert!(!abandoned.exists());
     }
 }

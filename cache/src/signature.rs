@@ -13,6 +13,16 @@ const COARSEST_TICK: i64 = 2 * NANOS;
 /// A time further ahead than this comes from another clock, which waiting will not catch up with.
 const LONGEST_WAIT: i64 = COARSEST_TICK + NANOS / 10;
 
+/// A moment by the clock from which the kernel stamps files, in nanoseconds since 1970.
+#[derive(Clone, Copy)]
+pub struct FileTime(i64);
+
+impl FileTime {
+    pub fn now() -> Self {
+        Self(clock_gettime(ClockId::CLOCK_REALTIME_COARSE).map_or(0, |now| now.tv_sec() * NANOS + now.tv_nsec()))
+    }
+}
+
 /// Holds the change time, which no program can set: an edit that restores size and mtime still shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Signature {
@@ -41,7 +51,7 @@ impl Signature {
     /// The kernel stamps files from a clock that ticks every few milliseconds, so two changes within one tick can
     /// share a signature. What is read after this call is safe to remember under it.
     pub fn settle(&self) -> bool {
-        let tick = if self.changed % NANOS == 0 { COARSEST_TICK } else { 0 };
+        let tick = self.tick();
         loop {
             let Ok(now) = clock_gettime(ClockId::CLOCK_REALTIME_COARSE) else { return false };
             let ahead = self.changed.saturating_add(tick).saturating_sub(now.tv_sec() * NANOS + now.tv_nsec());
@@ -50,6 +60,15 @@ impl Signature {
             }
             std::thread::sleep(Duration::from_millis(1));
         }
+    }
+
+    pub fn may_have_changed_since(&self, FileTime(moment): FileTime) -> bool {
+        self.changed.saturating_add(self.tick()) >= moment
+    }
+
+    /// How much too early the filesystem may have dated a change.
+    fn tick(&self) -> i64 {
+        if self.changed % NANOS == 0 { COARSEST_TICK } else { 0 }
     }
 
     pub fn is_file(&self) -> bool {

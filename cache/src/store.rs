@@ -9,13 +9,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
-use tempfile::{NamedTempFile, TempDir};
+use tempfile::{NamedTempFile, TempDir, TempPath};
 
 use crate::promise::Keeper;
 use crate::remote::Outbox;
 use crate::scratch::Scratch;
 use crate::uses::Uses;
-use crate::{Digest, Farm, Function, Index, Key, Namespace, Remote, Result};
+use crate::{Digest, Farm, Function, Index, Key, Namespace, Remote, Result, layout};
 
 /// For the trusted namespace, and for all the others.
 pub(crate) const LASTING: [&str; 2] = ["lasting", "untrusted"];
@@ -43,6 +43,8 @@ pub struct Store {
     pub(crate) root: PathBuf,
     /// The blobs that this process has written or checked.
     pub(crate) sound_blobs: Mutex<FxHashSet<Digest>>,
+    /// See [`Self::add_private_file`].
+    pub(crate) private_blobs: Mutex<FxHashMap<Digest, TempPath>>,
     /// How many bytes of files this process has added.
     pub(crate) grown: AtomicU64,
     pub(crate) uses: Mutex<Uses>,
@@ -80,6 +82,7 @@ impl Function {
 impl Store {
     pub fn open(cache_directory: &Path, function: Function) -> Result<Self> {
         let root = cache_directory.join(folder_of(function));
+        layout::check_is_a_cache(&root)?;
         fs_err::create_dir_all(root.join("snapshots"))?;
         let root = fs_err::canonicalize(root)?;
         let (sound_blobs, grown, uses, promises, outbox, roots_in_use, scratch, turns) = Default::default();
@@ -92,6 +95,7 @@ impl Store {
             namespaces: vec![Namespace::default()],
             root,
             sound_blobs,
+            private_blobs: Mutex::default(),
             grown,
             uses,
             promises,
@@ -134,6 +138,11 @@ impl Store {
     pub fn history_path(&self, checkout: &Key) -> Result<PathBuf> {
         let folder = self.root.join("histories");
         Ok(fs_err::create_dir_all(&folder).map(|()| folder.join(checkout.to_string()))?)
+    }
+
+    /// Where the engine records the cases of one test that have failed. It may not exist.
+    pub fn failures_folder(&self, test: &Key) -> PathBuf {
+        self.root.join("failures").join(test.to_string())
     }
 
     /// A folder whose content is up to the actions that ask for it by `name`. A pull request's actions must not

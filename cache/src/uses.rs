@@ -12,6 +12,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use rustc_hash::FxHashSet;
 
+use crate::layout::key_in_name;
 use crate::{EntryId, Key, Result, Signature, Store};
 
 pub(crate) const JOURNAL: &str = "uses";
@@ -87,7 +88,9 @@ impl Store {
     /// lookups, so it is how they all learn that an entry is gone.
     pub fn forget_snapshots(&self) -> Result<()> {
         let files = fs_err::read_dir(self.root.join("snapshots"))?.map(|file| Ok(file?.path()));
-        let (files, mut batch) = (files.collect::<io::Result<Vec<_>>>()?, self.index.batch());
+        let mut files = files.collect::<io::Result<Vec<_>>>()?;
+        files.retain(|file| key_in_name(&file.with_extension("")).is_some());
+        let mut batch = self.index.batch();
         let journals = files.iter().filter(|file| file.extension().is_some_and(|extension| extension == JOURNAL));
         batch.uses.extend(journals.flat_map(|journal| read_journal(journal)));
         self.index.write(batch)?;

@@ -25,7 +25,7 @@ struct Changes {
     moved: BTreeSet<ViewPath>,
 }
 
-fn git(root: &RealPath, arguments: &[&str]) -> Result<Vec<u8>, Problem> {
+pub fn git(root: &RealPath, arguments: &[&str]) -> Result<Vec<u8>, Problem> {
     let output = Command::new("git").args(arguments).current_dir(root.as_path()).stdin(Stdio::null()).output();
     let output =
         output.map_err(|error| Problem::new(Blame::Machine, format!("cannot run git: {error}")).hint("install it"))?;

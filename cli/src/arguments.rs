@@ -105,7 +105,7 @@ pub enum Command {
     },
     /// Check the sandbox, the GPUs, the disk, the mirrors and the remote cache
     Doctor(Common),
-    /// Remove forge-out
+    /// Remove what forge has put in forge-out
     Clean {
         /// Empty the cache too, for all checkouts
         #[arg(long)]
@@ -311,6 +311,10 @@ pub struct Options {
     /// Run actions again, and fail if their outputs differ from the cached ones [default: all]
     #[arg(long, value_name = "PART OF NAME", num_args = 0..=1, default_missing_value = "", require_equals = true)]
     pub check_determinism: Option<String>,
+    /// Run actions again although they are cached, and replace their results [default: all]
+    #[arg(long, value_name = "PART OF NAME", num_args = 0..=1, default_missing_value = "", require_equals = true)]
+    #[arg(conflicts_with_all = ["no_build", "check_determinism"])]
+    pub rerun: Option<String>,
     /// Only the targets with these tags: + is and, a comma is or, and - leaves out
     #[arg(long, value_name = "TAGS", allow_hyphen_values = true)]
     pub tags: Option<TagFilter>,

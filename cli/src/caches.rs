@@ -15,6 +15,7 @@ use crate::settings::{Settings, remote_address};
 
 /// One for each time that a build may start, which it does again if the cache lost something or a file changed.
 const DOUBTS: [Doubt; 4] = [Doubt::None, Doubt::Some, Doubt::Total, Doubt::Total];
+const MOST_RESTARTS_FOR_EDITS: usize = 3;
 
 pub struct Caches<'a> {
     directory: &'a Path,
@@ -61,22 +62,24 @@ impl<'a> Caches<'a> {
         report: &mut Report,
         work: impl Fn(&Arc<Store>, &mut Report) -> Result<T, Problem>,
     ) -> Result<T, Problem> {
-        let mut doubts = DOUBTS.into_iter();
+        let mut doubts = DOUBTS.as_slice();
+        let mut edits = 0;
         let (store, outcome) = loop {
-            let store = self.open(doubts.next().unwrap_or(Doubt::Total))?;
+            let store = self.open(doubts[0])?;
             let outcome = store.uploading(&INTERRUPTED, || {
                 let outcome = work(&store, report);
                 self.remote.iter().for_each(|remote| report.take(Event::Traffic(remote.traffic())));
                 outcome
             });
             pass_on_trouble(&store, report);
-            match outcome {
-                Err(problem) if problem.blame == Blame::Transient && doubts.len() > 0 => {
-                    report.take(Event::Note(format!("{problem}; starting again")));
-                    report.take(Event::Restarted);
-                }
-                outcome => break (store, outcome),
+            let Err(problem) = &outcome else { break (store, outcome) };
+            match problem.blame {
+                Blame::Transient if doubts.len() > 1 => doubts = &doubts[1..],
+                Blame::Edited if edits < MOST_RESTARTS_FOR_EDITS => edits += 1,
+                _ => break (store, outcome),
             }
+            report.take(Event::Note(format!("{problem}; starting again")));
+            report.take(Event::Restarted);
         };
         if let Some(remote) = &self.remote {
             remote.review_function(self.directory);

@@ -52,7 +52,10 @@ impl Exhibits<'_> {
         let hints = &mut failure.problem.hints;
         hints.push(log);
         hints.extend(has_files.then(|| format!("what it wrote: {place}")));
-        hints.push(format!("to reproduce: {}", reproduction(self.options, &info.target, failure.filter.as_deref())));
+        hints.push(format!(
+            "to reproduce: {}",
+            reproduction(self.options, &self.settings.typed, &info.target, failure.filter.as_deref())
+        ));
         Ok(None)
     }
 }

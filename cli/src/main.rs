@@ -15,6 +15,7 @@ mod request;
 mod secrets;
 mod session;
 mod settings;
+mod tested;
 
 use std::process::ExitCode;
 

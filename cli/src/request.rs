@@ -4,7 +4,8 @@ use forge_engine::Problem;
 use forge_rules::{FetchOptions, Pattern, Request, TestOptions, TestOutput};
 
 use crate::arguments::{Common, Options, OutputChoice, Tests};
-use crate::settings::Settings;
+use crate::secrets::{self, TestVariables};
+use crate::settings::{Settings, Typed};
 
 pub fn request(settings: &Settings, common: &Common, patterns: &[String]) -> Result<Request, Problem> {
     let (mirrors, credentials) = (settings.mirrors.clone(), settings.credentials.clone());
@@ -19,16 +20,14 @@ pub fn request(settings: &Settings, common: &Common, patterns: &[String]) -> Res
     })
 }
 
-pub fn test_options(flags: &Tests, coverage: bool) -> TestOptions {
-    // As in Bazel, a variable that the user does not have is left unset.
-    let variable = |text: &String| match text.split_once('=') {
-        Some((name, value)) => Some((name.to_owned(), value.to_owned())),
-        None => Some((text.clone(), std::env::var(text).ok()?)),
-    };
+pub fn test_options(flags: &Tests, settings: &Settings, coverage: bool) -> TestOptions {
+    let TestVariables { environment, secrets, stays_local } = secrets::test_variables(&flags.test_env, settings);
     let given = |text: &Option<String>| text.clone().filter(|text| !text.trim().is_empty());
     TestOptions {
         filter: given(&flags.test_filter),
-        environment: flags.test_env.iter().filter_map(variable).collect(),
+        environment,
+        secrets,
+        stays_local,
         output: match flags.test_output {
             OutputChoice::Errors => TestOutput::Errors,
             OutputChoice::All => TestOutput::All,
@@ -42,11 +41,12 @@ pub fn test_options(flags: &Tests, coverage: bool) -> TestOptions {
 }
 
 /// The command that runs a failed test again, or with a `filter` some of its cases.
-pub fn reproduction(options: &Options, target: &str, filter: Option<&str>) -> String {
-    let (Common { configs, parameters, .. }, tests) = (&options.common, &options.tests);
-    let mut flags = Vec::from_iter(configs.iter().map(|name| ("--config", name.clone())));
-    flags.extend(parameters.iter().map(|(name, value)| ("--param", format!("{name}={value}"))));
-    flags.extend(tests.test_env.iter().map(|variable| ("--test-env", variable.clone())));
+/// It repeats `--config`, and none of the values behind that, which may be private.
+pub fn reproduction(options: &Options, typed: &Typed, target: &str, filter: Option<&str>) -> String {
+    let tests = &options.tests;
+    let mut flags = Vec::from_iter(options.common.configs.iter().map(|name| ("--config", name.clone())));
+    flags.extend(typed.parameters.iter().map(|(name, value)| ("--param", format!("{name}={value}"))));
+    flags.extend(typed.test_env.iter().map(|variable| ("--test-env", secrets::shown_variable(variable))));
     flags.extend((tests.runs_per_test.get() > 1).then(|| ("--runs-per-test", tests.runs_per_test.to_string())));
     flags.extend(filter.or(tests.test_filter.as_deref()).map(|filter| ("--test-filter", filter.to_owned())));
     let words =

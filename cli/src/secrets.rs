@@ -1,17 +1,20 @@
-//! The secrets of a `command`, which come from the environment and are masked in what it prints.
+//! Which values are secret: those that a `command` names, and those of `--test-env` that are the caller's own.
 
-use std::io::{self, Read, Write};
+use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStringExt;
 
-use bstr::ByteSlice;
-use forge_engine::Problem;
+use bstr::{BString, ByteSlice};
+use forge_engine::{Problem, Secrets};
 
-const MASK: &[u8] = b"***";
-/// A line of a key is a secret too, but not a lone bracket of some JSON.
-const SHORTEST_LINE: usize = 8;
+use crate::settings::Settings;
 
-/// Longest first.
-pub fn values(names: &[String]) -> Result<Vec<Vec<u8>>, Problem> {
+/// A shorter value, such as `1` or `ON`, is no secret, and masking it would garble every log.
+const SHORTEST_SECRET: usize = 4;
+/// A shorter value that was typed, such as `true`, may be in the environment by chance.
+const SHORTEST_EXPANDED: usize = 8;
+
+/// The values of a `command`'s secrets, each of which must be set.
+pub fn of_command(names: &[String]) -> Result<Secrets, Problem> {
     let mut values = Vec::new();
     for name in names {
         let value = std::env::var_os(name).map(OsStringExt::into_vec).filter(|value| !value.trim().is_empty());
@@ -19,47 +22,51 @@ pub fn values(names: &[String]) -> Result<Vec<Vec<u8>>, Problem> {
             Problem::input(format!("the secret {name} is not set"))
                 .hint("pass it to `forge run` as a variable of that name")
         })?;
-        values.extend(value.lines().map(|line| line.trim().to_vec()).filter(|line| line.len() >= SHORTEST_LINE));
-        values.push(value.trim().to_vec());
+        values.push(BString::from(value));
     }
-    values.sort_by_key(|value| std::cmp::Reverse(value.len()));
-    Ok(values)
+    Ok(values.into())
 }
 
-/// Copies as it comes, but for an end that may be the start of a secret.
-pub fn copy_masked(mut from: impl Read, mut to: impl Write, secrets: &[Vec<u8>]) -> io::Result<()> {
-    let (mut held, mut buffer) = (Vec::new(), vec![0; 1 << 16]);
-    loop {
-        let length = from.read(&mut buffer)?;
-        held.extend_from_slice(&buffer[..length]);
-        let (mut rest, mut masked) = (held.as_slice(), Vec::new());
-        while let Some((&first, after)) = rest.split_first() {
-            if length > 0 && secrets.iter().any(|secret| secret.len() > rest.len() && secret.starts_with(rest)) {
-                break;
-            }
-            let after_a_secret = secrets.iter().find_map(|secret| rest.strip_prefix(secret.as_slice()));
-            masked.extend_from_slice(if after_a_secret.is_some() { MASK } else { std::slice::from_ref(&first) });
-            rest = after_a_secret.unwrap_or(after);
-        }
-        held = rest.to_vec();
-        to.write_all(&masked).and_then(|()| to.flush())?;
-        if length == 0 {
-            return Ok(());
-        }
-    }
+/// What `--test-env` gives to tests. See [`forge_rules::TestOptions`].
+pub struct TestVariables {
+    pub environment: BTreeMap<String, String>,
+    pub secrets: Secrets,
+    pub stays_local: bool,
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_secret_is_masked_wherever_the_reads_end() {
-        let (text, secrets) = (b"a hunter22 hunter2 hunhunter2 hunt", [b"hunter22".to_vec(), b"hunter2".to_vec()]);
-        for cut in 1..text.len() {
-            let mut shown = Vec::new();
-            copy_masked(text[..cut].chain(&text[cut..]), &mut shown, &secrets).unwrap();
-            assert_eq!(shown.as_bstr(), "a *** *** hun*** hunt");
+pub fn test_variables(flags: &[String], settings: &Settings) -> TestVariables {
+    // The last flag for a name wins. Each value has with it whether the user has kept it off the command line.
+    let mut variables = BTreeMap::new();
+    for flag in flags {
+        if let Some((name, value)) = flag.split_once('=') {
+            variables.insert(name, (value.to_owned(), settings.private_test_env.contains(flag)));
+        } else if let Ok(value) = std::env::var(flag) {
+            // As in Bazel, a variable that the user does not have is left unset.
+            variables.insert(flag, (value, true));
         }
+    }
+    let mut environment = BTreeMap::new();
+    let mut secrets = Vec::new();
+    let mut stays_local = false;
+    for (name, (value, is_private)) in variables {
+        if (is_private && value.trim().len() >= SHORTEST_SECRET) || is_expanded_by_the_shell(name, &value) {
+            secrets.push(BString::from(value.as_str()));
+            stays_local |= is_private;
+        }
+        environment.insert(name.to_owned(), value);
+    }
+    TestVariables { environment, secrets: secrets.into(), stays_local }
+}
+
+/// Whether the flag was likely written as `--test-env TOKEN=$TOKEN`.
+fn is_expanded_by_the_shell(name: &str, value: &str) -> bool {
+    value.len() >= SHORTEST_EXPANDED && std::env::var(name).is_ok_and(|own| own == value)
+}
+
+/// A `--test-env` that was typed, as a hint may repeat it.
+pub fn shown_variable(flag: &str) -> String {
+    match flag.split_once('=') {
+        Some((name, value)) if is_expanded_by_the_shell(name, value) => name.to_owned(),
+        _ => flag.to_owned(),
     }
 }

@@ -23,6 +23,7 @@ use crate::report::Report;
 use crate::request::{request, test_options};
 use crate::secrets;
 use crate::settings::Settings;
+use crate::tested::Tested;
 use crate::{affected, objects};
 
 const HOST_WARNING: &str = "the `host` toolchain seldom hits on another machine, whose tools differ: \
@@ -73,7 +74,7 @@ fn bring_up_to_date_in(
         results,
         sandbox,
         farm: dispatcher.as_ref(),
-        policy,
+        policy: policy.clone(),
         chosen,
         origin: &|| origin.clone(),
     };
@@ -127,7 +128,7 @@ impl Session<'_> {
     pub fn request(&self) -> Result<Request, Problem> {
         Ok(Request {
             tags: self.options.tags.clone().unwrap_or_default(),
-            tests: test_options(&self.options.tests, self.goal == Goal::Coverage),
+            tests: test_options(&self.options.tests, self.settings, self.goal == Goal::Coverage),
             ..request(self.settings, &self.options.common, self.patterns)?
         })
     }
@@ -147,6 +148,7 @@ impl Session<'_> {
         Policy {
             builds,
             tests,
+            rerun: self.options.rerun.clone(),
             watches_memory: self.options.reports.memory_svg.is_some(),
             sandbox: self.settings.sandbox_choice(),
             uses_farm: true,
@@ -213,6 +215,8 @@ impl Session<'_> {
         let may_replay = !self.options.common.remote_upload
             && self.policy().tests == Tests::RunOnMiss
             && !self.is_partial()
+            && self.options.rerun.is_none()
+            && self.options.tests.partition.is_none()
             && self.goal != Goal::Coverage;
         if let Some(Replay { events, program }) =
             snapshot.as_mut().filter(|_| may_replay).and_then(Snapshot::take_replay)
@@ -248,6 +252,9 @@ impl Session<'_> {
 
         let (mut build, settings, sandbox) = (Build::begin(), self.settings, self.policy().sandbox.sandbox());
         let executed = self.execute(&mut plan, &world, (&results, &*sandbox), &mut outputs, &mut build, report);
+        if self.options.tests.partition.is_some() {
+            report.tested = Some(Tested::of(&world, &request.parameters));
+        }
         let build = build.end(report);
         let product = std::thread::scope(|scope| {
             // The kernel takes some milliseconds over a helper's namespaces.
@@ -257,9 +264,13 @@ impl Session<'_> {
             let (folders, product) = self.gather(&mut plan, &world, report)?;
             if self.goal != Goal::Export {
                 outputs.publish(&folders)?;
+                for warning in outputs.warnings.drain(..) {
+                    world.forbid_replay();
+                    report.take(Event::Warning(warning));
+                }
                 let events = report.tally.events_of_a_rerun().filter(|_| !self.is_partial());
                 let replay = events.map(|events| Replay { events, program: product.program.clone() });
-                Snapshot::save(&key, &world, &results, &outputs, replay)?;
+                Snapshot::save(&key, &world, &results, &outputs, replay, &request.tests.secrets)?;
             }
             joined(history).map(|()| product)
         })?;
@@ -274,7 +285,7 @@ impl Session<'_> {
             return Err(Problem::input("`forge run` needs exactly one target")
                 .hint("name it, as in `forge run //tools:viewer`"));
         };
-        secrets::values(target.secrets())?;
+        secrets::of_command(target.secrets())?;
         plan.tests = target.gates();
         let flags = &self.options.tests;
         if !plan.tests.is_empty()
@@ -301,7 +312,7 @@ impl Session<'_> {
         let built = roots.len();
         roots.extend(tests.iter().map(|test| test.node));
         let part = options.check_determinism.as_deref();
-        let matches = &|info: &Info| part.is_some_and(|part| info.to_string().contains(part));
+        let matches = &|info: &Info| part.is_some_and(|part| info.matches(part));
         let chosen =
             part.map(|_| Chosen { matches, shell: None, has_begun: false.into(), shell_exit: Default::default() });
         let (mut may_warn, mut exhibits) = (world.store.remote.is_some(), Exhibits { outputs, settings, options });
@@ -326,6 +337,11 @@ impl Session<'_> {
         if chosen.is_some_and(|chosen| !chosen.has_begun.into_inner()) && report.tally.blames.is_empty() {
             return Err(Problem::input("`--check-determinism` matches no action")
                 .hint("it takes a part of a name, as in `=compile`"));
+        }
+        if options.rerun.as_ref().is_some_and(|part| !report.tally.has_run(part)) && report.tally.blames.is_empty() {
+            return Err(
+                Problem::input("`--rerun` matches no action").hint("it takes a part of a name, as in `=configure`")
+            );
         }
         if self.runs_tests() && self.goal != Goal::Run {
             self.lack_of_tests(tests.is_empty(), report).into_iter().for_each(|it| report.take(Event::Problem(it)));

@@ -139,6 +139,12 @@ fn choice_of(name: Option<SandboxName>) -> SandboxChoice {
     }
 }
 
+#[derive(Default)]
+pub struct Typed {
+    pub parameters: Vec<(String, String)>,
+    pub test_env: Vec<String>,
+}
+
 pub struct Settings {
     pub root: RealPath,
     /// The working folder, as a path from the root.
@@ -155,6 +161,10 @@ pub struct Settings {
     pub farm: FarmSettings,
     /// The servers that the user has named, and the checkout has had no say in.
     pub own_remotes: Vec<Address>,
+    /// The values of `--test-env` that the user's own settings give.
+    pub private_test_env: Vec<String>,
+    /// The flags that were typed, without those that `--config` adds.
+    pub typed: Typed,
     pub remote_ca: Option<PathBuf>,
     pub remote_timeout: Duration,
     pub digest: Option<DigestChoice>,
@@ -200,7 +210,7 @@ impl Settings {
             root,
             folder,
             jobs: own.jobs.or(shared.jobs),
-            mirrors: own.mirrors.or(shared.mirrors),
+            mirrors: Mirrors::merged(own.mirrors, shared.mirrors),
             credentials: own.credentials.unwrap_or_default(),
             gpu: own.gpu.unwrap_or_default(),
             cache_size: own.cache_size.or(shared.cache_size).map_or(DEFAULT_CACHE_SIZE, |size| size.0),
@@ -221,6 +231,8 @@ impl Settings {
                 added: shared.remote_platform.into_iter().chain(own.remote_platform).collect(),
             },
             remote_cache: own.remote_cache.or(shared.remote_cache).and_then(|remote| remote.0),
+            private_test_env: Vec::new(),
+            typed: Typed::default(),
             remote_ca: own.remote_ca,
             remote_timeout: (own.remote_timeout.or(shared.remote_timeout))
                 .map_or(DEFAULT_REMOTE_TIMEOUT, |seconds| Duration::from_secs(seconds.get().into())),
@@ -289,9 +301,10 @@ fn read(path: &Path, name: &str) -> Result<SettingsFile, Problem> {
         Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => String::new(),
         bytes => text_file::decode(name, bytes.map_err(|error| Problem::input(error.to_string()))?)?,
     };
-    let mut settings: SettingsFile =
-        parse_toml(name, &text, |line| ["password", "token", "@"].iter().any(|sign| line.contains(sign)))
-            .map_err(|problem| problem.hint("docs/reference.md in forge's source describes each setting"))?;
+    let mut settings: SettingsFile = parse_toml(name, &text, |line| {
+        ["password", "token", "@", "--test-env", "flags"].iter().any(|sign| line.contains(sign))
+    })
+    .map_err(|problem| problem.hint("docs/reference.md in forge's source describes each setting"))?;
     let (root, leases) = settings.gpu.as_mut().map(|gpu| (gpu.root.as_mut(), gpu.leases.as_mut())).unwrap_or_default();
     let (keyring, authority) = (settings.mirrors.debian_keyring.as_mut(), settings.remote_ca.as_mut());
     for place in [settings.cache_dir.as_mut(), keyring, authority, root, leases].into_iter().flatten() {

@@ -10,9 +10,9 @@ use forge_sandbox::{Ask, Error, Layer, Observer, Question, ViewPath};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::keys::{Chunk, Mark, Recipe, short};
+use crate::keys::{Chunk, LIMIT_PREFIX, Mark, Recipe, short};
 use crate::runner::usage_key;
-use crate::{Action, ActionView, Placement, Results};
+use crate::{Action, ActionView, Placement, Results, secrets};
 
 /// A configure or an unpacked source writes more, and is then known by its target.
 const MOST_WRITES: usize = 64;
@@ -125,7 +125,9 @@ impl Results {
             self.marks.lock().insert(name, marks);
         }
         references.common_records.extend(chunks.iter().map(|(_, marks)| *marks));
-        let account = Account { recipe: Recipe::of(action, view)?, card: card.map(Into::into), chunks };
+        let mut recipe = Recipe::of(action, view)?;
+        recipe.arguments = secrets::masked_arguments(action);
+        let account = Account { recipe, card: card.map(Into::into), chunks };
         let account = batch.add_record(&encode(&account));
         references.common_records.push(account);
         references.list(list_of(&usage_key(action)), &account);
@@ -265,7 +267,10 @@ fn recipe_changes(before: &Recipe<'_>, now: &Recipe<'_>) -> Vec<String> {
         Vec::from_iter((*arguments != before.arguments).then(|| command_change(&before.arguments, arguments)));
     let names = BTreeSet::from_iter(environment.keys().chain(before.environment.keys()));
     let variables = names.into_iter().filter(|name| environment.get(*name) != before.environment.get(*name));
-    changes.extend(variables.map(|name| format!("its variable {name} changed")));
+    changes.extend(variables.map(|name| match name.strip_prefix(LIMIT_PREFIX) {
+        Some(limit) => format!("its limit on `{limit}` changed"),
+        None => format!("its variable {name} changed"),
+    }));
     let has_other_inputs = !inputs.iter().map(|(path, _)| path).eq(before.inputs.iter().map(|(path, _)| path));
     let has_other_outputs = (outputs, outputs_required, folders, discard)
         != (&before.outputs, &before.outputs_required, &before.folders, &before.discard);

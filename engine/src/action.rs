@@ -6,10 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bstr::BString;
-use forge_sandbox::{Console, ViewPath};
+use forge_sandbox::{Console, ResourceLimits, Secrets, ViewPath};
 use serde::{Deserialize, Serialize};
 
-use crate::{DeviceRequest, FutureToolchain, Judge, RealPath};
+use crate::{Case, DeviceRequest, FutureToolchain, Judge, RealPath, secrets};
+
+/// Tells a command how many cores it holds. It is in no key, unless the action sets it itself.
+pub const JOBS_VARIABLE: &str = "FORGE_JOBS";
 
 #[derive(Clone)]
 pub struct Action {
@@ -20,6 +23,8 @@ pub struct Action {
     pub changes_root: bool,
     /// Laid over the fixed environment of every action, and over that of its toolchain.
     pub environment: Arc<BTreeMap<String, String>>,
+    /// The values in its environment that must reach no cache and no report.
+    pub secrets: Secrets,
     pub working_folder: ViewPath,
     pub sources: Sources,
     /// Their content is in the recipe key, which keeps the list of footprints under each key short.
@@ -47,6 +52,8 @@ pub struct Action {
     /// Whether the times of the programs and libraries that it runs mean nothing to it, so that they may be
     /// [mounted](forge_sandbox::Command::large_tools).
     pub ignores_times_of_tools: bool,
+    /// Whether it may carry on and succeed after one of its processes has failed, as a configure does.
+    pub may_hide_faults: bool,
     pub network: bool,
     pub cacheable: bool,
     /// Whether its result may come from another machine, or go to one.
@@ -54,6 +61,7 @@ pub struct Action {
     /// Why not even its command may leave this machine, as the end of a sentence about its target.
     pub stays_here: Option<&'static str>,
     pub timeout: Option<Duration>,
+    pub limits: ResourceLimits,
     pub resources: Resources,
     pub show: Show,
     pub console: Console,
@@ -71,6 +79,7 @@ impl Action {
             toolchain: FutureToolchain::default(),
             changes_root: false,
             environment: Arc::default(),
+            secrets: Secrets::default(),
             working_folder: ViewPath::build(),
             sources: Sources::Workspace,
             inputs: Vec::new(),
@@ -85,17 +94,26 @@ impl Action {
             writes_little: false,
             is_serial: false,
             ignores_times_of_tools: false,
+            may_hide_faults: true,
             network: false,
             cacheable: true,
             shareable: true,
             stays_here: None,
             timeout: None,
+            limits: ResourceLimits::new(),
             resources: Resources::default(),
             show: Show::Always,
             console: Console::Silent,
             failure_hints: Vec::new(),
             judge: None,
         }
+    }
+
+    /// The cases of a test that cannot run, each with the reason.
+    pub fn cases_not_run(&self, why: &str) -> Vec<Case> {
+        let mut cases = self.judge.as_ref().map(|judge| judge.unrun(why)).unwrap_or_default();
+        secrets::mask_cases(&mut cases, &self.secrets);
+        cases
     }
 }
 
@@ -105,6 +123,13 @@ pub struct Info {
     pub target: String,
     pub kind: String,
     pub name: String,
+}
+
+impl Info {
+    /// Whether `part` is in its name as a build shows it, with its target and its kind.
+    pub fn matches(&self, part: &str) -> bool {
+        self.to_string().contains(part)
+    }
 }
 
 impl fmt::Display for Info {
@@ -123,12 +148,21 @@ pub enum Sources {
 
 #[derive(Clone, Default)]
 pub struct Resources {
-    /// One if unset, and never more than the build has.
+    /// The number that it has asked for.
     pub cores: Option<usize>,
+    /// Whether it holds every core, whatever it has asked for.
+    pub is_exclusive: bool,
     /// In bytes. If unset, the peak of the last run.
     pub memory: Option<u64>,
     pub pools: Vec<Pool>,
     pub device: Option<Arc<dyn DeviceRequest>>,
+}
+
+impl Resources {
+    /// How many of the `available` cores it holds while it runs.
+    pub(crate) fn cores_held(&self, available: usize) -> usize {
+        if self.is_exclusive { available } else { self.cores.unwrap_or(1).clamp(1, available) }
+    }
 }
 
 /// At most `depth` actions of a pool run at once.

@@ -6,11 +6,12 @@
 
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStringExt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use bstr::BString;
-use forge_cache::{Digest, Error, Key, MOST_LINKS, Result, Signature, Store, open_unchanged};
-use forge_sandbox::{Kind, ViewPath};
+use forge_cache::{Digest, Error, FileTime, Key, MOST_LINKS, Result, Signature, Store, open_unchanged};
+use forge_sandbox::{Kind, Secrets, ViewPath};
 use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -42,6 +43,8 @@ pub struct Seen {
     pub link: Option<BString>,
     settled: bool,
     digest: OnceLock<Digest>,
+    /// Whether forge has read its bytes for itself.
+    was_read: AtomicBool,
     listing: OnceLock<Listing>,
 }
 
@@ -67,8 +70,8 @@ impl Disk {
                 let settled = signature.settle();
                 let link = signature.is_link().then(|| fs_err::read_link(path.as_path())).transpose();
                 let link = link.map_err(|_| changed(path))?.map(|target| target.into_os_string().into_vec().into());
-                let (digest, listing) = Default::default();
-                Some(Arc::new(Seen { path: path.clone(), signature, link, settled, digest, listing }))
+                let (digest, was_read, listing) = Default::default();
+                Some(Arc::new(Seen { path: path.clone(), signature, link, settled, digest, was_read, listing }))
             }
             None => None,
         };
@@ -104,6 +107,7 @@ impl Disk {
     }
 
     pub fn read(&self, file: &Seen) -> Result<Vec<u8>> {
+        file.was_read.store(true, Ordering::Relaxed);
         let mut bytes = Vec::new();
         open_unchanged(file.path.as_path(), &file.signature)?.read_to_end(&mut bytes)?;
         file.check_unchanged().map(|()| bytes)
@@ -116,6 +120,52 @@ impl Disk {
         }
         let listing = list(&folder.path)?;
         Ok(folder.listing.get_or_init(|| listing))
+    }
+
+    /// The files whose content the build has depended on. Of an empty one, the size says all.
+    pub fn files_read(&self) -> Vec<RealPath> {
+        let seen = self.seen.read();
+        let files = seen.values().flatten().filter(|seen| seen.signature.is_file());
+        files.filter(|file| file.content_is_known() || file.signature.size == 0).map(|file| file.path.clone()).collect()
+    }
+
+    /// Whether every answer is what the machine had at `start`. If so they fit together, whatever has changed since.
+    pub(crate) fn is_all_from(&self, start: FileTime, is_ignored: &dyn Fn(&RealPath) -> bool) -> bool {
+        self.seen.read().values().flatten().all(|seen| {
+            // A folder is asked about its entries long after its own `stat`.
+            let is_from_start = !seen.signature.may_have_changed_since(start)
+                && (!seen.signature.is_folder() || seen.check_unchanged().is_ok());
+            is_from_start || is_ignored(&seen.path)
+        })
+    }
+
+    /// A path about which the machine would now give another answer.
+    pub(crate) fn find_outdated(&self, is_ignored: &dyn Fn(&RealPath) -> bool) -> Result<Option<RealPath>> {
+        for (path, seen) in self.seen.read().iter() {
+            let is_current = match (seen, signature(path)?) {
+                (None, None) => true,
+                (Some(seen), Some(now)) => now == seen.signature || self.is_as_it_was(seen, &now, is_ignored)?,
+                _ => false,
+            };
+            if !is_current && !is_ignored(path) {
+                return Ok(Some(path.clone()));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Whether a path that has another signature `now` is still the same in all that the build has learnt of it.
+    fn is_as_it_was(&self, seen: &Seen, now: &Signature, is_ignored: &dyn Fn(&RealPath) -> bool) -> Result<bool> {
+        if now.mode != seen.signature.mode || now.is_link() {
+            return Ok(false);
+        } else if let Some(listing) = seen.listing.get() {
+            let counts = |(name, _): &&(BString, Kind)| !is_ignored(&seen.path.join(name));
+            return Ok(listing.iter().filter(counts).eq(list(&seen.path)?.iter().filter(counts)));
+        } else if let Some(digest) = seen.digest.get() {
+            return Ok(self.store.digest_of_file(seen.path.as_path(), now).is_ok_and(|now| now == *digest));
+        }
+        // A log that grows in the workspace must not restart each build whose globs pass it.
+        Ok(!seen.content_is_known())
     }
 
     pub(crate) fn observations(&self) -> Vec<Observation> {
@@ -138,6 +188,10 @@ impl Disk {
 }
 
 impl Seen {
+    fn content_is_known(&self) -> bool {
+        self.digest.get().is_some() || self.was_read.load(Ordering::Relaxed)
+    }
+
     pub(crate) fn check_unchanged(&self) -> Result<()> {
         if signature(&self.path)? == Some(self.signature) { Ok(()) } else { Err(changed(&self.path)) }
     }
@@ -156,6 +210,20 @@ pub(crate) struct Observation {
 }
 
 impl Observation {
+    /// Takes out the absent names that have a secret in them. The folder's listing vouches for their absence instead.
+    pub fn hide_secret_names(&mut self, secrets: &Secrets) {
+        if secrets.is_empty() || secrets.occur_in(self.path.as_bytes()) {
+            return;
+        }
+        let folder = &self.path;
+        let hidden = Vec::from_iter(self.absent.extract_if(.., |name| secrets.occur_in(folder.join(name).as_bytes())));
+        if !hidden.is_empty() && self.listing.is_none() {
+            let mut listing = list(folder).unwrap_or_default();
+            listing.retain(|(name, _)| !hidden.contains(name));
+            self.listing = Some(Key::of(&listing));
+        }
+    }
+
     pub fn look(&self) -> Option<Signature> {
         signature(&self.path).ok()?
     }

@@ -5,8 +5,9 @@ use std::time::Instant;
 
 use bstr::BString;
 use forge_cache::{Entry, FIXED_TIME, Key, References, Table};
-use forge_sandbox::{Ask, Command, Console, Error, Exit, Question, Run, View, ViewPath};
+use forge_sandbox::{Ask, Command, Console, Error, Exit, Interference, Question, Run, View, ViewPath};
 
+use crate::failures::{Failures, mark_flaky};
 use crate::farm::Errand;
 use crate::judge::Total;
 use crate::keys::{Chunk, devices_of, is_random_draft, on_device, result_key};
@@ -14,8 +15,8 @@ use crate::lookup::regenerated_reads;
 use crate::results::{Details, Evidence, Outcome};
 use crate::runner::{Attempt, Caller, Failed, Grant, Runner, Success, Usage, usage_key};
 use crate::{
-    Action, ActionView, Bench, Blame, CachingRunner, Event, Judgement, Origin, Problem, Show, Toolchain, Trace,
-    Verdict, chosen, hints, memory_kills,
+    Action, ActionView, Bench, Blame, CachingRunner, Case, Event, Info, JOBS_VARIABLE, Judgement, Origin, Problem,
+    Show, Toolchain, Trace, Verdict, chosen, hidden_faults, hints, memory_kills, secrets,
 };
 
 pub(crate) const FIXED_ENVIRONMENT: [(&str, &str); 9] = [
@@ -38,6 +39,8 @@ const BRIEF: f64 = 0.25;
 
 const MEMORY_HINT: &str = "it was killed again when it ran alone: it may need more memory than this machine has";
 
+const FAULT_HINT: &str = "it may have taken that for a missing feature: check the memory and the disks of the machine";
+
 impl CachingRunner<'_> {
     pub(crate) fn execute(
         &self,
@@ -48,22 +51,64 @@ impl CachingRunner<'_> {
         caller: &Caller<'_>,
     ) -> Result<Attempt, Error> {
         let (store, started) = (&self.world.store, Instant::now());
-        let (total, judgement) = match self.conduct(action, view, grant, caller) {
+        let (mut total, mut judgement) = match self.conduct(action, view, grant, caller) {
             Err(Error::Returned(why)) => return Ok(Attempt::Returned(why)),
             Err(error @ Error::Unserved { .. }) => return Ok(Attempt::Unserved(error.into())),
             conducted => conducted?,
         };
         let seconds = started.elapsed().as_secs_f64() - total.placement.as_ref().map_or(0.0, |it| it.queued_seconds);
+        secrets::hide_in_footprint(&mut total.asked, &action.secrets, view)?;
+        secrets::mask_judgement(&mut judgement, &action.secrets, store)?;
         let mut evidence = evidence(action, view, recipe, total.card.as_deref(), &total)?;
         view.check_opened_files()?;
         if let Some(farm) = self.farm.filter(|_| !action.likely_reads.is_empty()) {
             farm.note_reads(evidence.footprint.iter().flat_map(|chunk| &chunk.questions), view);
         }
 
-        let Judgement { cases, complaint, filter, is_fleeting, mut exhibits } = judgement;
+        let output = std::mem::take(&mut total.output).finish();
+        let mut may_store = action.cacheable && !judgement.is_fleeting;
+        let warn = |text: String| (caller.events)(Event::Warning(text));
+        if judgement.complaint.is_none() && hidden_faults::needs_watching(action) {
+            match hidden_faults::find(&total, &output, store)? {
+                None => {}
+                Some(fault) if !grant.is_alone => {
+                    return Ok(Attempt::Crowded(format!("succeeded although {}", fault.what)));
+                }
+                Some(fault) if fault.is_certain => {
+                    let Info { kind, name, .. } = &action.info;
+                    let why = format!("has no result to trust: {kind} {name} ran twice, and again {}", fault.what);
+                    return Ok(Attempt::Unserved(Problem::new(Blame::Machine, why).hint(FAULT_HINT)));
+                }
+                Some(fault) => {
+                    warn(format!("{} is not cached, since again {}", action.info, fault.what));
+                    may_store = false;
+                }
+            }
+        }
+        // A tracer has seen that the kernel's victim was none of this action's processes.
+        may_store &= !total.memory_ran_out || total.interference == Interference::None;
+        for shortfall in &total.lowered_limits {
+            warn(format!("{shortfall}, which may change a result, so what runs under it is not cached"));
+            may_store = false;
+        }
+        for path in secrets::paths_with_secrets(&total.layer, &action.secrets, store) {
+            if judgement.has_no_readers {
+                total.layer.written.remove(&path);
+            } else if std::mem::take(&mut may_store) {
+                (caller.events)(Event::Note(format!("{} is not cached: it wrote a secret to a file", action.info)));
+            }
+        }
+        if let Some(failures) = Failures::of(action, view, self.results).filter(|_| action.console != Console::Attached)
+        {
+            match judgement.complaint {
+                Some(_) => failures.note_failure(recipe, &evidence, &judgement.cases)?,
+                None => failures.note_pass(recipe, &mut judgement.cases)?,
+            }
+        }
+
+        let Judgement { cases, complaint, filter, mut exhibits, .. } = judgement;
         let Total {
             asked,
-            output,
             layer,
             longest,
             memory,
@@ -73,8 +118,10 @@ impl CachingRunner<'_> {
             memory_ran_out,
             card,
             placement,
+            lowered_limits,
+            ..
         } = total;
-        let (output, is_flaky) = (output.finish(), cases.iter().any(|case| case.verdict == Verdict::Flaky));
+        let is_flaky = cases.iter().any(|case| case.verdict == Verdict::Flaky);
         let has_exhibits = action.judge.is_some() && (complaint.is_some() || is_flaky);
         if has_exhibits {
             exhibits.insert(b"test.log", Entry::File { digest: store.add_bytes(&output)?, executable: false });
@@ -106,7 +153,8 @@ impl CachingRunner<'_> {
 
         let was_killed = was_killed || memory_ran_out;
         if complaint.is_some() && was_killed && !grant.is_alone && action.console != Console::Attached {
-            return Ok(Attempt::Crowded);
+            self.results.keep_questions(&evidence, batch)?;
+            return Ok(Attempt::Crowded("was killed, maybe for memory".into()));
         } else if complaint.is_some() && was_killed && grant.is_remote {
             // Nobody can tell what else ran on its workers.
             let problem = Problem::new(Blame::Machine, "was killed twice on the farm, maybe for memory");
@@ -117,13 +165,15 @@ impl CachingRunner<'_> {
             let asked = asked.into_keys().filter(|path| path.under_forge().is_some());
             let absent: Vec<_> = asked.filter(|path| matches!(view.look_up(path), Ok(None))).collect();
             problem.hints = hints::for_failure(action, self.world, &absent, &output, last_exit);
+            problem.hints = problem.hints.iter().map(|hint| action.secrets.mask_name(hint)).collect();
             problem.hints.extend((grant.is_alone && was_killed).then(|| MEMORY_HINT.into()));
             self.results.keep_questions(&evidence, batch)?;
-            if self.must_run_again(action) {
-                self.results.revoke(&evidence.recipe, view)?;
+            let has_usual_limits = lowered_limits.is_empty();
+            if self.must_run_again(action) && action.cacheable && has_usual_limits {
+                self.results.revoke(&evidence, None, view)?;
             }
             let output = if has_been_seen { BString::default() } else { output.into() };
-            let evidence = action.cacheable.then_some(evidence);
+            let evidence = (action.cacheable && has_usual_limits).then_some(evidence);
             let failed = Failed { problem, seconds, output, cases, absent, evidence, exhibits, filter, memory, trace };
             return Ok(Attempt::Failed(Box::new(failed)));
         }
@@ -139,8 +189,10 @@ impl CachingRunner<'_> {
             origin: Origin { card, host: placement.map_or(host, |it| it.worker), ..origin },
         };
         let outcome = Arc::new(Outcome { layer, details });
-        // A configure takes a compiler that was killed for a feature that is missing, and succeeds.
-        if action.cacheable && !is_fleeting && !memory_ran_out {
+        if may_store {
+            if self.policy.rerun.as_ref().is_some_and(|part| action.info.matches(part)) {
+                self.results.revoke(&evidence, Some(evidence.key), view)?;
+            }
             self.results.store(&evidence, &outcome, batch)?;
         } else {
             self.world.forbid_replay();
@@ -241,6 +293,11 @@ impl CachingRunner<'_> {
         if let Some(mut record) = errand.map(|errand| errand.record.into_inner()) {
             // A pass that took several kinds of card holds for none of them.
             judgement.is_fleeting |= record.cards.len() != usize::from(action.resources.device.is_some());
+            if let Some(message) = record.sickness.filter(|_| !judgement.cases.is_empty()) {
+                let name = action.info.name.clone();
+                let failed = Case { suite: String::new(), name, verdict: Verdict::Failed, seconds: 0.0, message };
+                mark_flaky(&mut judgement.cases, failed);
+            }
             (total.card, total.placement) = (record.cards.pop(), Some(record.placement));
         } else {
             total.card = grant.lease.as_ref().map(|lease| lease.identity());
@@ -276,7 +333,7 @@ fn complaint(action: &Action, run: &Run) -> Option<String> {
 
 fn command(action: &Action, toolchain: &Toolchain, cores: usize) -> Command {
     let fixed = FIXED_ENVIRONMENT.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned()));
-    let computed = [("SOURCE_DATE_EPOCH", FIXED_TIME.to_string()), ("FORGE_JOBS", cores.to_string())];
+    let computed = [("SOURCE_DATE_EPOCH", FIXED_TIME.to_string()), (JOBS_VARIABLE, cores.to_string())];
     let environment = fixed.chain(computed.map(|(name, value)| (name.to_owned(), value))).chain(
         toolchain.environment.iter().chain(&*action.environment).map(|(name, value)| (name.clone(), value.clone())),
     );
@@ -304,5 +361,8 @@ fn command(action: &Action, toolchain: &Toolchain, cores: usize) -> Command {
         is_serial: action.is_serial && cores == 1,
         large_tools: Vec::new(),
         watches_memory: false,
+        watches_faults: hidden_faults::needs_watching(action),
+        limits: action.limits.clone(),
+        secrets: action.secrets.clone(),
     }
 }

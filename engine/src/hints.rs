@@ -39,6 +39,9 @@ pub(crate) fn for_failure(
     if says("not a git repository") || absent.iter().any(|path| path.name() == ".git") {
         hints.push("it looked for `.git`, which no action sees: pass the version in `defines` or `env`".into());
     }
+    if says("Too many open files") {
+        hints.push("an action's resource limits are fixed: raise this one with `limits = {\"open_files\": N}`".into());
+    }
     if exit == Some(COMMAND_NOT_FOUND) {
         hints.push(String::from(match action.toolchain.get().root {
             Some(_) => "an action finds only the tools of its toolchain: add the package that holds this one",

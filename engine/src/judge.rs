@@ -6,7 +6,9 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use forge_cache::{Key, Store, Tree};
-use forge_sandbox::{Ask, Command, Error, Exit, Layer, Observer, Output, Question, Run, Sandbox, ViewPath};
+use forge_sandbox::{
+    Ask, Command, Error, Exit, Interference, Layer, Observer, Output, Question, Run, Sandbox, ViewPath,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{Action, ActionView, Event, Memory, Placement, memory_kills};
@@ -18,10 +20,8 @@ pub trait Judge: Send + Sync {
     /// Runs the action's command, as often as that takes.
     fn judge(&self, bench: &mut Bench<'_>) -> Result<Judgement, Error>;
 
-    /// One that only lists cases need not run again when the tests do.
-    fn gives_verdicts(&self) -> bool {
-        true
-    }
+    /// The same for every shard of one test, whatever `--test-filter` selects. `None` for one that only lists cases.
+    fn test_identity(&self) -> Option<Key>;
 
     /// The cases of an action that this machine cannot run.
     fn unrun(&self, why: &str) -> Vec<Case>;
@@ -38,6 +38,8 @@ pub struct Judgement {
     pub is_fleeting: bool,
     /// The files that a person may want to see, beside the log, if all did not go well.
     pub exhibits: Tree,
+    /// Whether nothing reads the files that it wrote, so that those with a secret can be left out of its result.
+    pub has_no_readers: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -65,7 +67,7 @@ pub struct Bench<'a> {
     pub action: &'a Action,
     /// The suite and the name of each case that failed when this action last ran here.
     pub failed_before: Vec<(String, String)>,
-    pub events: &'a dyn Fn(Event),
+    pub(crate) events: &'a dyn Fn(Event),
     pub(crate) command: Command,
     pub(crate) view: &'a Arc<ActionView>,
     pub(crate) sandbox: &'a dyn Sandbox,
@@ -86,6 +88,9 @@ pub(crate) struct Total {
     pub observer: Option<Observer>,
     pub was_killed: bool,
     pub memory_ran_out: bool,
+    pub interference: Interference,
+    /// See [`Run::lowered_limits`].
+    pub lowered_limits: Vec<String>,
     /// Of the device that it had.
     pub card: Option<String>,
     pub placement: Option<Placement>,
@@ -108,28 +113,29 @@ impl<'a> Bench<'a> {
 
     /// Adds a line of forge's own to the log.
     pub fn log(&mut self, line: &str) {
-        self.total.output.push(format!("\n[forge: {line}]\n").as_bytes());
+        self.total.output.push(&self.action.secrets.mask(format!("\n[forge: {line}]\n").as_bytes()));
+    }
+
+    /// Tells the user something at once. `text` is the end of a sentence about the action.
+    pub fn note(&self, text: &str) {
+        (self.events)(Event::Note(format!("{} {}", self.action.info, self.action.secrets.mask_text(text))));
     }
 
     /// Runs the command as `change` leaves it. What `change` depends on must be in [`Judge::key`].
     pub fn run(&mut self, change: impl FnOnce(&mut Command)) -> Result<Run, Error> {
         let mut command = self.command.clone();
         change(&mut command);
-        let run = loop {
-            self.view.start_counting_fetches(&self.action.inputs);
-            let run = self.sandbox.run(&command, self.view.clone(), self.store(), self.stop)?;
-            // Waiting for the remote cache must not fail it. What has come so far is here for the next run.
-            if !matches!(run.exit, Exit::TimedOut(_)) || !self.view.has_fetched() {
-                break run;
-            }
-        };
+        self.view.start_counting_fetches(&self.action.inputs);
+        let run = self.sandbox.run(&command, self.view.clone(), self.store(), self.stop)?;
+        for note in &run.notes {
+            self.note(note);
+        }
         let Total { asked, output, layer, longest, memory, last_exit, observer, was_killed, .. } = &mut self.total;
-        run.notes.iter().for_each(|note| (self.events)(Event::Note(format!("{} {note}", self.action.info))));
         *observer = observer.filter(|it| *it == Observer::Unobserved).or(Some(run.observer));
         for Question { path, ask } in &run.footprint {
             asked.entry(path.clone()).and_modify(|known| *known = (*known).max(*ask)).or_insert(*ask);
         }
-        output.push(&run.output);
+        output.push(&self.action.secrets.mask(&run.output));
         run.layer.deleted.iter().filter_map(ViewPath::under_forge).for_each(|path| layer.written.remove(path));
         run.layer.written.iter().for_each(|(path, entry)| layer.written.insert(path, entry.clone()));
         layer.deleted.clone_from(&run.layer.deleted);
@@ -137,9 +143,11 @@ impl<'a> Bench<'a> {
         memory.peak = run.memory.iter().map(|(_, bytes)| *bytes).fold(run.peak_memory.max(memory.peak), u64::max);
         let start = memory.samples.last().map_or(0.0, |(seconds, _)| *seconds);
         memory.samples.extend(run.memory.iter().map(|(seconds, bytes)| (start + seconds, *bytes)));
-        *was_killed |= memory_kills::shows_in(&run);
+        *was_killed |= memory_kills::shows_in(&run) || matches!(run.interference, Interference::Signal(_));
         *last_exit = Some(run.exit);
         self.total.memory_ran_out |= run.memory_ran_out;
+        self.total.interference = run.interference;
+        self.total.lowered_limits.clone_from(&run.lowered_limits);
         Ok(run)
     }
 }

@@ -17,7 +17,10 @@ use crate::{Action, ActionView, Toolchain};
 
 /// Raise it whenever an action could behave differently under the same recipe and answers: a change to the sandbox,
 /// to the fixed environment, or to what a stored result means.
-const BEHAVIOUR_VERSION: u32 = 3;
+const BEHAVIOUR_VERSION: u32 = 4;
+
+/// No variable's name holds a `=`.
+pub(crate) const LIMIT_PREFIX: &str = "limit=";
 
 /// About this many questions go into one chunk.
 const CHUNK_LENGTH: u8 = 128;
@@ -30,7 +33,7 @@ pub(crate) struct Recipe<'a> {
     pub arguments: Cow<'a, [BString]>,
     pub toolchain: Key,
     pub changes_root: bool,
-    /// A value may be a secret, so only its hash is here.
+    /// Its variables, and after [`LIMIT_PREFIX`] its resource limits. A value may be a secret, so only its hash is here.
     pub environment: BTreeMap<Cow<'a, str>, Key>,
     pub working_folder: Cow<'a, ViewPath>,
     pub inputs: Vec<(Cow<'a, ViewPath>, Mark)>,
@@ -77,7 +80,7 @@ impl<'a> Recipe<'a> {
             arguments: Cow::Borrowed(&action.arguments),
             toolchain: view.toolchain.key(),
             changes_root: action.changes_root,
-            environment: action.environment.iter().map(|(name, value)| (name.into(), Key::of(value))).collect(),
+            environment: hashed_environment(action),
             working_folder: Cow::Borrowed(&action.working_folder),
             inputs: action.inputs.iter().map(answer).collect::<Result<_, Error>>()?,
             outputs: Cow::Borrowed(&action.outputs),
@@ -87,13 +90,26 @@ impl<'a> Recipe<'a> {
             discard: Cow::Borrowed(&action.discard),
             network: action.network,
             judge: action.judge.as_ref().map(|judge| judge.key()),
-            processor: is_for_this_processor(action, &view.toolchain).then(|| Key::of(&*PROCESSOR)),
+            processor: is_for_this_processor(action, &view.toolchain).then(|| view.world.processor()),
         })
     }
 
     pub fn key(&self) -> Key {
         Key::of(self)
     }
+}
+
+fn hashed_environment(action: &Action) -> BTreeMap<Cow<'_, str>, Key> {
+    let mut hashes = BTreeMap::new();
+    for (name, value) in action.environment.iter() {
+        // A run that did not take the value for a secret has it unmasked in its log, and must not be found.
+        let hash = if action.secrets.occur_in(value) { Key::of(&("secret", value)) } else { Key::of(value) };
+        hashes.insert(name.into(), hash);
+    }
+    for (name, value) in &action.limits {
+        hashes.insert(format!("{LIMIT_PREFIX}{name}").into(), Key::of(value));
+    }
+    hashes
 }
 
 /// The recipe key of an action that runs on one device.
@@ -134,11 +150,11 @@ pub(crate) fn is_for_this_processor(action: &Action, toolchain: &Toolchain) -> b
 }
 
 /// What `-march=native` depends on, and learns from an instruction that no sandbox can observe.
-static PROCESSOR: LazyLock<String> = LazyLock::new(|| {
+pub(crate) static PROCESSOR: LazyLock<Key> = LazyLock::new(|| {
     let fields = ["vendor_id", "cpu family", "model", "cache size", "flags", "Features", "CPU implementer", "CPU part"];
     let all = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let first_core = all.lines().take_while(|line| !line.is_empty());
-    first_core.filter(|line| fields.iter().any(|field| line.starts_with(field))).collect()
+    Key::of(&String::from_iter(first_core.filter(|line| fields.iter().any(|field| line.starts_with(field)))))
 });
 
 /// A run of sorted questions, either all about the toolchain or all about `/forge`.

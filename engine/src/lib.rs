@@ -10,15 +10,18 @@ mod device;
 mod disk;
 mod event;
 mod execute;
+mod failures;
 mod farm;
 mod gather;
 mod graph;
+mod hidden_faults;
 mod hints;
 mod judge;
 mod keys;
 mod layers;
 mod libraries;
 mod lookup;
+mod manifest;
 mod memory_kills;
 mod origin;
 mod problem;
@@ -26,13 +29,14 @@ mod publish;
 mod results;
 mod runner;
 mod scheduler;
+mod secrets;
 mod snapshot;
 mod toolchain;
 mod view;
 mod world;
 
 pub use account::{Account, Change, Learnt, Trace};
-pub use action::{Action, Info, Pool, Resources, Show, Sources};
+pub use action::{Action, Info, JOBS_VARIABLE, Pool, Resources, Show, Sources};
 pub use chosen::Chosen;
 pub use device::{DeviceOrder, DeviceRequest, Lease};
 pub use disk::{Disk, RealPath, Seen};
@@ -40,11 +44,12 @@ pub use event::{Event, Failure, Finished, Memory, TestPlan};
 pub use farm::{Dispatcher, Placement, RUNNER_ARGUMENT, Worker};
 pub use forge_sandbox::{
     Choice as SandboxChoice, Command, Console, Error as RunError, Exit, Furnishing, Item, Kind, Layer, Observer, Run,
-    View, ViewPath,
+    Secrets, UNLIMITED, View, ViewPath, limit_names,
 };
 pub use gather::Gatherer;
 pub use graph::{Background, Expanded, Expansion, Graph, Link, NodeId, Rescue, Work};
 pub use judge::{Bench, Case, Judge, Judgement, Verdict};
+pub use manifest::Manifest;
 pub use origin::Origin;
 pub use problem::{Blame, Location, Problem};
 pub use publish::OutputFolder;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use forge_cache::{Key, Reach};
 use forge_sandbox::{Ask, Error, ViewPath};
 
+use crate::failures::Failures;
 use crate::keys::{Chunk, Recipe, devices_of, on_device};
 use crate::results::Hit;
 use crate::runner::{Lookup, Place, Runner, Success};
@@ -12,7 +13,9 @@ use crate::{Action, ActionView, CachingRunner, DeviceRequest, Show, Tests, Trace
 
 impl CachingRunner<'_> {
     pub(crate) fn must_run_again(&self, action: &Action) -> bool {
-        self.policy.tests == Tests::RunAlways && action.judge.as_ref().is_some_and(|judge| judge.gives_verdicts())
+        let gives_verdicts = || action.judge.as_ref().is_some_and(|judge| judge.test_identity().is_some());
+        (self.policy.tests == Tests::RunAlways && gives_verdicts())
+            || self.policy.rerun.as_ref().is_some_and(|part| action.info.matches(part))
     }
 
     pub(crate) fn look_up_in(
@@ -39,6 +42,11 @@ impl CachingRunner<'_> {
             None => search.among(|_| Ok(vec![recipe]))?,
         };
         let Some(hit) = hit else { return Ok(Lookup::Miss { recipe }) };
+        if let Some(failures) = Failures::of(action, view, self.results)
+            && failures.contradict(&hit.outcome.details.cases)?
+        {
+            return Ok(Lookup::Miss { recipe });
+        }
         let farm = self.farm.filter(|_| !action.likely_reads.is_empty());
         let footprint = (!action.regenerated.is_empty() || farm.is_some()).then(|| self.results.footprint_of(&hit));
         let footprint = footprint.transpose()?.unwrap_or_default();

@@ -6,9 +6,11 @@ use std::sync::LazyLock;
 use bstr::ByteSlice;
 use forge_sandbox::{Exit, Run};
 
-/// What GCC, Clang and CMake say of a child that SIGKILL has ended.
-const SIGNS: [&str; 4] =
-    ["Killed signal terminated", "terminated with signal 9", "command: Killed", "Subprocess killed"];
+/// What GCC and Clang say of a child that SIGKILL has ended.
+pub(crate) const KILLED_COMPILER: [&str; 3] =
+    ["Killed signal terminated", "terminated with signal 9", "command: Killed"];
+/// What CMake says of one.
+const KILLED_SUBPROCESS: &str = "Subprocess killed";
 const SIGKILL: i32 = 9;
 
 /// That of forge's control group, in its second or first version, or else that of the machine.
@@ -31,6 +33,9 @@ pub(crate) fn shows_in(run: &Run) -> bool {
     match run.exit {
         Exit::Signal(signal) => signal == SIGKILL,
         Exit::Status(0) | Exit::TimedOut(_) => false,
-        Exit::Status(status) => status == 128 + SIGKILL || SIGNS.iter().any(|sign| run.output.contains_str(sign)),
+        Exit::Status(status) => {
+            let mut signs = KILLED_COMPILER.into_iter().chain([KILLED_SUBPROCESS]);
+            status == 128 + SIGKILL || signs.any(|sign| run.output.contains_str(sign))
+        }
     }
 }

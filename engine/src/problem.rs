@@ -16,6 +16,8 @@ pub enum Blame {
     NoTests,
     /// The cache lost something, or a file changed under forge. Starting the build again mends it.
     Transient,
+    /// A file was saved during the build. Starting again builds what had read it, and the cache is not in doubt.
+    Edited,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

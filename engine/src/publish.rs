@@ -1,5 +1,6 @@
-//! Keeps each target's folder in `forge-out` equal to its outputs.
+//! Puts each target's outputs in its folder of `forge-out`, and takes away those of earlier builds.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::Permissions;
 use std::io;
@@ -8,120 +9,167 @@ use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 
 use bstr::BString;
-use forge_cache::{Entry, Tree, remove_whatever};
+use forge_cache::{Entry, Tree};
 
 use crate::disk::{Observation, Seen};
+use crate::manifest::{GITIGNORE, Made, Manifest, write_whole};
 use crate::{Blame, Disk, Problem, RealPath, World};
 
-const IGNORE_EVERYTHING: &[u8] = b"*\n";
+/// One pass writes, and the next finds nothing to mend. More are needed only if something else writes there too.
+const MOST_PASSES: usize = 4;
+
+/// What should be at each path. A folder comes before what is in it.
+type Wanted<'a> = BTreeMap<RealPath, &'a Entry>;
 
 pub struct OutputFolder {
     world: Arc<World>,
-    /// With no link in its path: `forge-out` itself may be a link to a bigger disk.
-    root: RealPath,
     /// The disk on which everything was last found to be right.
     checked: Option<Disk>,
+    /// What the user should be told of the last calls.
+    pub warnings: Vec<String>,
 }
 
 impl OutputFolder {
     /// Call it before anything lists the workspace root, or the new folder would count as a change.
     pub fn create(world: &Arc<World>) -> Result<Self, Problem> {
-        let path = &world.workspace.outputs;
-        fs_err::create_dir_all(path.as_path())?;
-        let root = RealPath::from(fs_err::canonicalize(path.as_path())?.as_path());
-        let ignore = root.join(".gitignore");
-        if !ignore.as_path().exists() {
-            fs_err::write(ignore.as_path(), IGNORE_EVERYTHING)?;
+        if !world.workspace.outputs.as_path().exists() {
+            Manifest::open(&world.workspace.outputs)?;
         }
-        Ok(Self { world: world.clone(), root, checked: None })
+        Ok(Self { world: world.clone(), checked: None, warnings: Vec::new() })
     }
 
-    /// Gives each folder exactly the entries of its tree. With `None` it is removed: a target that did not build
-    /// must not leave older outputs to be taken for today's.
+    /// Gives each folder the entries of its tree, and nothing else of forge's. With `None` it is removed: a target that
+    /// did not build must not leave older outputs to be taken for today's.
     pub fn publish(&mut self, folders: &[(BString, Option<Tree>)]) -> Result<(), Problem> {
-        let lock = fs_err::File::open(self.root.as_path())?;
-        lock.file().lock()?;
-        // The second pass finds nothing to mend, and so leaves observations that a snapshot can rely on.
-        for _ in 0..4 {
-            let (disk, mut mended) = (self.world.new_disk(), false);
-            disk.resolve(&self.world.workspace.outputs.join(".gitignore"))?;
-            self.fetch(&disk, folders)?;
-            for (folder, tree) in folders {
-                let folder = self.root.join(folder);
-                mended |= match tree {
-                    Some(tree) => self.mend(&disk, &folder, tree)?,
-                    None => disk.stat(&folder)?.map(|_| remove_whatever(folder.as_path())).transpose()?.is_some(),
-                };
-            }
-            if !mended {
-                self.checked = Some(disk);
-                return Ok(());
+        let mut manifest = Manifest::open(&self.world.workspace.outputs)?;
+        let mut wanted = Wanted::new();
+        for (folder, tree) in folders {
+            let Some(tree) = tree else { continue };
+            let folder = manifest.root().join(folder);
+            wanted.extend(tree.iter().map(|(path, entry)| (folder.join(path), entry)));
+            add_folders(&mut wanted, &folder, manifest.root());
+        }
+        let tops = Vec::from_iter(folders.iter().map(|(folder, _)| manifest.root().join(folder)));
+        for top in &tops {
+            for path in manifest.paths_under(top).iter().filter(|path| !wanted.contains_key(path)) {
+                manifest.remove(path)?;
             }
         }
-        Err(Problem::new(Blame::Machine, format!("{} does not keep what forge writes there", self.root))
-            .hint("stop what else writes to it, or make it a link to a folder on a Linux filesystem"))
+        let disk = self.write_all(&wanted, &mut manifest)?;
+        // A snapshot must notice the outputs that another command line adds to these folders.
+        for path in wanted.keys().chain(&tops) {
+            if let Some(folder) = disk.stat(path)?.filter(|seen| seen.signature.is_folder()) {
+                disk.list(&folder)?;
+            }
+        }
+        disk.resolve(&self.world.workspace.outputs.join(GITIGNORE))?;
+        self.checked = Some(disk);
+        Ok(())
+    }
+
+    /// Writes one file, at `path` from `forge-out`.
+    pub fn publish_file(&mut self, path: &str, content: &[u8]) -> Result<(), Problem> {
+        let mut manifest = Manifest::open(&self.world.workspace.outputs)?;
+        let path = manifest.root().join(path);
+        let entry = Entry::File { digest: self.world.store.add_bytes(content)?, executable: false };
+        let mut wanted = Wanted::new();
+        add_folders(&mut wanted, &path, manifest.root());
+        wanted.insert(path, &entry);
+        self.write_all(&wanted, &mut manifest).map(drop)
     }
 
     pub(crate) fn observations(&self) -> Vec<Observation> {
         self.checked.as_ref().map(Disk::observations).unwrap_or_default()
     }
 
-    /// All that is to be written comes from the remote cache at once.
-    fn fetch(&self, disk: &Disk, folders: &[(BString, Option<Tree>)]) -> Result<(), Problem> {
-        let mut wanted = Vec::new();
-        for (folder, tree) in folders.iter().filter(|_| self.world.store.may_lack_blobs()) {
-            for (path, entry) in tree.iter().flat_map(Tree::iter) {
-                let seen = disk.stat(&self.root.join(folder).join(path))?;
-                wanted.extend(entry.blob().filter(|_| !seen.is_some_and(|seen| matches(disk, &seen, entry))));
-            }
-        }
-        Ok(self.world.store.fetch_blobs(&wanted)?)
-    }
-
-    /// Says whether anything was wrong.
-    fn mend(&self, disk: &Disk, folder: &RealPath, tree: &Tree) -> Result<bool, Problem> {
-        let mut mended = false;
-        let mut above: Vec<_> = std::iter::successors(Some(folder.clone()), RealPath::parent).collect();
-        above.retain(|path| path.under(&self.root).is_some_and(|rest| !rest.is_empty()));
-        let above = above.into_iter().rev().map(|path| (path, &Entry::Folder));
-        for (path, entry) in above.chain(tree.iter().map(|(path, entry)| (folder.join(path), entry))) {
-            let seen = disk.stat(&path)?;
-            let Some(seen) = seen.filter(|seen| matches(disk, seen, entry)) else {
-                self.write(&path, entry)?;
-                mended = true;
-                continue;
-            };
-            if *entry == Entry::Folder && path.under(folder).is_some() {
-                for inner in disk.list(&seen)?.iter().map(|(name, _)| path.join(name)) {
-                    if inner.under(folder).is_some_and(|relative| tree.get(relative).is_none()) {
-                        remove_whatever(inner.as_path())?;
-                        mended = true;
-                    }
+    /// Gives a disk that has found everything right, and so has observations that a snapshot can rely on.
+    fn write_all(&mut self, wanted: &Wanted<'_>, manifest: &mut Manifest) -> Result<Disk, Problem> {
+        let has_unlisted_outputs = manifest.has_unlisted_outputs();
+        for _ in 0..MOST_PASSES {
+            let disk = self.world.new_disk();
+            let mut wrong = Vec::new();
+            for (path, &entry) in wanted {
+                let seen = disk.stat(path)?;
+                if !seen.as_ref().is_some_and(|seen| matches(&disk, seen, entry)) {
+                    wrong.push((path, entry, seen));
+                } else if has_unlisted_outputs {
+                    manifest.add(path, made(entry));
                 }
             }
+            // All that is to be written comes from the remote cache at once.
+            self.world
+                .store
+                .fetch_blobs(&Vec::from_iter(wrong.iter().filter_map(|(_, entry, _)| entry.blob().copied())))?;
+            for (path, entry, seen) in &wrong {
+                // An old output is removed and never overwritten: it may be running, or have another name too.
+                if let Some(seen) = seen
+                    && !manifest.remove(path)?
+                {
+                    if !has_unlisted_outputs || seen.signature.is_folder() {
+                        return Err(in_the_way(path));
+                    }
+                    self.clear_unlisted(&disk, seen)?;
+                }
+                manifest.add(path, made(entry));
+            }
+            manifest.save()?;
+            if wrong.is_empty() {
+                return Ok(disk);
+            }
+            for (path, entry, _) in wrong {
+                self.write(path, entry)?;
+            }
         }
-        Ok(mended)
+        Err(Problem::new(Blame::Machine, format!("{} does not keep what forge writes there", manifest.root()))
+            .hint("stop what else writes to it, or make it a link to a folder on a Linux filesystem"))
+    }
+
+    /// Frees the path of a file that is either an output of the first release or the user's. It was an output if the
+    /// cache has its bytes. Otherwise nothing can tell, and it is kept under another name.
+    fn clear_unlisted(&mut self, disk: &Disk, file: &Seen) -> Result<(), Problem> {
+        let path = file.path.as_path();
+        if file.signature.is_file() && disk.digest(file).is_ok_and(|it| self.world.store.check_blob(&it).is_ok()) {
+            return Ok(fs_err::remove_file(path)?);
+        }
+        let kept = path.with_added_extension("kept");
+        if kept.symlink_metadata().is_ok() {
+            return Err(in_the_way(&file.path));
+        }
+        fs_err::rename(path, &kept)?;
+        self.warnings.push(format!("{} was in the way of an output, and is now {}", file.path, kept.display()));
+        Ok(())
     }
 
     fn write(&self, path: &RealPath, entry: &Entry) -> Result<(), Problem> {
-        let destination = path.as_path();
-        if *entry == Entry::Folder && destination.symlink_metadata().is_ok_and(|metadata| metadata.is_dir()) {
-            return Ok(());
-        }
-        // Removed and never overwritten: it may be running, or be a link to something of the user's.
-        remove_whatever(destination)?;
         match entry {
-            Entry::Folder => fs_err::create_dir(destination)?,
-            Entry::Link(target) => fs_err::os::unix::fs::symlink(OsStr::from_bytes(target), destination)?,
+            Entry::Folder => fs_err::create_dir(path.as_path())?,
+            Entry::Link(target) => fs_err::os::unix::fs::symlink(OsStr::from_bytes(target), path.as_path())?,
             Entry::File { digest, executable } => {
-                let mut temporary = tempfile::NamedTempFile::new_in(destination.parent().unwrap_or(destination))?;
-                io::copy(&mut self.world.store.open_blob(digest)?, temporary.as_file_mut())?;
-                temporary.as_file().set_permissions(Permissions::from_mode(if *executable { 0o755 } else { 0o644 }))?;
-                fs_err::rename(temporary.into_temp_path(), destination)?;
+                let mut content = self.world.store.open_blob(digest)?;
+                write_whole(path, |file| {
+                    io::copy(&mut content, file)?;
+                    file.set_permissions(Permissions::from_mode(if *executable { 0o755 } else { 0o644 }))
+                })?;
             }
         }
         Ok(())
     }
+}
+
+/// Adds `path` as a folder, and those between it and `root`.
+fn add_folders(wanted: &mut Wanted<'_>, path: &RealPath, root: &RealPath) {
+    for folder in std::iter::successors(Some(path.clone()), RealPath::parent).take_while(|folder| folder != root) {
+        wanted.insert(folder, &Entry::Folder);
+    }
+}
+
+fn made(entry: &Entry) -> Made {
+    if *entry == Entry::Folder { Made::Folder } else { Made::FileOrLink }
+}
+
+fn in_the_way(path: &RealPath) -> Problem {
+    Problem::input(format!("{path} is in the way of an output, and forge did not make it"))
+        .hint("move it away or remove it, or make forge-out a link to a folder of its own")
 }
 
 /// A file that cannot be read is as wrong as one with other bytes.

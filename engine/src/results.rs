@@ -1,7 +1,7 @@
 //! Finds and stores the results of actions.
 //!
 //! The list under a recipe key has the footprints seen there, each as its chunks' digests, latest first. The entry
-//! under a result key is an [`Outcome`], or `None` for a pass that a later run has belied. Both are postcard, in the
+//! under a result key is an [`Outcome`], or `None` for a result that a later run has belied. Both are postcard, in the
 //! cache's format 1. The hits of the previous build come from its snapshot and are tried first; they pass the same
 //! test, so they save time and nothing else.
 
@@ -15,6 +15,7 @@ use parking_lot::{Mutex, RwLock};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
+use crate::failures::FailureLog;
 use crate::keys::{Chunk, result_key};
 use crate::{ActionView, Case, Origin, Snapshot};
 
@@ -75,6 +76,7 @@ pub struct Results {
     pub(crate) stored: Mutex<FxHashSet<Digest>>,
     /// The record of each chunk's marks, by the chunk and its answers.
     pub(crate) marks: Mutex<FxHashMap<(Digest, Key), Digest>>,
+    pub(crate) failures: FailureLog,
 }
 
 impl Results {
@@ -87,6 +89,7 @@ impl Results {
             news: AtomicUsize::new(0),
             stored: Mutex::default(),
             marks: Mutex::default(),
+            failures: FailureLog::default(),
         }
     }
 
@@ -149,15 +152,30 @@ impl Results {
         Ok(self.store.index.write(batch)?)
     }
 
-    /// Makes this machine forget each pass that holds for `view`, since the same test has just failed there.
-    pub(crate) fn revoke(&self, recipe: &Key, view: &ActionView) -> Result<(), Error> {
+    /// Withdraws each result under a recipe key that holds for `view`, since a run that was forced has belied it. The
+    /// one at `replaced` is left, for the caller to overwrite. A build that uploads does so in the remote cache too.
+    pub(crate) fn revoke(&self, evidence: &Evidence, replaced: Option<Key>, view: &ActionView) -> Result<(), Error> {
+        let recipe = &evidence.recipe;
         self.earlier.write().hits.remove(recipe);
-        for reach in self.store.reaches() {
-            while let Some(hit) = self.find(reach, recipe, view)? {
-                self.store.put(&hit.key, &None::<Outcome>, References::local(), self.store.index.batch())?;
+        self.used.lock().remove(recipe);
+        let is_local = evidence.references.is_local;
+        let mut revoked = FxHashSet::from_iter(replaced);
+        for reach in self.store.reaches().take(if is_local { 1 } else { usize::MAX }) {
+            let footprints = self.store.list::<Vec<Digest>>(reach, recipe)?;
+            self.fetch_chunks(&footprints)?;
+            for footprint in footprints {
+                let Some(key) = self.key_today(recipe, &footprint, view)? else { continue };
+                if revoked.contains(&key) || self.store.find::<Option<Outcome>>(reach, &key)?.is_none() {
+                    continue;
+                }
+                // It is listed, so that the readers of a namespace meet it before a trusted result that it withdraws.
+                let mut references = if is_local { References::local() } else { References::default() };
+                references.list(*recipe, &footprint);
+                references.common_records = footprint;
+                self.store.put(&key, &None::<Outcome>, references, self.store.index.batch())?;
+                revoked.insert(key);
             }
         }
-        self.used.lock().remove(recipe);
         Ok(self.store.forget_snapshots()?)
     }
 
@@ -194,7 +212,12 @@ impl Results {
     }
 
     /// `None` if the footprint cannot be answered, which only means that it is not today's.
-    fn key_today(&self, recipe: &Key, footprint: &[Digest], view: &ActionView) -> Result<Option<Key>, Error> {
+    pub(crate) fn key_today(
+        &self,
+        recipe: &Key,
+        footprint: &[Digest],
+        view: &ActionView,
+    ) -> Result<Option<Key>, Error> {
         let chunks = footprint.iter().map(|digest| self.chunk(digest)).collect::<Result<Vec<_>, _>>();
         match chunks.and_then(|chunks| result_key(recipe, &chunks, view)) {
             Err(Error::Ambiguous { .. } | Error::Cache(forge_cache::Error::Lost(_) | forge_cache::Error::Io(_))) => {

@@ -68,9 +68,9 @@ pub enum Attempt {
     Failed(Box<Failed>),
     /// Its device is sick, in this way, so the run says nothing about the action.
     Void(String),
-    /// It was killed, maybe for memory that others held.
-    Crowded,
-    /// The farm did not run it, and nothing here will. The problem is the end of a sentence about its target.
+    /// It met a shortage that others may have caused, and is to run again alone. The text is the end of a sentence about it.
+    Crowded(String),
+    /// Neither the farm nor this machine can give its result. The problem is the end of a sentence about its target.
     Unserved(Problem),
     /// It must run on this machine after all. The reason is the end of a sentence about its target.
     Returned(String),
@@ -130,10 +130,12 @@ pub trait Runner: Sync {
 }
 
 /// What may run, and how.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Policy {
     pub builds: Builds,
     pub tests: Tests,
+    /// The actions that [match](crate::Info::matches) this run again, and their results are replaced.
+    pub rerun: Option<String>,
     pub watches_memory: bool,
     pub sandbox: Choice,
     /// Whether actions go to the store's farm, if it has one.
@@ -142,7 +144,7 @@ pub struct Policy {
 
 impl Policy {
     pub fn without_tests(builds: Builds, sandbox: Choice) -> Self {
-        Self { builds, tests: Tests::RunNever, watches_memory: false, sandbox, uses_farm: false }
+        Self { builds, tests: Tests::RunNever, rerun: None, watches_memory: false, sandbox, uses_farm: false }
     }
 }
 

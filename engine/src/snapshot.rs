@@ -13,13 +13,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bstr::BString;
-use forge_cache::{Function, Key, Signature, Store};
+use forge_cache::{FileTime, Function, Key, Signature, Store};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::disk::{Known, Observation};
+use crate::keys::PROCESSOR;
 use crate::results::Memory;
-use crate::{Event, OutputFolder, Problem, RealPath, Results, Toolchain, World};
+use crate::{Event, OutputFolder, Problem, RealPath, Results, Secrets, Toolchain, World};
 
 const MAGIC: &[u8; 17] = b"forge snapshot 1\n";
 const HITS: &str = "hits";
@@ -56,6 +57,8 @@ pub struct SideEffect {
 struct Front {
     observations: Vec<Observation>,
     replay: Option<Replay>,
+    /// If a key of the build held it.
+    processor: Option<Key>,
     notes: Vec<BString>,
 }
 
@@ -63,6 +66,7 @@ pub struct Snapshot {
     front: Front,
     /// What `stat` says of each observation's path, as of the loading.
     now: Vec<Option<Signature>>,
+    loaded_at: FileTime,
     path: PathBuf,
 }
 
@@ -71,6 +75,7 @@ impl Snapshot {
     pub fn load(store: &Store, command: &Key) -> Option<Self> {
         let path = store.snapshot_path(command);
         let front: Front = read(&path)?;
+        let loaded_at = FileTime::now();
         let (all, mut now) = (&front.observations, vec![None; front.observations.len()]);
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         let share = if all.len() < 2 * OBSERVATIONS_OF_A_THREAD { all.len() } else { all.len().div_ceil(cores()) };
@@ -83,13 +88,14 @@ impl Snapshot {
             shares.for_each(|other| _ = scope.spawn(move || look(other)));
             own.into_iter().for_each(look);
         });
-        Some(Self { front, now, path })
+        Some(Self { front, now, loaded_at, path })
     }
 
     /// The last run's outcome, if nothing that it saw has changed.
     pub fn take_replay(&mut self) -> Option<Replay> {
         let all_hold = |_: &_| self.front.observations.iter().zip(&self.now).all(|(it, now)| it.still_holds(*now));
-        self.front.replay.take().filter(all_hold)
+        let is_same_processor = self.front.processor.is_none_or(|processor| processor == *PROCESSOR);
+        self.front.replay.take().filter(all_hold).filter(|_| is_same_processor)
     }
 
     pub fn save(
@@ -98,14 +104,22 @@ impl Snapshot {
         results: &Results,
         outputs: &OutputFolder,
         replay: Option<Replay>,
+        secrets: &Secrets,
     ) -> Result<(), Problem> {
         let (store, path) = (&*world.store, world.store.snapshot_path(command));
         store.keep_uses(command)?;
         results.memory(replay.is_some()).map(|hits| write(store, &path.with_extension(HITS), &hits)).transpose()?;
         let mut observations = world.disk().observations();
+        for observation in &mut observations {
+            observation.hide_secret_names(secrets);
+        }
         observations.extend(outputs.observations());
         let (replay, notes) = (replay.filter(|_| world.is_repeatable()), world.notes.lock().clone());
-        write(store, &path, &Front { observations, replay, notes })
+        write(store, &path, &Front { observations, replay, processor: world.processor_if_used(), notes })
+    }
+
+    pub(crate) fn loaded_at(&self) -> FileTime {
+        self.loaded_at
     }
 
     pub(crate) fn known(&self) -> Known {

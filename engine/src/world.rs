@@ -4,13 +4,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use bstr::BString;
-use forge_cache::{Digest, Key, Root, RootId, Store};
+use forge_cache::{Digest, FileTime, Key, Root, RootId, Store};
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::disk::Known;
+use crate::keys::PROCESSOR;
 use crate::layers::Layers;
-use crate::{Disk, RealPath, Snapshot, ViewPath};
+use crate::{Blame, Disk, Problem, RealPath, Snapshot, ViewPath};
 
 pub const OUTPUT_FOLDER: &str = "forge-out";
 
@@ -50,6 +51,12 @@ pub struct World {
     known: Arc<Known>,
     roots: Mutex<FxHashMap<RootId, Arc<Root>>>,
     machine: Mutex<Arc<Machine>>,
+    /// Those that [`Self::look_again`] has replaced. Actions have finished on them.
+    earlier_disks: Mutex<Vec<Arc<Disk>>>,
+    /// From before the first look at any file.
+    start: FileTime,
+    own_writes: Mutex<Vec<RealPath>>,
+    uses_processor: AtomicBool,
     repeatable: AtomicBool,
     uses_host: AtomicBool,
 }
@@ -92,6 +99,10 @@ impl World {
             known,
             roots: Mutex::default(),
             machine,
+            earlier_disks: Mutex::default(),
+            start: earlier.map_or_else(FileTime::now, Snapshot::loaded_at),
+            own_writes: Mutex::default(),
+            uses_processor: AtomicBool::new(false),
             repeatable: AtomicBool::new(true),
             uses_host: AtomicBool::new(false),
         })
@@ -121,8 +132,46 @@ impl World {
     /// Forgets what was seen, because a file has changed. Running actions keep the disk that they started with.
     pub(crate) fn look_again(&self) {
         let mut machine = self.machine.lock();
+        self.earlier_disks.lock().push(machine.disk.clone());
         *machine = Machine::new(&self.store, &self.known, machine.number + 1);
         self.forbid_replay();
+    }
+
+    /// Fails if the build may have mixed what one file held before an edit with what it, or another, held after.
+    pub(crate) fn check_files_were_of_one_moment(&self) -> Result<(), Problem> {
+        let own_writes = self.own_writes.lock();
+        let is_ignored = &|path: &RealPath| self.workspace.excludes(path) || own_writes.contains(path);
+        let mut disks = self.earlier_disks.lock().clone();
+        disks.push(self.disk());
+        if disks.iter().all(|disk| disk.is_all_from(self.start, is_ignored)) {
+            return Ok(());
+        }
+        for disk in disks {
+            if let Some(path) = disk.find_outdated(is_ignored)? {
+                let shown = path.under(&self.workspace.root).filter(|rest| !rest.is_empty());
+                let shown = shown.map_or_else(|| path.to_string(), ToString::to_string);
+                return Err(Problem::new(Blame::Edited, format!("{shown} changed during the build"))
+                    .hint("it keeps changing: stop what writes to it, or list it under `exclude` in forge.toml"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Says that forge itself has written a file of the workspace, which is no reason to build again.
+    pub fn note_own_write(&self, path: RealPath) {
+        self.own_writes.lock().push(path);
+        // What this build has seen of the file is out of date.
+        self.forbid_replay();
+    }
+
+    /// The model of this machine's processor. A snapshot of a build that asks holds only for the same model.
+    pub(crate) fn processor(&self) -> Key {
+        self.uses_processor.store(true, Ordering::Relaxed);
+        *PROCESSOR
+    }
+
+    pub(crate) fn processor_if_used(&self) -> Option<Key> {
+        self.uses_processor.load(Ordering::Relaxed).then(|| *PROCESSOR)
     }
 
     /// Says that the same command might do more next time, even if no file changes.

@@ -3,6 +3,8 @@
 //! Starlark counts steps, but one step can take any time, memory or stack. Those are for a [`Watchdog`] to see, from
 //! another thread.
 
+use std::cell::Cell;
+use std::sync::Once;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -33,11 +35,31 @@ pub(crate) fn watched<T>(subject: &str, work: impl FnOnce() -> Result<T, Problem
     static COUNT: AtomicU64 = AtomicU64::new(0);
     UNDER_WAY.lock().push((COUNT.fetch_add(1, Ordering::Relaxed), subject.to_owned()));
     // Starlark panics at a value of more than 4 GiB.
-    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+    let outcome = catch_quietly(work);
     UNDER_WAY.lock().pop();
     outcome.unwrap_or_else(|_| {
         Err(Problem::input(format!("{subject} makes a value that Starlark cannot hold")).hint(HINT))
     })
+}
+
+/// As `catch_unwind`, without the message and the backtrace that a panic would print.
+fn catch_quietly<T>(work: impl FnOnce() -> T) -> std::thread::Result<T> {
+    thread_local! {
+        static IS_QUIET: Cell<bool> = const { Cell::new(false) };
+    }
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let print = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            if !IS_QUIET.get() {
+                print(panic);
+            }
+        }));
+    });
+    let was_quiet = IS_QUIET.replace(true);
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+    IS_QUIET.set(was_quiet);
+    outcome
 }
 
 #[derive(Default)]

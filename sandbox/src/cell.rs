@@ -16,17 +16,16 @@ use forge_cache::{Key, Store, remove_tree, remove_whatever};
 use parking_lot::Mutex;
 
 use crate::console::{Ends, Streams};
+use crate::disk_space::SpaceGauge;
 use crate::helper::{self, Floor, Ready, Refusal, Report, Setup, Whereabouts, channel};
 use crate::memory::Watch;
 use crate::output::Output;
 use crate::recorder::Recorder;
-use crate::{Command, Error, Exit, Layer, Observer, Run, ViewPath, cores};
+use crate::trace::Tracing;
+use crate::{Command, Error, Exit, Interference, Layer, Observer, Run, View, ViewPath, cores, limits};
 
 /// How often a running command is checked against its timeout and the wish to stop, in milliseconds.
 const CHECK_INTERVAL: u8 = 50;
-const LEAST_SPACE: u64 = 64 << 10;
-/// A compiler removes what it could not finish, so the disk is no longer quite full.
-const LITTLE_SPACE: u64 = 2 << 30;
 /// With more than these idle and none of use, the oldest goes.
 const MOST_IDLE: usize = 8;
 
@@ -69,6 +68,7 @@ pub(crate) struct Ended {
     time: Duration,
     report: io::Result<Result<Report, Refusal>>,
     cut_short: bool,
+    pub interference: Interference,
 }
 
 impl From<Refusal> for Error {
@@ -117,50 +117,73 @@ impl Cell {
         self.room(command).join(helper::UPPER)
     }
 
+    pub fn floor(&self, command: &Command, view: Whereabouts, lent: Vec<ViewPath>, tracing: Tracing) -> Floor {
+        Floor { view, lent, core: None, room: self.room_name(command).into(), tracing }
+    }
+
+    pub fn space_gauge(&self, command: &Command) -> SpaceGauge {
+        SpaceGauge::new(self.scratch.clone(), self.room(command))
+    }
+
     /// If the command is to be traced, `attach` gets the id of the sandbox's process 1, which waits for it.
     pub fn run(
         &self,
         command: &Command,
-        (view, lent): (Whereabouts, Vec<ViewPath>),
-        core: Option<usize>,
+        floor: &Floor,
+        space: &SpaceGauge,
+        view: &dyn View,
         stop: &AtomicBool,
         attach: impl FnOnce(i32) -> Result<(), Error>,
     ) -> Result<Ended, Error> {
-        let floor = &Floor { view, lent, core, room: self.room_name(command).into() };
-        let (streams, Ends { input, output }) = Streams::open(command.console)?;
+        let (mut streams, Ends { input, output }) = Streams::open(command.console, &command.secrets)?;
         channel::send(&self.socket, &(command, floor)).map_err(was_killed)?;
         for stream in [Some(output), input] {
             channel::send_descriptor(&self.socket, stream.as_ref().map(AsFd::as_fd)).map_err(was_killed)?;
         }
-        if floor.is_traced() {
+        if floor.tracing.is_on() {
             attach(channel::receive::<Result<_, Refusal>>(&self.socket).map_err(was_killed)??)?;
             channel::send(&self.socket, &()).map_err(was_killed)?;
         }
+
+        let clock = Clock::start(view);
         let mut memory = command.watches_memory.then(|| Watch::new(self.process.id()));
-        let started = Instant::now();
-        let (output, cut_short) = self.watch(streams, &mut memory, core, command, stop)?;
-        let time = started.elapsed();
+        let mut core = floor.core;
+        let mut output = Output::default();
+        let mut cut_short = false;
+        let mut buffer = vec![0; 64 * 1024];
+        let mut last_space_sample = Instant::now();
+        // The output closes when the last process has ended.
+        loop {
+            if let Some(memory) = &mut memory {
+                memory.sample_if_due();
+            }
+            if last_space_sample.elapsed() >= Duration::from_millis(CHECK_INTERVAL.into()) {
+                space.sample();
+                last_space_sample = Instant::now();
+            }
+            if core.take_if(|_| clock.started.elapsed() > cores::STAY).is_some() {
+                cores::release_all_under(self.process.id());
+            }
+            let overdue = command.timeout.is_some_and(|limit| clock.elapsed() > limit);
+            if !cut_short && (overdue || stop.load(Ordering::Relaxed)) {
+                cut_short = true;
+                channel::send(&self.socket, &()).ok();
+            }
+            match streams.read(&mut buffer, CHECK_INTERVAL)? {
+                None => {}
+                Some(0) => break,
+                Some(length) => output.push(&buffer[..length]),
+            }
+        }
+        let time = clock.elapsed();
+
         let report = channel::receive(&self.socket);
         if stop.load(Ordering::Relaxed) && cut_short {
             return Err(Error::Stopped);
         }
-        self.check_space(command, &output)?;
-        Ok(Ended { output, memory: memory.map(|watch| watch.samples).unwrap_or_default(), time, report, cut_short })
-    }
-
-    /// A command that could not write is not to blame, and may have exited with 0 all the same.
-    fn check_space(&self, command: &Command, output: &Output) -> io::Result<()> {
-        for folder in [&self.room(command), &self.scratch] {
-            // The helper may have gone, and a disk of no size says nothing.
-            let Some(disk) = nix::sys::statvfs::statvfs(folder).ok().filter(|disk| disk.blocks() > 0) else { continue };
-            let free = disk.blocks_available() * disk.fragment_size();
-            let has_no_inodes = disk.files() > 0 && disk.files_available() == 0;
-            if free < LEAST_SPACE || has_no_inodes || (free < LITTLE_SPACE && output.holds("No space left on device")) {
-                let what = format!("no space is left for an action in {}", self.scratch.display());
-                return Err(io::Error::new(io::ErrorKind::StorageFull, what));
-            }
-        }
-        Ok(())
+        space.check(&output)?;
+        let memory = memory.map(|watch| watch.samples).unwrap_or_default();
+        Ok(Ended { output, memory, time, report, cut_short, interference: Interference::NotWatched })
     }
 
     /// Ends whatever runs here, and the helper.
@@ -173,35 +196,23 @@ impl Cell {
         remove_whatever(&self.scratch.join(helper::TMP))?;
         fs_err::read_dir(self.room(command))?.try_for_each(|entry| remove_tree(&entry?.path()))
     }
+}
 
-    /// Reads the output until the last process has ended. Also says whether the command had to be cut short.
-    fn watch(
-        &self,
-        mut streams: Streams,
-        memory: &mut Option<Watch>,
-        mut core: Option<usize>,
-        command: &Command,
-        stop: &AtomicBool,
-    ) -> io::Result<(Output, bool)> {
-        let started = Instant::now();
-        let (mut output, mut cut_short) = (Output::default(), false);
-        let mut buffer = vec![0; 64 * 1024];
-        loop {
-            memory.iter_mut().for_each(Watch::sample_if_due);
-            if core.take_if(|_| started.elapsed() > cores::STAY).is_some() {
-                cores::release_all_under(self.process.id());
-            }
-            let overdue = command.timeout.is_some_and(|limit| started.elapsed() > limit);
-            if !cut_short && (overdue || stop.load(Ordering::Relaxed)) {
-                cut_short = true;
-                channel::send(&self.socket, &()).ok();
-            }
-            match streams.read(&mut buffer, CHECK_INTERVAL)? {
-                None => {}
-                Some(0) => return Ok((output, cut_short)),
-                Some(length) => output.push(&buffer[..length]),
-            }
-        }
+/// The time that a command has had for itself. It stands still while the view downloads a file for the command.
+struct Clock<'a> {
+    view: &'a dyn View,
+    started: Instant,
+    fetching_before: Duration,
+}
+
+impl<'a> Clock<'a> {
+    fn start(view: &'a dyn View) -> Self {
+        Self { view, started: Instant::now(), fetching_before: view.time_spent_fetching() }
+    }
+
+    fn elapsed(&self) -> Duration {
+        let fetching = self.view.time_spent_fetching().saturating_sub(self.fetching_before);
+        self.started.elapsed().saturating_sub(fetching)
     }
 }
 
@@ -241,6 +252,9 @@ impl Ended {
             peak_memory,
             observer,
             memory_ran_out: false,
+            // forge ends a command that is out of time from outside, too.
+            interference: if self.cut_short { Interference::None } else { self.interference },
+            lowered_limits: limits::shortfalls(&command.limits),
             notes: Vec::new(),
         })
     }

@@ -11,7 +11,9 @@ use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
 use serde::{Deserialize, Serialize};
 
+use crate::Secrets;
 use crate::helper::window_size;
+use crate::secrets::StreamMasker;
 
 const SMALL_PIECE: usize = 16 << 10;
 const PAUSE: Duration = Duration::from_micros(500);
@@ -33,6 +35,7 @@ pub(crate) struct Streams {
     /// How to set the user's terminal back, while its keys go to the command's.
     terminal: Option<Termios>,
     takes_keys: bool,
+    masker: StreamMasker,
 }
 
 /// The command's ends.
@@ -42,11 +45,13 @@ pub(crate) struct Ends {
 }
 
 impl Streams {
-    pub fn open(console: Console) -> io::Result<(Self, Ends)> {
+    pub fn open(console: Console, secrets: &Secrets) -> io::Result<(Self, Ends)> {
         let (keys, is_attached) = (io::stdin(), console == Console::Attached);
         if !(is_attached && keys.is_terminal() && io::stdout().is_terminal()) {
             let ((ours, theirs), input) = (io::pipe()?, is_attached.then(|| keys.as_fd().try_clone_to_owned()));
-            let streams = Self { console, output: OwnedFd::from(ours).into(), terminal: None, takes_keys: false };
+            let masker = StreamMasker::new(secrets.clone());
+            let streams =
+                Self { console, output: OwnedFd::from(ours).into(), terminal: None, takes_keys: false, masker };
             return Ok((streams, Ends { input: input.transpose()?, output: theirs.into() }));
         }
         // A debugger hands its terminal back and forth, which it cannot do with one from outside its PID namespace.
@@ -57,7 +62,9 @@ impl Streams {
         }
         cfmakeraw(&mut raw);
         tcsetattr(&keys, SetArg::TCSADRAIN, &raw)?;
-        let streams = Self { console, output: pair.master.into(), terminal: Some(settings), takes_keys: true };
+        // A person at a terminal must see each key at once, so nothing is held back to be masked.
+        let masker = StreamMasker::new(Secrets::default());
+        let streams = Self { console, output: pair.master.into(), terminal: Some(settings), takes_keys: true, masker };
         Ok((streams, Ends { input: Some(pair.slave.try_clone()?), output: pair.slave }))
     }
 
@@ -84,8 +91,11 @@ impl Streams {
             // A test that flushes each of its lines would otherwise spend its time waking this thread.
             Console::Silent if (1..SMALL_PIECE).contains(&length) => std::thread::sleep(PAUSE),
             Console::Silent => {}
-            Console::Streamed => _ = io::stderr().write_all(&buffer[..length]),
-            Console::Attached => _ = io::stdout().write_all(&buffer[..length]).and_then(|()| io::stdout().flush()),
+            Console::Streamed => _ = io::stderr().write_all(&self.masker.take(&buffer[..length])),
+            Console::Attached => {
+                let shown = self.masker.take(&buffer[..length]);
+                io::stdout().write_all(&shown).and_then(|()| io::stdout().flush()).ok();
+            }
         }
         Ok(Some(length))
     }

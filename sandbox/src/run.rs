@@ -11,7 +11,7 @@ use forge_cache::Store;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
-use crate::{Console, Layer, Observer, Question, USER_ID, View, ViewPath};
+use crate::{Console, Layer, Observer, Question, ResourceLimits, Secrets, USER_ID, View, ViewPath};
 
 pub trait Sandbox: Send + Sync {
     /// When this returns, every process of the command has ended. The layer's blobs are in `store`.
@@ -53,6 +53,13 @@ pub struct Command {
     pub large_tools: Vec<ViewPath>,
     /// Whether to fill [`Run::memory`].
     pub watches_memory: bool,
+    /// Whether to trace its processes for a signal from outside, and for a disk that is full only for a moment. It is
+    /// for commands that may carry on after such a fault and exit with 0. See [`Run::interference`].
+    pub watches_faults: bool,
+    pub limits: ResourceLimits,
+    /// They are masked in output that is shown as it comes, and a file that holds one becomes a
+    /// [private blob](Store::add_private_file). [`Run::output`] is not masked, since verdicts are read from it.
+    pub secrets: Secrets,
 }
 
 impl Command {
@@ -103,7 +110,7 @@ pub struct Run {
     /// Sorted, with one question for each path.
     pub footprint: Vec<Question>,
     pub layer: Layer,
-    /// Without any wait for its turn.
+    /// Without any wait for its turn, or for a download.
     pub time: Duration,
     /// Of its largest process, in bytes.
     pub peak_memory: u64,
@@ -112,8 +119,21 @@ pub struct Run {
     pub observer: Observer,
     /// Whether another machine that ran it has killed anything for memory meanwhile.
     pub memory_ran_out: bool,
+    pub interference: Interference,
+    /// Describes each resource limit that was lower than the command should have had it.
+    pub lowered_limits: Vec<String>,
     /// What its user should know of how it was run.
     pub notes: Vec<String>,
+}
+
+/// Whether something outside a command has tried to end one of its processes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Interference {
+    /// The command did not ask for a watch, or could not be traced.
+    #[default]
+    NotWatched,
+    None,
+    Signal(i32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -12,7 +12,7 @@ use walkdir::WalkDir;
 
 use crate::helper::ROOT_UPPER;
 use crate::run::LONGEST_PATH;
-use crate::{CHANGED_ROOT, Command, Error, Layer, ViewPath};
+use crate::{CHANGED_ROOT, Command, Error, Layer, Secrets, ViewPath};
 
 /// The folders that exist before the command starts, each after those above it.
 pub(crate) fn first_folders(command: &Command) -> Vec<ViewPath> {
@@ -77,7 +77,7 @@ impl Left {
     }
 
     /// Moves it into `store` and `layer`, unless it is a socket, a FIFO or an overlay's mark of a deletion.
-    pub fn keep(&self, layer: &mut Layer, store: &Store) -> Result<(), Error> {
+    pub fn keep(&self, layer: &mut Layer, secrets: &Secrets, store: &Store) -> Result<(), Error> {
         let Self { path, on_disk, metadata } = self;
         if metadata.is_dir() {
             layer.insert(path, Entry::Folder);
@@ -85,10 +85,24 @@ impl Left {
             layer.insert(path, Entry::Link(fs_err::read_link(on_disk)?.into_os_string().into_vec().into()));
         } else if metadata.is_file() {
             let executable = metadata.permissions().mode() & 0o100 != 0;
-            layer.insert(path, Entry::File { digest: store.add_file(on_disk)?, executable });
+            let digest = if holds_a_secret(on_disk, secrets)? {
+                store.add_private_file(on_disk)?
+            } else {
+                store.add_file(on_disk)?
+            };
+            layer.insert(path, Entry::File { digest, executable });
         }
         Ok(())
     }
+}
+
+fn holds_a_secret(file: &Path, secrets: &Secrets) -> io::Result<bool> {
+    if secrets.is_empty() {
+        return Ok(false);
+    }
+    // The command may have left it unreadable.
+    fs_err::set_permissions(file, Permissions::from_mode(0o444))?;
+    secrets.occur_in_stream(fs_err::File::open(file)?)
 }
 
 /// Keeps all of an overlay's upper folder. Gives the places where what lay below does not show through, although the
@@ -96,7 +110,7 @@ impl Left {
 pub(crate) fn take_from_overlay(
     upper: &Path,
     top: &ViewPath,
-    discard: &[ViewPath],
+    command: &Command,
     layer: &mut Layer,
     store: &Store,
 ) -> Result<Vec<ViewPath>, Error> {
@@ -105,8 +119,11 @@ pub(crate) fn take_from_overlay(
         value => value.map(|value| value.is_some_and(|value| value == b"y")),
     };
     let mut covered = Vec::new();
-    for left in survey(upper, top)?.into_iter().filter(|left| left.metadata.is_dir() || !discard.contains(&left.path)) {
-        left.keep(layer, store)?;
+    for left in survey(upper, top)? {
+        if !left.metadata.is_dir() && command.discard.contains(&left.path) {
+            continue;
+        }
+        left.keep(layer, &command.secrets, store)?;
         if !left.metadata.is_dir() || is_opaque(&left.on_disk)? {
             covered.push(left.path);
         }
@@ -117,7 +134,7 @@ pub(crate) fn take_from_overlay(
 /// Adds the changes to the root, if the command could make any.
 pub(crate) fn collect_root(room: &Path, command: &Command, layer: &mut Layer, store: &Store) -> Result<(), Error> {
     if command.changes_root() {
-        let covered = take_from_overlay(&room.join(ROOT_UPPER), &ViewPath::new(CHANGED_ROOT), &[], layer, store)?;
+        let covered = take_from_overlay(&room.join(ROOT_UPPER), &ViewPath::new(CHANGED_ROOT), command, layer, store)?;
         layer.deleted.extend(covered);
     }
     Ok(())

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bstr::BString;
 use forge_cache::Key;
@@ -25,6 +26,11 @@ pub trait View: Send + Sync {
     /// Whether all at and under `path` is just what the machine has there. If so, the answer to [`Ask::Everything`]
     /// about it is from before this call returned.
     fn lends(&self, path: &ViewPath) -> Result<bool, Error>;
+
+    /// For how long [`Self::open`] has waited for downloads so far. That time does not count against a timeout.
+    fn time_spent_fetching(&self) -> Duration {
+        Duration::ZERO
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -180,7 +180,7 @@ impl Outside<'_> {
             206 if start > 0 => {}
             404 | 410 => return Err(missing(host).into()),
             401 | 403 => {
-                let hint = format!("check its name, or add `[credentials.\"{host}\"]` to {USER_SETTINGS}");
+                let hint = format!("check its name, or {}", self.client.login_hint(url));
                 return Err(Fault::Machine.error(format!("{host} refuses {name}: {status}"), hint).into());
             }
             _ => return Err(Setback::Passing(format!("the server says {status}"))),

@@ -11,6 +11,7 @@ mod git;
 pub mod gpu;
 mod layers;
 mod lock;
+mod logins;
 mod oci;
 mod outside;
 mod pack;

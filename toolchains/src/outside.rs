@@ -20,8 +20,8 @@ const MOST_AT_ONCE: usize = 8;
 #[derive(Default)]
 pub struct Client {
     pub(crate) mirrors: Mirrors,
-    /// By host, with its port if the URL has one.
-    credentials: BTreeMap<String, Credentials>,
+    /// By host, with its port if the URL has one. `http://HOST` also allows them without TLS.
+    pub(crate) credentials: BTreeMap<String, Credentials>,
     offline: bool,
     agent: OnceLock<Agent>,
     pub(crate) pips_index: OnceLock<Option<String>>,
@@ -73,10 +73,6 @@ impl Client {
             let (to_connect, to_answer) = (Duration::from_secs(30), Duration::from_secs(180));
             config.timeout_connect(Some(to_connect)).timeout_recv_response(Some(to_answer)).build().into()
         })
-    }
-
-    pub(crate) fn credentials_for(&self, url: &Url) -> Option<&Credentials> {
-        self.credentials.get(host_of(url))
     }
 }
 

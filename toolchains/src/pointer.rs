@@ -188,12 +188,13 @@ impl Outside<'_> {
         let failed = |why: String| -> Error {
             Fault::Machine.error(
                 format!("the Git LFS server {} fails: {why}", host_of(base)),
-                "check `remote`, and its `[credentials]`",
+                format!("check `remote`, or {}", self.client.login_hint(base)),
             )
         };
         let mut call =
             self.client.agent().post(url.as_str()).header("Accept", LFS_JSON).header("Content-Type", LFS_JSON);
-        if let Some(header) = self.client.credentials_for(base).map(Credentials::header) {
+        let credentials = self.client.credentials_for(base);
+        if let Some(header) = credentials.map(Credentials::header) {
             call = call.header("Authorization", header);
         }
         let question =
@@ -208,7 +209,12 @@ impl Outside<'_> {
         let Download { href, header } = download.map_err(|_| Fault::Missing.error("it has no such object", ""))?;
         // A server must not make forge read this machine's files.
         let url = Some(parse_url(&href, "the server's answer")?).filter(|url| url.scheme() != "file");
+        let url = url.ok_or_else(|| failed("it names a local file".into()))?;
         let header = header.into_iter().find(|(name, _)| name.eq_ignore_ascii_case("authorization"));
-        Ok((url.ok_or_else(|| failed("it names a local file".into()))?, header.map(|(_, value)| value)))
+        // What the server gives in return for a login is as secret as the login, and is often the same.
+        let has_logged_in = credentials.is_some() || !base.username().is_empty();
+        let header =
+            header.filter(|_| !has_logged_in || url.origin() == base.origin() || self.client.may_send_login(&url));
+        Ok((url, header.map(|(_, value)| value)))
     }
 }

@@ -15,6 +15,9 @@ pub struct Mirrors {
     pub debian_keyring: Option<PathBuf>,
     /// For an image whose name has no registry.
     pub(crate) oci: Option<String>,
+    /// The URLs that are from the user's own settings, in which a checkout has had no say.
+    #[serde(skip)]
+    pub(crate) users_own: Vec<String>,
 }
 
 #[derive(Clone, Deserialize)]
@@ -34,13 +37,16 @@ impl OneOrMore {
 }
 
 impl Mirrors {
-    /// These, and the `others` where these say nothing.
-    pub fn or(self, others: Self) -> Self {
+    /// The user's `own`, and those of the checkout where the user's say nothing.
+    pub fn merged(own: Self, checkouts: Self) -> Self {
+        let mut users_own = own.debian.as_ref().map(OneOrMore::to_vec).unwrap_or_default();
+        users_own.extend(own.pypi.iter().chain(&own.oci).cloned());
         Self {
-            pypi: self.pypi.or(others.pypi),
-            debian: self.debian.or(others.debian),
-            debian_keyring: self.debian_keyring.or(others.debian_keyring),
-            oci: self.oci.or(others.oci),
+            pypi: own.pypi.or(checkouts.pypi),
+            debian: own.debian.or(checkouts.debian),
+            debian_keyring: own.debian_keyring.or(checkouts.debian_keyring),
+            oci: own.oci.or(checkouts.oci),
+            users_own,
         }
     }
 }

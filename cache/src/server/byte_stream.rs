@@ -36,7 +36,7 @@ impl Service {
         let mut piece = next_of(&mut pieces).await?.ok_or_else(|| malformed("the upload has no message"))?;
         let name = piece.resource_name.clone();
         let Resource { is_compressed, function, digest, .. } = self.resource(metadata, Right::Write, &name)?;
-        if self.0.shelf.has(&digest) {
+        if tokio::task::block_in_place(|| self.0.shelf.has_undamaged(&digest)) {
             return Ok(if is_compressed { -1 } else { digest.size.cast_signed() });
         }
         let check = Check::digest(function, &digest);

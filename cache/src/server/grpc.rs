@@ -100,7 +100,7 @@ impl Service {
             return Err(Refusal::Malformed("the only compressor is zstd".into()));
         }
         let bytes = decode(function, &blob, &item.data, item.compressor == ZSTD).ok_or(Refusal::WrongDigest)?;
-        if self.0.shelf.has(&blob) { Ok(()) } else { self.store(Name::Blob(blob.hash), &bytes) }
+        if self.0.shelf.has_undamaged(&blob) { Ok(()) } else { self.store(Name::Blob(blob.hash), &bytes) }
     }
 }
 

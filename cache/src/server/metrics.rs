@@ -13,7 +13,6 @@ pub(super) struct Metrics {
     requests: Family<[(&'static str, &'static str); 3], Counter>,
     pub received: Counter,
     pub read: Counter,
-    pub damaged: Counter,
     pub connections: Gauge,
 }
 
@@ -24,14 +23,18 @@ impl Metrics {
     }
 
     pub fn text(&self, shelf: &Shelf) -> String {
-        let (mut registry, totals, evicted) =
-            (Registry::with_prefix("forge_cache"), shelf.totals(), Counter::<u64>::default());
-        evicted.inc_by(totals.evicted);
+        let mut registry = Registry::with_prefix("forge_cache");
+        let totals = shelf.totals();
+        let counter = |value: u64| {
+            let counter = Counter::<u64>::default();
+            counter.inc_by(value);
+            counter
+        };
         registry.register("requests", "Requests", self.requests.clone());
         registry.register("received_bytes", "Bytes of uploads", self.received.clone());
         registry.register("read_bytes", "Bytes read from the disk to answer requests", self.read.clone());
-        registry.register("damaged_blobs", "Blobs that were removed for having other bytes", self.damaged.clone());
-        registry.register("evictions", "Files that were removed to make room", evicted);
+        registry.register("damaged_blobs", "Blobs that were removed for having other bytes", counter(totals.damaged));
+        registry.register("evictions", "Files that were removed to make room", counter(totals.evicted));
         registry.register("connections", "Open connections", self.connections.clone());
         for (name, help, value) in [
             ("files", "Blobs and entries", totals.files),

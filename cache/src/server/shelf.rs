@@ -10,7 +10,7 @@
 //!
 //! A file is synced, renamed and its folder synced before its upload is acknowledged.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -22,12 +22,14 @@ use tempfile::NamedTempFile;
 
 use crate::blobs::BLOCK;
 use crate::uses::remove_if_there;
-use crate::{Digest, Key, Namespace};
+use crate::{Digest, Function, Key, Namespace};
 
 /// A file's time is only for the next start, and is not worth a write at each use.
 const TIME_PRECISION: Duration = Duration::from_secs(60);
 /// Freeing a file this large takes long enough to be done outside the lock.
 const LARGE: u64 = 16 << 20;
+/// How the name of an unfinished upload starts.
+const UPLOAD_PREFIX: &str = ".tmp";
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Name {
@@ -41,9 +43,17 @@ impl Name {
     }
 }
 
+/// A file as the server last left it.
+#[derive(Clone, Copy, PartialEq, Eq)]
 struct Item {
     size: u64,
     dated: SystemTime,
+}
+
+impl Item {
+    fn of(file: &Metadata) -> io::Result<Self> {
+        Ok(Self { size: file.size(), dated: file.modified()? })
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -51,6 +61,7 @@ pub(super) struct Totals {
     pub files: u64,
     pub bytes: u64,
     pub evicted: u64,
+    pub damaged: u64,
 }
 
 struct Order {
@@ -89,7 +100,12 @@ impl Shelf {
         if alone.file().try_lock().is_err() {
             return Err(io::Error::other(format!("another server is using {}", directory.display())));
         }
-        fs_err::read_dir(root.join("incoming"))?.try_for_each(|file| fs_err::remove_file(file?.path()))?;
+        for file in fs_err::read_dir(root.join("incoming"))? {
+            let file = file?;
+            if file.file_name().as_encoded_bytes().starts_with(UPLOAD_PREFIX.as_bytes()) {
+                fs_err::remove_file(file.path())?;
+            }
+        }
         let mut found = Vec::new();
         for (kind, name) in [("blobs", Name::Blob as fn(Key) -> Name), ("entries", Name::Entry)] {
             for folder in (0..=u8::MAX).map(|start| root.join(kind).join(hex::encode([start]))) {
@@ -97,7 +113,7 @@ impl Shelf {
                 for file in fs_err::read_dir(folder)? {
                     let file = file?;
                     let (metadata, key) = (file.metadata()?, file.file_name().to_str().and_then(Key::from_hex));
-                    let item = Item { size: metadata.size(), dated: metadata.modified()? };
+                    let item = Item::of(&metadata)?;
                     found.extend(key.filter(|_| metadata.is_file()).map(|key| (name(key), item)));
                 }
             }
@@ -130,17 +146,46 @@ impl Shelf {
     }
 
     /// Its size, if it is here. It counts as a use.
+    ///
+    /// A client uploads only what the server says that it lacks. So a blob that something else has changed is checked,
+    /// and removed if it is damaged.
     pub fn touch(&self, name: &Name) -> Option<u64> {
-        let (mut order, now) = (self.order.lock(), SystemTime::now());
-        let item = order.items.get_mut(name)?;
-        let size = item.size;
-        if now.duration_since(item.dated).is_ok_and(|age| age < TIME_PRECISION) {
-            return Some(size);
+        let known = *self.order.lock().items.get(name)?;
+        let on_disk = self.path(name).metadata().and_then(|file| Item::of(&file)).ok();
+        let is_unchanged = on_disk == Some(known);
+        if is_unchanged && known.dated.elapsed().is_ok_and(|age| age < TIME_PRECISION) {
+            return Some(known.size);
         }
-        item.dated = now;
-        drop(order);
-        self.open_file(name).and_then(|file| file.set_modified(now)).ok();
-        self.order.lock().items.contains(name).then_some(size)
+        if let Name::Blob(hash) = name
+            && !is_unchanged
+        {
+            self.remove_if_damaged(*hash).ok()?;
+        }
+        let file = self.open_file(name).ok()?;
+        // Without it the file only seems older at the next start.
+        file.set_modified(SystemTime::now()).ok();
+        let item = Item::of(&file.metadata().ok()?).ok()?;
+        let mut order = self.order.lock();
+        order.forget(name)?;
+        order.add(*name, item);
+        Some(item.size)
+    }
+
+    /// Reads a blob, and removes it unless one of the digest functions gives its name.
+    pub fn remove_if_damaged(&self, hash: Key) -> io::Result<()> {
+        let name = Name::Blob(hash);
+        for function in Function::ALL {
+            if function.digest_of_reader(self.open_file(&name)?)?.hash == hash {
+                return Ok(());
+            }
+        }
+        self.order.lock().totals.damaged += 1;
+        self.remove(&name)
+    }
+
+    /// As [`Self::has`], for a client that offers the blob all the same. It may have been served wrong bytes.
+    pub fn has_undamaged(&self, blob: &Digest) -> bool {
+        blob.size == 0 || (self.has(blob) && self.remove_if_damaged(blob.hash).is_ok() && self.has(blob))
     }
 
     /// Every cache has the empty blob.
@@ -160,16 +205,16 @@ impl Shelf {
     }
 
     pub fn incoming(&self) -> io::Result<NamedTempFile> {
-        NamedTempFile::new_in(self.root.join("incoming")).map_err(|error| match error.kind() {
+        NamedTempFile::with_prefix_in(UPLOAD_PREFIX, self.root.join("incoming")).map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => io::ErrorKind::NotADirectory.into(),
             _ => error,
         })
     }
 
     pub fn keep(&self, name: Name, upload: NamedTempFile) -> io::Result<()> {
-        let (path, item) =
-            (self.path(&name), Item { size: upload.as_file().metadata()?.size(), dated: SystemTime::now() });
+        let path = self.path(&name);
         upload.as_file().sync_data()?;
+        let item = Item::of(&upload.as_file().metadata()?)?;
         let mut order = self.order.lock();
         upload.persist(&path)?;
         order.add(name, item);

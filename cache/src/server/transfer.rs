@@ -62,18 +62,6 @@ impl Download {
         let mut bytes = Vec::with_capacity(self.size as usize);
         Ok(self.read_to_end(&mut bytes).map(|_| bytes)?)
     }
-
-    /// The client may have named the wrong function, which must not cost a sound blob its place.
-    fn remove_if_damaged(&mut self, hash: Key) -> io::Result<()> {
-        for function in Function::ALL {
-            self.file.rewind()?;
-            if function.digest_of_reader(&self.file)?.hash == hash {
-                return Ok(());
-            }
-        }
-        self.shared.metrics.damaged.inc();
-        self.shared.shelf.remove(&Name::Blob(hash))
-    }
 }
 
 impl Read for Download {
@@ -84,7 +72,8 @@ impl Read for Download {
         self.check.iter_mut().for_each(|(_, check)| check.update(&buffer[..length]));
         match self.check.take_if(|_| self.left == 0 || (length == 0 && !buffer.is_empty())) {
             Some((hash, check)) if !check.holds() => {
-                self.remove_if_damaged(hash).and(Err(io::ErrorKind::NotFound.into()))
+                // The client may have named the wrong function, which must not cost a sound blob its place.
+                self.shared.shelf.remove_if_damaged(hash).and(Err(io::ErrorKind::NotFound.into()))
             }
             _ => Ok(length),
         }

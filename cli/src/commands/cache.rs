@@ -13,6 +13,7 @@ use serde::Serialize;
 use super::answer;
 use crate::arguments::{CacheCommand, Place, Selected};
 use crate::report::Report;
+use crate::report::files::{self, Format};
 use crate::session::{Goal, Session};
 use crate::settings::Settings;
 
@@ -106,6 +107,7 @@ fn export(output: &Path, selected: &Selected, settings: &Settings, report: &mut 
             Problem::input(format!("{} is a folder", output.display())).hint("name a file, such as results.tar.zst")
         );
     }
+    files::check_replaceable(output, Format::Bundle)?;
     session.caches()?.with_store(report, |store, report| {
         session.attempt(store, report)?;
         if !report.tally.blames.is_empty() {

@@ -1,29 +1,31 @@
 //! `forge clean`.
 
-use forge_cache::{Store, remove_tree};
-use forge_engine::{OUTPUT_FOLDER, Problem};
+use forge_cache::Store;
+use forge_engine::{Event, Manifest, Problem};
 
+use super::compdb;
 use crate::arguments::Place;
+use crate::report::Report;
 use crate::settings::Settings;
 
+const MOST_NAMED: usize = 5;
+
 pub fn clean(with_cache: bool, place: &Place, settings: &Settings) -> Result<(), Problem> {
-    let (outputs, database) = (settings.outputs.as_path(), settings.root.as_path().join("compile_commands.json"));
-    // A link to a bigger disk stays, and so does the file with which that folder ignores itself.
-    for item in std::fs::read_dir(outputs).into_iter().flatten() {
-        match item?.path() {
-            path if path.ends_with(".gitignore") && outputs.is_symlink() => {}
-            path if path.symlink_metadata()?.is_dir() => remove_tree(&path)?,
-            path => fs_err::remove_file(path)?,
+    let left = Manifest::clean(&settings.outputs)?;
+    if !left.is_empty() {
+        let names = Vec::from_iter(left.iter().take(MOST_NAMED).map(ToString::to_string)).join(", ");
+        let more = if left.len() > MOST_NAMED { ", and more" } else { "" };
+        let note = format!("what forge did not make stays in {}: {names}{more}", settings.outputs);
+        Report::new(None).take(Event::Note(note));
+    }
+    let link = settings.root.join(compdb::DATABASE);
+    if compdb::is_forges_link(&link) {
+        fs_err::remove_file(link.as_path())?;
+    }
+    if with_cache {
+        for store in Store::open_all(settings.cache_directory(place)?)? {
+            store.collect(0)?;
         }
-    }
-    if outputs.is_dir() && !outputs.is_symlink() {
-        fs_err::remove_dir(outputs)?;
-    }
-    if database.read_link().is_ok_and(|target| target.starts_with(OUTPUT_FOLDER)) {
-        fs_err::remove_file(database)?;
-    }
-    for store in Store::open_all(settings.cache_directory(place)?)?.iter().filter(|_| with_cache) {
-        store.collect(0)?;
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! `forge compdb`: the compiles' commands, with paths that an editor on this machine can open.
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bstr::ByteSlice;
@@ -16,7 +17,8 @@ use crate::report::Report;
 use crate::session::{Goal, Session};
 use crate::settings::Settings;
 
-const DATABASE: &str = "compile_commands.json";
+pub const DATABASE: &str = "compile_commands.json";
+const IN_FORGE_OUT: &str = ".compdb/compile_commands.json";
 /// These may have their path in the same word.
 const PATH_FLAGS: [&str; 6] = ["-I", "-isystem", "-iquote", "-idirafter", "-include", "--sysroot="];
 /// Nothing includes these, and they are most of a build folder.
@@ -68,12 +70,14 @@ fn write(session: &Session<'_>, store: &Arc<Store>, report: &mut Report) -> Resu
         outputs.publish(&[(folder.into(), Some(tree))])?;
     }
     // In `forge-out` it is in no action's view, and the link is the same whatever it holds.
-    let (database, link) = (format!("{OUTPUT_FOLDER}/.compdb/{DATABASE}"), root.join(DATABASE));
-    let file = world.workspace.outputs.join(".compdb").join(DATABASE);
-    fs_err::write(file.as_path(), format!("{:#}\n", Value::from_iter(entries.into_values())))?;
-    if link.as_path().read_link().is_ok_and(|target| target == *database) || link.as_path().symlink_metadata().is_err()
-    {
-        std::os::unix::fs::symlink(&database, link.as_path()).ok();
+    let link = root.join(DATABASE);
+    let file = world.workspace.outputs.join(IN_FORGE_OUT);
+    outputs.publish_file(IN_FORGE_OUT, format!("{:#}\n", Value::from_iter(entries.into_values())).as_bytes())?;
+    for warning in outputs.warnings {
+        report.take(forge_engine::Event::Warning(warning));
+    }
+    if is_forges_link(&link) || link.as_path().symlink_metadata().is_err() {
+        std::os::unix::fs::symlink(link_target(), link.as_path()).ok();
         answer(if link.as_path().exists() { link } else { file });
     } else {
         report.take(forge_engine::Event::Warning(format!(
@@ -82,6 +86,14 @@ fn write(session: &Session<'_>, store: &Arc<Store>, report: &mut Report) -> Resu
         answer(file);
     }
     Ok(())
+}
+
+fn link_target() -> PathBuf {
+    Path::new(OUTPUT_FOLDER).join(IN_FORGE_OUT)
+}
+
+pub fn is_forges_link(path: &RealPath) -> bool {
+    path.as_path().read_link().is_ok_and(|target| target == link_target())
 }
 
 struct Places<'a> {

@@ -1,7 +1,7 @@
 //! `forge coverage`, which writes a tracefile as geninfo(1) describes it.
 
 use std::collections::BTreeSet;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use bstr::ByteSlice;
@@ -10,6 +10,7 @@ use forge_rules::{Coverage, FileCoverage};
 
 use crate::arguments::Selected;
 use crate::report::Report;
+use crate::report::files::{self, Format};
 use crate::session::{Goal, Session};
 use crate::settings::Settings;
 
@@ -17,18 +18,16 @@ pub fn coverage(output: Option<&Path>, selected: &Selected, settings: &Settings)
     let Selected { patterns, options } = selected;
     let path = output.map_or_else(|| settings.outputs.as_path().join("coverage.info"), PathBuf::from);
     let mut report = Report::of_build(&settings.root, options);
-    // An older one must not be taken for today's.
-    std::fs::remove_file(&path).ok();
-    let product = Session { goal: Goal::Coverage, patterns, options, settings }.run(&mut report);
-    let outcome = product.and_then(|product| write(&path, product.coverage, &settings.root, &mut report));
+    let outcome = files::remove_earlier(&path, Format::Coverage)
+        .and_then(|()| Session { goal: Goal::Coverage, patterns, options, settings }.run(&mut report))
+        .and_then(|product| write(&path, product.coverage, settings, &mut report));
     report.close(Some(&options.reports), outcome)
 }
 
-fn write(path: &Path, coverage: Coverage, root: &RealPath, report: &mut Report) -> Result<(), Problem> {
-    fs_err::create_dir_all(std::path::absolute(path)?.with_file_name(""))?;
-    let (mut out, mut hit, mut found) = (BufWriter::new(fs_err::File::create(path)?), 0, 0);
+fn write(path: &Path, coverage: Coverage, settings: &Settings, report: &mut Report) -> Result<(), Problem> {
+    let (mut out, mut hit, mut found) = (Vec::new(), 0, 0);
     for (file, mut counts) in coverage {
-        let Some(file) = in_checkout(&file, root) else { continue };
+        let Some(file) = in_checkout(&file, &settings.root) else { continue };
         let excluded = excluded_lines(&std::fs::read(file.as_path()).unwrap_or_default());
         counts.lines.retain(|line, _| !excluded.contains(line));
         counts.functions.retain(|_, (line, _)| !excluded.contains(line));
@@ -37,7 +36,7 @@ fn write(path: &Path, coverage: Coverage, root: &RealPath, report: &mut Report) 
             found += counts.lines.len();
         }
     }
-    out.flush()?;
+    files::write(path, Format::Coverage, &out, Some(&settings.outputs))?;
     report.take(match found {
         0 => Event::Warning("no test that passed has run C or C++ code of a `cmake_project`".into()),
         _ => Event::Note(format!("{hit} of {found} lines ran ({:.1}%)", 100.0 * hit as f64 / found as f64)),

@@ -87,6 +87,7 @@ fn mismatches(summaries: &[(String, Summary)]) -> Vec<String> {
             found.extend(odd.map(|odd| format!("only one of {first_name} and {name} has tested {odd}")));
         }
     }
+    found.extend(difference_in_sources(summaries));
     let total = count(first).unwrap_or(0).min(u16::MAX.into());
     let missing = Vec::from_iter(
         (1..=total).filter(|index| !holders.contains_key(index)).map(|index| format!("{index}/{total}")),
@@ -95,6 +96,25 @@ fn mismatches(summaries: &[(String, Summary)]) -> Vec<String> {
         (!missing.is_empty()).then(|| format!("the summary of partition {:.200} is missing", missing.join(", "))),
     );
     found
+}
+
+/// Each pair is compared, since two partitions may have read a file that no other has.
+fn difference_in_sources(summaries: &[(String, Summary)]) -> Option<String> {
+    let partitions = Vec::from_iter(summaries.iter().filter(|(_, summary)| summary.partition.is_some()));
+    for (index, (name, summary)) in partitions.iter().enumerate() {
+        for (other_name, other) in &partitions[..index] {
+            let difference = match (&summary.tested, &other.tested) {
+                (Some(tested), Some(other)) => tested.difference(other),
+                // The first release did not record it, and nor does a run that stops before it builds.
+                (None, None) => None,
+                _ => (summary.exit == 0 && other.exit == 0).then(|| "their release of forge".into()),
+            };
+            if let Some(difference) = difference {
+                return Some(format!("{other_name} and {name} have not tested the same: they differ in {difference}"));
+            }
+        }
+    }
+    None
 }
 
 fn gap_in(parts: &[Part]) -> Option<Problem> {

@@ -27,7 +27,7 @@ use crate::arguments::{self, CacheCommand, Command};
 use crate::interrupt;
 use crate::report::Report;
 use crate::session::Goal;
-use crate::settings::{Settings, remote_address};
+use crate::settings::{Settings, Typed, remote_address};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -120,6 +120,14 @@ fn configure(typed: &Command) -> Result<(Settings, Command), Problem> {
     let named = [typed].into_iter().chain(&users_alone).filter_map(Command::common);
     let named = named.flat_map(|common| common.remote_cache.iter().chain(&common.farm.remote_executor));
     settings.own_remotes.extend(named.filter_map(|text| remote_address(text).ok().flatten()));
+    let test_env = |command: &Command| command.options().map(|it| it.tests.test_env.clone()).unwrap_or_default();
+    let parameters = typed.common().map(|common| common.parameters.clone()).unwrap_or_default();
+    settings.typed = Typed { parameters, test_env: test_env(typed) };
+    settings.private_test_env = users_alone.as_ref().map(test_env).unwrap_or_default();
+    settings.private_test_env.retain(|variable| !settings.typed.test_env.contains(variable));
+    if let Some(options) = command.options() {
+        options.reports.check_paths()?;
+    }
     settings.sandbox = command.sandbox().or(settings.sandbox);
     command.place().map(|place| settings.place_outputs(place)).transpose()?;
     Ok((settings, command))

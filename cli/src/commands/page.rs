@@ -13,6 +13,7 @@ use crate::arguments::Common;
 use crate::caches::Caches;
 use crate::history::{History, Run, sentence};
 use crate::report;
+use crate::report::files::{self, Format};
 use crate::settings::Settings;
 
 const PAGE: &str = include_str!("page.html");
@@ -69,13 +70,11 @@ pub fn page(output: Option<&Path>, trace: Option<&Path>, common: &Common, settin
     // With no `<` in it, nothing in the data can end its element.
     let data = json!({"build": history.last, "actions": actions}).to_string().replace('<', "\\u003c");
     let path = output.map_or_else(|| settings.outputs.as_path().join("report.html"), PathBuf::from);
-    write(&path, &PAGE.replacen("DATA_OF_THE_BUILD", &data, 1))?;
-    trace.map_or(Ok(()), |path| write(path, &trace_of(&actions).to_string()))
-}
-
-fn write(path: &Path, text: &str) -> Result<(), Problem> {
-    fs_err::create_dir_all(std::path::absolute(path)?.with_file_name(""))?;
-    Ok(fs_err::write(path, text).map(|()| answer(path.display()))?)
+    let write = |path: &Path, format, text: String| {
+        files::write(path, format, text.as_bytes(), Some(&settings.outputs)).map(|()| answer(path.display()))
+    };
+    write(&path, Format::Page, PAGE.replacen("DATA_OF_THE_BUILD", &data, 1))?;
+    trace.map_or(Ok(()), |path| write(path, Format::Trace, trace_of(&actions).to_string()))
 }
 
 /// The action that ended last, the one that it waited for, and so on.

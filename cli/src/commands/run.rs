@@ -51,15 +51,15 @@ pub fn run(label: &str, options: &Options, arguments: &[OsString], settings: &Se
 
 /// forge stays, to mask the secrets. Gives the script's exit status.
 fn cause(shell: &mut Command, effect: &SideEffect, label: &str, arguments: &[OsString]) -> Result<u8, Problem> {
-    let secrets = secrets::values(&effect.secrets)?;
+    let secrets = secrets::of_command(&effect.secrets)?;
     shell.args(["-euo", "pipefail", "-c", &effect.script, label]).args(arguments).envs(&effect.environment);
     if !secrets.is_empty() {
         shell.stdout(Stdio::piped()).stderr(Stdio::piped());
     }
     let (mut child, started, also) = (shell.spawn()?, Instant::now(), secrets.clone());
     let copiers = [
-        child.stdout.take().map(|from| std::thread::spawn(move || secrets::copy_masked(from, io::stdout(), &secrets))),
-        child.stderr.take().map(|from| std::thread::spawn(move || secrets::copy_masked(from, io::stderr(), &also))),
+        child.stdout.take().map(|from| std::thread::spawn(move || secrets.copy_masked(from, io::stdout()))),
+        child.stderr.take().map(|from| std::thread::spawn(move || also.copy_masked(from, io::stderr()))),
     ];
     let status = loop {
         let limit = effect.timeout.filter(|limit| started.elapsed() > *limit);

@@ -1,5 +1,6 @@
 //! Everything that forge shows or writes about a build, drawn from its events.
 
+pub mod files;
 mod github;
 mod junit;
 mod memory;
@@ -12,24 +13,27 @@ mod terminal;
 use std::path::Path;
 
 use bstr::{BString, ByteSlice};
-use forge_engine::{Blame, Case, Event, Problem, RealPath, Verdict};
+use forge_engine::{Blame, Case, Event, OUTPUT_FOLDER, Problem, RealPath, Verdict};
 use forge_rules::Partition;
 use serde::{Deserialize, Serialize};
 
+use self::files::Format;
 use self::github::GitHub;
 pub use self::message::placed;
 use self::tally::Tally;
 use self::terminal::Terminal;
 use crate::arguments::{Options, OutputChoice, Reports};
 use crate::origin;
+use crate::tested::Tested;
 
 const MOST_TROUBLES: usize = 50;
 
 /// Where several hold, the first counts.
-const EXIT_STATUSES: [(Blame, u8); 7] = [
+const EXIT_STATUSES: [(Blame, u8); 8] = [
     (Blame::Interrupt, 130),
     (Blame::Input, 2),
     (Blame::Action, 1),
+    (Blame::Edited, 1),
     (Blame::Test, 3),
     (Blame::Machine, 5),
     (Blame::Transient, 5),
@@ -66,6 +70,8 @@ pub struct TestResult {
 
 pub struct Report {
     pub tally: Tally,
+    /// Of a partition.
+    pub tested: Option<Tested>,
     terminal: Terminal,
     checkout: Checkout,
     root: Option<RealPath>,
@@ -78,6 +84,7 @@ impl Report {
         let checkout = Checkout(root.map(|root| root.as_bytes().into()));
         Self {
             tally: Tally::default(),
+            tested: None,
             terminal: Terminal::new(checkout.clone()),
             checkout,
             root: root.cloned(),
@@ -137,7 +144,7 @@ impl Report {
 
     fn write_reports(&mut self, reports: &Reports) {
         if let Some(path) = &reports.junit {
-            self.write(path, junit::to_xml(&self.tally, &self.checkout));
+            self.write(path, Format::JUnit, junit::to_xml(&self.tally, &self.checkout));
         }
         if let Some(path) = &reports.memory_svg {
             if self.tally.ran.is_empty() {
@@ -146,19 +153,39 @@ impl Report {
                 ));
             }
             let svg = memory::to_svg(self.tally.ran.iter().map(|ran| (&ran.info, &ran.memory)));
-            self.write(path, svg.map(String::into_bytes).map_err(std::io::Error::other));
+            self.write(path, Format::MemoryChart, svg.map(String::into_bytes).map_err(std::io::Error::other));
         }
         if let Some(path) = &reports.summary_json {
             let root = self.root.as_ref().filter(|_| !self.tally.tests.is_empty() || self.partition.is_some());
             let commit = root.and_then(|root| origin::commit(root.as_path()));
-            self.write(path, summary::to_json(&self.tally, commit, self.partition));
+            let tested = self.tested.take();
+            self.write(path, Format::Summary, summary::to_json(&self.tally, commit, self.partition, tested));
         }
     }
 
-    fn write(&mut self, path: &Path, text: std::io::Result<Vec<u8>>) {
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-        if let Err(error) = folder.map_or(Ok(()), fs_err::create_dir_all).and_then(|()| fs_err::write(path, text?)) {
-            self.take(Event::Problem(error.into()));
+    fn write(&mut self, path: &Path, format: Format, text: std::io::Result<Vec<u8>>) {
+        let forge_out = self.root.as_ref().map(|root| root.join(OUTPUT_FOLDER));
+        let written =
+            text.map_err(Problem::from).and_then(|text| files::write(path, format, &text, forge_out.as_ref()));
+        if let Err(problem) = written {
+            self.take(Event::Problem(problem));
         }
+    }
+}
+
+impl Reports {
+    /// Says now, and not after hours of building, that a report cannot be written where it is wanted.
+    pub fn check_paths(&self) -> Result<(), Problem> {
+        let wanted = [
+            (&self.junit, Format::JUnit),
+            (&self.memory_svg, Format::MemoryChart),
+            (&self.summary_json, Format::Summary),
+        ];
+        for (path, format) in wanted {
+            if let Some(path) = path {
+                files::check_replaceable(path, format)?;
+            }
+        }
+        Ok(())
     }
 }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::exit_status;
 use super::tally::{Tally, TestTarget};
+use crate::tested::Tested;
 
 pub const VERSION: u32 = 1;
 
@@ -30,6 +31,8 @@ pub struct Summary {
     pub commit: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub partition: Option<Partition>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tested: Option<Tested>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub test_targets: Vec<Part>,
 }
@@ -102,7 +105,12 @@ fn part((target, test): (&String, &TestTarget)) -> Part {
     Part { target: target.clone(), split, cases: test.sorted_cases().into_iter().cloned().collect() }
 }
 
-pub(super) fn to_json(tally: &Tally, commit: Option<String>, partition: Option<Partition>) -> std::io::Result<Vec<u8>> {
+pub(super) fn to_json(
+    tally: &Tally,
+    commit: Option<String>,
+    partition: Option<Partition>,
+    tested: Option<Tested>,
+) -> std::io::Result<Vec<u8>> {
     let rounded = |seconds: f64| (seconds * 1000.0).round() / 1000.0;
     let ran = tally.ran.iter().cloned().map(|ran| Ran {
         target: ran.info.target,
@@ -134,6 +142,7 @@ pub(super) fn to_json(tally: &Tally, commit: Option<String>, partition: Option<P
             .map(|Traffic { bytes_uploaded, bytes_downloaded, .. }| FarmTraffic { bytes_uploaded, bytes_downloaded }),
         commit,
         partition,
+        tested,
         test_targets: tally.tests.iter().map(part).collect(),
     };
     Ok([serde_json::to_vec_pretty(&summary)?, b"\n".into()].concat())

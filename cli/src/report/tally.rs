@@ -158,6 +158,11 @@ impl Tally {
         }
     }
 
+    /// Whether an action that [matches](Info::matches) `part` has run.
+    pub fn has_run(&self, part: &str) -> bool {
+        self.ran.iter().any(|ran| ran.info.matches(part))
+    }
+
     pub fn has_no_case(&self) -> bool {
         self.blames.is_empty() && self.tests.values().all(|test| test.cases.is_empty())
     }

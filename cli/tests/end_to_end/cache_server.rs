@@ -141,3 +141,16 @@ fn an_upload_under_way_ends_before_the_server_does() {
     server.start_again();
     assert_eq!(server.http("GET", "/name", b""), (200, b"halfmore".into()));
 }
+
+#[test]
+fn a_blob_that_is_damaged_while_the_server_runs_is_replaced_by_the_next_upload() {
+    let machine = || Workspace::genrule("cmd = 'seq 100000 > $@'", &[]);
+    for damage in ["truncate -s 10 $0", "printf x | dd conv=notrunc of=$0", "rm $0"] {
+        let (server, ci) = (CacheServer::forge("", &[]), machine());
+        server.run(&ci, "build --remote-upload").exits(0);
+        let blob = server.files("blobs").into_iter().max_by_key(|path| path.metadata().unwrap().len()).unwrap();
+        ci.shell(&format!("sh -c '{damage}' {}", blob.display()));
+        server.run(&ci, "build --remote-upload").exits(0).ran(&[]);
+        server.run(&machine(), "build").exits(0).ran(&[]);
+    }
+}

@@ -20,7 +20,7 @@ fn keep_going_builds_all_that_does_not_depend_on_the_failure() {
     Workspace::new(&[("BUILD.forge", build)]).forge("build -j 1").exits(1).ran(&["genrule a"]);
     let workspace = Workspace::new(&[("BUILD.forge", build)]);
     workspace.forge("build -j 1 -k").exits(1).ran(&["genrule a", "genrule b"]);
-    assert_eq!(workspace.listing("forge-out"), [".gitignore", "b", "b/b"]);
+    assert_eq!(workspace.listing("forge-out"), [".forge-files", ".gitignore", "b", "b/b"]);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::process::{Child, Stdio};
 
 use crate::farm::{find_on, workspace};
+use crate::processes::signal;
 use crate::relay::Relay;
 use crate::servers::{CacheServer, wait_until};
 use crate::workspace::{Outcome, Workspace};
@@ -50,11 +51,12 @@ impl Sleeper {
 #[test]
 fn a_killed_command_or_runner_is_no_failed_test() {
     let farm = CacheServer::executor();
-    for generations in [1, 4] {
+    // A test that was killed has failed once. A runner that was killed has given no verdict.
+    for (generations, verdict) in [(1, "flaky"), (4, "passed")] {
         let sleeper = Sleeper::new(2);
         let forge = sleeper.start(&farm.url);
-        sleeper.workspace.shell(&format!("kill -KILL {}", sleeper.ancestor(generations)));
-        sleeper.end_of(forge).exits(0).cases([1, 0, 0, 0]);
+        signal("KILL", &sleeper.ancestor(generations));
+        sleeper.end_of(forge).exits(0).judges(&[("t.sh", verdict)]);
     }
 }
 

@@ -1,9 +1,10 @@
-//! A web server on loopback, which can misbehave.
+//! A web server on loopback, which can misbehave, and can be the proxy for any host.
 
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
@@ -18,6 +19,10 @@ pub struct State {
     pub cut_after: Option<usize>,
     pub ignores_ranges: bool,
     pub needs_authorization: Option<String>,
+    /// The status and the headers of the answer for each of these paths, which has no body.
+    pub heads: HashMap<String, String>,
+    /// Before each answer.
+    pub delay: Duration,
     /// The head of each.
     pub requests: Vec<String>,
 }
@@ -56,6 +61,11 @@ impl Server {
 fn answer(mut stream: TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
     let mut reader = BufReader::new(&stream);
     let head: Vec<_> = reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    // As a proxy it plays every host itself.
+    if head.first().is_some_and(|line| line.starts_with("CONNECT ")) {
+        stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
+        return answer(stream, state);
+    }
     let header = |name: &str| {
         head.iter()
             .filter_map(|line| line.split_once(": "))
@@ -66,12 +76,14 @@ fn answer(mut stream: TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
     reader.read_exact(&mut vec![0; header("Content-Length").map_or(0, |length| length.parse().unwrap())])?;
     let mut state = state.lock().unwrap();
     state.requests.push(head.join("\n"));
+    std::thread::sleep(state.delay);
     let path = head.first().and_then(|line| line.split([' ', '?']).nth(1)).unwrap_or_default();
     let start = header("Range")
         .filter(|_| !state.ignores_ranges)
         .map(|range| range[6..range.len() - 1].parse::<usize>().unwrap());
     let is_refused = state.needs_authorization.as_deref().is_some_and(|needed| header("Authorization") != Some(needed));
     let (status, body) = match (state.files.get(path), start) {
+        _ if state.heads.contains_key(path) => (state.heads[path].clone(), &[][..]),
         _ if is_refused => ("401 No".to_owned(), &[][..]),
         (None, _) => ("404 No".to_owned(), &[][..]),
         (Some(file), None) => ("200 OK".to_owned(), file.as_slice()),

@@ -9,6 +9,7 @@ fn a_build_file_that_takes_too_much_is_refused() {
     let a_rule = "def body(ctx):\n  x = 'ab'\n  for i in range(99):\n    x += x\nr = rule(body)";
     for (text, expected) in [
         (in_a_loop("x = [0]", "x = x + x"), "BUILD.forge takes more than 512 MiB of memory"),
+        ("x = list(range(2000000000))".into(), "makes a value that Starlark cannot hold"),
         ("x = ('a' * 1000) * 3000000".into(), "512 MiB of memory"),
         (format!("x = {}", "[".repeat(4_000_000) + &"]".repeat(4_000_000)), ""),
         (format!("x = {}", "1+".repeat(4_000_000) + "1"), ""),
@@ -17,6 +18,7 @@ fn a_build_file_that_takes_too_much_is_refused() {
     ] {
         let outcome = Workspace::new(&[("BUILD.forge", &text), ("r.star", a_rule)]).forge("build");
         assert_eq!(outcome.exits(2).says(expected).says("hint: ").summary["exit"], 2);
+        assert!(!outcome.stderr.contains("panicked"), "{}", outcome.stderr);
     }
 }
 

@@ -9,11 +9,10 @@ fn an_output_changed_by_hand_is_restored_without_running_anything() {
     let workspace = Workspace::genrule("cmd = 'echo right > $@'", &[("precious/out", "precious")]);
     workspace.forge("build").exits(0);
     let out = workspace.path("forge-out/g/out");
-    let damages: [&dyn Fn(); 6] = [
+    let damages: [&dyn Fn(); 5] = [
         &|| workspace.write("forge-out/g/out", "wrong\n"),
         &|| workspace.set_mode("forge-out/g/out", 0o755),
         &|| fs::remove_file(&out).unwrap(),
-        &|| workspace.write("forge-out/g/extra/file", ""),
         &|| fs::remove_dir_all(workspace.path("forge-out")).unwrap(),
         &|| {
             fs::remove_dir_all(workspace.path("forge-out/g")).unwrap();
@@ -23,7 +22,7 @@ fn an_output_changed_by_hand_is_restored_without_running_anything() {
     for damage in damages {
         damage();
         workspace.forge("build").exits(0).ran(&[]);
-        assert_eq!(workspace.listing("forge-out"), [".gitignore", "g", "g/out"]);
+        assert_eq!(workspace.listing("forge-out"), [".forge-files", ".gitignore", "g", "g/out"]);
         assert_eq!(workspace.read("forge-out/g/out"), "right\n");
         assert_eq!(std::os::unix::fs::MetadataExt::mode(&out.metadata().unwrap()) & 0o111, 0);
     }

@@ -73,3 +73,35 @@ fn tests_that_share_a_fixture_share_a_machine() {
     (1..=2).for_each(|index| run(&workspace, &format!("{index}/2"), &index.to_string(), ""));
     merge(&workspace, "1 2").exits(0).cases([6, 0, 0, 0]);
 }
+
+#[test]
+fn partitions_of_different_parameters_or_sources_do_not_merge() {
+    // Each shard reads a file of its own, so no footprint shows what the other machine had.
+    let files = [("t.sh", "cat data$TEST_SHARD_INDEX"), ("data0", "a"), ("data1", "a"), ("unread", "a")];
+    let rule = "param('unused', 'a')\nsh_test(name = 't', src = 't.sh', shards = 2)";
+    for state in ["committed", "untracked", "without git"] {
+        let workspace = Workspace::new(&files);
+        workspace.write("BUILD.forge", rule);
+        match state {
+            "committed" => workspace.commit(),
+            "untracked" => commit(&workspace),
+            _ => {}
+        }
+        run(&workspace, "1/2", "1", "--junit litter.xml");
+        run(&workspace, "2/2", "2", "");
+        merge(&workspace, "1 2").exits(0);
+        run(&workspace, "2/2", "2", "--param unused=b");
+        merge(&workspace, "1 2").exits(3).says("they differ in `--param unused`");
+        for name in ["data0", "data1", "unread"] {
+            workspace.write(name, "b");
+            run(&workspace, "2/2", "2", "");
+            let merged = merge(&workspace, "1 2");
+            if name != "unread" || state == "committed" {
+                merged.exits(3).says(&format!("they differ in the file {name}"));
+            } else {
+                merged.exits(0);
+            }
+            workspace.write(name, "a");
+        }
+    }
+}

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use crate::servers::wait_until;
 use crate::workspace::{Workspace, sandboxes};
 
-fn processes_named(name: &str) -> Vec<String> {
+pub fn processes_named(name: &str) -> Vec<String> {
     let is_named = |id: &String| {
         std::fs::read(format!("/proc/{id}/cmdline")).is_ok_and(|line| line.starts_with(format!("{name}\0").as_bytes()))
     };
@@ -19,7 +19,7 @@ fn processes_named(name: &str) -> Vec<String> {
 }
 
 /// A name for the processes of one test.
-fn marker(word: &str) -> String {
+pub fn marker(word: &str) -> String {
     format!("forge-test-{}-{word}", std::process::id())
 }
 

@@ -13,7 +13,7 @@ use super::order::{ORDER, OUTPUTS, Order, PROGRAM, REPORT, Ran, Report, Setback,
 use super::{Dispatcher, RUNNER_ARGUMENT, Scope};
 use crate::runner::Caller;
 use crate::view::Shipment;
-use crate::{Action, ActionView, Event, Sources};
+use crate::{Action, ActionView, Event, JOBS_VARIABLE, Sources};
 
 const MOST_TRIES: usize = 4;
 /// An action that finds a new gap in each of so many runs gets its whole view.
@@ -35,6 +35,8 @@ pub(crate) struct Record {
     pub placement: Placement,
     /// Each different one that a command had.
     pub cards: Vec<String>,
+    /// What was wrong with a card on which a command failed, before it was tried again.
+    pub sickness: Option<String>,
 }
 
 pub(crate) struct Errand<'a> {
@@ -92,7 +94,7 @@ impl Errand<'_> {
         let resources = &self.action.resources;
         let isa = if cfg!(target_arch = "aarch64") { "arm-a64" } else { "x86-64" };
         let mut common = vec![("OSFamily", "linux".to_owned()), ("ISA", isa.to_owned())];
-        common.extend(resources.cores.filter(|cores| *cores != usize::MAX).map(|cores| ("cpu", cores.to_string())));
+        common.extend(resources.cores.filter(|_| !resources.is_exclusive).map(|cores| ("cpu", cores.to_string())));
         common.extend(resources.memory.map(|bytes| ("memory", bytes.to_string())));
         let own = resources.device.as_ref().map_or(vec![Vec::new()], |device| device.order().platforms);
         own.into_iter().map(|own| self.dispatcher.farm.properties(common.iter().cloned().chain(own))).collect()
@@ -107,7 +109,7 @@ impl Errand<'_> {
             toolchain: (**toolchain).clone(),
             links: shipment.links.clone(),
             device: resources.device.as_ref().map(|device| device.order().description),
-            wants_every_core: resources.cores == Some(usize::MAX),
+            wants_every_core: resources.is_exclusive && !self.action.environment.contains_key(JOBS_VARIABLE),
         };
         let (runner, toolchain) = (self.dispatcher.runner()?, self.dispatcher.toolchain(root)?);
         let mut inputs = NewFolder::default();
@@ -158,6 +160,11 @@ impl Errand<'_> {
                         why,
                         if hint.is_empty() { "its properties promise a card that it does not have" } else { &hint },
                     )
+                }
+                Ok(Err(Setback::SickDevice(why))) => {
+                    let why = farm.remote.printable(&why);
+                    self.record.lock().sickness = Some(format!("it failed, and {why}"));
+                    failure(&why)
                 }
                 Ok(Err(Setback::Fault(why))) | Err(FarmError::Failed(why)) => failure(&farm.remote.printable(&why)),
                 Err(FarmError::Hopeless(why)) => return Err(failure(&why)),

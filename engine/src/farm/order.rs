@@ -66,6 +66,8 @@ pub(super) enum Setback {
     NoDevice(String, String),
     /// See [`forge_sandbox::Error::TooDeep`].
     TooDeep(String),
+    /// The command failed, and then its device was found to be sick in this way.
+    SickDevice(String),
     Fault(String),
 }
 

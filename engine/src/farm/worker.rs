@@ -13,7 +13,7 @@ use forge_cache::{Entry, FIXED_TIME, Key, Root, Store, escape_name, unescape_nam
 use forge_sandbox::{Choice, Content, Error, Exit, Item, Kind, View, ViewPath};
 
 use super::order::{FILES, ORDER, OUTPUTS, Order, REPORT, ROOT, Ran, Report, Setback, TOOLCHAIN, VIEW, decode, encode};
-use crate::{DeviceRequest, Lease, memory_kills};
+use crate::{DeviceRequest, JOBS_VARIABLE, Lease, memory_kills};
 
 const LEASE_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -65,12 +65,14 @@ impl Worker<'_> {
         if wants_every_core {
             command
                 .environment
-                .insert("FORGE_JOBS".into(), thread::available_parallelism().map_err(fault)?.to_string());
+                .insert(JOBS_VARIABLE.into(), thread::available_parallelism().map_err(fault)?.to_string());
         }
         let kills_before = memory_kills::count();
         let mut run = self.sandbox.sandbox().run(&command, view, &store, self.stop)?;
         // A dying card gives wrong numbers as often as it gives a crash or a hang.
-        lease.iter().filter(|_| run.exit != Exit::SUCCESS).try_for_each(|it| it.check_health(true)).map_err(fault)?;
+        if let Some(lease) = lease.as_ref().filter(|_| run.exit != Exit::SUCCESS) {
+            lease.check_health(true).map_err(Setback::SickDevice)?;
+        }
         run.memory_ran_out = memory_kills::count() != kills_before;
         // The toolchain is pinned, and is observed only because it is served like the rest.
         run.footprint.retain(|question| question.path.under_forge().is_some());

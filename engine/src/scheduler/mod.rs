@@ -88,7 +88,8 @@ pub fn schedule(
                 return Err(Problem::new(Blame::Interrupt, "interrupted"));
             }
             if scheduler.has_ended() {
-                return scheduler.check_for_cycle(roots);
+                scheduler.check_for_cycle(roots)?;
+                return world.check_files_were_of_one_moment();
             }
             if let Ok(first) = inbox.recv_timeout(PATIENCE) {
                 std::iter::once(first).chain(inbox.try_iter()).try_for_each(|message| scheduler.receive(message))?;
@@ -260,7 +261,7 @@ impl<'a, 'b> Scheduler<'a, 'b> {
         if self.winding_down {
             return None;
         } else if let Some(node) = self.farm_queue.start_next() {
-            let cores = self.action(node)?.resources.cores.filter(|cores| *cores != usize::MAX).unwrap_or(1);
+            let cores = self.action(node)?.resources.cores.unwrap_or(1);
             let is_alone = self.queue.loners.contains(&node);
             return self.start(node, Grant { cores, is_alone, is_remote: true, lease: None });
         } else if patient && !self.queue.has_cores_to_spare() {

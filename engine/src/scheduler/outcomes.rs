@@ -13,7 +13,7 @@ use super::{Message, Scheduler};
 use crate::graph::State;
 use crate::results::Outcome;
 use crate::runner::{Attempt, Failed, Lookup, Place, Success};
-use crate::{Blame, Event, Failure, Finished, Layer, Link, NodeId, Problem, Show, Trace};
+use crate::{Blame, Event, Failure, Finished, Layer, Link, NodeId, Problem, Show, Trace, secrets};
 
 impl Scheduler<'_, '_> {
     pub(super) fn receive(&mut self, message: Message) -> Result<(), Problem> {
@@ -34,11 +34,11 @@ impl Scheduler<'_, '_> {
                         self.ready.push_back(node);
                         return Ok(());
                     }
-                    Ok(Attempt::Crowded) => {
+                    Ok(Attempt::Crowded(what)) => {
                         self.emit(Event::Withdrawn { id: node.index() });
                         let name = self.action(node).map(|action| action.info.to_string()).unwrap_or_default();
                         let how = if was_remote { "" } else { " alone" };
-                        self.emit(Event::Note(format!("{name} was killed, maybe for memory, and runs again{how}")));
+                        self.emit(Event::Note(format!("{name} {what}, and runs again{how}")));
                         self.queue.loners.insert(node);
                         self.ready.push_back(node);
                         return Ok(());
@@ -199,7 +199,7 @@ impl Scheduler<'_, '_> {
     /// A missing device stops nothing else: what needs none still builds and runs.
     pub(super) fn cannot_run(&mut self, node: NodeId, problem: Problem) {
         if let Some(action) = self.action(node).cloned() {
-            let cases = action.judge.as_ref().map(|judge| judge.unrun(&format!("it {problem}"))).unwrap_or_default();
+            let cases = action.cases_not_run(&format!("it {problem}"));
             self.emit(Event::Unrun { info: action.info.clone(), cases, problem });
         }
         self.fail(node);
@@ -214,8 +214,10 @@ impl Scheduler<'_, '_> {
         let Failed { problem, seconds, output, cases, exhibits, filter, memory, trace, .. } = failed;
         let trace = self.traced(node, trace, true);
         self.note_failure(node, problem.blame);
-        let (info, failure) =
-            (action.info.clone(), Some(Box::new(Failure { problem, arguments: action.arguments.clone(), filter })));
+        let (info, failure) = (
+            action.info.clone(),
+            Some(Box::new(Failure { problem, arguments: secrets::masked_arguments(&action).into(), filter })),
+        );
         self.emit(Event::Finished(Finished {
             id: node.index(),
             info,
@@ -233,7 +235,7 @@ impl Scheduler<'_, '_> {
     }
 
     pub(super) fn report(&mut self, node: NodeId, problem: Problem) -> Result<(), Problem> {
-        if matches!(problem.blame, Blame::Transient | Blame::Interrupt) {
+        if matches!(problem.blame, Blame::Transient | Blame::Edited | Blame::Interrupt) {
             return Err(problem);
         }
         self.note_failure(node, problem.blame);

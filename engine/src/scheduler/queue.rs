@@ -37,7 +37,7 @@ impl Queue {
 
     /// An action that asks for more than there is gets all there is, and so runs alone.
     pub fn push(&mut self, node: NodeId, priority: u64, recipe: Key, resources: &Resources, memory: u64) {
-        let cores = resources.cores.unwrap_or(1).clamp(1, self.cores);
+        let cores = resources.cores_held(self.cores);
         let (turn, device) = (Turn::of(recipe, resources), resources.device.clone());
         let claim = Claim { turn, cores, memory: memory.min(self.memory), device };
         self.waiting.insert((Reverse(priority), node), claim);

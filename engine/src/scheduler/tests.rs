@@ -137,7 +137,13 @@ fn cores_memory_pools_and_twins_each_limit_what_runs_at_once() {
         ran.most_at_once
     };
     let with = |n: usize, cores, pool| Action {
-        resources: crate::Resources { cores, memory: None, pools: Vec::from_iter::<Option<Pool>>(pool), device: None },
+        resources: crate::Resources {
+            is_exclusive: false,
+            cores,
+            memory: None,
+            pools: Vec::from_iter::<Option<Pool>>(pool),
+            device: None,
+        },
         ..action(&n.to_string())
     };
     assert!(at_once(2, &|n| with(n, None, None)) <= 2);

@@ -9,6 +9,7 @@ mod sources;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bstr::BString;
 use fixedbitset::FixedBitSet;
@@ -18,7 +19,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 pub(crate) use self::host::made_up as made_up_in_etc;
-use self::read_ahead::Fetches;
+use self::read_ahead::{FetchTime, Fetches};
 pub(crate) use self::shipment::{Packed, Shipment};
 use crate::disk::{Seen, follow_links};
 use crate::world::Machine;
@@ -33,6 +34,7 @@ pub struct ActionView {
     sources: Sources,
     opened: Mutex<Vec<Arc<Seen>>>,
     fetches: Mutex<Fetches>,
+    fetch_time: Mutex<FetchTime>,
 }
 
 /// What is at a path, and where its content comes from.
@@ -77,8 +79,17 @@ pub(crate) enum Answer {
 
 impl ActionView {
     pub(crate) fn new(world: &Arc<World>, visible: Arc<FixedBitSet>, sources: Sources, network: bool) -> Self {
-        let (toolchain, opened, fetches) = Default::default();
-        Self { world: world.clone(), machine: world.machine(), toolchain, network, visible, sources, opened, fetches }
+        Self {
+            world: world.clone(),
+            machine: world.machine(),
+            toolchain: Arc::default(),
+            network,
+            visible,
+            sources,
+            opened: Mutex::default(),
+            fetches: Mutex::default(),
+            fetch_time: Mutex::default(),
+        }
     }
 
     /// The toolchain's node must be done.
@@ -216,6 +227,10 @@ impl ActionView {
 impl View for ActionView {
     fn toolchain_identity(&self) -> Key {
         Key::of(&(self.machine.number, self.surroundings()))
+    }
+
+    fn time_spent_fetching(&self) -> Duration {
+        self.fetch_time.lock().total()
     }
 
     fn lends(&self, path: &ViewPath) -> Result<bool, Error> {

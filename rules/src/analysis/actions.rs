@@ -111,9 +111,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         if allow_sccache && context.target.has_flag("sccache") {
             sccache::wrap(&mut action);
         }
-        if every_core {
-            action.resources.cores.get_or_insert(usize::MAX);
-        }
+        action.resources.is_exclusive |= every_core && action.resources.cores.is_none();
         let root = output_folder(&context.target.label);
         let first_output = action.outputs.first().map(|output| output.relative_to(&root).to_string());
         action.info.name = progress_message.map(str::to_owned).or(first_output).unwrap_or_default();

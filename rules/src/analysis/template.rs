@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use forge_engine::{Action, Info, Problem};
+use forge_engine::{Action, Info, Problem, UNLIMITED, limit_names};
 use forge_toolchains::gpu::{Gpus, Need};
 
 use super::expand::COMMIT;
@@ -68,6 +68,10 @@ pub(super) fn of(target: &Target, gpus: &Arc<Gpus>, commit: Option<&str>) -> Res
             }
         }
     }
+    for (name, value) in target.entries("limits") {
+        let limit = resource_limit(name, value).map_err(|problem| wrong("limits", problem))?;
+        action.limits.insert(name.clone(), limit);
+    }
     let wishes: Vec<_> = target.texts("gpu").collect();
     if cards.is_some() || !wishes.is_empty() {
         let cards = cards.unwrap_or(1.0);
@@ -76,13 +80,27 @@ pub(super) fn of(target: &Target, gpus: &Arc<Gpus>, commit: Option<&str>) -> Res
         let need = Need::new(&wishes, cards).map_err(|error| wrong(attribute, explain(error)))?;
         action.resources.device = Some(Arc::new(GpuRequest { gpus: gpus.clone(), need }));
     }
-    if target.has_tag("exclusive") {
-        action.resources.cores = Some(usize::MAX);
-    }
+    action.resources.is_exclusive = target.has_tag("exclusive");
     action.cacheable = !target.has_tag("no-cache");
     action.shareable = !target.has_tag("no-remote");
     action.network = target.has_tag("requires-network");
     Ok(action)
+}
+
+fn resource_limit(name: &str, value: &AttributeValue) -> Result<u64, Problem> {
+    if !limit_names().any(|known| known == name) {
+        return Err(suggest::among(Problem::input(format!("there is no limit `{name}`")), name, limit_names()));
+    }
+    let limit = match value {
+        AttributeValue::Number(number) => positive(*number),
+        AttributeValue::Text(text) if text == "unlimited" => Some(UNLIMITED),
+        AttributeValue::Text(text) => bytes(text),
+        _ => None,
+    };
+    limit.ok_or_else(|| {
+        Problem::input(format!("that is no limit on `{name}`"))
+            .hint("write {\"stack\": \"64M\", \"open_files\": 10000, \"locked_memory\": \"unlimited\"}")
+    })
 }
 
 fn positive(number: i64) -> Option<u64> {

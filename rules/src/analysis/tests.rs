@@ -191,7 +191,8 @@ impl Analysing<'_> {
         builds.values().flatten().for_each(|built| registry.graph.depend(ready, Link::After, *built));
         let builds = builds.into_iter().map(|(project, built)| (registry.projects[project as usize].clone(), built));
         let counting = Counting { builds: builds.collect(), reports: registry.coverage.clone() };
-        Ok(Tester { template, ready, retries: given.retries, options: self.test_options.clone(), counting })
+        let identity = Tester::identity_of(&template);
+        Ok(Tester { template, ready, retries: given.retries, options: self.test_options.clone(), counting, identity })
     }
 
     fn when_ready(

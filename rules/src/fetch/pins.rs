@@ -1,7 +1,9 @@
 //! The workspace's lock file, as the threads of one command read it and add to it.
 
 use std::collections::BTreeMap;
-use std::io::ErrorKind;
+use std::fs::Permissions;
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::sync::{Arc, OnceLock};
 
 use forge_engine::{Location, Problem, World};
@@ -94,11 +96,13 @@ impl Pins {
         } else if self.locked || before.as_ref() == Some(&lock) {
             return Ok(false);
         }
-        let unfinished = path.with_added_extension(std::process::id().to_string());
-        fs_err::write(&unfinished, lock.to_text())?;
-        fs_err::rename(&unfinished, path)?;
-        // What this build has seen of the file is out of date.
-        self.world.forbid_replay();
+        let mut unfinished =
+            tempfile::Builder::new().prefix(LOCK_FILE).permissions(Permissions::from_mode(0o666)).tempfile_in(root)?;
+        unfinished.write_all(lock.to_text().as_bytes())?;
+        for written in [unfinished.path(), &path] {
+            self.world.note_own_write(written.into());
+        }
+        fs_err::rename(unfinished.into_temp_path(), path)?;
         Ok(true)
     }
 }

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use bstr::ByteSlice;
+use bstr::{BString, ByteSlice};
 use forge_engine::{Action, Expanded, Graph, Layer, Link, NodeId, Problem, Show, Sources, ViewPath, Work};
 use forge_toolchains::{Source, wheels_in_report};
+use url::Url;
 
 use super::{Wanted, explain};
 
@@ -15,6 +16,12 @@ const PROXY_VARIABLES: [&str; 6] = ["http_proxy", "https_proxy", "no_proxy", "HT
 /// pip's own list of certificate authorities lacks a company's, so it is given the machine's where that exists.
 const RESOLVE: &str = r#"[ -s /etc/ssl/certs/ca-certificates.crt ] && export PIP_CERT=/etc/ssl/certs/ca-certificates.crt
 exec python3 -m pip install --dry-run --ignore-installed --only-binary :all: --quiet --report "$0" -- "$@""#;
+
+/// The password of a URL. A user's name with no password is a token.
+fn secret_in_url(text: &str) -> Option<BString> {
+    let url = Url::parse(text).ok()?;
+    Some(url.password().unwrap_or(url.username())).filter(|secret| !secret.is_empty()).map(BString::from)
+}
 
 impl Wanted {
     /// As [`Self::pin`]. `template` runs in the toolchain.
@@ -67,6 +74,7 @@ impl Wanted {
         let settings = [("PIP_INDEX_URL", index.as_str()), ("PIP_BREAK_SYSTEM_PACKAGES", "1"), ("PIP_NO_INPUT", "1")];
         environment.extend(settings.into_iter().chain(without_tls).map(|(name, value)| (name.into(), value.into())));
         environment.extend(proxies);
+        action.secrets = Vec::from_iter(environment.values().filter_map(|value| secret_in_url(value))).into();
         Ok(action)
     }
 }

@@ -52,6 +52,8 @@ impl Project {
         action.writes_little = kind == "compile";
         action.is_serial = kind == "compile" || rule_of(manifest, edge).ends_with(b"_STATIC_LIBRARY_LINKER");
         action.ignores_times_of_tools = matches!(kind, "compile" | "link");
+        // A compiler or a linker fails when one of its processes does.
+        action.may_hide_faults = kind == "custom";
         action.info.kind = kind.into();
         action.info.name = match action.inputs.first().filter(|_| kind == "compile") {
             Some(source) => [&self.source_folder, &ViewPath::build(), &ViewPath::sources()]

@@ -75,6 +75,7 @@ ACTION_ATTRIBUTES = {
     "caches": attr.string_dict(),
     "env": attr.string_dict(),
     "gpu": attr.strings(),
+    "limits": _attribute("amount", "dict", {})(),
     "mounts": attr.string_keyed_label_dict(allow_files = True),
     "resources": _attribute("amount", "dict", {})(),
     "sccache": attr.bool(),

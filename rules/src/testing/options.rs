@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
+use forge_engine::Secrets;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Default, Serialize)]
@@ -11,6 +12,10 @@ pub struct TestOptions {
     /// In the words of each test's own tool.
     pub filter: Option<String>,
     pub environment: BTreeMap<String, String>,
+    /// Those of its values that are masked, and kept out of every cache.
+    pub secrets: Secrets,
+    /// Whether one of them must not go to a farm.
+    pub stays_local: bool,
     pub output: TestOutput,
     /// How many more times each shard runs.
     pub repeats: u32,

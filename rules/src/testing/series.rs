@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use forge_cache::{Entry, Key, Store, Tree};
-use forge_engine::{Bench, Case, Command, Event, Exit, Judge, Judgement, Layer, Run, RunError, Verdict, ViewPath};
+use forge_engine::{Bench, Case, Command, Exit, Judge, Judgement, Layer, Run, RunError, Verdict, ViewPath};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Name, TEST_FOLDER, TestOptions, UNDECLARED_OUTPUTS, coverage};
@@ -161,11 +161,20 @@ pub(super) struct Series {
     pub disabled: Vec<Name>,
     pub retries: u32,
     pub options: Arc<TestOptions>,
+    pub identity: Key,
+    /// Whether a later test, or coverage, reads the files that it writes.
+    pub has_readers: bool,
 }
 
 impl Judge for Series {
     fn key(&self) -> Key {
-        Key::of(&(VERSION, self.framework.key(), &self.disabled, self.retries, self.options.coverage))
+        // Without readers, a result lacks the files that held a secret.
+        let may_lack_files = !self.has_readers && !self.options.secrets.is_empty();
+        Key::of(&(VERSION, self.framework.key(), &self.disabled, self.retries, self.options.coverage, may_lack_files))
+    }
+
+    fn test_identity(&self) -> Option<Key> {
+        Some(self.identity)
     }
 
     fn judge(&self, bench: &mut Bench<'_>) -> Result<Judgement, RunError> {
@@ -190,6 +199,7 @@ impl Judge for Series {
                 .and_then(|failed| self.framework.filter_for(failed)),
             is_fleeting: is_all_skipped && bench.action.resources.device.is_some(),
             exhibits: exhibits(bench.written()),
+            has_no_readers: !self.has_readers,
         })
     }
 
@@ -256,7 +266,7 @@ impl Series {
             starter.bench.log("first the cases that failed last time");
             let mut round = self.past_crashes(starter, &Selection::Only(suspects))?;
             if let Some(complaint) = self.complaint(&round).filter(|_| round.has(Verdict::Failed)) {
-                (starter.bench.events)(Event::Note(format!("{} {complaint} again", starter.bench.action.info)));
+                starter.bench.note(&format!("{complaint} again"));
                 starter.bench.log("then the others");
                 let rest =
                     self.past_crashes(starter, &Selection::Except(round.cases.iter().map(Name::of).collect()))?;

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use forge_cache::Key;
 use forge_engine::{
-    Action, ActionView, Blame, Console, Event, Expanded, Expansion, Judge, Link, NodeId, Problem, Rescue, Show,
-    Sources, TestPlan, Verdict, ViewPath, Work,
+    Action, ActionView, Blame, Console, Event, Expanded, Expansion, JOBS_VARIABLE, Judge, Link, NodeId, Problem,
+    Rescue, Resources, Show, Sources, TestPlan, Verdict, ViewPath, Work,
 };
 
 use super::coverage::Counting;
@@ -29,6 +29,8 @@ pub(crate) struct Tester {
     pub retries: u32,
     pub options: Arc<TestOptions>,
     pub counting: Counting,
+    /// See [`Judge::test_identity`].
+    pub identity: Key,
 }
 
 pub(super) struct Shard {
@@ -68,11 +70,22 @@ impl Tester {
             set_variable(action, name, value);
         }
         options.environment.iter().for_each(|(name, value)| set_variable(action, name, value));
+        action.secrets = options.secrets.clone();
+        if options.stays_local {
+            // A farm keeps each command, with its environment, in its cache.
+            action.stays_here = Some("gets a value from your environment or your settings, by `--test-env`");
+        }
         action.info.kind = "test".into();
         action.working_folder = ViewPath::sources();
         action.folders.push(ViewPath::new(UNDECLARED_OUTPUTS));
         action.timeout.get_or_insert(DEFAULT_TIMEOUT);
         action.show = Show::Never;
+    }
+
+    /// Of a template that has been prepared, and that neither a filter nor a shard has changed yet.
+    pub fn identity_of(template: &Action) -> Key {
+        let Action { info, arguments, environment, limits, resources, timeout, .. } = template;
+        Key::of(&(&info.target, arguments, &**environment, limits, resources.cores, timeout))
     }
 
     pub fn label(&self) -> &str {
@@ -100,9 +113,18 @@ impl Tester {
         shards.iter().flat_map(|shard| &shard.after).for_each(|(earlier, _)| is_followed[*earlier] = true);
         let (mut nodes, mut prints) = (Vec::<Option<NodeId>>::new(), Vec::new());
         for (index, shard) in shards.into_iter().enumerate() {
-            let Shard { action, framework, share, disabled, mut sees, rescue, after } = shard;
-            let (name, options) = (action.info.name.clone(), self.options.clone());
-            let series = Series { framework, name, disabled, retries: self.retries, options };
+            let Shard { mut action, framework, share, disabled, mut sees, rescue, after } = shard;
+            tell_cores(&mut action);
+            let series = Series {
+                framework,
+                name: action.info.name.clone(),
+                disabled,
+                retries: self.retries,
+                options: self.options.clone(),
+                identity: self.identity,
+                has_readers: is_followed[index] || self.options.coverage,
+            };
+            action.info.name = action.secrets.mask_name(&action.info.name);
             prints.push(Key::of(&(series.key(), share, &action.arguments, &*action.environment)));
             sees.push(self.ready);
             let pending = Pending { action: self.finish(action, series), sees, rescue, runs: runs.clone() };
@@ -142,7 +164,7 @@ impl Tester {
             action.console = Console::Streamed;
         }
         if action.console != Console::Silent {
-            action.resources.cores = Some(usize::MAX);
+            action.resources.is_exclusive = true;
         }
         action
     }
@@ -162,6 +184,15 @@ impl Tester {
             ),
             _ => Ok(Expanded::Then(Work::Join)),
         }
+    }
+}
+
+/// A test may take another path when it has more cores. So it is told the number that it has asked for, whatever
+/// `--jobs` allows, and that number is in its key. One that runs alone and has asked for none is told the machine's.
+fn tell_cores(shard: &mut Action) {
+    let Resources { cores, is_exclusive, .. } = shard.resources;
+    if (cores.is_some() || !is_exclusive) && !shard.environment.contains_key(JOBS_VARIABLE) {
+        set_variable(shard, JOBS_VARIABLE, cores.unwrap_or(1));
     }
 }
 
@@ -185,9 +216,8 @@ impl Pending {
         let earlier = Vec::from_iter(after.iter().map(|(earlier, _)| *earlier));
         let gate = Work::expand(move |context, node| {
             if after.iter().any(|(earlier, is_needed)| *is_needed && !context.graph.is_done(*earlier)) {
-                let cases =
-                    self.action.judge.iter().flat_map(|judge| judge.unrun("a fixture that it needs has failed"));
-                (context.events)(Event::Blocked { target: self.action.info.target.clone(), cases: cases.collect() });
+                let cases = self.action.cases_not_run("a fixture that it needs has failed");
+                (context.events)(Event::Blocked { target: self.action.info.target.clone(), cases });
                 return Ok(Expanded::Failed);
             }
             let passed =

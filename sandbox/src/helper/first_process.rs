@@ -26,7 +26,7 @@ pub(super) fn main(
     let live = || -> io::Result<()> {
         prctl::set_pdeathsig(Signal::SIGKILL)?;
         unistd::dup2_stdout(&output).and_then(|()| unistd::dup2_stderr(&output))?;
-        if floor.is_traced() {
+        if floor.tracing.is_on() {
             channel::receive::<()>(helper)?;
         }
         let start = |()| run(command, floor, input).map_err(unavailable("start", NAMESPACE_CURE));
@@ -46,8 +46,8 @@ fn run(command: &Command, floor: &Floor, input: Option<OwnedFd>) -> io::Result<R
     prctl::set_child_subreaper(true)?;
     // When memory runs out, the kernel should take an action and not forge.
     std::fs::write("/proc/self/oom_score_adj", "1000").ok();
-    if floor.is_traced() {
-        trace::install_filter()?;
+    if floor.tracing.is_on() {
+        trace::install_filter(floor.tracing)?;
     }
     let mut arguments = command.arguments.iter().map(|argument| OsStr::from_bytes(argument));
     let program = arguments.next().unwrap_or_default();
@@ -55,6 +55,9 @@ fn run(command: &Command, floor: &Floor, input: Option<OwnedFd>) -> io::Result<R
     let start = |program: &OsStr, first: Option<&OsStr>| {
         let mut child = process::Command::new(program);
         child.args(first).args(arguments.clone()).envs(&command.environment);
+        if !command.limits.is_empty() {
+            system_calls::start_with_limits(&mut child, command.limits.clone());
+        }
         child.current_dir(command.working_folder.as_path()).spawn()
     };
     let child = match start(program, None) {

@@ -27,7 +27,8 @@ use serde::{Deserialize, Serialize};
 pub use self::enter::{ENTER_NAME, command_in_root, enter_main};
 pub use self::system_calls::tune_allocator;
 pub(crate) use self::system_calls::{process_handle, window_size};
-use crate::{Command, Exit, ViewPath, cores};
+use crate::trace::Tracing;
+use crate::{Command, Exit, ViewPath, cores, limits};
 
 /// The `argv[0]` that makes the program a helper.
 pub const HELPER_NAME: &str = "forge-sandbox";
@@ -83,7 +84,7 @@ pub(crate) enum Whereabouts {
     /// In this folder of the FUSE mount.
     Served(String),
     /// `/forge` is in [`UPPER`], and the rest in `toolchain`.
-    Copied { toolchain: ViewPath, is_traced: bool },
+    Copied { toolchain: ViewPath },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -94,12 +95,7 @@ pub(crate) struct Floor {
     pub lent: Vec<ViewPath>,
     /// See [`crate::cores`].
     pub core: Option<usize>,
-}
-
-impl Floor {
-    pub fn is_traced(&self) -> bool {
-        matches!(self.view, Whereabouts::Copied { is_traced: true, .. })
-    }
+    pub tracing: Tracing,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -139,6 +135,8 @@ pub fn helper_main() -> ! {
 
 fn serve(socket: &UnixStream) -> io::Result<()> {
     let setup: Setup = channel::receive(socket)?;
+    // First, since a user namespace keeps the limit on processes that its maker had.
+    limits::apply_usual()?;
     let (ready, device) = match enter_namespaces(&setup).and_then(|()| mounts::prepare(&setup)) {
         Ok(prepared) => prepared,
         Err(refusal) => return channel::send(socket, &Err::<Ready, _>(refusal)),
@@ -200,7 +198,7 @@ fn may_mount_proc() -> io::Result<bool> {
 
 /// Waits for the report of process 1. There is none if that was killed, or if forge speaks or hangs up first.
 fn attend(forge: &UnixStream, own: &UnixStream, first: Pid, floor: &Floor) -> Option<Result<Report, Refusal>> {
-    if floor.is_traced() {
+    if floor.tracing.is_on() {
         channel::send(forge, &Ok::<_, Refusal>(first.as_raw())).ok()?;
         channel::receive::<()>(forge).and_then(|()| channel::send(own, &())).ok()?;
     }

@@ -96,7 +96,7 @@ fn try_overlay() -> io::Result<()> {
 pub(super) fn enter_view(command: &Command, floor: &Floor) -> Result<(), Refusal> {
     let view = match &floor.view {
         Whereabouts::Served(folder) => Path::new("view").join(folder),
-        Whereabouts::Copied { toolchain, .. } => toolchain.as_path().to_owned(),
+        Whereabouts::Copied { toolchain } => toolchain.as_path().to_owned(),
     };
     // Whatever is mounted from the view is read-only, and these with it.
     for path in &floor.lent {

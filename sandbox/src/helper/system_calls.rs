@@ -6,16 +6,16 @@ use std::io::{self, IoSliceMut};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
-use std::process::ExitStatus;
+use std::process::{Command, ExitStatus};
 
 use nix::errno::Errno;
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::sys::socket::{AddressFamily, ControlMessageOwned, MsgFlags, SockFlag, SockType, recvmsg, socket};
 use nix::unistd::Pid;
 
-use crate::Exit;
+use crate::{Exit, ResourceLimits, limits};
 
 /// Drops what a process inherits through `exec`: open files, and ignored or blocked signals.
 pub(super) fn forget_the_caller() {
@@ -36,6 +36,12 @@ pub(super) fn fork_first_process(numbers_processes: bool) -> nix::Result<Option<
     // namespace, so no lock is held.
     let child = Errno::result(unsafe { libc::syscall(libc::SYS_clone, libc::c_long::from(flags), 0, 0, 0, 0) })?;
     Ok((child > 0).then(|| Pid::from_raw(child as i32)))
+}
+
+/// The limits are set in the child alone, since process 1 might not fit in them.
+pub(super) fn start_with_limits(child: &mut Command, chosen: ResourceLimits) {
+    // SAFETY: the closure makes only system calls, and neither allocates nor takes a lock.
+    unsafe { child.pre_exec(move || Ok(limits::apply_chosen(&chosen)?)) };
 }
 
 pub(super) fn exit_at_once(status: i32) -> ! {

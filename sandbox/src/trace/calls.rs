@@ -58,8 +58,6 @@ pub(super) enum Call {
     List {
         is_modern: bool,
     },
-    /// Only its flags, which are in memory, say whether the child will be traced.
-    Clone3,
     Obstacle(Obstacle),
 }
 
@@ -69,9 +67,13 @@ pub(super) const MOVES_ITS_ROOT: Obstacle = "changes its mounts or its root";
 /// Every call after this one gives ENOSYS, as on an older kernel: a later one may name a path.
 pub(super) const LAST_KNOWN: u32 = 452;
 pub(super) const CLONE: u32 = 56;
-/// These give ENOSYS too, and programs then use older calls. No filter sees what goes through a ring. The descriptor of
-/// a traced child says that it has ended before its parent can reap it, at which sccache panics.
-pub(super) const REFUSED: [u32; 2] = [425 /* io_uring_setup */, 434 /* pidfd_open */];
+pub(super) const CLONE3: u32 = 435;
+pub(super) const PTRACE: u32 = 101;
+/// It gives ENOSYS, and programs then use older calls. No filter sees the paths that go through a ring.
+pub(super) const IO_URING_SETUP: u32 = 425;
+/// It gives ENOSYS too. The descriptor of a traced child says that it has ended before its parent can reap it, at which
+/// sccache panics.
+pub(super) const PIDFD_OPEN: u32 = 434;
 
 pub(super) fn describe(number: u64) -> Option<Call> {
     use Follow::{Always, If, Never, Unless};
@@ -118,9 +120,6 @@ pub(super) fn describe(number: u64) -> Option<Call> {
         42 /* connect */ | 49 /* bind */ => Call::Socket,
         78 /* getdents */ => Call::List { is_modern: false },
         217 /* getdents64 */ => Call::List { is_modern: true },
-        435 /* clone3 */ => Call::Clone3,
-        // The filter stops a `clone` only if it has CLONE_UNTRACED.
-        101 /* ptrace */ | 56 /* clone */ => Call::Obstacle(USES_PTRACE),
         155 /* pivot_root */ | 161 /* chroot */ | 165 /* mount */ | 308 /* setns */ | 428 /* open_tree */
         | 429 /* move_mount */ | 430 /* fsopen */ => Call::Obstacle(MOVES_ITS_ROOT),
         _ => return None,

@@ -2,11 +2,12 @@
 //!
 //! `seccompiler` cannot make it: its filters kill a 32-bit call, which here must stop too.
 
+use std::collections::BTreeSet;
 use std::io;
 
 use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, sock_filter};
 
-use super::{calls, system_calls};
+use super::{Tracing, calls, faults, system_calls};
 
 /// `AUDIT_ARCH_X86_64`.
 pub(super) const ARCHITECTURE: u32 = 0xC000_003E;
@@ -26,16 +27,29 @@ fn instruction(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
 }
 
 /// For this process and all that it starts. A tracer must have attached.
-pub(crate) fn install() -> io::Result<()> {
+pub(crate) fn install(tracing: Tracing) -> io::Result<()> {
     let load = |offset| instruction(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0);
     let give = |action| instruction(BPF_RET, action, 0, 0);
     let give_if = |test, value, action| [instruction(BPF_JMP | test, value, 0, 1), give(action)];
-    let mut program = vec![load(ARCH), instruction(BPF_JMP | BPF_JEQ, ARCHITECTURE, 1, 0), give(STOP), load(NUMBER)];
-    program.extend(give_if(BPF_JGE, FIRST_OF_X32, STOP));
-    program.extend(give_if(BPF_JGT, calls::LAST_KNOWN, REFUSE));
-    program.extend(calls::REFUSED.into_iter().flat_map(|number| give_if(BPF_JEQ, number, REFUSE)));
-    let known = (0..=calls::LAST_KNOWN).filter(|&number| calls::describe(number.into()).is_some());
-    program.extend(known.filter(|&number| number != calls::CLONE).flat_map(|number| give_if(BPF_JEQ, number, STOP)));
+    let for_32_bits = if tracing.paths { STOP } else { libc::SECCOMP_RET_ALLOW };
+    let is_native = instruction(BPF_JMP | BPF_JEQ, ARCHITECTURE, 1, 0);
+    let mut program = vec![load(ARCH), is_native, give(for_32_bits), load(NUMBER)];
+    program.extend(give_if(BPF_JGE, FIRST_OF_X32, for_32_bits));
+    program.extend(give_if(BPF_JEQ, calls::PIDFD_OPEN, REFUSE));
+    let mut stopped = BTreeSet::from([calls::PTRACE, calls::CLONE3]);
+    if tracing.paths {
+        program.extend(give_if(BPF_JGT, calls::LAST_KNOWN, REFUSE));
+        program.extend(give_if(BPF_JEQ, calls::IO_URING_SETUP, REFUSE));
+        stopped.extend((0..=calls::LAST_KNOWN).filter(|&number| calls::describe(number.into()).is_some()));
+    }
+    if tracing.faults {
+        stopped.extend(faults::watched_calls());
+    }
+    // A `clone` stops only if its child would escape the tracer.
+    stopped.remove(&calls::CLONE);
+    for number in stopped {
+        program.extend(give_if(BPF_JEQ, number, STOP));
+    }
     program.extend([instruction(BPF_JMP | BPF_JEQ, calls::CLONE, 0, 3), load(FIRST_ARGUMENT)]);
     program.extend(give_if(BPF_JSET, libc::CLONE_UNTRACED as u32, STOP));
     program.push(give(libc::SECCOMP_RET_ALLOW));

@@ -17,7 +17,7 @@ use nix::sys::time::TimeSpec;
 use rustc_hash::FxHashMap;
 
 use crate::recorder::Recorder;
-use crate::{Content, Error, Item, Kind, Layer, View, ViewPath, upper};
+use crate::{Command, Content, Error, Item, Kind, Layer, View, ViewPath, upper};
 
 pub(super) struct Mirror {
     top: ViewPath,
@@ -183,7 +183,7 @@ impl Mirror {
     }
 
     /// Moves all that differs from the view into `store`.
-    pub fn collect(&mut self, recorder: &Recorder, discard: &[ViewPath], store: &Store) -> Result<Layer, Error> {
+    pub fn collect(&mut self, recorder: &Recorder, command: &Command, store: &Store) -> Result<Layer, Error> {
         let (mut layer, mut stayed) = (Layer::default(), rustc_hash::FxHashSet::default());
         for left in upper::survey(&self.folder, &self.top)? {
             let is_the_views = self.copy(&left.path).is_some_and(|copy| match copy.item.kind() {
@@ -191,7 +191,7 @@ impl Mirror {
                 Kind::Folder => left.metadata.is_dir(),
                 _ => Signature::of(&left.metadata) == copy.as_made.0,
             });
-            if is_the_views || (!left.metadata.is_dir() && discard.contains(&left.path)) {
+            if is_the_views || (!left.metadata.is_dir() && command.discard.contains(&left.path)) {
                 stayed.insert(left.path);
                 continue;
             }
@@ -199,7 +199,7 @@ impl Mirror {
             if self.copy(&left.path).is_some_and(|copy| !copy.is_whole) {
                 self.fill(&left.path, || recorder.open(&left.path))?;
             }
-            left.keep(&mut layer, store)?;
+            left.keep(&mut layer, &command.secrets, store)?;
         }
         let copied = self.decided.iter().filter(|(path, copy)| copy.is_some() && **path != self.top);
         let is_gone = |path: &&ViewPath| !stayed.contains(*path) && layer.get(path).is_none();

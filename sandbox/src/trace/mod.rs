@@ -4,16 +4,18 @@
 //! the view has there to disk before the call goes on. So a run costs what it looks at, however large its view.
 
 mod calls;
+mod faults;
 mod filter;
 mod interpreter;
 mod listing;
 mod mirror;
+pub(crate) mod session;
 mod stage;
 mod system_calls;
 mod tracer;
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, mpsc};
 
 use forge_cache::{Key, Store};
 use parking_lot::Mutex;
@@ -21,14 +23,13 @@ use rustc_hash::FxHashMap;
 
 pub(crate) use self::filter::install as install_filter;
 use self::mirror::Mirror;
+use self::session::Traced;
+pub(crate) use self::session::Tracing;
 use self::stage::Stage;
 use crate::cell::{Cell, Idle};
 use crate::helper::{Setup, Whereabouts};
 use crate::recorder::Recorder;
 use crate::{Command, Console, Error, Observer, Run, Sandbox, View, ViewPath, upper};
-
-const PTRACE_CURE: &str = "the `trace` sandbox needs ptrace. In Docker, add `--cap-add SYS_PTRACE`; the sysctl \
-    `kernel.yama.ptrace_scope` must be below 3; and forge cannot itself be under `strace -f`";
 
 #[derive(Default)]
 pub(crate) struct TraceSandbox {
@@ -38,7 +39,7 @@ pub(crate) struct TraceSandbox {
 }
 
 /// What a command did that a tracer would break, or could not follow.
-type Obstacle = &'static str;
+pub(crate) type Obstacle = &'static str;
 
 impl Sandbox for TraceSandbox {
     fn run(&self, command: &Command, view: Arc<dyn View>, store: &Store, stop: &AtomicBool) -> Result<Run, Error> {
@@ -77,40 +78,20 @@ impl TraceSandbox {
         let toolchain = self.toolchain(&*recorder.view, store)?;
         let mut stage = Stage::new(command, recorder, &toolchain, cell.upper(command))?;
         let lent = if is_traced { stage.make_room_for_tools()? } else { stage.copy_everything(stop)? };
-        let floor = (Whereabouts::Copied { toolchain: toolchain.lock().folder.as_path().into(), is_traced }, lent);
-
-        let (ended, obstacle) = std::thread::scope(|scope| {
-            let (stage, mut tracer) = (&mut stage, None);
-            let ended = cell.run(command, floor, None, stop, |first| {
-                // Only the thread that has attached may trace.
-                let (tell, told) = mpsc::channel();
-                tracer = Some(scope.spawn(move || {
-                    let attached = system_calls::attach(first);
-                    tell.send(attached).ok();
-                    attached.ok().and_then(|()| tracer::follow(first, stage))
-                }));
-                told.recv().unwrap_or(Ok(())).map_err(|errno| Error::Unavailable {
-                    cause: format!("cannot trace a process: {}", std::io::Error::from(errno)),
-                    cure: PTRACE_CURE.into(),
-                })
-            });
-            if ended.is_err() {
-                cell.close();
-            }
-            let resume = |panic| std::panic::resume_unwind(panic);
-            (ended, tracer.and_then(|tracer| tracer.join().unwrap_or_else(resume)))
-        });
-        let ended = ended?;
-        if let Some(obstacle) = obstacle {
-            return Ok(Err(obstacle));
-        }
+        let view = Whereabouts::Copied { toolchain: toolchain.lock().folder.as_path().into() };
+        let tracing = Tracing { paths: is_traced, faults: is_traced && command.watches_faults };
+        let floor = cell.floor(command, view, lent, tracing);
+        let ended = match session::run(&cell, command, &floor, Some(&mut stage), recorder, stop)? {
+            Traced::Ended(ended) => ended,
+            Traced::Untraceable(obstacle) => return Ok(Err(obstacle)),
+        };
         let may_serve_again = ended.leaves_no_trace();
         let run = ended.into_run(
             command,
             recorder,
             if is_traced { Observer::Trace } else { Observer::Unobserved },
             || {
-                let mut layer = stage.project.collect(recorder, &command.discard, store)?;
+                let mut layer = stage.project.collect(recorder, command, store)?;
                 upper::collect_root(&cell.room(command), command, &mut layer, store).map(|()| layer)
             },
         )?;

@@ -20,7 +20,7 @@ const FRESH: [&str; 5] = ["/dev", "/proc", "/run", "/sys", "/tmp"];
 
 pub(super) struct Stage<'a> {
     command: &'a Command,
-    pub recorder: &'a Recorder,
+    recorder: &'a Recorder,
     toolchain: &'a Mutex<Mirror>,
     pub project: Mirror,
     /// Those that have been walked to, with no link on the way, and that no call has tried to remove or move.

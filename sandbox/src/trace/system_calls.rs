@@ -15,7 +15,10 @@ pub(super) enum Stop {
     Signal(i32),
     /// SIGSTOP or its like has stopped it.
     Suspended,
-    Ended,
+    /// With the signal that killed it, if one did.
+    Ended {
+        signal: Option<i32>,
+    },
 }
 
 pub(super) struct Request {
@@ -51,7 +54,9 @@ pub(super) fn next_stop() -> Option<(i32, Stop)> {
         }
     };
     let stop = match (status >> 16, libc::WSTOPSIG(status)) {
-        _ if !libc::WIFSTOPPED(status) => Stop::Ended,
+        _ if !libc::WIFSTOPPED(status) => {
+            Stop::Ended { signal: libc::WIFSIGNALED(status).then(|| libc::WTERMSIG(status)) }
+        }
         (0, signal) => Stop::Signal(signal),
         (libc::PTRACE_EVENT_SECCOMP, _) => Stop::Call,
         (libc::PTRACE_EVENT_STOP, signal) if signal != libc::SIGTRAP => Stop::Suspended,
@@ -63,13 +68,18 @@ pub(super) fn next_stop() -> Option<(i32, Stop)> {
 /// A thread that has been killed meanwhile needs nothing.
 pub(super) fn resume(thread: i32, stop: &Stop) {
     let (request, signal) = match *stop {
-        Stop::Ended => return,
+        Stop::Ended { .. } => return,
         Stop::Suspended => (libc::PTRACE_LISTEN, 0),
         Stop::Signal(signal) => (libc::PTRACE_CONT, signal),
         Stop::Call => (libc::PTRACE_CONT, 0),
     };
     // SAFETY: neither request touches memory.
     unsafe { libc::ptrace(request, thread, 0usize, signal as usize) };
+}
+
+/// Of the signal at which `thread` has stopped. The kernel sends some itself, as when a terminal closes.
+pub(super) fn was_sent_by_a_process(thread: i32) -> bool {
+    ptrace::getsiginfo(Pid::from_raw(thread)).is_ok_and(|info| info.si_code <= libc::SI_USER)
 }
 
 pub(super) fn request(thread: i32) -> nix::Result<Request> {

@@ -10,10 +10,12 @@ use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
 
 use super::calls::{self, Call, Follow, Named, Use};
+use super::faults::FaultWatch;
 use super::listing::Listings;
 use super::stage::{Place, Stage, from_outside};
 use super::system_calls::{self, Request, Stop};
 use super::{Obstacle, filter, interpreter};
+use crate::recorder::Recorder;
 use crate::{Error, Kind, ViewPath};
 
 const PAGE: usize = 4096;
@@ -52,17 +54,36 @@ impl From<Errno> for Halt {
     }
 }
 
-/// Returns when `first` and all that it started have ended. An error goes to the stage's recorder.
-pub(super) fn follow(first: i32, stage: &mut Stage<'_>) -> Option<Obstacle> {
+/// Returns when `first` and all that it started have ended. An error goes to `recorder`.
+///
+/// With a `stage`, each path that they name is put in place there. With a `watch`, it sees their calls and their ends.
+pub(super) fn follow(
+    first: i32,
+    mut stage: Option<&mut Stage<'_>>,
+    mut watch: Option<&mut FaultWatch<'_>>,
+    recorder: &Recorder,
+) -> Option<Obstacle> {
     let (mut listings, mut obstacle, mut is_doomed) = (Listings::default(), None, false);
     while let Some((thread, stop)) = system_calls::next_stop() {
+        if let Some(watch) = &mut watch {
+            watch.note_stop(thread, &stop);
+        }
         if matches!(stop, Stop::Call) && !is_doomed {
-            let prepare = |request| Stopped { thread, request, stage }.prepare(&mut listings);
+            let prepare = |request| {
+                if let Some(watch) = &mut watch {
+                    watch.note_call(&request);
+                }
+                check_stays_traced(thread, &request)?;
+                match &mut stage {
+                    Some(stage) => Stopped { thread, request, stage }.prepare(&mut listings),
+                    None => Ok(()),
+                }
+            };
             let prepared = system_calls::request(thread).map_err(Halt::from).and_then(prepare);
             is_doomed = !matches!(prepared, Ok(()) | Err(Halt::Moot));
             match prepared {
                 Err(Halt::Obstacle(found)) => obstacle = Some(found),
-                Err(Halt::Error(error)) => stage.recorder.fail(error),
+                Err(Halt::Error(error)) => recorder.fail(error),
                 _ => {}
             }
             if is_doomed {
@@ -71,12 +92,42 @@ pub(super) fn follow(first: i32, stage: &mut Stage<'_>) -> Option<Obstacle> {
         }
         // Without a PID namespace, the end of the first is not that of one that has stopped here.
         match stop {
-            Stop::Ended => {}
+            Stop::Ended { .. } => {}
             _ if is_doomed => _ = kill(Pid::from_raw(thread), Signal::SIGKILL),
             _ => system_calls::resume(thread, &stop),
         }
     }
     obstacle
+}
+
+/// Halts at a call that cannot work under a tracer, or that would take a process out of its sight.
+fn check_stays_traced(thread: i32, request: &Request) -> Result<(), Halt> {
+    // A negative number is no call at all.
+    let is_x32 = (filter::FIRST_OF_X32..1 << 31).contains(&(request.number as u32));
+    if request.architecture != filter::ARCHITECTURE || is_x32 {
+        return Err(Halt::Obstacle("makes 32-bit system calls"));
+    }
+    let escapes = match request.number as u32 {
+        // The filter stops a `clone` only if it has CLONE_UNTRACED.
+        calls::PTRACE | calls::CLONE => true,
+        calls::CLONE3 => {
+            let [flags] = read_numbers(thread, request.arguments[0])?;
+            flags & libc::CLONE_UNTRACED as u64 != 0
+        }
+        _ => false,
+    };
+    if escapes { Err(Halt::Obstacle(calls::USES_PTRACE)) } else { Ok(()) }
+}
+
+fn read_bytes(thread: i32, address: u64, length: usize) -> Result<Vec<u8>, Halt> {
+    let (mut bytes, there) = (vec![0; length], [RemoteIoVec { base: address as usize, len: length }]);
+    let read = process_vm_readv(Pid::from_raw(thread), &mut [IoSliceMut::new(&mut bytes)], &there)?;
+    if read == length { Ok(bytes) } else { Err(Halt::Moot) }
+}
+
+fn read_numbers<const COUNT: usize>(thread: i32, address: u64) -> Result<[u64; COUNT], Halt> {
+    let bytes = read_bytes(thread, address, COUNT * 8)?;
+    Ok(std::array::from_fn(|index| u64::from_ne_bytes(bytes.as_chunks().0[index])))
 }
 
 /// A thread at the start of a call.
@@ -88,12 +139,7 @@ struct Stopped<'a, 'b> {
 
 impl Stopped<'_, '_> {
     fn prepare(&mut self, listings: &mut Listings) -> Result<(), Halt> {
-        let Request { architecture, number, arguments } = self.request;
-        // A negative number is no call at all.
-        let is_x32 = (filter::FIRST_OF_X32..1 << 31).contains(&(number as u32));
-        if architecture != filter::ARCHITECTURE || is_x32 {
-            return Err(Halt::Obstacle("makes 32-bit system calls"));
-        }
+        let Request { number, arguments, .. } = self.request;
         match calls::describe(number).ok_or(Halt::Moot)? {
             Call::One(named) => self.named(named),
             Call::Rename(old, new) if arguments[4] & u64::from(libc::RENAME_EXCHANGE) != 0 => {
@@ -101,22 +147,21 @@ impl Stopped<'_, '_> {
             }
             Call::Two(old, new) | Call::Rename(old, new) => self.named(old).and_then(|()| self.named(new)),
             Call::Open { folder, path } => self.open(folder, path, arguments[path + 1]),
-            Call::OpenHow => match self.numbers(arguments[2])? {
+            Call::OpenHow => match read_numbers(self.thread, arguments[2])? {
                 [_, _, resolve] if resolve & libc::RESOLVE_IN_ROOT != 0 => Err(Halt::Obstacle(calls::MOVES_ITS_ROOT)),
                 [flags, ..] => self.open(Some(0), 1, flags),
             },
             Call::Socket => {
-                let address =
-                    self.bytes(arguments[1], (arguments[2] as u32 as usize).min(size_of::<libc::sockaddr_un>()))?;
+                let address = read_bytes(
+                    self.thread,
+                    arguments[1],
+                    (arguments[2] as u32 as usize).min(size_of::<libc::sockaddr_un>()),
+                )?;
                 let path = address.strip_prefix(&(libc::AF_UNIX as u16).to_ne_bytes()).ok_or(Halt::Moot)?;
                 let path = path.split_str("\0").next().filter(|path| !path.is_empty()).ok_or(Halt::Moot)?;
                 self.serve(libc::AT_FDCWD, path, Use::Probe, true).map(drop)
             }
             Call::List { is_modern } => self.list(is_modern.then_some(listings)),
-            Call::Clone3 => match self.numbers(arguments[0])? {
-                [flags] if flags & libc::CLONE_UNTRACED as u64 != 0 => Err(Halt::Obstacle(calls::USES_PTRACE)),
-                _ => Ok(()),
-            },
             Call::Obstacle(obstacle) => Err(Halt::Obstacle(obstacle)),
         }
     }
@@ -185,23 +230,12 @@ impl Stopped<'_, '_> {
         path.starts_with(b"/").then(|| ViewPath::new(path)).ok_or(Halt::Moot)
     }
 
-    fn bytes(&self, address: u64, length: usize) -> Result<Vec<u8>, Halt> {
-        let (mut bytes, there) = (vec![0; length], [RemoteIoVec { base: address as usize, len: length }]);
-        let read = process_vm_readv(Pid::from_raw(self.thread), &mut [IoSliceMut::new(&mut bytes)], &there)?;
-        if read == length { Ok(bytes) } else { Err(Halt::Moot) }
-    }
-
-    fn numbers<const COUNT: usize>(&self, address: u64) -> Result<[u64; COUNT], Halt> {
-        let bytes = self.bytes(address, COUNT * 8)?;
-        Ok(std::array::from_fn(|index| u64::from_ne_bytes(bytes.as_chunks().0[index])))
-    }
-
     /// A read must not reach into a page that the text does not.
     fn text(&self, address: u64) -> Result<Vec<u8>, Halt> {
         let mut text = Vec::new();
         while text.len() < libc::PATH_MAX as usize {
             let (start, at) = (text.len(), address.wrapping_add(text.len() as u64));
-            text.extend(self.bytes(at, (PAGE - at as usize % PAGE).min(256))?);
+            text.extend(read_bytes(self.thread, at, (PAGE - at as usize % PAGE).min(256))?);
             if let Some(length) = text[start..].find_byte(0) {
                 text.truncate(start + length);
                 return Ok(text);

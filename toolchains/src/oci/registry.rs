@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 use forge_cache::Digest;
 use parking_lot::Mutex;
 use serde::Deserialize;
-use url::{Host, Url};
+use url::Url;
 
 use super::credentials;
 use crate::download::{Request, below, parse_url};
+use crate::logins::is_this_machine;
 use crate::settings::USER_SETTINGS;
 use crate::source::is_hex;
 use crate::{Credentials, Error, Fault, File, Outside, Result};
@@ -127,6 +128,7 @@ impl<'a> Registry<'a> {
             return parse_url(mirror, "the default registry");
         };
         let mut url = parse_url(&format!("https://{host}"), "the registry")?;
+        // Like Docker, forge expects no TLS of a registry there.
         if is_this_machine(&url) {
             url.set_scheme("http").ok();
         }
@@ -148,9 +150,12 @@ impl<'a> Registry<'a> {
     }
 
     fn answer(&self, challenge: &str, base: &Url) -> Result<Option<String>> {
-        let own = self.outside.client.credentials_for(base);
-        let credentials =
-            own.map(Credentials::header).or_else(|| credentials::from_docker(crate::outside::host_of(base)));
+        let client = self.outside.client;
+        let own = client.credentials_for(base);
+        let mut credentials = own.map(Credentials::header);
+        if credentials.is_none() && client.may_send_login(base) {
+            credentials = credentials::from_docker(crate::outside::host_of(base));
+        }
         let challenges = http_auth::parse_challenges(challenge).unwrap_or_default();
         let bearer = challenges.iter().find(|challenge| challenge.scheme.eq_ignore_ascii_case("Bearer"));
         let Some(bearer) = bearer.filter(|_| !matches!(own, Some(Credentials::Token { .. }))) else {
@@ -164,6 +169,9 @@ impl<'a> Registry<'a> {
             return Err(Fault::Content
                 .error(format!("the registry of {} asks for a login without TLS", self.image), "check the registry"));
         }
+        // The registry chooses its token service, which may be on another host.
+        let refuser = if client.may_send_login(&url) { base.clone() } else { url.clone() };
+        let credentials = credentials.filter(|_| client.may_send_login(&url));
         let scope = ("scope", format!("repository:{}:pull", self.repository));
         url.query_pairs_mut()
             .extend_pairs(parameter("service").map(|service| ("service", service)).into_iter().chain([scope]));
@@ -171,24 +179,11 @@ impl<'a> Registry<'a> {
         let (json, _) =
             self.outside.page(&format!("a token for {}", self.image), &request).map_err(|error| match error {
                 Error::Other { fault: Fault::Machine, message, .. } => {
-                    let hint = format!(
-                        "run `docker login`, or add `[credentials.\"{}\"]` to {USER_SETTINGS}",
-                        crate::outside::host_of(base)
-                    );
-                    Fault::Machine.error(message, hint)
+                    Fault::Machine.error(message, format!("run `docker login`, or {}", client.login_hint(&refuser)))
                 }
                 other => other,
             })?;
         let token = serde_json::from_slice::<Token>(&json).ok().and_then(|answer| answer.token.or(answer.access_token));
         Ok(token.map(|token| Credentials::Token { token }.header()))
-    }
-}
-
-/// Like Docker, forge expects no TLS of a registry there.
-fn is_this_machine(url: &Url) -> bool {
-    match url.host() {
-        Some(Host::Ipv4(address)) => address.is_loopback(),
-        Some(Host::Ipv6(address)) => address.is_loopback(),
-        other => other == Some(Host::Domain("localhost")),
     }
 }

@@ -178,8 +178,8 @@ fn action_of(template: &Action, command: &[String], properties: &Properties) -> 
     if let Some(seconds) = properties.timeout {
         action.timeout = Duration::try_from_secs_f64(seconds).ok().filter(|limit| !limit.is_zero());
     }
-    let cores = if properties.run_serial { Some(usize::MAX) } else { properties.processors };
-    action.resources.cores = cores.max(action.resources.cores);
+    action.resources.is_exclusive |= properties.run_serial;
+    action.resources.cores = properties.processors.max(action.resources.cores);
     action
         .resources
         .pools

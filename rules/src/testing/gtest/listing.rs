@@ -10,8 +10,8 @@ use crate::testing::junit::{self, Reported};
 pub(in crate::testing) struct ListingJudge;
 
 impl Judge for ListingJudge {
-    fn gives_verdicts(&self) -> bool {
-        false
+    fn test_identity(&self) -> Option<Key> {
+        None
     }
 
     fn key(&self) -> Key {

@@ -4,14 +4,15 @@
 use std::path::Path;
 use std::sync::LazyLock;
 
-use forge_cache::{Function, Store};
+use forge_cache::{DigestFunction, Store};
 use forge_rules::fuzzing;
 
 static TARGET: LazyLock<String> = LazyLock::new(|| std::env::var("FUZZ_TARGET").unwrap_or_default());
-static STORE: LazyLock<Store> = LazyLock::new(|| Store::open(Path::new("store"), Function::Blake3).expect("a cache"));
+static STORE: LazyLock<Store> =
+    LazyLock::new(|| Store::open(Path::new("store"), DigestFunction::Blake3).expect("a cache"));
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| match TARGET.as_str() {
-    "bundles" => forge_cache::fuzz_bundle(bytes, &STORE).expect("the cache stays sound"),
+    "bundles" => forge_remote::bundle::fuzz(bytes, &STORE).expect("the cache stays sound"),
     "gtest" => fuzzing::gtest(bytes),
     "labels" => fuzzing::labels(bytes),
     "ninja" => fuzzing::ninja(bytes),

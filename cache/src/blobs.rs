@@ -11,8 +11,8 @@ use std::sync::atomic::Ordering;
 
 use crate::{Digest, Error, Result, Signature, Store};
 
-/// A file takes a whole number of these on most disks.
-pub(crate) const BLOCK: u64 = 4096;
+/// The block size of most disks. A file takes a whole number of blocks.
+pub const BLOCK: u64 = 4096;
 
 impl Store {
     pub fn add_bytes(&self, bytes: &[u8]) -> Result<Digest> {
@@ -25,19 +25,21 @@ impl Store {
         temporary.as_file().set_permissions(Permissions::from_mode(0o444))?;
         temporary.rewind()?;
         let digest = self.function.digest_of_reader(temporary.as_file())?;
-        self.place_blob(temporary.path(), &digest).map(|()| digest)
+        self.place_blob(temporary.path(), &digest)?;
+        Ok(digest)
     }
 
-    /// Takes a file from a scratch folder, to which nothing writes any more.
+    /// Makes a blob of a file in a scratch folder, by moving it if it can. Nothing may write to the file any more.
     pub fn add_file(&self, path: &Path) -> Result<Digest> {
         fs_err::set_permissions(path, Permissions::from_mode(0o444))?;
         let file = fs_err::File::open(path)?;
-        // One that is not under the store is on another filesystem.
+        // A file is copied if it has a second name, or is outside the store and so on another filesystem.
         if file.metadata()?.nlink() > 1 || !path.starts_with(&self.root) {
             return self.add_reader(file);
         }
         let digest = self.function.digest_of_reader(file)?;
-        self.place_blob(path, &digest).map(|()| digest)
+        self.place_blob(path, &digest)?;
+        Ok(digest)
     }
 
     /// Copies a file that holds a secret. The blob serves this process like any other, but stays in its scratch folder
@@ -54,25 +56,27 @@ impl Store {
         self.private_blobs.lock().contains_key(digest)
     }
 
-    /// Takes a read-only file from a scratch folder, which is known to have that digest.
-    pub(crate) fn place_blob(&self, path: &Path, digest: &Digest) -> Result<()> {
+    /// Moves a read-only file from a scratch folder into the store. The caller has checked that it has that digest.
+    pub fn place_blob(&self, path: &Path, digest: &Digest) -> Result<()> {
         let destination = self.blob_path(digest);
         let is_there = destination.exists();
-        if !is_there || !self.sound_blobs.lock().contains(digest) {
+        if !is_there || !self.checked_blobs.lock().contains(digest) {
             // A blob that is there already is replaced, since it may be a damaged one.
             if std::fs::rename(path, &destination).is_err() {
                 fs_err::create_dir_all(destination.parent().unwrap_or(&self.root))?;
                 fs_err::rename(path, &destination)?;
             }
-            self.sound_blobs.lock().insert(*digest);
+            self.checked_blobs.lock().insert(*digest);
         }
-        self.grown.fetch_add(if is_there { 0 } else { digest.size.next_multiple_of(BLOCK) }, Ordering::Relaxed);
+        if !is_there {
+            self.grown.fetch_add(digest.size.next_multiple_of(BLOCK), Ordering::Relaxed);
+        }
         Ok(())
     }
 
     /// Gives [`Error::Lost`] unless the blob is on this machine and has the right bytes.
     pub fn check_blob(&self, digest: &Digest) -> Result<()> {
-        if self.sound_blobs.lock().contains(digest) || self.is_private(digest) {
+        if self.checked_blobs.lock().contains(digest) || self.is_private(digest) {
             return Ok(());
         }
         let path = self.blob_path(digest);
@@ -81,21 +85,23 @@ impl Store {
             _ => return Err(Error::Lost(*digest)),
         };
         match found {
-            Ok(found) if found == *digest => drop(self.sound_blobs.lock().insert(found)),
-            Ok(_) => return Err(Error::Lost(*digest)),
+            Ok(found) if found == *digest => {
+                self.checked_blobs.lock().insert(found);
+                Ok(())
+            }
+            Ok(_) => Err(Error::Lost(*digest)),
             // Another process has just put its own copy there.
-            Err(Error::Changed(_)) => return self.check_blob(digest),
-            Err(error) => return Err(error),
+            Err(Error::Changed(_)) => self.check_blob(digest),
+            Err(error) => Err(error),
         }
-        Ok(())
     }
 
-    /// Whether opening it would wait for the remote cache.
+    /// Whether opening the blob would wait for a download from the remote tier.
     pub fn is_remote(&self, digest: &Digest) -> bool {
-        self.may_lack_blobs() && !self.promises.lock().contains_key(digest) && self.check_blob(digest).is_err()
+        self.may_lack_blobs() && !self.lazy_blobs.lock().contains_key(digest) && self.check_blob(digest).is_err()
     }
 
-    /// Fetches it, if it is only in the remote cache.
+    /// Opens a blob, after fetching it if it is lazy or only in the remote tier.
     pub fn open_blob(&self, digest: &Digest) -> Result<File> {
         if let Some(path) = self.private_blobs.lock().get(digest) {
             return Ok(fs_err::File::open(path.to_path_buf())?.into());
@@ -124,26 +130,27 @@ impl Store {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Function;
+    use crate::DigestFunction;
 
     #[test]
     fn a_damaged_blob_is_lost_until_it_is_added_again() {
         let folder = tempfile::tempdir().unwrap();
-        let digest = Store::open(folder.path(), Function::Blake3).unwrap().add_bytes(b"right").unwrap();
-        let store = Store::open(folder.path(), Function::Blake3).unwrap();
+        let digest = Store::open(folder.path(), DigestFunction::Blake3).unwrap().add_bytes(b"right").unwrap();
+        let store = Store::open(folder.path(), DigestFunction::Blake3).unwrap();
         std::fs::remove_file(store.blob_path(&digest)).unwrap();
         assert!(matches!(store.read_blob(&digest), Err(Error::Lost(_))));
         std::fs::write(store.blob_path(&digest), b"wrong").unwrap();
         assert!(matches!(store.read_blob(&digest), Err(Error::Lost(_))));
         store.add_bytes(b"right").unwrap();
-        assert_eq!(Store::open(folder.path(), Function::Blake3).unwrap().read_blob(&digest).unwrap(), b"right");
+        assert_eq!(Store::open(folder.path(), DigestFunction::Blake3).unwrap().read_blob(&digest).unwrap(), b"right");
     }
 
     #[test]
     fn a_file_with_a_second_name_is_copied() {
         let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(folder.path(), Function::Blake3).unwrap();
-        let (first, second) = (folder.path().join("first"), folder.path().join("second"));
+        let store = Store::open(folder.path(), DigestFunction::Blake3).unwrap();
+        let first = folder.path().join("first");
+        let second = folder.path().join("second");
         std::fs::write(&first, b"bytes").unwrap();
         std::fs::hard_link(&first, &second).unwrap();
         let digest = store.add_file(&first).unwrap();

@@ -16,13 +16,13 @@ pub struct Digest {
 /// What makes the digests of a store. BLAKE3 is quicker, but many servers take only SHA-256.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Function {
+pub enum DigestFunction {
     Blake3,
     Sha256,
 }
 
-impl Function {
-    /// The better one first.
+impl DigestFunction {
+    /// Every digest function, the preferred one first.
     pub const ALL: [Self; 2] = [Self::Blake3, Self::Sha256];
 
     pub fn name(self) -> &'static str {
@@ -50,7 +50,7 @@ impl Function {
         Ok(Digest { hash: hasher.finish(), size })
     }
 
-    pub(crate) fn hasher(self) -> Hasher {
+    pub fn hasher(self) -> Hasher {
         match self {
             Self::Blake3 => Hasher::Blake3(Box::default()),
             Self::Sha256 => Hasher::Sha256(sha2::Sha256::new()),
@@ -58,7 +58,8 @@ impl Function {
     }
 }
 
-pub(crate) enum Hasher {
+/// Hashes bytes that arrive in pieces.
+pub enum Hasher {
     Blake3(Box<blake3::Hasher>),
     Sha256(sha2::Sha256),
 }
@@ -66,7 +67,9 @@ pub(crate) enum Hasher {
 impl Hasher {
     pub fn update(&mut self, bytes: &[u8]) {
         match self {
-            Self::Blake3(hasher) => _ = hasher.update(bytes),
+            Self::Blake3(hasher) => {
+                hasher.update(bytes);
+            }
             Self::Sha256(hasher) => hasher.update(bytes),
         }
     }
@@ -102,10 +105,11 @@ impl fmt::Debug for Digest {
     }
 }
 
+/// A 256-bit hash. [`Key::of`] makes one from a description, and a [`Digest`] holds one of some bytes.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key(pub [u8; 32]);
 
-// An array would go byte by byte.
+// The derived implementation would serialise the array one byte at a time.
 impl Serialize for Key {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_bytes(&self.0)
@@ -122,7 +126,7 @@ impl Key {
     /// Hashes the postcard encoding, in which every sequence carries its length: two values of one type that differ
     /// never give the same bytes.
     pub fn of(description: &impl Serialize) -> Self {
-        Function::Blake3.digest(&encode(description)).hash
+        DigestFunction::Blake3.digest(&encode(description)).hash
     }
 
     pub fn from_hex(text: &str) -> Option<Self> {
@@ -143,7 +147,8 @@ impl fmt::Debug for Key {
     }
 }
 
-pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
+/// `value` in postcard, the encoding of all that is stored or hashed into a key.
+pub fn encode(value: &impl Serialize) -> Vec<u8> {
     postcard::to_extend(value, Vec::with_capacity(512))
         .expect("postcard encodes every type whose sequences know their length")
 }
@@ -155,8 +160,8 @@ mod tests {
     #[test]
     fn the_empty_digests_are_the_published_ones() {
         for (function, expected) in [
-            (Function::Blake3, "af1349b9f5f9a1a6a0404dea36dcc9499bcb25c9adc112b7cc9a93cae41f3262/0"),
-            (Function::Sha256, "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855/0"),
+            (DigestFunction::Blake3, "af1349b9f5f9a1a6a0404dea36dcc9499bcb25c9adc112b7cc9a93cae41f3262/0"),
+            (DigestFunction::Sha256, "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855/0"),
         ] {
             assert_eq!(function.digest(b"").to_string(), expected);
             assert_eq!(function.digest_of_reader(io::empty()).unwrap().to_string(), expected);

@@ -8,11 +8,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::digest::encode;
 use crate::uses::now;
-use crate::{Batch, Digest, Doubt, Error, Key, Namespace, Result, Store, Table};
+use crate::{Batch, Digest, Error, Key, Namespace, Result, Store, Table, Verification};
 
+/// How many items a list keeps.
 const LONGEST_LIST: usize = 32;
 
-/// An entry's key in this store, which holds its namespace too.
+/// An entry's name in this store: its key, combined with its namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct EntryId(pub(crate) Key);
 
@@ -22,19 +23,22 @@ impl EntryId {
     }
 }
 
+/// All that an entry refers to.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct References {
     pub blobs: Vec<Digest>,
-    /// These travel inside the entry.
+    /// Records that belong to this entry, and travel inside it.
     pub own_records: Vec<Digest>,
-    /// These travel like blobs, since many entries have them.
+    /// Records that many entries share, and that therefore travel apart from it, like blobs.
     pub common_records: Vec<Digest>,
-    pub(crate) listings: Vec<(Key, Vec<u8>)>,
-    /// Whether it is of no use to another machine.
+    /// The lists that lead to this entry: the key of each, and the encoded item to put in it.
+    pub listings: Vec<(Key, Vec<u8>)>,
+    /// Whether the entry is of no use to another machine, and so is never uploaded or bundled.
     pub is_local: bool,
 }
 
 impl References {
+    /// No references, for an entry that stays on this machine.
     pub fn local() -> Self {
         Self { is_local: true, ..Self::default() }
     }
@@ -49,16 +53,17 @@ impl References {
     }
 }
 
-/// How far a lookup goes.
+/// A cache tier: how far a lookup goes.
 #[derive(Clone, Copy)]
-pub enum Reach<'a> {
+pub enum Tier<'a> {
+    /// This store alone.
     Local,
     /// This store, and then one namespace of the remote cache.
     Remote(&'a Namespace),
 }
 
-/// Says whether the list has changed.
-pub(crate) fn put_first(list: &mut Vec<Vec<u8>>, item: &[u8]) -> bool {
+/// Moves or adds `item` to the front of `list`, and returns whether that changed the list.
+pub fn put_first(list: &mut Vec<Vec<u8>>, item: &[u8]) -> bool {
     if list.first().is_some_and(|first| first == item) {
         return false;
     }
@@ -69,47 +74,56 @@ pub(crate) fn put_first(list: &mut Vec<Vec<u8>>, item: &[u8]) -> bool {
 }
 
 impl Store {
-    /// Every reach, nearest first.
-    pub fn reaches(&self) -> impl Iterator<Item = Reach<'_>> {
-        let remote = self.namespaces.iter().filter(|_| self.remote.is_some());
-        std::iter::once(Reach::Local).chain(remote.map(Reach::Remote))
+    /// Every cache tier, nearest first.
+    pub fn tiers(&self) -> impl Iterator<Item = Tier<'_>> {
+        let remote_namespaces = if self.has_remote_cache() { self.namespaces.as_slice() } else { &[] };
+        std::iter::once(Tier::Local).chain(remote_namespaces.iter().map(Tier::Remote))
     }
 
-    /// Finding an entry is not using it: see [`Self::note_use`].
-    pub fn find<T: DeserializeOwned>(&self, reach: Reach<'_>, key: &Key) -> Result<Option<(EntryId, T)>> {
+    /// Looks up the entry under `key`. Finding an entry does not mark it as used: see [`Self::note_use`].
+    pub fn find<T: DeserializeOwned>(&self, tier: Tier<'_>, key: &Key) -> Result<Option<(EntryId, T)>> {
         for namespace in &self.namespaces {
             if let Some(found) = self.load(EntryId::new(namespace, key))? {
                 return Ok(Some(found));
             }
         }
-        let Reach::Remote(namespace) = reach else { return Ok(None) };
-        Ok(self.fetch_entry(namespace, key)?.map(|id| self.load(id)).transpose()?.flatten())
+        let Tier::Remote(namespace) = tier else { return Ok(None) };
+        let Some(id) = self.fetch_entry(namespace, key)? else { return Ok(None) };
+        self.load(id)
     }
 
     fn load<T: DeserializeOwned>(&self, id: EntryId) -> Result<Option<(EntryId, T)>> {
         let Some(value) = self.index.get(Table::Values, &id.0)? else { return Ok(None) };
-        match if self.doubt == Doubt::None { Ok(true) } else { self.is_whole(id) } {
-            Err(Error::Lost(_)) => Ok(None),
-            is_whole => Ok(is_whole?.then_some((id, value))),
+        if self.verification == Verification::None {
+            return Ok(Some((id, value)));
+        }
+        match self.is_whole(id) {
+            Ok(true) => Ok(Some((id, value))),
+            Ok(false) | Err(Error::Lost(_)) => Ok(None),
+            Err(error) => Err(error),
         }
     }
 
+    /// Whether the entry's own records and blobs can be had, as far as the verification level checks.
     fn is_whole(&self, id: EntryId) -> Result<bool> {
         let Some((_, references)) = self.references(id)? else { return Ok(false) };
-        references.own_records.iter().try_for_each(|record| self.index.record(record).map(drop))?;
-        if self.doubt == Doubt::Total {
+        for record in &references.own_records {
+            self.index.record(record)?;
+        }
+        if self.verification == Verification::Contents {
             self.fetch_blobs(&references.blobs)?;
         }
         let absent = Vec::from_iter(references.blobs.into_iter().filter(|blob| self.check_blob(blob).is_err()));
-        Ok(absent.is_empty() || (self.doubt == Doubt::Some && self.are_promised(absent)?))
+        Ok(absent.is_empty() || (self.verification == Verification::Presence && self.remote_has_blobs(absent)?))
     }
 
-    /// With the key that the entry has on every machine.
+    /// The key that an entry has on every machine, and its references.
     pub(crate) fn references(&self, id: EntryId) -> Result<Option<(Key, References)>> {
         self.index.get(Table::References, &id.0)
     }
 
-    /// Writes an entry with `batch`, in the namespace of this build, and uses it.
+    /// Writes an entry in the namespace of this build, in one transaction with `batch`. The entry is marked as used,
+    /// and offered for upload.
     pub fn put(&self, key: &Key, value: &impl Serialize, references: References, batch: Batch) -> Result<EntryId> {
         self.put_in(&self.namespaces[0], key, value, references, batch)
     }
@@ -127,7 +141,8 @@ impl Store {
             digests.dedup();
         }
         let id = self.write_entry(namespace, key, &encode(value), &references, batch)?;
-        self.note_new(id).map(|()| id)
+        self.note_new(id)?;
+        Ok(id)
     }
 
     pub(crate) fn write_entry(
@@ -145,14 +160,15 @@ impl Store {
         batch.put(Table::References, id.0, &(key, references));
         batch.put_bytes(Table::Values, id.0, value);
         batch.uses.push((id.0, now()));
-        self.index.write(batch).map(|()| id)
+        self.index.write(batch)?;
+        Ok(id)
     }
 
-    /// Latest first. A remote reach gives that namespace's list alone.
-    pub fn list<T: DeserializeOwned>(&self, reach: Reach<'_>, list: &Key) -> Result<Vec<T>> {
-        let items = match reach {
-            Reach::Local => self.index.get(Table::Lists, list)?,
-            Reach::Remote(namespace) => self.fetch_list(namespace, list)?,
+    /// The items of a list, latest first. A remote tier gives the list of its namespace alone, without the local items.
+    pub fn list<T: DeserializeOwned>(&self, tier: Tier<'_>, list: &Key) -> Result<Vec<T>> {
+        let items = match tier {
+            Tier::Local => self.index.get(Table::Lists, list)?,
+            Tier::Remote(namespace) => self.fetch_list(namespace, list)?,
         };
         Ok(items.iter().flatten().filter_map(|item: &Vec<u8>| postcard::from_bytes(item).ok()).collect())
     }

@@ -7,15 +7,16 @@ use crate::Digest;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// A promised file cannot be had. With a hint.
+    /// A lazy blob cannot be fetched. The strings are the message and a hint.
     #[error("{0}")]
-    BrokenPromise(String, String),
+    LazyBlobUnavailable(String, String),
     /// Something that an entry refers to is missing or damaged. Running its producer again replaces it.
     #[error("the cache has lost {0}")]
     Lost(Digest),
     /// The index was damaged and has been set aside. A new [`crate::Store`] starts an empty one.
     #[error("the cache's index was damaged")]
     DamagedIndex,
+    /// A file no longer has the [`crate::Signature`] with which it was first seen.
     #[error("{} changed while forge was reading it", .0.display())]
     Changed(PathBuf),
     #[error("cannot use the cache's index {}: {source}", path.display())]
@@ -26,6 +27,7 @@ pub enum Error {
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// The hint to show with an error that [`is_out_of_space`].
 pub const SPACE_CURE: &str =
     "free some space: `forge cache gc --max-size SIZE` shrinks the cache, and `--cache-dir` moves it and the sandboxes";
 

@@ -1,6 +1,6 @@
 //! The SQLite index: small values by key.
 //!
-//! Format 1 is the table `entries(kind, key, value)`, whose values are sealed ([`crate::seal`]), and the table
+//! Format 1 is the table `entries(kind, key, value)`, whose values are [`crate::checksummed`], and the table
 //! `uses(key, time)`, which has a time in nanoseconds at which each entry was still in use.
 
 use std::path::{Path, PathBuf};
@@ -14,32 +14,37 @@ use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior, pa
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::checksummed::{decode_checksummed, encode_checksummed};
 use crate::digest::encode;
-use crate::seal::{seal, unseal};
-use crate::{Digest, Error, Function, Key, Result};
+use crate::{Digest, DigestFunction, Error, Key, Result};
 
-/// The key, twice, and SQLite's own bytes.
+/// About how many bytes a row takes beside its value: the key, twice, and SQLite's own bytes.
 const ROW_OVERHEAD: usize = 100;
+/// A write-ahead log shorter than this is left as it is when the index is closed.
 const LONGEST_KEPT_LOG: u64 = 1 << 20;
 
 /// What a value is. The numbers are stored.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Table {
-    /// Bytes under their own digest: roots, accounts, and the chunks of footprints.
+    /// Bytes under their own digest: roots, execution records, and the chunks of footprints.
     Records = 0,
+    /// The items of each list.
     Lists = 1,
     /// The value of each entry.
     Values = 2,
+    /// What the engine has learnt from earlier runs, such as the resources that an action took.
     Usage = 3,
+    /// The stat cache: the signature and the digest of files, by their path.
     Stats = 4,
-    /// Apart from the values, since a hit does not need them.
+    /// The references of each entry. They are apart from the values, since a hit does not need them.
     References = 5,
 }
 
-/// Values that become visible together.
+/// Writes to the index that become visible together.
 pub struct Batch {
-    function: Function,
+    function: DigestFunction,
     rows: Vec<(Table, Key, Vec<u8>)>,
+    /// Entries that were used, each with the time of that use.
     pub(crate) uses: Vec<(Key, i64)>,
 }
 
@@ -49,7 +54,7 @@ impl Batch {
     }
 
     pub(crate) fn put_bytes(&mut self, table: Table, key: Key, bytes: &[u8]) {
-        self.rows.push((table, key, seal(&key, bytes)));
+        self.rows.push((table, key, encode_checksummed(&key, bytes)));
     }
 
     pub fn add_record(&mut self, bytes: &[u8]) -> Digest {
@@ -59,17 +64,17 @@ impl Batch {
     }
 }
 
-/// Opened on first use, so that a build with nothing to do never pays for it.
+/// The SQLite database of a store. It is opened on first use, so that a build with nothing to do never pays for it.
 pub struct Index {
     path: PathBuf,
-    function: Function,
+    function: DigestFunction,
     connection: Mutex<Option<Connection>>,
     /// How many bytes this process has written.
     pub(crate) grown: AtomicU64,
 }
 
 impl Index {
-    pub(crate) fn new(path: PathBuf, function: Function) -> Self {
+    pub(crate) fn new(path: PathBuf, function: DigestFunction) -> Self {
         Self { path, function, connection: Mutex::new(None), grown: AtomicU64::new(0) }
     }
 
@@ -84,10 +89,12 @@ impl Index {
         Batch { function: self.function, rows: Vec::new(), uses: Vec::new() }
     }
 
+    /// The value under `key`. A damaged one counts as absent.
     pub fn get<T: DeserializeOwned>(&self, table: Table, key: &Key) -> Result<Option<T>> {
         Ok(self.bytes(table, key)?.and_then(|bytes| postcard::from_bytes(&bytes).ok()))
     }
 
+    /// The bytes of a record, or [`Error::Lost`].
     pub fn record(&self, digest: &Digest) -> Result<Vec<u8>> {
         self.bytes(Table::Records, &digest.hash)?.ok_or(Error::Lost(*digest))
     }
@@ -108,12 +115,13 @@ impl Index {
                 let written = insert.execute(params![*table as u8, key.0, value])?;
                 self.grown.fetch_add((written * (value.len() + ROW_OVERHEAD)) as u64, Ordering::Relaxed);
             }
-            let mut date = transaction
+            let mut note_use = transaction
                 .prepare_cached("INSERT INTO uses VALUES (?1, ?2) ON CONFLICT DO UPDATE SET time = max(time, ?2)")?;
             for (key, time) in &batch.uses {
-                date.execute(params![key.0, time])?;
+                note_use.execute(params![key.0, time])?;
             }
-            drop((insert, date));
+            drop(insert);
+            drop(note_use);
             transaction.commit()
         })
     }
@@ -143,23 +151,23 @@ impl Index {
                 delete.execute(params![*table as u8, key.0])?;
             }
             drop(delete);
-            let undated = "DELETE FROM uses WHERE key NOT IN (SELECT key FROM entries WHERE kind = ?1)";
-            transaction.execute(undated, [Table::Values as u8])?;
+            let delete_stale_uses = "DELETE FROM uses WHERE key NOT IN (SELECT key FROM entries WHERE kind = ?1)";
+            transaction.execute(delete_stale_uses, [Table::Values as u8])?;
             transaction.commit()?;
-            // It frees one page for each row that is fetched.
+            // This pragma frees one page for each row that is fetched.
             connection.pragma_query(None, "incremental_vacuum", |_| Ok(()))?;
             connection.pragma_update_and_check(None, "wal_checkpoint", "TRUNCATE", |_| Ok(()))
         })
     }
 
     pub(crate) fn bytes(&self, table: Table, key: &Key) -> Result<Option<Vec<u8>>> {
-        let sealed = self.with_connection(|connection| {
+        let encoded = self.with_connection(|connection| {
             connection
                 .prepare_cached("SELECT value FROM entries WHERE kind = ?1 AND key = ?2")?
                 .query_row(params![table as u8, key.0], |row| Ok(row.get::<_, Vec<u8>>(0).ok()))
                 .optional()
         })?;
-        Ok(sealed.flatten().and_then(|sealed| unseal(key, &sealed)))
+        Ok(encoded.flatten().and_then(|encoded| decode_checksummed(key, &encoded)))
     }
 
     fn with_connection<T>(&self, work: impl FnOnce(&mut Connection) -> rusqlite::Result<T>) -> Result<T> {
@@ -167,13 +175,18 @@ impl Index {
         let outcome = match &mut *slot {
             Some(connection) => work(connection),
             None => {
-                let _alone = self.lock_against_other_processes()?;
+                let _lock = self.lock_against_other_processes()?;
                 connect(&self.path).and_then(|connection| work(slot.insert(connection)))
             }
         };
+        outcome.map_err(|source| self.handle_error(source, &mut slot))
+    }
+
+    /// Tells a fault of the machine from damage to the database. A damaged one is closed and set aside.
+    fn handle_error(&self, source: rusqlite::Error, connection: &mut Option<Connection>) -> Error {
         use ErrorCode::{CannotOpen, DatabaseBusy, DatabaseLocked, DiskFull, FileLockingProtocolFailed};
         use ErrorCode::{OutOfMemory, PermissionDenied, ReadOnly, SystemIoFailure};
-        outcome.map_err(|source| match source.sqlite_error_code() {
+        match source.sqlite_error_code() {
             // SQLite calls it an I/O error if its shared memory cannot grow.
             Some(DiskFull | SystemIoFailure | CannotOpen) if self.is_disk_full() => {
                 let what = format!("no space is left for {}", self.path.display());
@@ -191,12 +204,12 @@ impl Index {
             Some(ReadOnly) if access(&self.path, AccessFlags::W_OK).is_err() => {
                 Error::Index { path: self.path.clone(), source }
             }
-            // Damage passes for almost anything: a missing column, a later version, a value of another type.
+            // Damage can show as almost any error: a missing column, a later version, a value of another type.
             _ => {
-                *slot = None;
+                *connection = None;
                 self.set_aside().err().unwrap_or(Error::DamagedIndex)
             }
-        })
+        }
     }
 
     fn is_disk_full(&self) -> bool {
@@ -211,8 +224,9 @@ impl Index {
         Ok(lock)
     }
 
+    /// Renames the database's files to `*.damaged`, so that the next use starts an empty one.
     fn set_aside(&self) -> Result<()> {
-        let _alone = self.lock_against_other_processes()?;
+        let _lock = self.lock_against_other_processes()?;
         for extension in ["sqlite-wal", "sqlite-shm", "sqlite"] {
             let file = self.path.with_extension(extension);
             if file.exists() {
@@ -243,7 +257,7 @@ mod tests {
     use super::*;
 
     fn index(folder: &tempfile::TempDir) -> Index {
-        Index::new(folder.path().join("index.sqlite"), Function::Blake3)
+        Index::new(folder.path().join("index.sqlite"), DigestFunction::Blake3)
     }
 
     #[test]
@@ -258,11 +272,13 @@ mod tests {
 
     #[test]
     fn no_changed_byte_of_its_header_or_its_schema_is_lasting_damage() {
-        let (folder, key) = (tempfile::tempdir_in("/dev/shm").unwrap(), Key::of(&1));
+        let folder = tempfile::tempdir_in("/dev/shm").unwrap();
+        let key = Key::of(&1);
         index(&folder).put(Table::Values, key, &5u8).unwrap();
         let sound = std::fs::read(folder.path().join("index.sqlite")).unwrap();
         for (position, change) in (0..120).chain(3700..4096).flat_map(|position| [(position, 1), (position, 0x83)]) {
-            let (mut bytes, folder) = (sound.clone(), tempfile::tempdir_in("/dev/shm").unwrap());
+            let folder = tempfile::tempdir_in("/dev/shm").unwrap();
+            let mut bytes = sound.clone();
             bytes[position] ^= change;
             std::fs::write(folder.path().join("index.sqlite"), bytes).unwrap();
             let attempt = || {
@@ -286,7 +302,11 @@ mod tests {
         std::thread::scope(|scope| {
             for writer in 0..8u32 {
                 let index = index(&folder);
-                scope.spawn(move || (0..50).for_each(|n| index.put(Table::Values, Key::of(&(writer, n)), &n).unwrap()));
+                scope.spawn(move || {
+                    for n in 0..50 {
+                        index.put(Table::Values, Key::of(&(writer, n)), &n).unwrap();
+                    }
+                });
             }
         });
         let index = index(&folder);

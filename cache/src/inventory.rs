@@ -16,13 +16,21 @@ use crate::{Key, Result, Store, Table};
 #[derive(Clone, Copy, Default, Serialize)]
 pub struct Amount {
     pub count: u64,
-    /// On disk.
+    /// The space that they take on disk.
     pub bytes: u64,
 }
 
+impl Amount {
+    fn add(&mut self, other: Self) {
+        self.count += other.count;
+        self.bytes += other.bytes;
+    }
+}
+
+/// How much a store holds, of each kind.
 #[derive(Default, Serialize)]
 pub struct Stats {
-    /// With the index and the snapshots as their bytes.
+    /// The entries. Their bytes are those of the whole index and of the snapshots.
     pub entries: Amount,
     pub blobs: Amount,
     pub toolchains: Amount,
@@ -32,12 +40,10 @@ pub struct Stats {
 
 impl std::ops::AddAssign for Stats {
     fn add_assign(&mut self, other: Self) {
-        let Self { entries, blobs, toolchains, caches } = self;
-        let pairs =
-            [(entries, other.entries), (blobs, other.blobs), (toolchains, other.toolchains), (caches, other.caches)];
-        for (sum, Amount { count, bytes }) in pairs {
-            *sum = Amount { count: sum.count + count, bytes: sum.bytes + bytes };
-        }
+        self.entries.add(other.entries);
+        self.blobs.add(other.blobs);
+        self.toolchains.add(other.toolchains);
+        self.caches.add(other.caches);
     }
 }
 
@@ -54,7 +60,7 @@ pub(crate) fn walk(folder: &Path) -> impl Iterator<Item = (PathBuf, Metadata)> {
     items.filter_map(|item| item.metadata().ok().map(|metadata| (item.into_path(), metadata)))
 }
 
-/// The space of the inodes that have not been `seen`.
+/// The space that `folder` takes, without the inodes in `seen`, to which it adds its own.
 pub(crate) fn space_under(folder: &Path, seen: &mut FxHashSet<u64>) -> u64 {
     walk(folder).filter(|(_, metadata)| seen.insert(metadata.ino())).map(|(_, metadata)| space_of(&metadata)).sum()
 }

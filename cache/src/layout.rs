@@ -7,7 +7,7 @@ use std::path::Path;
 
 use crate::Key;
 
-/// All that is directly in a store's folder, beside the index and its companions.
+/// Every name that may be directly in a store's folder, apart from the index's files.
 const NAMES: [&str; 11] = [
     "blobs",
     "checkouts",
@@ -24,7 +24,7 @@ const NAMES: [&str; 11] = [
 
 /// Refuses a folder that has the name of a store's, and that something else has filled.
 pub(crate) fn check_is_a_cache(root: &Path) -> io::Result<()> {
-    // A stray file does not make a store in use any less of one.
+    // A folder with an index and snapshots is a store, even if a stray file is in it.
     if root.join("index.sqlite").is_file() && root.join("snapshots").is_dir() {
         return Ok(());
     }

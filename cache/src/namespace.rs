@@ -1,4 +1,4 @@
-//! The name under which results are kept apart from those that everyone trusts.
+//! Namespaces keep the results of untrusted builds, such as those of pull requests, apart from the trusted ones.
 
 use std::fmt;
 use std::str::FromStr;
@@ -7,11 +7,11 @@ use serde::Serialize;
 
 const TRUSTED: &str = "trusted";
 const LONGEST: usize = 200;
-/// The Remote Execution API finds the end of an instance name by these.
+/// No namespace may hold these words, since the Remote Execution API finds the end of an instance name by them.
 const KEYWORDS: [&str; 7] =
     ["blobs", "uploads", "actions", "actionResults", "operations", "capabilities", "compressed-blobs"];
 
-/// Fit to be a part of a URL, of an instance name and of an S3 key. The default is the trusted one.
+/// A name that is safe as a part of a URL, of an instance name and of an S3 key. The default is the trusted namespace.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 pub struct Namespace(String);
 
@@ -24,16 +24,17 @@ impl Namespace {
         if self.is_trusted() { TRUSTED } else { &self.0 }
     }
 
-    /// An instance name may have several parts, and is empty for the trusted namespace.
-    pub(crate) fn of_instance(instance: &str) -> Result<Self, String> {
-        let is_sound = |part: &str| {
+    /// The namespace for an instance name of the Remote Execution API. Such a name may have several parts, and is empty
+    /// for the trusted namespace.
+    pub fn of_instance(instance: &str) -> Result<Self, String> {
+        let is_valid = |part: &str| {
             part.starts_with(|first: char| first.is_ascii_alphanumeric())
                 && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
                 && !KEYWORDS.contains(&part)
         };
         match instance {
             "" | TRUSTED => Ok(Self::default()),
-            _ if instance.len() <= LONGEST && instance.split('/').all(is_sound) => Ok(Self(instance.to_owned())),
+            _ if instance.len() <= LONGEST && instance.split('/').all(is_valid) => Ok(Self(instance.to_owned())),
             _ => Err(rule()),
         }
     }

@@ -1,13 +1,14 @@
-//! Values that are slow to make and never change, such as a download or an unpacked archive.
+//! Memoises values that are slow to make and never change, such as a download or an unpacked archive.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Digest, Error, Key, Namespace, Reach, References, Result, Root, RootId, Store, Tree};
+use crate::{Digest, Error, Key, Namespace, References, Result, Root, RootId, Store, Tier, Tree};
 
-/// A value that refers to other things in the store.
+/// A value that [`Store::remember`] can keep. It lists the blobs and records that it needs, so that they are uploaded
+/// and collected with it.
 pub trait Whole: Serialize + DeserializeOwned {
-    /// Adds all of them to `references`.
+    /// Adds every blob and record that the value refers to.
     fn refer(&self, store: &Store, references: &mut References) -> Result<()>;
 }
 
@@ -34,7 +35,10 @@ impl Whole for RootId {
 
 impl<T: Whole> Whole for Vec<T> {
     fn refer(&self, store: &Store, references: &mut References) -> Result<()> {
-        self.iter().try_for_each(|item| item.refer(store, references))
+        for item in self {
+            item.refer(store, references)?;
+        }
+        Ok(())
     }
 }
 
@@ -48,7 +52,8 @@ impl Store {
         self.find_or_make(&Key::of(recipe), true, make)
     }
 
-    /// As [`Self::remember`], on any machine. It is for what a build uses, and not for the steps that lead there.
+    /// As [`Self::remember`], but shared with other machines through the remote cache. It is for the values that a
+    /// build uses, and not for the intermediate steps that lead to them.
     pub fn remember_everywhere<T: Whole, E: From<Error>>(
         &self,
         recipe: &impl Serialize,
@@ -63,16 +68,20 @@ impl Store {
         is_local: bool,
         make: impl FnOnce() -> Result<T, E>,
     ) -> Result<T, E> {
-        let turn = self.turn(*key);
-        let _alone = turn.lock();
-        for reach in self.reaches().filter(|reach| !is_local || matches!(reach, Reach::Local)) {
-            if let Some((id, value)) = self.find(reach, key)? {
-                return Ok(self.note_use(id).map(|()| value)?);
+        let work_lock = self.work_lock(*key);
+        let _guard = work_lock.lock();
+        let tiers = if is_local { vec![Tier::Local] } else { self.tiers().collect() };
+        for tier in tiers {
+            if let Some((id, value)) = self.find(tier, key)? {
+                self.note_use(id)?;
+                return Ok(value);
             }
         }
-        let (value, mut references) = (make()?, References { is_local, ..References::default() });
+        let value = make()?;
+        let mut references = References { is_local, ..References::default() };
         value.refer(self, &mut references)?;
-        // No action had a hand in it, so a pull request's build may make it for all builds on this machine.
+        // No action helped to make the value, so even a pull request's build may put it in this machine's trusted
+        // namespace.
         self.put_in(&Namespace::default(), key, &value, references, self.index.batch())?;
         Ok(value)
     }

@@ -14,16 +14,18 @@ use crate::{Digest, Entry, Error, Result, Store, Tree};
 /// 2000-01-01, in seconds since 1970: the time of every file, so that no output can depend on one.
 pub const FIXED_TIME: u64 = 946_684_800;
 
-/// As in Linux.
+/// How many symbolic links one path may go through, as in Linux.
 pub const MOST_LINKS: usize = 40;
 
+/// The digest of a saved [`Root`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct RootId(pub(crate) Digest);
 
+/// The root filesystem of a toolchain, as a tree of blobs. [`Store::root_folder`] writes it out.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Root {
     tree: Tree,
-    /// Of the files that do not have the fixed time.
+    /// The modification time of each file that does not have [`FIXED_TIME`].
     times: BTreeMap<BString, u64>,
 }
 
@@ -36,9 +38,11 @@ impl Root {
         self.times.get(path.as_bstr()).copied().unwrap_or(FIXED_TIME)
     }
 
-    /// Where `path` leads through every link, whether or not anything is there. As after `chroot`, never outside.
+    /// Where `path` leads through every link, whether or not anything is there. As after `chroot`, it never leads out
+    /// of the root.
     pub fn resolve(&self, path: &[u8]) -> BString {
-        let (mut here, mut links) = (BString::default(), 0);
+        let mut here = BString::default();
+        let mut links = 0;
         let mut rest: Vec<&[u8]> = path.rsplit_str("/").collect();
         while let Some(name) = rest.pop() {
             let folder_length = here.len();
@@ -52,7 +56,9 @@ impl Root {
                 _ if here.is_empty() => here.extend_from_slice(name),
                 _ => here.extend([b"/", name].concat()),
             }
-            if let Some(Entry::Link(target)) = self.tree.get(&here).filter(|_| links < MOST_LINKS) {
+            if let Some(Entry::Link(target)) = self.tree.get(&here)
+                && links < MOST_LINKS
+            {
                 here.truncate(if target.starts_with(b"/") { 0 } else { folder_length });
                 rest.extend(target.rsplit_str("/"));
                 links += 1;
@@ -79,6 +85,7 @@ impl Root {
         self.insert_dated(path, entry, FIXED_TIME);
     }
 
+    /// As [`Self::insert`], with a modification time in seconds since 1970. Only a file keeps it.
     pub fn insert_dated(&mut self, path: &[u8], entry: Entry, modified: u64) {
         let place = self.place_of(path);
         if place.is_empty() {
@@ -95,8 +102,13 @@ impl Root {
     /// Gives the file at `original` a second name, and says whether there is such a file.
     pub fn copy(&mut self, original: &[u8], path: &[u8]) -> bool {
         let original = self.place_of(original);
-        let entry = self.tree.get(&original).filter(|entry| **entry != Entry::Folder).cloned();
-        entry.map(|entry| self.insert_dated(path, entry, self.time_of(&original))).is_some()
+        match self.tree.get(&original).cloned() {
+            None | Some(Entry::Folder) => false,
+            Some(entry) => {
+                self.insert_dated(path, entry, self.time_of(&original));
+                true
+            }
+        }
     }
 
     /// Removes `path` and all that is in it.
@@ -108,7 +120,8 @@ impl Root {
         self.times.retain(|path, _| matches!(self.tree.get(path), Some(Entry::File { .. })));
         let mut batch = store.index.batch();
         let digest = batch.add_record(&encode(&self));
-        store.index.write(batch).map(|()| RootId(digest))
+        store.index.write(batch)?;
+        Ok(RootId(digest))
     }
 
     pub fn load(store: &Store, id: RootId) -> Result<Self> {

@@ -29,27 +29,18 @@ impl Store {
     /// A folder that holds exactly that root. It must only be mounted read-only.
     pub fn root_folder(&self, id: RootId) -> Result<PathBuf> {
         let folder = self.root.join("roots").join(id.0.hash.to_string());
-        let turn = self.turn(id.0.hash);
-        let mut is_checked = turn.lock();
+        let work_lock = self.work_lock(id.0.hash);
+        let mut is_checked = work_lock.lock();
         if !*is_checked {
-            let in_use = hold(&folder)?;
+            let in_use = lock_folder(&folder)?;
             self.roots_in_use.lock().push(in_use);
-            let mut stamp =
-                fs_err::OpenOptions::new().read(true).append(true).create(true).open(folder.with_extension("stamp"))?;
-            stamp.file().lock()?;
-            let mut recorded = Vec::new();
-            stamp.read_to_end(&mut recorded)?;
-            if !stamp_of(&folder).is_ok_and(|now| now.0 == *recorded) {
-                stamp.set_len(0)?;
-                self.mend(&folder, &Root::load(self, id)?)?;
-                stamp.write_all(&stamp_of(&folder)?.0)?;
-            }
+            self.check_stamp(&folder, id)?;
             *is_checked = true;
         }
         Ok(folder)
     }
 
-    /// Leaves the roots that were asked for protected for as long as this process lives, whatever program it becomes.
+    /// Keeps the collector away from the roots in use for as long as this process lives, even after an `exec`.
     pub fn hold_roots_for_good(&self) -> Result<()> {
         for in_use in self.roots_in_use.lock().drain(..) {
             fcntl(&in_use, FcntlArg::F_SETFD(FdFlag::empty())).map_err(io::Error::from)?;
@@ -58,11 +49,29 @@ impl Store {
         Ok(())
     }
 
-    fn mend(&self, folder: &Path, root: &Root) -> Result<()> {
+    /// Repairs the folder unless its stamp shows that it is unchanged. The stamp's lock keeps other processes waiting.
+    fn check_stamp(&self, folder: &Path, id: RootId) -> Result<()> {
+        let mut stamp =
+            fs_err::OpenOptions::new().read(true).append(true).create(true).open(folder.with_extension("stamp"))?;
+        stamp.file().lock()?;
+        let mut recorded = Vec::new();
+        stamp.read_to_end(&mut recorded)?;
+        if !stamp_of(folder).is_ok_and(|now| now.0 == *recorded) {
+            stamp.set_len(0)?;
+            let root = Root::load(self, id)?;
+            self.remove_wrong_entries(folder, &root)?;
+            self.add_missing_entries(folder, &root)?;
+            stamp.write_all(&stamp_of(folder)?.0)?;
+        }
+        Ok(())
+    }
+
+    /// Removes from `folder` all that `root` lacks, or has otherwise.
+    fn remove_wrong_entries(&self, folder: &Path, root: &Root) -> Result<()> {
         let mut found = WalkDir::new(folder).min_depth(1).into_iter();
         while let Some(item) = found.next().transpose().map_err(io::Error::from)? {
             let path = item.path().strip_prefix(folder).unwrap_or(item.path()).as_os_str().as_bytes();
-            if root.tree().get(path).is_some_and(|entry| self.is_right(item.path(), entry, root.time_of(path))) {
+            if root.tree().get(path).is_some_and(|entry| self.matches_entry(item.path(), entry, root.time_of(path))) {
                 continue;
             }
             if item.file_type().is_dir() {
@@ -72,6 +81,11 @@ impl Store {
                 fs_err::remove_file(item.path())?;
             }
         }
+        Ok(())
+    }
+
+    /// Creates in `folder` all of `root` that is not there, and sets the modes and times of folders and links.
+    fn add_missing_entries(&self, folder: &Path, root: &Root) -> Result<()> {
         let on_disk = |path: &[u8]| folder.join(OsStr::from_bytes(path));
         let missing = Vec::from_iter(root.tree().iter().filter(|(path, _)| on_disk(path).symlink_metadata().is_err()));
         self.fetch_blobs(&Vec::from_iter(missing.iter().filter_map(|(_, entry)| entry.blob().copied())))?;
@@ -85,15 +99,18 @@ impl Store {
                 }
             }
         }
-        // Last, since each new entry changes the time of its folder.
-        let others = root.tree().iter().filter(|(_, entry)| !matches!(entry, Entry::File { .. }));
-        for (path, entry) in others.map(|(path, entry)| (path.as_slice(), entry)).chain([(&b""[..], &Entry::Folder)]) {
-            set_attributes(&on_disk(path), entry, root.time_of(path))?;
+        // Times are set last, since each new entry changes the time of its folder.
+        for (path, entry) in root.tree().iter() {
+            if !matches!(entry, Entry::File { .. }) {
+                set_attributes(&on_disk(path), entry, root.time_of(path))?;
+            }
         }
+        set_attributes(&on_disk(b""), &Entry::Folder, root.time_of(b""))?;
         Ok(())
     }
 
-    fn is_right(&self, path: &Path, entry: &Entry, modified: u64) -> bool {
+    /// Whether what is at `path` matches `entry`. A file must have the right mode, time and content.
+    fn matches_entry(&self, path: &Path, entry: &Entry, modified: u64) -> bool {
         let has_content = |found: &Metadata, digest: &Digest| {
             found.size() == digest.size
                 && std::fs::File::open(path)
@@ -114,11 +131,12 @@ impl Store {
         })
     }
 
+    /// Creates a file of a root: as a hard link to the copy named `shared` in `roots/files`, or else from its blob.
     fn place_file(&self, path: &Path, shared: &Key, digest: &Digest, entry: &Entry, modified: u64) -> Result<()> {
         let name = shared.to_string();
         let folder = self.root.join("roots/files").join(&name[..2]);
         let shared = folder.join(name);
-        if self.is_right(&shared, entry, modified) && std::fs::hard_link(&shared, path).is_ok() {
+        if self.matches_entry(&shared, entry, modified) && std::fs::hard_link(&shared, path).is_ok() {
             return Ok(());
         }
         io::copy(&mut self.open_blob(digest)?, fs_err::File::create_new(path)?.file_mut())?;
@@ -133,9 +151,9 @@ impl Store {
 }
 
 /// Makes the folder if need be, and takes a shared lock on it.
-fn hold(folder: &Path) -> io::Result<std::fs::File> {
+fn lock_folder(folder: &Path) -> io::Result<std::fs::File> {
     loop {
-        // Mending the folder through a link would empty whatever that leads to.
+        // Repairing the folder through a link would empty whatever that leads to.
         if folder.is_symlink() {
             return Err(io::Error::other(format!("{} is a link, which forge did not make", folder.display())));
         }
@@ -152,6 +170,7 @@ fn hold(folder: &Path) -> io::Result<std::fs::File> {
     }
 }
 
+/// A hash that changes if anything in `folder` does, or if the machine reboots.
 fn stamp_of(folder: &Path) -> io::Result<Key> {
     let signature = |item: walkdir::Result<walkdir::DirEntry>| Ok(Signature::of(&item?.metadata()?));
     let signatures = WalkDir::new(folder).into_iter().map(signature).collect::<walkdir::Result<Vec<_>>>()?;
@@ -175,9 +194,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn any_damage_to_a_root_is_mended_before_its_next_use() {
+    fn any_damage_to_a_root_is_repaired_before_its_next_use() {
         let cache = tempfile::tempdir().unwrap();
-        let store = Store::open(cache.path(), crate::Function::Blake3).unwrap();
+        let store = Store::open(cache.path(), crate::DigestFunction::Blake3).unwrap();
         let mut root = Root::default();
         root.insert_dated(b"bin/tool", Entry::File { digest: store.add_bytes(b"right").unwrap(), executable: true }, 7);
         root.insert(b"link", Entry::Link("bin".into()));
@@ -196,7 +215,7 @@ mod tests {
             assert!(
                 std::process::Command::new("sh").args(["-c", &script]).current_dir(&folder).status().unwrap().success()
             );
-            Store::open(cache.path(), crate::Function::Blake3).unwrap().root_folder(id).unwrap();
+            Store::open(cache.path(), crate::DigestFunction::Blake3).unwrap().root_folder(id).unwrap();
             let tool = folder.join("link/tool");
             assert_eq!(std::fs::read(&tool).unwrap(), b"right", "{damage}");
             assert_eq!((tool.metadata().unwrap().mode() & 0o777, tool.metadata().unwrap().mtime()), (0o755, 7));

@@ -56,7 +56,8 @@ impl Drop for Scratch {
     }
 }
 
-/// Leaves alone a folder without the mark. The mark goes last, so that the next process can finish the removal.
+/// Removes a scratch folder. One without the file [`STARTED`] is not forge's, and is left alone. That file goes last,
+/// so that the next process can finish an interrupted removal.
 fn remove_scratch(folder: &Path) -> io::Result<()> {
     let mark = folder.join(STARTED);
     if folder.is_symlink() || !mark.metadata().is_ok_and(|mark| mark.is_file() && mark.len() == 0) {
@@ -75,7 +76,8 @@ fn remove_scratch(folder: &Path) -> io::Result<()> {
 pub fn remove_tree(root: &Path) -> io::Result<()> {
     match fs_err::remove_dir_all(root) {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-            make_accessible(root).and_then(|()| fs_err::remove_dir_all(root))
+            make_accessible(root)?;
+            fs_err::remove_dir_all(root)
         }
         outcome => outcome,
     }
@@ -90,7 +92,7 @@ pub fn remove_whatever(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Lets the owner read, enter and write every folder. `walkdir` would open each one before it could be mended.
+/// Lets the owner read, enter and write every folder. `walkdir` would open each one before its mode could be changed.
 pub fn make_accessible(root: &Path) -> io::Result<()> {
     let mut folders = vec![root.to_owned()];
     while let Some(folder) = folders.pop() {

@@ -23,12 +23,13 @@ impl FileTime {
     }
 }
 
-/// Holds the change time, which no program can set: an edit that restores size and mtime still shows.
+/// What `stat` says of a file. It holds the change time, which no program can set, so an edit that restores the size
+/// and the modification time still shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Signature {
     pub mode: u32,
     pub size: u64,
-    /// Nanoseconds since 1970.
+    /// The modification time, in nanoseconds since 1970.
     pub modified: i64,
     pub(crate) changed: i64,
     inode: u64,
@@ -62,8 +63,9 @@ impl Signature {
         }
     }
 
-    pub fn may_have_changed_since(&self, FileTime(moment): FileTime) -> bool {
-        self.changed.saturating_add(self.tick()) >= moment
+    /// Whether the file's last change may have been at or after `moment`.
+    pub fn may_have_changed_since(&self, moment: FileTime) -> bool {
+        self.changed.saturating_add(self.tick()) >= moment.0
     }
 
     /// How much too early the filesystem may have dated a change.

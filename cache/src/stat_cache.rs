@@ -14,20 +14,26 @@ const SMALLEST_TO_REMEMBER: u64 = 32 * 1024;
 impl Store {
     /// The digest of the file that had `signature`, or [`Error::Changed`] if the file is another by now.
     pub fn digest_of_file(&self, path: &Path, signature: &Signature) -> Result<Digest> {
-        let key = (signature.size >= SMALLEST_TO_REMEMBER).then(|| Key::of(&("digest", path.as_os_str().as_bytes())));
+        let key = if signature.size >= SMALLEST_TO_REMEMBER {
+            Some(Key::of(&("digest", path.as_os_str().as_bytes())))
+        } else {
+            None
+        };
         if let Some(key) = &key
             && let Some((recorded, digest)) = self.index.get::<(Signature, Digest)>(Table::Stats, key)?
             && recorded == *signature
         {
             return Ok(digest);
         }
-        let settled = signature.settle();
+        let is_settled = signature.settle();
         let file = open_unchanged(path, signature)?;
         let digest = self.function.digest_of_reader(&file)?;
         if Signature::of(&file.metadata()?) != *signature {
             return Err(Error::Changed(path.to_owned()));
         }
-        if let Some(key) = key.filter(|_| settled) {
+        if let Some(key) = key
+            && is_settled
+        {
             self.index.put(Table::Stats, key, &(signature, digest))?;
         }
         Ok(digest)
@@ -37,9 +43,9 @@ impl Store {
 /// Opens the file that had `signature`, or gives [`Error::Changed`].
 pub fn open_unchanged(path: &Path, signature: &Signature) -> Result<File> {
     // O_NONBLOCK: a FIFO that has taken the file's place must not hang the build.
-    match fs_err::OpenOptions::from_options(File::options().read(true).custom_flags(nix::libc::O_NONBLOCK).clone())
-        .open(path)
-    {
+    let mut options = File::options();
+    options.read(true).custom_flags(nix::libc::O_NONBLOCK);
+    match fs_err::OpenOptions::from_options(options).open(path) {
         Ok(file) if Signature::of(&file.metadata()?) == *signature => Ok(file.into()),
         Err(error) if !matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
             Err(error.into())
@@ -55,7 +61,7 @@ mod tests {
     #[test]
     fn an_edit_that_keeps_size_and_mtime_is_hashed_again() {
         let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(folder.path(), crate::Function::Blake3).unwrap();
+        let store = Store::open(folder.path(), crate::DigestFunction::Blake3).unwrap();
         let path = folder.path().join("file");
         let mut signatures = vec![];
         for byte in [1, 2] {

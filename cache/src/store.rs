@@ -1,4 +1,4 @@
-//! One user's cache directory, for one digest function.
+//! [`Store`], the handle to a cache directory, and the paths in it. Other files of this crate add its methods by topic.
 
 use std::fs::File;
 use std::io::Write;
@@ -11,65 +11,67 @@ use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tempfile::{NamedTempFile, TempDir, TempPath};
 
-use crate::promise::Keeper;
-use crate::remote::Outbox;
+use crate::lazy_blobs::LazyBlob;
 use crate::scratch::Scratch;
 use crate::uses::Uses;
-use crate::{Digest, Farm, Function, Index, Key, Namespace, Remote, Result, layout};
+use crate::{Digest, DigestFunction, Index, Key, Namespace, RemoteTier, Result, layout};
 
-/// For the trusted namespace, and for all the others.
+/// The parent folders of [`Store::lasting_folder`]: for the trusted namespace, and for all the others.
 pub(crate) const LASTING: [&str; 2] = ["lasting", "untrusted"];
 
-/// How far an entry is believed to be whole. It grows each time that a build meets a lost blob and starts again.
+/// How much a lookup checks that an entry's blobs exist. The level rises each time that a build meets a lost blob and
+/// starts again.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Doubt {
+pub enum Verification {
+    /// An entry that is found is assumed to be whole.
     None,
-    /// Each of its blobs is checked here, or the remote cache is asked whether it has it.
-    Some,
-    /// Each is fetched, since nothing but having it proves that it can be had.
-    Total,
+    /// Each blob is checked on this machine, or else the remote cache is asked whether it has it.
+    Presence,
+    /// Each blob is fetched, since only a download proves that the remote cache can deliver it.
+    Contents,
 }
 
+/// One user's cache, for one digest function. Many processes may use it at once.
 pub struct Store {
     pub index: Index,
-    pub function: Function,
-    pub doubt: Doubt,
-    /// Where what is not here may be.
-    pub remote: Option<Arc<Remote>>,
-    /// Where actions run, and leave their outputs.
-    pub farm: Option<Arc<Farm>>,
-    /// All are read, in this order, and the first is written.
-    pub(crate) namespaces: Vec<Namespace>,
+    pub function: DigestFunction,
+    pub verification: Verification,
+    /// The servers to ask for what this machine lacks.
+    pub remote: Option<Arc<dyn RemoteTier>>,
+    /// The namespaces that lookups read, in order. New entries are written to the first.
+    pub namespaces: Vec<Namespace>,
     pub(crate) root: PathBuf,
     /// The blobs that this process has written or checked.
-    pub(crate) sound_blobs: Mutex<FxHashSet<Digest>>,
+    pub(crate) checked_blobs: Mutex<FxHashSet<Digest>>,
     /// See [`Self::add_private_file`].
     pub(crate) private_blobs: Mutex<FxHashMap<Digest, TempPath>>,
     /// How many bytes of files this process has added.
     pub(crate) grown: AtomicU64,
     pub(crate) uses: Mutex<Uses>,
-    /// Each with its real digest, once that is known.
-    pub(crate) promises: Mutex<FxHashMap<Digest, (Keeper, Option<Digest>)>>,
-    pub(crate) outbox: Outbox,
-    /// Each has a shared lock, which keeps the collector away.
+    /// The lazy blobs, by their placeholder digest.
+    pub(crate) lazy_blobs: Mutex<FxHashMap<Digest, LazyBlob>>,
+    /// The folders of the roots that this process uses. Each has a shared lock, which keeps the collector away.
     pub(crate) roots_in_use: Mutex<Vec<File>>,
     scratch: Mutex<Option<Scratch>>,
-    turns: Mutex<FxHashMap<Key, Arc<Mutex<bool>>>>,
+    /// See [`Self::work_lock`].
+    work_locks: Mutex<FxHashMap<Key, Arc<Mutex<bool>>>>,
 }
 
-fn folder_of(function: Function) -> &'static str {
+fn folder_of(function: DigestFunction) -> &'static str {
     match function {
-        Function::Blake3 => "v1",
-        Function::Sha256 => "v1-sha256",
+        DigestFunction::Blake3 => "v1",
+        DigestFunction::Sha256 => "v1-sha256",
     }
 }
 
-impl Function {
-    /// The one that `checkout` last used with a farm. Its builds without one go on with the same results.
+impl DigestFunction {
+    /// The digest function that `checkout` last used with a farm. Its builds without a farm use it too, so that they
+    /// find the same results.
     pub fn kept(cache_directory: &Path, checkout: &Key) -> Option<Self> {
         Self::named(&std::fs::read_to_string(cache_directory.join(format!("v1/checkouts/{checkout}"))).ok()?)
     }
 
+    /// Saves this as the digest function of `checkout`, for [`Self::kept`].
     pub fn keep(self, cache_directory: &Path, checkout: &Key) -> std::io::Result<()> {
         if Self::kept(cache_directory, checkout) != Some(self) {
             fs_err::create_dir_all(cache_directory.join("v1/checkouts"))?;
@@ -80,46 +82,44 @@ impl Function {
 }
 
 impl Store {
-    pub fn open(cache_directory: &Path, function: Function) -> Result<Self> {
+    pub fn open(cache_directory: &Path, function: DigestFunction) -> Result<Self> {
         let root = cache_directory.join(folder_of(function));
         layout::check_is_a_cache(&root)?;
         fs_err::create_dir_all(root.join("snapshots"))?;
         let root = fs_err::canonicalize(root)?;
-        let (sound_blobs, grown, uses, promises, outbox, roots_in_use, scratch, turns) = Default::default();
         Ok(Self {
             index: Index::new(root.join("index.sqlite"), function),
             function,
-            doubt: Doubt::None,
+            verification: Verification::None,
             remote: None,
-            farm: None,
             namespaces: vec![Namespace::default()],
             root,
-            sound_blobs,
+            checked_blobs: Mutex::default(),
             private_blobs: Mutex::default(),
-            grown,
-            uses,
-            promises,
-            outbox,
-            roots_in_use,
-            scratch,
-            turns,
+            grown: AtomicU64::new(0),
+            uses: Mutex::default(),
+            lazy_blobs: Mutex::default(),
+            roots_in_use: Mutex::default(),
+            scratch: Mutex::default(),
+            work_locks: Mutex::default(),
         })
     }
 
-    /// Those that builds have used.
+    /// Opens the store of each digest function that builds have used in this cache directory.
     pub fn open_all(cache_directory: &Path) -> Result<Vec<Self>> {
-        let used = Function::ALL.into_iter().filter(|function| cache_directory.join(folder_of(*function)).exists());
+        let used =
+            DigestFunction::ALL.into_iter().filter(|function| cache_directory.join(folder_of(*function)).exists());
         used.map(|function| Self::open(cache_directory, function)).collect()
     }
 
-    /// Entries are then written there, and read from there and then from the trusted namespace. That holds on this
-    /// machine too, where the next build may be one of the main branch.
+    /// Makes the store write entries to `namespace`, and read them from there and then from the trusted namespace.
+    /// Namespaces are kept apart on this machine too, since its next build may be one of the main branch.
     pub fn enter(&mut self, namespace: &Namespace) {
         self.namespaces = vec![namespace.clone(), Namespace::default()];
         self.namespaces.dedup();
     }
 
-    /// Does what dropping it would do to the disk, for one that is never dropped.
+    /// Leaves the disk as dropping the store would. It is for a store that is never dropped.
     pub fn close(&self) {
         self.scratch.lock().take();
         self.index.close();
@@ -130,6 +130,7 @@ impl Store {
         self.root.parent().unwrap_or(&self.root)
     }
 
+    /// Where the engine keeps the snapshot by which it tells that the command with this `key` has nothing to do.
     pub fn snapshot_path(&self, key: &Key) -> PathBuf {
         self.root.join("snapshots").join(key.to_string())
     }
@@ -137,7 +138,8 @@ impl Store {
     /// Where the record of one checkout's builds is. It outlives collections.
     pub fn history_path(&self, checkout: &Key) -> Result<PathBuf> {
         let folder = self.root.join("histories");
-        Ok(fs_err::create_dir_all(&folder).map(|()| folder.join(checkout.to_string()))?)
+        fs_err::create_dir_all(&folder)?;
+        Ok(folder.join(checkout.to_string()))
     }
 
     /// Where the engine records the cases of one test that have failed. It may not exist.
@@ -145,16 +147,20 @@ impl Store {
         self.root.join("failures").join(test.to_string())
     }
 
-    /// A folder whose content is up to the actions that ask for it by `name`. A pull request's actions must not
-    /// leave anything there for those of the main branch.
+    /// A folder that lasts between builds, whose content is up to the actions that ask for it by `name`. Untrusted
+    /// builds get another one, since a pull request's actions must not leave anything for those of the main branch.
     pub fn lasting_folder(&self, name: &str) -> Result<PathBuf> {
-        let folder = self.root.join(LASTING[usize::from(!self.namespaces[0].is_trusted())]).join(name);
-        Ok(fs_err::create_dir_all(&folder).map(|()| folder)?)
+        let [trusted, untrusted] = LASTING;
+        let parent = if self.namespaces[0].is_trusted() { trusted } else { untrusted };
+        let folder = self.root.join(parent).join(name);
+        fs_err::create_dir_all(&folder)?;
+        Ok(folder)
     }
 
-    /// A lock for the threads that would do the same work, with a flag that is theirs to set.
-    pub(crate) fn turn(&self, work: Key) -> Arc<Mutex<bool>> {
-        self.turns.lock().entry(work).or_default().clone()
+    /// The lock that threads take so that only one of them does the `work` with this key at a time. They may use the
+    /// flag in it to note that the work is done.
+    pub fn work_lock(&self, work: Key) -> Arc<Mutex<bool>> {
+        self.work_locks.lock().entry(work).or_default().clone()
     }
 
     /// A new folder on the filesystem of the blobs. If this process is killed, a later one removes it.

@@ -1,4 +1,4 @@
-//! Trees of files. One is stored as its leaves, in order: the folders above them go without saying.
+//! Trees of files. A tree is stored as its leaves, in order, since they imply the folders above them.
 
 use std::collections::BTreeMap;
 
@@ -7,10 +7,12 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::Digest;
 
-/// Linux's own limit. Without one, the folders above a single leaf could fill any memory.
+/// Linux's own limit on a path. Without a limit, the folders above a single leaf could fill any memory.
 const LONGEST_PATH: usize = 4095;
+/// The limit on all the paths of a decoded tree together.
 const MOST_PATH_BYTES: usize = 512 << 20;
 
+/// What is at one path of a [`Tree`]. It is unrelated to the entries of the cache, which [`crate::EntryId`] names.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Entry {
     Folder,
@@ -45,7 +47,9 @@ impl Tree {
     /// Removes an entry, and all that is in it.
     pub fn remove(&mut self, path: &[u8]) {
         let inside: Vec<_> = self.inside(path).map(|(inner, _)| inner.clone()).collect();
-        inside.iter().for_each(|inner| drop(self.0.remove(inner)));
+        for inner in &inside {
+            self.0.remove(inner);
+        }
         self.0.remove(path.as_bstr());
     }
 
@@ -59,7 +63,7 @@ impl Tree {
         self.0.get(path.as_bstr())
     }
 
-    /// Each folder comes before its entries.
+    /// Every entry, by path. Each folder comes before what is in it.
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = (&BString, &Entry)> {
         self.0.iter()
     }
@@ -71,19 +75,23 @@ impl Tree {
 
 impl Serialize for Tree {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let (mut entries, mut leaves) = (self.0.iter().peekable(), Vec::new());
+        let mut entries = self.0.iter().peekable();
+        let mut leaves = Vec::new();
         while let Some((path, entry)) = entries.next() {
-            let holds = |(next, _): &(&BString, _)| next.strip_prefix(path.as_slice()).is_some_and(|it| it[0] == b'/');
-            leaves.extend((!entries.peek().is_some_and(holds)).then_some((path, entry)));
+            let is_inside = |next: &BString| next.strip_prefix(path.as_slice()).is_some_and(|rest| rest[0] == b'/');
+            if !entries.peek().is_some_and(|(next, _)| is_inside(next)) {
+                leaves.push((path, entry));
+            }
         }
         leaves.serialize(serializer)
     }
 }
 
-/// The bytes may be a stranger's, and no path of a tree leads out of it.
+/// The bytes may come from another machine, so a path that could lead out of the tree is rejected.
 impl<'de> Deserialize<'de> for Tree {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let (mut tree, mut path_bytes) = (Self::default(), 0);
+        let mut tree = Self::default();
+        let mut path_bytes = 0;
         for (path, entry) in Vec::<(&BStr, Entry)>::deserialize(deserializer)? {
             let is_plain = path.split(|byte| *byte == b'/').all(|name| !matches!(name, b"" | b"." | b".."));
             if !is_plain || path.contains(&0) || path.len() > LONGEST_PATH || path_bytes > MOST_PATH_BYTES {
@@ -100,11 +108,11 @@ impl<'de> Deserialize<'de> for Tree {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Function;
+    use crate::DigestFunction;
     use crate::digest::encode;
 
     fn file(content: &str) -> Entry {
-        Entry::File { digest: Function::Blake3.digest(content.as_bytes()), executable: content.starts_with("#!") }
+        Entry::File { digest: DigestFunction::Blake3.digest(content.as_bytes()), executable: content.starts_with("#!") }
     }
 
     #[test]

@@ -15,6 +15,7 @@ use rustc_hash::FxHashSet;
 use crate::layout::key_in_name;
 use crate::{EntryId, Key, Result, Signature, Store};
 
+/// The name of the journal in a scratch folder, and its extension beside a snapshot.
 pub(crate) const JOURNAL: &str = "uses";
 
 /// Nanoseconds since 1970.
@@ -22,15 +23,17 @@ pub(crate) fn now() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_nanos() as i64)
 }
 
+/// The entries that this process has used.
 #[derive(Default)]
 pub(crate) struct Uses {
     ids: FxHashSet<EntryId>,
     journal: Option<File>,
 }
 
-/// Each entry of a journal, with the journal's time. One that is gone has none.
+/// Each entry of a journal, with the journal's time. A journal that is gone has no entries.
 pub(crate) fn read_journal(path: &Path) -> Vec<(Key, i64)> {
-    let (Ok(metadata), Ok(bytes)) = (path.metadata(), std::fs::read(path)) else { return Vec::new() };
+    let Ok(metadata) = path.metadata() else { return Vec::new() };
+    let Ok(bytes) = std::fs::read(path) else { return Vec::new() };
     bytes.as_chunks().0.iter().map(|id| (Key(*id), Signature::of(&metadata).modified)).collect()
 }
 
@@ -43,11 +46,14 @@ impl Store {
         Ok(())
     }
 
+    /// As [`Self::note_use`], for an entry that this build has made. Its upload replaces what the remote cache has.
     pub(crate) fn note_new(&self, id: EntryId) -> Result<()> {
-        self.add_to_journal(id).map(|_| self.offer(id, true))
+        self.add_to_journal(id)?;
+        self.offer(id, true);
+        Ok(())
     }
 
-    /// Says whether it was not there yet.
+    /// Returns whether this is the first use of the entry by this process.
     fn add_to_journal(&self, id: EntryId) -> Result<bool> {
         let Uses { ids, journal } = &mut *self.uses.lock();
         if !ids.insert(id) {
@@ -57,16 +63,21 @@ impl Store {
             Some(journal) => journal,
             None => journal.insert(fs_err::File::create(self.scratch_root()?.join(JOURNAL))?.into()),
         };
-        Ok(journal.write_all(&id.0.0).map(|()| true)?)
+        journal.write_all(&id.0.0)?;
+        Ok(true)
     }
 
-    pub(crate) fn used(&self) -> Vec<EntryId> {
+    /// The entries that this process has used.
+    pub fn used(&self) -> Vec<EntryId> {
         self.uses.lock().ids.iter().copied().collect()
     }
 
-    /// Makes this process's uses those of `command`.
+    /// Saves this process's uses as the journal of `command`. Entries that only its old journal has keep their time, in
+    /// the index.
     pub fn keep_uses(&self, command: &Key) -> Result<()> {
-        let (path, uses, mut batch) = (self.journal_of(command), self.uses.lock(), self.index.batch());
+        let path = self.journal_of(command);
+        let uses = self.uses.lock();
+        let mut batch = self.index.batch();
         batch.uses.extend(read_journal(&path).into_iter().filter(|(key, _)| !uses.ids.contains(&EntryId(*key))));
         if !batch.uses.is_empty() {
             self.index.write(batch)?;
@@ -84,8 +95,8 @@ impl Store {
         self.snapshot_path(command).with_extension(JOURNAL)
     }
 
-    /// Moves what the journals say into the index, and removes them with their snapshots. No build can then skip its
-    /// lookups, so it is how they all learn that an entry is gone.
+    /// Moves what the journals say into the index, and removes them with their snapshots. Without a snapshot no build
+    /// can skip its lookups, so this is how builds learn that an entry is gone.
     pub fn forget_snapshots(&self) -> Result<()> {
         let files = fs_err::read_dir(self.root.join("snapshots"))?.map(|file| Ok(file?.path()));
         let mut files = files.collect::<io::Result<Vec<_>>>()?;
@@ -94,11 +105,14 @@ impl Store {
         let journals = files.iter().filter(|file| file.extension().is_some_and(|extension| extension == JOURNAL));
         batch.uses.extend(journals.flat_map(|journal| read_journal(journal)));
         self.index.write(batch)?;
-        Ok(files.iter().try_for_each(|file| remove_if_there(file))?)
+        for file in &files {
+            remove_if_there(file)?;
+        }
+        Ok(())
     }
 }
 
-pub(crate) fn remove_if_there(file: &Path) -> io::Result<()> {
+pub fn remove_if_there(file: &Path) -> io::Result<()> {
     match fs_err::remove_file(file) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         outcome => outcome,

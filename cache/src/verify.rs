@@ -1,20 +1,39 @@
 //! Checks all that a store holds, and removes what is damaged.
 
 use crate::uses::remove_if_there;
-use crate::{EntryId, Result, Store, Table};
+use crate::{EntryId, Key, Result, Store, Table};
 
+/// How much [`Store::verify`] checked, and what it found.
 #[derive(Default)]
 pub struct Verified {
     pub blobs: usize,
     pub entries: usize,
-    /// Each says what was removed, and why.
+    /// One line for each thing that was removed, with the reason.
     pub damage: Vec<String>,
 }
 
 impl Store {
-    /// A blob that is absent is no damage: it may be one that was never fetched.
+    /// Checks every blob and every row of the index, and removes what is damaged. An absent blob is no damage, since it
+    /// may never have been fetched.
     pub fn verify(&self) -> Result<Verified> {
-        let (mut verified, mut damaged_blobs, mut rows) = (Verified::default(), Vec::new(), Vec::new());
+        let mut verified = Verified::default();
+        let damaged_blobs = self.verify_blobs(&mut verified)?;
+        let mut damaged_rows = self.verify_rows(&mut verified)?;
+        damaged_rows.extend(self.verify_entries(&damaged_blobs, &mut verified)?);
+        if !damaged_rows.is_empty() {
+            self.index.remove(&damaged_rows)?;
+            self.forget_snapshots()?;
+        }
+        // Without its stamp, every byte of a root is checked before its next use.
+        for (_, root) in self.roots_on_disk() {
+            remove_if_there(&root.with_extension("stamp"))?;
+        }
+        Ok(verified)
+    }
+
+    /// Removes the blobs whose bytes do not match their name, and returns their hashes.
+    fn verify_blobs(&self, verified: &mut Verified) -> Result<Vec<Key>> {
+        let mut damaged_blobs = Vec::new();
         for (hash, path, _) in self.blobs_on_disk() {
             verified.blobs += 1;
             match std::fs::File::open(&path).and_then(|file| self.function.digest_of_reader(file)) {
@@ -27,6 +46,12 @@ impl Store {
                 }
             }
         }
+        Ok(damaged_blobs)
+    }
+
+    /// Returns the rows that fail their checksum, other than those of entries.
+    fn verify_rows(&self, verified: &mut Verified) -> Result<Vec<(Table, Key)>> {
+        let mut rows = Vec::new();
         for table in [Table::Records, Table::Lists, Table::Usage, Table::Stats] {
             for (key, _) in self.index.rows(table)? {
                 if self.index.bytes(table, &key)?.is_none() {
@@ -35,6 +60,12 @@ impl Store {
                 }
             }
         }
+        Ok(rows)
+    }
+
+    /// Returns the rows of the entries that are damaged, lack a record of their own, or refer to a damaged blob.
+    fn verify_entries(&self, damaged_blobs: &[Key], verified: &mut Verified) -> Result<Vec<(Table, Key)>> {
+        let mut rows = Vec::new();
         for (key, _) in self.index.rows(Table::Values)? {
             verified.entries += 1;
             let references = self.references(EntryId(key))?.map(|(_, references)| references);
@@ -48,12 +79,6 @@ impl Store {
                 rows.extend([(Table::Values, key), (Table::References, key)]);
             }
         }
-        if !rows.is_empty() {
-            self.index.remove(&rows)?;
-            self.forget_snapshots()?;
-        }
-        // Without its stamp, every byte of a root is checked before its next use.
-        self.roots_on_disk().iter().try_for_each(|(_, root)| remove_if_there(&root.with_extension("stamp")))?;
-        Ok(verified)
+        Ok(rows)
     }
 }

@@ -4,12 +4,10 @@ use std::ffi::OsString;
 use std::num::NonZero;
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use forge_cache::{Namespace, parse_size};
 use forge_rules::{Partition, TagFilter};
 use serde::Deserialize;
-
-use crate::farm::FarmFlags;
 
 /// Takes the place of the `-` in `-//slow/...`, which the parser would take for a flag.
 const MINUS: &str = "\u{2212}";
@@ -61,7 +59,7 @@ pub enum Command {
         #[arg(long, value_name = "NAME")]
         preset: Option<String>,
         #[command(flatten)]
-        place: Place,
+        cache_folder: CacheFolderFlag,
         #[command(flatten)]
         watching: Watching,
     },
@@ -111,7 +109,7 @@ pub enum Command {
         #[arg(long)]
         cache: bool,
         #[command(flatten)]
-        place: Place,
+        cache_folder: CacheFolderFlag,
     },
     /// Print the script that completes commands and labels in a shell
     Completions { shell: Shell },
@@ -194,7 +192,7 @@ pub enum CacheCommand {
         #[arg(long)]
         json: bool,
         #[command(flatten)]
-        place: Place,
+        cache_folder: CacheFolderFlag,
     },
     /// Remove the results used longest ago, until the cache fits its size
     Gc {
@@ -202,10 +200,10 @@ pub enum CacheCommand {
         #[arg(long, value_name = "SIZE", value_parser = size)]
         max_size: Option<u64>,
         #[command(flatten)]
-        place: Place,
+        cache_folder: CacheFolderFlag,
     },
     /// Check every byte of the cache, and remove what is damaged
-    Verify(Place),
+    Verify(CacheFolderFlag),
     /// Build targets, and write their results and those of their passed tests to one tar.zst
     Export {
         #[arg(short, long, value_name = "FILE")]
@@ -220,7 +218,7 @@ pub enum CacheCommand {
         #[arg(long, value_name = "NAME")]
         cache_namespace: Option<Namespace>,
         #[command(flatten)]
-        place: Place,
+        cache_folder: CacheFolderFlag,
     },
     /// Serve a shared cache to forge, Bazel, sccache and ccache
     Serve(Serve),
@@ -249,7 +247,20 @@ pub struct Serve {
 }
 
 #[derive(Args)]
-pub struct Place {
+pub struct FarmFlags {
+    /// A farm to run actions on: grpc://HOST:PORT or grpcs://HOST:PORT
+    #[arg(long, value_name = "URL", env = "FORGE_REMOTE_EXECUTOR", hide_env_values = true)]
+    pub remote_executor: Option<String>,
+    /// Actions to have on the farm or in its queue [default: 64]
+    #[arg(long, value_name = "N")]
+    pub remote_jobs: Option<NonZero<u16>>,
+    /// Give up on an action that is queued while nothing runs for so long [default: 600]
+    #[arg(long, value_name = "SECONDS")]
+    pub remote_wait: Option<NonZero<u32>>,
+}
+
+#[derive(Args)]
+pub struct CacheFolderFlag {
     /// Where results are kept [default: forge in the XDG cache folder]
     #[arg(long, value_name = "DIR", env = "FORGE_CACHE_DIR")]
     pub cache_dir: Option<OsString>,
@@ -384,7 +395,7 @@ pub struct Common {
     #[arg(long = "config", value_name = "NAME")]
     pub configs: Vec<String>,
     #[command(flatten)]
-    pub place: Place,
+    pub cache_folder: CacheFolderFlag,
     #[command(flatten)]
     pub watching: Watching,
     /// A shared cache to read: grpc://HOST:PORT, grpcs://HOST:PORT or s3://BUCKET/PREFIX
@@ -437,8 +448,12 @@ impl Command {
     }
 
     /// Of a command that may write or remove outputs.
-    pub fn place(&self) -> Option<&Place> {
-        if let Self::Clean { place, .. } = self { Some(place) } else { Some(&self.common()?.place) }
+    pub fn cache_folder(&self) -> Option<&CacheFolderFlag> {
+        if let Self::Clean { cache_folder, .. } = self {
+            Some(cache_folder)
+        } else {
+            Some(&self.common()?.cache_folder)
+        }
     }
 
     pub fn sandbox(&self) -> Option<SandboxName> {
@@ -467,6 +482,17 @@ pub fn parse(extra: &[String]) -> Result<Command, clap::Error> {
         }
     }
     Ok(CommandLine::try_parse_from(words)?.command)
+}
+
+/// Whether the word after this one on a command line is this flag's value.
+pub fn is_a_flag_with_a_value(word: &str) -> bool {
+    let is_its_name = |flag: &clap::Arg| {
+        flag.get_long().is_some_and(|long| word == format!("--{long}"))
+            || flag.get_short().is_some_and(|short| word == format!("-{short}"))
+    };
+    let program = CommandLine::command();
+    let mut flags = program.get_subcommands().flat_map(clap::Command::get_arguments);
+    flags.any(|flag| flag.get_action().takes_values() && is_its_name(flag))
 }
 
 fn restore_minus(pattern: &str) -> Result<String, String> {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::time::{Instant, SystemTime};
 
 use forge_cache::{Digest, Key, Store};
-use forge_engine::{Account, Change, Event, Finished, Info, Problem, Trace};
+use forge_engine::{ActionMetadata, Change, Event, ExecutionRecord, Finished, Info, Problem, Subject};
 use serde::{Deserialize, Serialize};
 
 use crate::report::{Report, TestResult};
@@ -20,7 +20,7 @@ const MOST_LOGS: usize = 200;
 #[derive(Default, Serialize, Deserialize)]
 pub struct History {
     pub builds: u64,
-    /// By [`Trace::identity`].
+    /// By [`ActionMetadata::identity`].
     pub actions: BTreeMap<Key, Past>,
     /// The last build that had to look at its actions.
     pub last: Overview,
@@ -30,7 +30,7 @@ pub struct History {
 pub struct Past {
     pub info: Info,
     /// Of the result that it last had, from a run or from a cache.
-    pub account: Option<Digest>,
+    pub record: Option<Digest>,
     pub run: Option<Run>,
 }
 
@@ -42,8 +42,8 @@ pub struct Run {
     pub start: f64,
     pub seconds: f64,
     pub memory: u64,
-    pub trace: Trace,
-    /// The account that it had before.
+    pub metadata: ActionMetadata,
+    /// The execution record that it had before.
     pub earlier: Option<Digest>,
     pub has_failed: bool,
     pub had_failed: bool,
@@ -62,17 +62,17 @@ pub struct Overview {
     pub tests: Vec<TestResult>,
 }
 
-/// Takes the events of a build.
-pub struct Build {
+/// What one build adds to the history, which it gathers from the events.
+pub struct BuildRecord {
     started: Instant,
     starts: BTreeMap<usize, f64>,
     logs: usize,
-    finished: Vec<(Info, Trace, Option<Run>)>,
+    finished: Vec<(Info, ActionMetadata, Option<Run>)>,
     has_failed: bool,
     tests: Vec<TestResult>,
 }
 
-impl Build {
+impl BuildRecord {
     pub fn begin() -> Self {
         let (starts, logs, finished, has_failed, tests) = Default::default();
         Self { started: Instant::now(), starts, logs, finished, has_failed, tests }
@@ -85,23 +85,23 @@ impl Build {
     pub fn take(&mut self, event: &Event) {
         match event {
             Event::Started { id, .. } => _ = self.starts.insert(*id, self.started.elapsed().as_secs_f64()),
-            Event::Finished(Finished { id, info, seconds, output, failure, memory, trace, .. }) => {
+            Event::Finished(Finished { id, info, seconds, output, failure, memory, metadata, .. }) => {
                 self.logs += usize::from(failure.is_some());
                 let log = if failure.is_some() && self.logs <= MOST_LOGS { output.as_slice() } else { b"" };
                 let run = seconds.map(|seconds| Run {
                     build: 0,
                     id: *id,
                     start: self.starts.remove(id).unwrap_or_default()
-                        + trace.placement.as_ref().map_or(0.0, |it| it.queued_seconds),
+                        + metadata.placement.as_ref().map_or(0.0, |it| it.queued_seconds),
                     seconds,
                     memory: memory.peak,
-                    trace: (**trace).clone(),
+                    metadata: (**metadata).clone(),
                     earlier: None,
                     has_failed: failure.is_some(),
                     had_failed: false,
                     log: String::from_utf8_lossy(&log[log.len().saturating_sub(LONGEST_LOG)..]).into(),
                 });
-                self.finished.push((info.clone(), Trace { wrote: Vec::new(), ..(**trace).clone() }, run));
+                self.finished.push((info.clone(), ActionMetadata { wrote: Vec::new(), ..(**metadata).clone() }, run));
             }
             _ => {}
         }
@@ -119,7 +119,7 @@ impl History {
     }
 
     /// Of two builds that end at once in one checkout, one may be forgotten.
-    pub fn add(build: Build, store: &Store, settings: &Settings) -> Result<(), Problem> {
+    pub fn add(build: BuildRecord, store: &Store, settings: &Settings) -> Result<(), Problem> {
         let mut history = Self::load(store, settings)?;
         history.builds += 1;
         let hits = || build.finished.iter().filter(|(.., run)| run.is_none());
@@ -132,13 +132,13 @@ impl History {
             seconds: build.started.elapsed().as_secs_f64(),
             has_failed: build.has_failed,
             hits: hits().count(),
-            seconds_saved: hits().fold(0.0, |sum, (_, trace, _)| sum + trace.seconds_saved),
+            seconds_saved: hits().fold(0.0, |sum, (_, metadata, _)| sum + metadata.seconds_saved),
             tests: build.tests,
         };
-        for (info, trace, run) in build.finished {
-            let past = history.actions.entry(trace.identity).or_insert(Past { info, account: None, run: None });
-            let had_failed = past.run.as_ref().is_some_and(|run| run.has_failed && run.trace.account == past.account);
-            let earlier = std::mem::replace(&mut past.account, trace.account);
+        for (info, metadata, run) in build.finished {
+            let past = history.actions.entry(metadata.identity).or_insert(Past { info, record: None, run: None });
+            let had_failed = past.run.as_ref().is_some_and(|run| run.has_failed && run.metadata.record == past.record);
+            let earlier = std::mem::replace(&mut past.record, metadata.record);
             past.run = run.map(|run| Run { build: history.builds, earlier, had_failed, ..run }).or(past.run.take());
         }
         let bytes = postcard::to_extend(&history, MAGIC.to_vec()).map_err(std::io::Error::other)?;
@@ -155,11 +155,11 @@ impl History {
 impl Run {
     /// Why it was not a hit. The error says so in other words than a difference.
     pub fn changes(&self, store: &Store) -> Result<Vec<Change>, &'static str> {
-        let load = |account: Option<Digest>| Account::load(store, &account?);
+        let load = |record: Option<Digest>| ExecutionRecord::load(store, &record?);
         let changes =
-            load(self.trace.account).zip(load(self.earlier)).map(|(own, earlier)| own.changes_since(&earlier, store));
+            load(self.metadata.record).zip(load(self.earlier)).map(|(own, earlier)| own.changes_since(&earlier, store));
         match changes {
-            _ if !self.trace.is_cacheable => Err("it is never cached"),
+            _ if !self.metadata.is_cacheable => Err("it is never cached"),
             Some(changes) if !changes.is_empty() => Ok(changes),
             _ if self.had_failed => Err("it failed last time, and a failure is never cached"),
             _ if self.earlier.is_none() => Err("this checkout had never built it, and no cache had it"),
@@ -176,5 +176,9 @@ pub fn sentence(change: &Change) -> String {
         Some(_) => "the top folder".into(),
         None => path.to_string(),
     };
-    change.path.as_ref().map_or_else(|| change.what.clone(), |path| format!("{} {}", shown(path), change.what))
+    match &change.subject {
+        Subject::Action => change.what.clone(),
+        Subject::Device => format!("its card {}", change.what),
+        Subject::Path(path) => format!("{} {}", shown(path), change.what),
+    }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use crate::report::exit_status;
+use crate::exit_status::exit_status;
 
 pub static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 

@@ -1,11 +1,12 @@
 //! What this machine says of itself in the results that it makes.
 
 use std::path::Path;
-use std::process::{Command, Stdio};
 
+use bstr::ByteSlice;
 use forge_engine::Origin;
 
-use crate::caches::variable;
+use crate::environment::variable;
+use crate::git::git;
 
 pub fn of_this_build(workspace: &Path) -> Origin {
     let github = || {
@@ -16,7 +17,7 @@ pub fn of_this_build(workspace: &Path) -> Origin {
         host: host(),
         commit: commit(workspace),
         link: ["BUILD_URL", "CI_JOB_URL", "BUILDKITE_BUILD_URL"].into_iter().find_map(variable).or_else(github),
-        card: None,
+        device: None,
     }
 }
 
@@ -30,7 +31,6 @@ pub fn commit(workspace: &Path) -> Option<String> {
 }
 
 fn checked_out(workspace: &Path) -> Option<String> {
-    let mut git = Command::new("git");
-    let git = git.args(["rev-parse", "--verify", "HEAD"]).current_dir(workspace).stdin(Stdio::null()).output().ok()?;
-    git.status.success().then(|| String::from_utf8_lossy(&git.stdout).trim().to_owned())
+    let printed = git(&workspace.into(), &["rev-parse", "--verify", "HEAD"]).ok()?;
+    Some(printed.trim().as_bstr().to_string())
 }

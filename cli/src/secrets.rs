@@ -12,6 +12,12 @@ use crate::settings::Settings;
 const SHORTEST_SECRET: usize = 4;
 /// A shorter value that was typed, such as `true`, may be in the environment by chance.
 const SHORTEST_EXPANDED: usize = 8;
+/// A shorter number, such as a port or a seed, is no secret either.
+const SHORTEST_SECRET_NUMBER: usize = 8;
+/// The values of switches and log levels. They are in most logs and reports as ordinary words.
+const COMMON_WORDS: [&str; 13] = [
+    "true", "false", "none", "null", "auto", "trace", "debug", "info", "warn", "warning", "error", "verbose", "release",
+];
 
 /// The values of a `command`'s secrets, each of which must be set.
 pub fn of_command(names: &[String]) -> Result<Secrets, Problem> {
@@ -49,13 +55,20 @@ pub fn test_variables(flags: &[String], settings: &Settings) -> TestVariables {
     let mut secrets = Vec::new();
     let mut stays_local = false;
     for (name, (value, is_private)) in variables {
-        if (is_private && value.trim().len() >= SHORTEST_SECRET) || is_expanded_by_the_shell(name, &value) {
+        if (is_private && may_be_a_secret(&value)) || is_expanded_by_the_shell(name, &value) {
             secrets.push(BString::from(value.as_str()));
             stays_local |= is_private;
         }
         environment.insert(name.to_owned(), value);
     }
     TestVariables { environment, secrets: secrets.into(), stays_local }
+}
+
+fn may_be_a_secret(value: &str) -> bool {
+    let value = value.trim();
+    let is_a_short_number = value.len() < SHORTEST_SECRET_NUMBER && value.bytes().all(|byte| byte.is_ascii_digit());
+    let is_a_common_word = COMMON_WORDS.iter().any(|word| word.eq_ignore_ascii_case(value));
+    value.len() >= SHORTEST_SECRET && !is_a_short_number && !is_a_common_word
 }
 
 /// Whether the flag was likely written as `--test-env TOKEN=$TOKEN`.

@@ -8,16 +8,17 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use etcetera::BaseStrategy;
-use forge_cache::{Address, Key};
+use forge_cache::Key;
 use forge_engine::{Location, OUTPUT_FOLDER, Problem, RealPath, SandboxChoice, ViewPath, Workspace};
+use forge_gpu::GpuSettings;
+use forge_remote::Address;
 use forge_rules::{suggest, text_file};
-use forge_toolchains::gpu::GpuSettings;
 use forge_toolchains::{Credentials, Mirrors};
 use nix::unistd::{AccessFlags, access};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, Error};
 
-use crate::arguments::{DigestChoice, Place, SandboxName, size};
+use crate::arguments::{CacheFolderFlag, DigestChoice, SandboxName, is_a_flag_with_a_value, size};
 
 const WORKSPACE_FILE: &str = "forge.toml";
 /// A shorter word is more likely a misspelt key, which an error should name.
@@ -261,18 +262,22 @@ impl Settings {
     }
 
     /// Moves the outputs into the cache's folder, if the checkout cannot hold them.
-    pub fn place_outputs(&mut self, place: &Place) -> Result<(), Problem> {
+    pub fn place_outputs(&mut self, cache_folder: &CacheFolderFlag) -> Result<(), Problem> {
         let nearest = if self.outputs.as_path().exists() { &self.outputs } else { &self.root };
         if access(nearest.as_path(), AccessFlags::W_OK).is_err() {
-            let cache = RealPath::from(std::path::absolute(self.cache_directory(place)?)?.as_path());
+            let cache = RealPath::from(std::path::absolute(self.cache_directory(cache_folder)?)?.as_path());
             self.outputs = cache.join(format!("outputs/{:.16}", Key::of(&self.root).to_string()));
         }
         Ok(())
     }
 
-    pub fn cache_directory<'a>(&'a self, place: &'a Place) -> Result<&'a Path, Problem> {
-        let chosen =
-            place.cache_dir.as_deref().filter(|given| !given.is_empty()).map(Path::new).or(self.cache_dir.as_deref());
+    pub fn cache_directory<'a>(&'a self, cache_folder: &'a CacheFolderFlag) -> Result<&'a Path, Problem> {
+        let chosen = cache_folder
+            .cache_dir
+            .as_deref()
+            .filter(|given| !given.is_empty())
+            .map(Path::new)
+            .or(self.cache_dir.as_deref());
         chosen.ok_or_else(|| {
             Problem::input("there is no home folder to keep the cache in").hint("pass `--cache-dir DIR`")
         })
@@ -290,10 +295,41 @@ impl Settings {
                 let problem = Problem::input(format!("the settings have no [config.{name}]"));
                 suggest::among(problem, name, self.configs.keys().map(String::as_str))
             };
-            flags.extend_from_slice(&self.configs.get(name).ok_or_else(unknown)?.flags);
+            let words = &self.configs.get(name).ok_or_else(unknown)?.flags;
+            check_for_stray_variables(name, words)?;
+            flags.extend_from_slice(words);
         }
         Ok(flags)
     }
+}
+
+/// A `NAME=VALUE` that lacks its flag would be taken for a target, and the error about that would show the value.
+fn check_for_stray_variables(config: &str, words: &[String]) -> Result<(), Problem> {
+    let mut previous = "";
+    for word in words {
+        if let Some(name) = variable_set_by(word)
+            && !is_a_flag_with_a_value(previous)
+        {
+            return Err(Problem::input(format!(
+                "in [config.{config}] of the settings: `{name}=…` has no flag before it"
+            ))
+            .hint("each variable needs a `--test-env` of its own, and each parameter a `--param`"));
+        }
+        previous = word;
+    }
+    Ok(())
+}
+
+/// The `NAME` of a text that starts with `NAME=`.
+fn variable_set_by(text: &str) -> Option<&str> {
+    let (name, _) = text.split_once('=')?;
+    let is_a_name = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    is_a_name.then_some(name)
+}
+
+fn may_hold_a_secret(line: &str) -> bool {
+    let has_a_quoted_variable = line.split(['"', '\'']).skip(1).any(|text| variable_set_by(text).is_some());
+    has_a_quoted_variable || ["password", "token", "@", "--test-env", "flags"].iter().any(|sign| line.contains(sign))
 }
 
 fn read(path: &Path, name: &str) -> Result<SettingsFile, Problem> {
@@ -301,16 +337,14 @@ fn read(path: &Path, name: &str) -> Result<SettingsFile, Problem> {
         Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => String::new(),
         bytes => text_file::decode(name, bytes.map_err(|error| Problem::input(error.to_string()))?)?,
     };
-    let mut settings: SettingsFile = parse_toml(name, &text, |line| {
-        ["password", "token", "@", "--test-env", "flags"].iter().any(|sign| line.contains(sign))
-    })
-    .map_err(|problem| problem.hint("docs/reference.md in forge's source describes each setting"))?;
+    let mut settings: SettingsFile = parse_toml(name, &text, may_hold_a_secret)
+        .map_err(|problem| problem.hint("docs/reference.md in forge's source describes each setting"))?;
     let (root, leases) = settings.gpu.as_mut().map(|gpu| (gpu.root.as_mut(), gpu.leases.as_mut())).unwrap_or_default();
     let (keyring, authority) = (settings.mirrors.debian_keyring.as_mut(), settings.remote_ca.as_mut());
-    for place in [settings.cache_dir.as_mut(), keyring, authority, root, leases].into_iter().flatten() {
-        *place = match (place.strip_prefix("~"), std::env::home_dir()) {
+    for cache_folder in [settings.cache_dir.as_mut(), keyring, authority, root, leases].into_iter().flatten() {
+        *cache_folder = match (cache_folder.strip_prefix("~"), std::env::home_dir()) {
             (Ok(rest), Some(home)) => home.join(rest),
-            _ => path.with_file_name("").join(&*place),
+            _ => path.with_file_name("").join(&*cache_folder),
         };
     }
     Ok(settings)

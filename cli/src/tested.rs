@@ -9,11 +9,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use bstr::ByteSlice;
-use forge_cache::{Function, Key};
+use forge_cache::{DigestFunction, Key};
 use forge_engine::{RealPath, Workspace, World};
 use serde::{Deserialize, Serialize};
 
-use crate::affected::git;
+use crate::git::git;
 
 /// A short hash under each name. It is all that a summary shows of a parameter's value or of a file.
 type Hashes = BTreeMap<String, String>;
@@ -25,7 +25,8 @@ pub struct Tested {
     read: Hashes,
     /// The tracked files that differ from the commit. `None` outside a Git repository.
     modified: Option<Hashes>,
-    /// Those that Git neither tracks nor ignores. Outside a repository that is every file.
+    /// The files that Git does not track. A folder that it ignores whole stands for all its files, which may be many.
+    /// Outside a repository this is every file.
     untracked: Hashes,
 }
 
@@ -40,7 +41,7 @@ fn hash_of_file(path: &Path) -> String {
         return short_hash(&target.as_os_str().as_bytes());
     }
     let file = if metadata.is_file() { std::fs::File::open(path).ok() } else { None };
-    let content = file.and_then(|file| Function::Blake3.digest_of_reader(file).ok());
+    let content = file.and_then(|file| DigestFunction::Blake3.digest_of_reader(file).ok());
     short_hash(&(content, metadata.permissions().mode() & 0o100))
 }
 
@@ -56,8 +57,15 @@ fn hashes_of(files: impl IntoIterator<Item = RealPath>, workspace: &Workspace) -
 
 fn listed_by_git(arguments: &[&str], workspace: &Workspace) -> Option<Hashes> {
     let listing = git(&workspace.root, arguments).ok()?;
-    let names = listing.split_str("\0").filter(|name| !name.is_empty());
+    let names = listing.split_str("\0").filter(|name| !name.is_empty()).map(|name| name.trim_end_with(|c| c == '/'));
     Some(hashes_of(names.map(|name| workspace.root.join(name)), workspace))
+}
+
+fn untracked_files(workspace: &Workspace) -> Option<Hashes> {
+    let mut files = listed_by_git(&["ls-files", "-z", "--others", "--exclude-standard"], workspace)?;
+    let ignored = ["ls-files", "-z", "--others", "--exclude-standard", "--ignored", "--directory"];
+    files.extend(listed_by_git(&ignored, workspace)?);
+    Some(files)
 }
 
 fn every_file(workspace: &Workspace) -> Hashes {
@@ -78,8 +86,7 @@ impl Tested {
         let changes =
             ["diff", "-z", "--name-only", "--relative", "--no-renames", "--ignore-submodules=untracked", "HEAD"];
         let modified = listed_by_git(&changes, workspace);
-        let others = ["ls-files", "-z", "--others", "--exclude-standard"];
-        let untracked = modified.as_ref().and_then(|_| listed_by_git(&others, workspace));
+        let untracked = modified.as_ref().and_then(|_| untracked_files(workspace));
         Self {
             parameters: parameters.iter().map(|(name, value)| (name.clone(), short_hash(value))).collect(),
             read: hashes_of(world.disk().files_read(), workspace),
@@ -100,11 +107,15 @@ impl Tested {
         file.map(|file| format!("the file {}", file.escape_debug()))
     }
 
+    fn may_have_untracked(&self, name: &str) -> bool {
+        Path::new(name).ancestors().any(|path| self.untracked.contains_key(&*path.to_string_lossy()))
+    }
+
     fn file_read_that_differs_in(&self, other: &Self) -> Option<&String> {
         let lists_the_same_files = self.modified.is_some() == other.modified.is_some();
         let differs = |(name, hash): &(&String, &String)| match other.read.get(*name).or(other.untracked.get(*name)) {
             Some(others) => others != *hash,
-            None => lists_the_same_files && self.untracked.contains_key(*name),
+            None => lists_the_same_files && self.may_have_untracked(name) && !other.may_have_untracked(name),
         };
         self.read.iter().find(differs).map(|(name, _)| name)
     }

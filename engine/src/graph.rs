@@ -7,41 +7,44 @@ use std::sync::atomic::AtomicBool;
 use fixedbitset::FixedBitSet;
 use forge_cache::Digest;
 use forge_sandbox::{Layer, ViewPath};
-use petgraph::graph::{DiGraph, NodeIndex};
+use petgraph::graph::DiGraph;
 
-use crate::results::Outcome;
-use crate::{Action, ActionView, Case, Event, Problem, Sources, World};
+use crate::action_cache::ActionResult;
+use crate::model::{Action, Case, Event, NodeId, Problem, Sources};
+use crate::view::{ActionView, World};
 
-pub type NodeId = NodeIndex<u32>;
-
-/// Each holds a bit for every earlier one, which comes to 4 GB for so many.
-const MOST_NODES: usize = 250_000;
+/// Each node's [`Node::visible`] holds a bit for every earlier node, which comes to 4 GB at this limit.
+const MAX_NODES: usize = 250_000;
 
 /// How a node depends on another.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Link {
-    /// The other's layer is in its view, with all that the other sees.
-    Sees,
-    /// It only waits. This keeps one project's build folder out of another's.
-    After,
-    /// It waits, and goes on even if the other fails.
-    Outlasts,
+pub enum Dependency {
+    /// The dependency's layer is in the node's view, with all the layers that the dependency sees.
+    Input,
+    /// The node only waits for the dependency. That keeps one project's build folder out of another's view.
+    OrderOnly,
+    /// The node waits for the dependency, and goes on even if the dependency fails.
+    OrderOnlyEvenOnFailure,
 }
 
-type Expander = Box<dyn FnOnce(&mut Expansion<'_>, NodeId) -> Result<Expanded, Problem>>;
+/// The function of a [`Work::Expand`].
+pub(crate) type Expander = Box<dyn FnOnce(&mut Expansion<'_>, NodeId) -> Result<Expanded, Problem>>;
 
+/// The function of a [`Work::Background`].
 pub(crate) type Task = Box<dyn FnOnce(&Background<'_>) -> Result<Layer, Problem> + Send>;
 
-/// Given the paths that an action looked for in vain or read too early, finds the nodes that it should have depended on.
-pub type Rescue = Rc<dyn Fn(&mut Expansion<'_>, &[ViewPath]) -> Result<Vec<(ViewPath, NodeId)>, Problem>>;
+/// Given the paths that an action looked for in vain or read too early, finds the nodes that it should have
+/// depended on.
+pub type DependencyDiscovery = Rc<dyn Fn(&mut Expansion<'_>, &[ViewPath]) -> Result<Vec<(ViewPath, NodeId)>, Problem>>;
 
+/// What a node does once its dependencies are done.
 pub enum Work {
-    /// Nothing but to wait for its dependencies.
+    /// Nothing: the node only groups its dependencies.
     Join,
     Run(Arc<Action>),
-    /// Decides what to do once its dependencies are done, and may add nodes.
+    /// Calls a function on the scheduler's thread, which decides what the node does and may add nodes.
     Expand(Expander),
-    /// Work of forge's own that is too slow for the scheduler's thread, with the name of its layer. It holds no core.
+    /// A task of forge's own that is too slow for the scheduler's thread, with the name of its layer. It holds no core.
     Background(String, Task),
 }
 
@@ -58,6 +61,7 @@ impl Work {
     }
 }
 
+/// What an expanding node has decided.
 pub enum Expanded {
     /// The node is done, and this is its layer. `name` says who wrote it.
     Layer { name: String, layer: Layer },
@@ -69,87 +73,118 @@ pub enum Expanded {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum State {
-    /// Nothing has asked for it.
+    /// Nothing has asked for the node.
     Idle,
-    /// For this many dependencies.
+    /// The node is wanted, and waits for this many dependencies.
     Waiting(usize),
     LookingUp,
+    /// The lookup has missed, and the action waits for resources.
     Queued,
     Running,
     Done,
-    /// It failed, or a dependency did.
+    /// The node failed, or a dependency did.
     Failed,
 }
 
 pub(crate) struct Node {
     pub work: Work,
     pub state: State,
-    pub rescue: Option<Rescue>,
-    /// The nodes whose layers it sees, and itself. It is known once its dependencies are done.
+    pub discovery: Option<DependencyDiscovery>,
+    /// This node, and the nodes whose layers it sees. The set is empty until its dependencies are done.
     pub visible: Arc<FixedBitSet>,
-    pub outcome: Option<Arc<Outcome>>,
-    /// The last action to run among itself and all that it waited for: when it ended, by a count, and its node.
-    pub latest: Option<(usize, NodeId)>,
+    pub result: Option<Arc<ActionResult>>,
+    /// The run that ended last, among this node and all that it waited for. `None` if none of them has had to run.
+    pub last_run: Option<EndedRun>,
 }
 
-/// An edge leads from a node to its dependency.
+/// An action that has run in this build. Of two, the greater ended later.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct EndedRun {
+    /// How many actions had ended when this one did.
+    pub sequence_number: usize,
+    pub node: NodeId,
+}
+
 #[derive(Default)]
-pub struct Graph(pub(crate) DiGraph<Node, Link>);
+pub struct Graph {
+    /// An edge leads from a node to its dependency.
+    pub(crate) nodes: DiGraph<Node, Dependency>,
+}
 
 impl Graph {
+    /// Adds a node. An action depends at once on the node that provides its toolchain.
     pub fn add(&mut self, work: Work) -> NodeId {
         let toolchain = if let Work::Run(action) = &work { action.toolchain.node } else { None };
-        let node = self.0.add_node(Node {
+        let node = self.nodes.add_node(Node {
             work,
             state: State::Idle,
-            rescue: None,
+            discovery: None,
             visible: Arc::default(),
-            outcome: None,
-            latest: None,
+            result: None,
+            last_run: None,
         });
-        toolchain.into_iter().for_each(|toolchain| self.depend(node, Link::Sees, toolchain));
+        if let Some(toolchain) = toolchain {
+            self.depend(node, Dependency::Input, toolchain);
+        }
         node
     }
 
-    pub fn add_with(&mut self, work: Work, link: Link, dependencies: impl IntoIterator<Item = NodeId>) -> NodeId {
+    /// Adds a node with dependencies that are all of one kind.
+    pub fn add_with(
+        &mut self,
+        work: Work,
+        dependency_kind: Dependency,
+        dependencies: impl IntoIterator<Item = NodeId>,
+    ) -> NodeId {
         let node = self.add(work);
-        dependencies.into_iter().for_each(|dependency| self.depend(node, link, dependency));
+        for dependency in dependencies {
+            self.depend(node, dependency_kind, dependency);
+        }
         node
     }
 
     /// `node` must be new, or the one that is expanding.
-    pub fn depend(&mut self, node: NodeId, link: Link, dependency: NodeId) {
-        debug_assert_eq!(self.0[node].state, State::Idle);
-        self.0.add_edge(node, dependency, link);
+    pub fn depend(&mut self, node: NodeId, dependency_kind: Dependency, dependency: NodeId) {
+        debug_assert_eq!(self.nodes[node].state, State::Idle);
+        self.nodes.add_edge(node, dependency, dependency_kind);
     }
 
-    pub fn set_rescue(&mut self, node: NodeId, rescue: Rescue) {
-        self.0[node].rescue = Some(rescue);
+    pub fn set_discovery(&mut self, node: NodeId, discovery: DependencyDiscovery) {
+        self.nodes[node].discovery = Some(discovery);
     }
 
-    /// The accounts of the actions that `roots` depend on, or `None` unless all of those are done.
-    pub fn accounts_under(&self, roots: impl IntoIterator<Item = NodeId>) -> Option<Vec<Digest>> {
-        let (mut to_visit, mut seen, mut accounts) =
-            (Vec::from_iter(roots), FixedBitSet::with_capacity(self.0.node_count()), Vec::new());
+    /// The execution records of the actions that `roots` depend on, or `None` unless all of those are done.
+    pub fn records_under(&self, roots: impl IntoIterator<Item = NodeId>) -> Option<Vec<Digest>> {
+        let mut to_visit = Vec::from_iter(roots);
+        let mut visited = FixedBitSet::with_capacity(self.nodes.node_count());
+        let mut records = Vec::new();
         while let Some(node) = to_visit.pop() {
-            if !seen.put(node.index()) {
-                self.is_done(node).then_some(())?;
-                accounts.extend(self.0[node].outcome.as_ref().and_then(|outcome| outcome.details.account));
-                to_visit.extend(self.0.neighbors(node));
+            let was_visited = visited.put(node.index());
+            if was_visited {
+                continue;
             }
+            if !self.is_done(node) {
+                return None;
+            }
+            if let Some(result) = &self.nodes[node].result
+                && let Some(record) = result.record
+            {
+                records.push(record);
+            }
+            to_visit.extend(self.nodes.neighbors(node));
         }
-        Some(accounts)
+        Some(records)
     }
 
     pub fn check_size(&self) -> Result<(), Problem> {
-        if self.0.node_count() <= MOST_NODES {
+        if self.nodes.node_count() <= MAX_NODES {
             return Ok(());
         }
-        Err(Problem::input(format!("the build has more than {MOST_NODES} steps")).hint("ask for fewer targets at once"))
+        Err(Problem::input(format!("the build has more than {MAX_NODES} steps")).hint("ask for fewer targets at once"))
     }
 
     pub fn is_done(&self, node: NodeId) -> bool {
-        self.0[node].state == State::Done
+        self.nodes[node].state == State::Done
     }
 }
 
@@ -157,7 +192,7 @@ impl Graph {
 pub struct Background<'a> {
     pub world: &'a Arc<World>,
     pub events: &'a (dyn Fn(Event) + Sync),
-    /// Set when the build no longer waits for it.
+    /// Set when the build no longer waits for the task.
     pub stop: &'a AtomicBool,
 }
 
@@ -171,28 +206,31 @@ pub struct Expansion<'a> {
 impl Expansion<'_> {
     /// The files as they are after `node`, or with no layer at all, in the `host` toolchain.
     pub fn view_after(&self, node: Option<NodeId>, sources: Sources) -> ActionView {
-        let visible = node.map(|node| self.graph.0[node].visible.clone());
+        let visible = node.map(|node| self.graph.nodes[node].visible.clone());
         ActionView::new(self.world, visible.unwrap_or_default(), sources, false)
     }
 
     /// What a finished node wrote itself.
     pub fn layer(&self, node: NodeId) -> Option<&Layer> {
-        self.graph.0[node].outcome.as_ref().map(|outcome| &outcome.layer)
+        self.graph.nodes[node].result.as_ref().map(|result| &result.layer)
     }
 
-    /// Of an action, without its target and its kind.
+    /// The name of a node's action, without its target and its kind. Any other node has an empty name.
     pub fn name_of(&self, node: NodeId) -> String {
-        if let Work::Run(action) = &self.graph.0[node].work { action.info.name.clone() } else { String::new() }
+        if let Work::Run(action) = &self.graph.nodes[node].work { action.info.name.clone() } else { String::new() }
     }
 
     /// The verdicts of a test that has passed.
     pub fn cases(&self, node: NodeId) -> &[Case] {
-        self.graph.0[node].outcome.as_ref().map_or(&[], |outcome| &outcome.details.cases)
+        self.graph.nodes[node].result.as_ref().map_or(&[], |result| &result.cases)
     }
 
     /// What a finished action printed.
     pub fn output(&self, node: NodeId) -> Result<Vec<u8>, Problem> {
-        let digest = self.graph.0[node].outcome.as_ref().and_then(|outcome| outcome.details.output);
-        Ok(digest.map(|digest| self.world.store.read_blob(&digest)).transpose()?.unwrap_or_default())
+        let digest = self.graph.nodes[node].result.as_ref().and_then(|result| result.output);
+        match digest {
+            Some(digest) => Ok(self.world.store.read_blob(&digest)?),
+            None => Ok(Vec::new()),
+        }
     }
 }

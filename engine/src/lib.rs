@@ -1,62 +1,51 @@
-//! Runs a graph of actions, each only if something it looked at has changed.
+//! Runs a graph of actions, each only if something that it looked at has changed.
 //!
-//! The engine knows nothing of CMake, gtest or Starlark, and never touches the terminal: all that it has to say is a
-//! stream of [`Event`]s.
+//! The engine knows no build system, test framework or kind of hardware, and never touches the terminal: all that it
+//! has to say is a stream of [`Event`]s. Start reading at [`Build`]. Each module uses only those above it here.
+//!
+//! | Module         | Job                                                                          |
+//! |----------------|------------------------------------------------------------------------------|
+//! | `model`        | Actions, tests, toolchains, events and problems, as plain data and traits    |
+//! | `view`         | The files that an action can see, and what this build has seen of the disk   |
+//! | `action_cache` | An action's keys, and finding and storing its result                         |
+//! | `explain`      | A record of each run, and the differences between two                        |
+//! | `outputs`      | Takes outputs out of a view, and puts them in `forge-out`                    |
+//! | `state`        | What one build leaves to make the next quicker                               |
+//! | `exec`         | The runners, which get one action's result from the cache or by running it   |
+//! | `graph`        | The nodes of a build, and how they add more                                  |
+//! | `scheduler`    | Walks the graph, and hands each ready action to a runner                     |
+//! | `build`        | The driver, which puts the runners together and starts the scheduler         |
 
-mod account;
-mod action;
-mod chosen;
-mod device;
-mod disk;
-mod event;
-mod execute;
-mod failures;
-mod farm;
-mod gather;
+mod action_cache;
+mod build;
+mod exec;
+mod explain;
 mod graph;
-mod hidden_faults;
-mod hints;
-mod judge;
-mod keys;
-mod layers;
-mod libraries;
-mod lookup;
-mod manifest;
-mod memory_kills;
-mod origin;
-mod problem;
-mod publish;
-mod results;
-mod runner;
+mod model;
+mod outputs;
 mod scheduler;
-mod secrets;
-mod snapshot;
-mod toolchain;
+mod state;
 mod view;
-mod world;
 
-pub use account::{Account, Change, Learnt, Trace};
-pub use action::{Action, Info, JOBS_VARIABLE, Pool, Resources, Show, Sources};
-pub use chosen::Chosen;
-pub use device::{DeviceOrder, DeviceRequest, Lease};
-pub use disk::{Disk, RealPath, Seen};
-pub use event::{Event, Failure, Finished, Memory, TestPlan};
-pub use farm::{Dispatcher, Placement, RUNNER_ARGUMENT, Worker};
+pub use action_cache::{ActionCache, RecentHits, is_for_this_processor};
+pub use build::{Build, Debugging};
+pub use exec::{
+    Builds, DeterminismCheck, Execution, Executor, Policy, RunContext, Shell, Tests, command_for, count_memory_kills,
+    run_commands,
+};
+pub use explain::{Change, ExecutionRecord, Knowledge, Subject};
 pub use forge_sandbox::{
-    Choice as SandboxChoice, Command, Console, Error as RunError, Exit, Furnishing, Item, Kind, Layer, Observer, Run,
+    Choice as SandboxChoice, Command, Console, Error as RunError, Exit, Item, Kind, Layer, Mount, Observer, Run,
     Secrets, UNLIMITED, View, ViewPath, limit_names,
 };
-pub use gather::Gatherer;
-pub use graph::{Background, Expanded, Expansion, Graph, Link, NodeId, Rescue, Work};
-pub use judge::{Bench, Case, Judge, Judgement, Verdict};
-pub use manifest::Manifest;
-pub use origin::Origin;
-pub use problem::{Blame, Location, Problem};
-pub use publish::OutputFolder;
-pub use results::Results;
-pub use runner::{Builds, CachingRunner, Policy, Tests};
-pub use scheduler::{Limits, schedule};
-pub use snapshot::{Program, Replay, SideEffect, Snapshot, fuzz as fuzz_snapshot};
-pub use toolchain::{FutureToolchain, ROOT_VERSION, Toolchain};
-pub use view::ActionView;
-pub use world::{OUTPUT_FOLDER, Workspace, World};
+pub use graph::{Background, Dependency, DependencyDiscovery, Expanded, Expansion, Graph, Work};
+pub use model::{
+    Action, ActionMetadata, Blame, Case, DeviceRequest, Event, Failure, Finished, FutureToolchain, Info, JOBS_VARIABLE,
+    Lease, Location, MemoryUse, NodeId, Origin, Placement, Pool, Problem, ProcessRunner, ROOT_VERSION, RealPath,
+    RemoteDeviceRequest, Resources, Show, Sources, TestOutcome, TestPlan, TestRunner, ToolConventions, Toolchain,
+    Verdict,
+};
+pub use outputs::{Gatherer, Manifest, OutputFolder};
+pub use scheduler::Limits;
+pub use state::{Program, Replay, SideEffect, Snapshot, fuzz_snapshot};
+pub use view::{ActionView, Disk, OUTPUT_FOLDER, Seen, ViewEntry, Workspace, World};

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use forge_engine::{ActionView, Expanded, Expansion, Graph, Link, NodeId, Problem, ViewPath, Work};
+use forge_engine::{ActionView, Dependency, Expanded, Expansion, Graph, NodeId, Problem, ViewPath, Work};
 
 use crate::ninja::Project;
 
@@ -37,7 +37,8 @@ impl Configured {
         self.0.toolchain()
     }
 
-    /// With `only`, it compiles those sources. Without, it makes all that any compile needs, and compiles nothing for that.
+    /// With `only`, it compiles those sources.
+    /// Without, it makes all that any compile needs, and compiles nothing for that.
     pub fn compiles(&self, graph: &mut Graph, only: Option<Vec<ViewPath>>) -> Compiles {
         let (project, commands) = (self.0.clone(), Rc::<RefCell<Vec<_>>>::default());
         let found = commands.clone();
@@ -46,14 +47,14 @@ impl Configured {
                 let needs = match &only {
                     Some(only) if !only.contains(&source) => continue,
                     Some(_) => vec![project.node_of(context, &compile)],
-                    None => project.needs_of(context, &compile),
+                    None => project.dependencies_of(context, &compile),
                 };
-                needs.into_iter().for_each(|need| context.graph.depend(node, Link::Sees, need));
+                needs.into_iter().for_each(|need| context.graph.depend(node, Dependency::Input, need));
                 let (object, arguments) = project.command_of(&compile)?;
                 found.borrow_mut().push(CompileCommand { source, object, arguments });
             }
             Ok::<_, Problem>(Expanded::Then(Work::Join))
         });
-        Compiles { node: graph.add_with(add, Link::Sees, [self.0.node]), commands }
+        Compiles { node: graph.add_with(add, Dependency::Input, [self.0.node]), commands }
     }
 }

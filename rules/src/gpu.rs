@@ -3,59 +3,66 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use forge_engine::{Command, DeviceOrder, DeviceRequest, Furnishing, Lease, Problem};
-use forge_toolchains::gpu::{self, GpuSettings, Gpus, Need};
+use forge_engine::{Blame, Command, DeviceRequest, Lease, Mount, Problem, RemoteDeviceRequest};
+use forge_gpu::{Fault, GpuSettings, Gpus, Need};
 
-use crate::fetch::explain;
-
-const NO_CARD: &str = "no card";
+const NO_GPU: &str = "no card";
 
 pub(crate) struct GpuRequest {
     pub gpus: Arc<Gpus>,
     pub need: Need,
 }
 
-/// The request that [`DeviceRequest::order`] has described, for this machine's cards.
+/// The request that [`DeviceRequest::for_remote`] has described, for this machine's GPUs.
 pub fn request_from(description: &[u8], settings: &GpuSettings) -> Option<Arc<dyn DeviceRequest>> {
-    let (wishes, amount): (Vec<&str>, f64) = postcard::from_bytes(description).ok()?;
-    Some(Arc::new(GpuRequest { gpus: Gpus::new(settings), need: Need::new(&wishes, amount).ok()? }))
+    let (specs, amount): (Vec<&str>, f64) = postcard::from_bytes(description).ok()?;
+    Some(Arc::new(GpuRequest { gpus: Gpus::new(settings), need: Need::new(&specs, amount).ok()? }))
+}
+
+pub(crate) fn problem_of_gpu(error: forge_gpu::Error) -> Problem {
+    let blame = if error.fault == Fault::Request { Blame::Input } else { Blame::Machine };
+    let mut problem = Problem::new(blame, error.message);
+    if !error.hint.is_empty() {
+        problem.hints.push(error.hint);
+    }
+    problem
 }
 
 impl DeviceRequest for GpuRequest {
-    fn order(&self) -> DeviceOrder {
-        let (wishes, amount) = self.need.parts();
+    fn for_remote(&self) -> RemoteDeviceRequest {
+        let (specs, amount) = self.need.parts();
         let share = (amount != 1.0).then(|| ("gpu-share", amount.to_string()));
         let platforms =
-            wishes.iter().map(|wish| [("gpu", (*wish).to_owned())].into_iter().chain(share.clone()).collect());
-        let description = postcard::to_stdvec(&(&wishes, amount)).expect("a vector knows its length");
-        DeviceOrder { platforms: platforms.collect(), description }
+            specs.iter().map(|spec| [("gpu", (*spec).to_owned())].into_iter().chain(share.clone()).collect());
+        let description = postcard::to_stdvec(&(&specs, amount)).expect("a vector knows its length");
+        RemoteDeviceRequest { platforms: platforms.collect(), description }
     }
 
     fn identities(&self) -> Vec<String> {
         self.gpus.identities(&self.need)
     }
 
-    fn is_served_by(&self, identity: &str) -> bool {
+    fn accepts(&self, identity: &str) -> bool {
         self.need.is_met_by(identity)
     }
 
     fn try_lease(&self) -> Result<Option<Box<dyn Lease>>, Problem> {
-        Ok(self.gpus.try_lease(&self.need).map_err(explain)?.map(|lease| Box::new(GpuLease(lease)) as _))
+        Ok(self.gpus.try_lease(&self.need).map_err(problem_of_gpu)?.map(|lease| Box::new(GpuLease(lease)) as _))
     }
 }
 
-struct GpuLease(gpu::Lease);
+struct GpuLease(forge_gpu::Lease);
 
 impl Lease for GpuLease {
     fn identity(&self) -> String {
         self.0.identity.clone()
     }
 
-    fn equip(&self, command: &mut Command) {
-        let gpu::Access { files, variables, search_paths } = &self.0.access;
+    fn grant_access(&self, command: &mut Command) {
+        let forge_gpu::Access { files, variables, search_paths } = &self.0.access;
         for (path, real) in files {
-            let bind = Furnishing::Bind { real: real.as_path().into(), writable: false };
-            command.furnishings.push((path.as_path().into(), bind));
+            let bind = Mount::Bind { real: real.as_path().into(), writable: false };
+            command.mounts.push((path.as_path().into(), bind));
         }
         command.environment.extend(variables.iter().map(|(&name, value)| (name.to_owned(), value.clone())));
         for (&name, folder) in search_paths {
@@ -70,8 +77,8 @@ impl Lease for GpuLease {
     }
 }
 
-/// For an action that is worth trying without its card, such as the listing that tells how many cases cannot run.
-/// If it then fails, the missing card is blamed.
+/// For an action that is worth trying without its GPU, such as the listing that tells how many cases cannot run.
+/// If it then fails, the missing GPU is blamed.
 pub(crate) struct IfPresent {
     request: Arc<dyn DeviceRequest>,
     has_tried_without: AtomicBool,
@@ -84,38 +91,38 @@ impl IfPresent {
 }
 
 impl DeviceRequest for IfPresent {
-    fn order(&self) -> DeviceOrder {
-        self.request.order()
+    fn for_remote(&self) -> RemoteDeviceRequest {
+        self.request.for_remote()
     }
 
     fn identities(&self) -> Vec<String> {
         self.request.identities()
     }
 
-    fn is_served_by(&self, identity: &str) -> bool {
-        self.request.is_served_by(identity)
+    fn accepts(&self, identity: &str) -> bool {
+        self.request.accepts(identity)
     }
 
-    fn stand_in(&self) -> Option<String> {
-        Some(NO_CARD.into())
+    fn fallback_identity(&self) -> Option<String> {
+        Some(NO_GPU.into())
     }
 
     fn try_lease(&self) -> Result<Option<Box<dyn Lease>>, Problem> {
         match self.request.try_lease() {
-            Err(_) if !self.has_tried_without.swap(true, Ordering::Relaxed) => Ok(Some(Box::new(NoCard))),
+            Err(_) if !self.has_tried_without.swap(true, Ordering::Relaxed) => Ok(Some(Box::new(NoGpu))),
             lease => lease,
         }
     }
 }
 
-struct NoCard;
+struct NoGpu;
 
-impl Lease for NoCard {
+impl Lease for NoGpu {
     fn identity(&self) -> String {
-        NO_CARD.into()
+        NO_GPU.into()
     }
 
-    fn equip(&self, _: &mut Command) {}
+    fn grant_access(&self, _: &mut Command) {}
 
     fn check_health(&self, after_trouble: bool) -> Result<(), String> {
         if after_trouble { Err("it had no GPU".into()) } else { Ok(()) }

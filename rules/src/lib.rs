@@ -6,6 +6,7 @@
 
 mod analysis;
 mod catalogue;
+mod conventions;
 mod editing;
 mod evaluation;
 mod fetch;
@@ -17,18 +18,21 @@ mod loading;
 mod lock;
 mod ninja;
 mod plan;
+mod request;
 mod starlark_error;
 pub mod suggest;
 mod testing;
 pub mod text_file;
 
 pub use catalogue::{Catalogue, Declared};
+pub use conventions::TOOL_CONVENTIONS;
 pub use editing::{CompileCommand, Compiles, Configured};
 pub use evaluation::{STACK_SIZE, Watchdog};
 pub use fetch::{FetchOptions, explain as problem_of};
 pub use gpu::request_from as gpu_request_from;
 pub use label::{Label, Pattern};
 pub use lock::LockPlan;
-pub use plan::{Plan, Request, Requested, Test};
+pub use plan::{Plan, Requested, Test};
+pub use request::Request;
 pub use testing::coverage::{Coverage, FileCoverage};
 pub use testing::{Partition, TagFilter, TestOptions, TestOutput};

@@ -7,12 +7,11 @@ use forge_engine::{Graph, NodeId, Problem, World};
 use crate::Request;
 use crate::analysis::Analyser;
 use crate::fetch::Fetcher;
-use crate::loading::Loader;
 use crate::plan::{check_parameters, covers, targets_beneath};
 
 pub struct LockPlan {
     pub graph: Graph,
-    /// Every outside source of the workspace is pinned once these are done.
+    /// Every external source of the workspace is pinned once these are done.
     pub pins: Vec<NodeId>,
     fetcher: Arc<Fetcher>,
 }
@@ -20,7 +19,7 @@ pub struct LockPlan {
 impl LockPlan {
     /// The request's patterns are the targets to pin anew.
     pub fn new(world: &Arc<World>, request: &Request) -> Result<Self, Problem> {
-        let loader = Loader::new(world.clone(), request.parameters.clone())?;
+        let loader = crate::analysis::new_loader(world, request)?;
         let mut analyser = Analyser::new(&loader, request);
         for target in targets_beneath(&loader, "")? {
             analyser.analyse(&target.label, false)?;

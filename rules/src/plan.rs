@@ -1,55 +1,44 @@
 //! From the patterns of a command line to a graph, and from the finished graph to each target's outputs.
 
-use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use forge_cache::Tree;
 use forge_engine::{Expansion, FutureToolchain, Gatherer, Graph, Item, NodeId, Problem, Program, View, World};
-use forge_toolchains::gpu::GpuSettings;
 
-use crate::analysis::{Analyser, Artifact, Command, gather};
+use crate::analysis::{self, Analyser, Artifact, Command, gather};
 use crate::label::Selection;
 use crate::loading::{Loader, Target};
 use crate::testing::coverage::{self, Reports};
-use crate::{Configured, Coverage, FetchOptions, Label, Pattern, TagFilter, TestOptions};
+use crate::{Configured, Coverage, Label, Pattern, Request, TagFilter};
 
-pub struct Request {
-    pub patterns: Vec<Pattern>,
-    pub parameters: BTreeMap<String, String>,
-    pub fetch: FetchOptions,
-    pub gpu: GpuSettings,
-    /// Of the workspace at that path.
-    pub find_commit: fn(&std::path::Path) -> Option<String>,
-    pub tags: TagFilter,
-    pub tests: TestOptions,
-}
-
+/// The graph that a request needs, and the nodes in it that stand for what was asked for.
 pub struct Plan {
     pub graph: Graph,
     pub targets: Vec<Requested>,
     pub tests: Vec<Test>,
     pub coverage: CoverageReports,
-    /// Each after those that it is built against.
+    /// The configured projects, each after those that it is built against.
     pub projects: Vec<Configured>,
 }
 
 pub struct CoverageReports(Reports);
 
 impl CoverageReports {
-    /// Of the shards that have passed.
+    /// Adds up the coverage of the shards that have passed.
     pub fn merge(&self, context: &Expansion<'_>) -> Result<Coverage, Problem> {
         coverage::merge(&self.0, context)
     }
 }
 
+/// A target that the command line selects, directly or as a member of a test suite.
 pub struct Requested {
     pub label: Label,
     files: Vec<Artifact>,
     executable: Option<Artifact>,
     toolchain: FutureToolchain,
     command: Option<Command>,
-    /// Its own, or those of a suite.
+    /// The nodes of the target's own tests, or of its members if it is a suite.
     pub tests: Vec<NodeId>,
 }
 
@@ -60,42 +49,41 @@ pub struct Test {
 }
 
 impl Plan {
+    /// Loads and analyses the targets that `request` selects. No action runs yet.
     pub fn new(world: &Arc<World>, request: &Request) -> Result<Self, Problem> {
-        let loader = Loader::new(world.clone(), request.parameters.clone())?;
+        let loader = analysis::new_loader(world, request)?;
         let mut analyser = Analyser::new(&loader, request);
-        let (mut labels, mut targets, mut tests) =
-            (select(&loader, &request.patterns)?, Vec::new(), Vec::<Test>::new());
-        labels = labels
-            .into_iter()
-            .filter_map(|label| has_tags(&loader, &label, &request.tags).map(|has| has.then_some(label)).transpose())
-            .collect::<Result<_, _>>()?;
+        let mut labels = Vec::new();
+        for label in expand_patterns(&loader, &request.patterns)? {
+            if passes_tag_filter(&loader, &label, &request.tags)? {
+                labels.push(label);
+            }
+        }
+
+        let mut targets = Vec::new();
+        let mut tests: Vec<Test> = Vec::new();
+        // `labels` grows during the loop, since asking for a suite is asking for its tests.
         while let Some(label) = labels.get(targets.len()).cloned() {
             let analysed = analyser.analyse(&label, false)?;
-            let package = loader.package(label.package())?;
-            if let Some(target) = package.as_ref().and_then(|package| package.targets.get(label.name())) {
-                check_output_folder(&loader, target)?;
-            } else {
-                return Err(Problem::input(format!("{label} is a file, not a target"))
-                    .hint("name the target that makes or uses it; `--file PATH` compiles one source"));
-            }
+            check_requested_target(&loader, &label)?;
             for (test, node) in &analysed.tests {
-                // Asking for a suite is asking for its tests.
                 let member = Label::parse(test, "")?;
                 let is_wanted =
-                    !is_subtracted(&member, &request.patterns) && has_tags(&loader, &member, &request.tags)?;
+                    !is_subtracted(&member, &request.patterns) && passes_tag_filter(&loader, &member, &request.tags)?;
                 if is_wanted && tests.iter().all(|known| known.node != *node) {
                     tests.push(Test { label: test.clone(), node: *node });
-                    labels.extend((!labels.contains(&member)).then_some(member));
+                    if !labels.contains(&member) {
+                        labels.push(member);
+                    }
                 }
             }
-            let (files, executable) = (analysed.files.clone(), analysed.executable.clone());
             targets.push(Requested {
-                tests: analysed.tests.iter().map(|(_, node)| *node).collect(),
                 label,
-                files,
-                executable,
+                files: analysed.files.clone(),
+                executable: analysed.executable.clone(),
                 toolchain: analysed.toolchain.clone(),
                 command: analysed.command.clone(),
+                tests: analysed.tests.iter().map(|(_, node)| *node).collect(),
             });
         }
         check_parameters(&loader)?;
@@ -106,13 +94,13 @@ impl Plan {
 }
 
 impl Requested {
-    /// Its outputs exist once these are done.
+    /// The nodes that must be done for the target's outputs to exist.
     pub fn nodes(&self) -> impl Iterator<Item = NodeId> {
         let needs = self.command.iter().flat_map(|command| command.needs.iter().copied());
         self.files.iter().chain(&self.executable).filter_map(Artifact::node).chain(self.toolchain.node).chain(needs)
     }
 
-    /// What must pass before it runs.
+    /// The tests that must pass before `forge run` runs the target's command.
     pub fn gates(&self) -> Vec<Test> {
         let tests = self.command.iter().flat_map(|command| &command.tests);
         tests.map(|(label, node)| Test { label: label.clone(), node: *node }).collect()
@@ -122,13 +110,15 @@ impl Requested {
         self.command.as_ref().map_or(&[], |command| &command.effect.secrets)
     }
 
-    /// What belongs in its folder of `forge-out`.
+    /// The files that belong in the target's folder of `forge-out`.
     pub fn outputs(&self, context: &Expansion<'_>) -> Result<Tree, Problem> {
-        let tree = gather(self.files.iter().chain(&self.executable), context);
-        let kept = tree.and_then(|mut tree| Ok(context.world.store.keep_promises(&mut tree).map(|()| tree)?));
-        kept.map_err(|problem| problem.about(&self.label))
+        let about_target = |problem: Problem| problem.about(&self.label);
+        let mut tree = gather(self.files.iter().chain(&self.executable), context).map_err(about_target)?;
+        context.world.store.fetch_lazy_blobs(&mut tree).map_err(|error| about_target(error.into()))?;
+        Ok(tree)
     }
 
+    /// What `forge run` starts for the target: its command, its executable, or its only file if that is executable.
     pub fn program(&self, context: &Expansion<'_>) -> Result<Program, Problem> {
         let toolchain = (*self.toolchain.get()).clone();
         if let Some(command) = &self.command {
@@ -139,14 +129,14 @@ impl Requested {
                 effect: Some(command.ready_to_run(context, &folder)?),
             });
         }
-        let only_file = self.files.first().filter(|_| self.files.len() == 1);
+        let only_file = if self.files.len() == 1 { self.files.first() } else { None };
         if let Some(artifact) = self.executable.as_ref().or(only_file) {
             let view = artifact.view(context).in_toolchain(&self.toolchain);
             if let Some(path) = view.resolve(&artifact.path)?
                 && let Some(Item::File { executable: true, .. }) = view.look_up(&path)?
             {
-                let place = Gatherer::new(&view, artifact.root.clone()).place_of(&path);
-                let published = context.world.workspace.outputs.join(self.label.path()).join(place);
+                let relative = Gatherer::new(&view, artifact.root.clone()).place_of(&path);
+                let published = context.world.workspace.outputs.join(self.label.path()).join(relative);
                 let path = if path.under_forge().is_some() { &published } else { &artifact.path };
                 return Ok(Program { path: path.as_bytes().into(), toolchain, effect: None });
             }
@@ -172,18 +162,20 @@ pub(crate) fn covers(selection: &Selection, label: &Label) -> bool {
     }
 }
 
-/// A suite passes, since it is its tests that are filtered.
-fn has_tags(loader: &Loader, label: &Label, filter: &TagFilter) -> Result<bool, Problem> {
+/// Whether `filter` admits the target. It admits any suite, since the tests of a suite are filtered one by one.
+fn passes_tag_filter(loader: &Loader, label: &Label, filter: &TagFilter) -> Result<bool, Problem> {
     let package = loader.package(label.package())?;
     let target = package.as_ref().and_then(|package| package.targets.get(label.name()));
     Ok(target.is_none_or(|target| target.is_a_suite() || filter.admits(|tag| target.has_tag(tag))))
 }
 
+/// Whether the last of `patterns` to cover `label` is a negative one.
 pub(crate) fn is_subtracted(label: &Label, patterns: &[Pattern]) -> bool {
     patterns.iter().rfind(|pattern| covers(&pattern.selects, label)).is_some_and(|last| last.subtracts)
 }
 
-fn select(loader: &Loader, patterns: &[Pattern]) -> Result<Vec<Label>, Problem> {
+/// The labels that `patterns` select, in order and each once. A wildcard leaves out targets tagged `manual`.
+fn expand_patterns(loader: &Loader, patterns: &[Pattern]) -> Result<Vec<Label>, Problem> {
     let mut labels = Vec::new();
     for pattern in patterns.iter().filter(|pattern| !pattern.subtracts) {
         let packages = match &pattern.selects {
@@ -193,7 +185,9 @@ fn select(loader: &Loader, patterns: &[Pattern]) -> Result<Vec<Label>, Problem> 
             }
             Selection::Package(name) => vec![name.clone()],
             Selection::Beneath(top) => {
-                Some(loader.packages_beneath(top)?).filter(|found| !found.is_empty()).unwrap_or(vec![top.clone()])
+                let found = loader.packages_beneath(top)?;
+                // With no package beneath it, `top` is reported below as a missing package.
+                if found.is_empty() { vec![top.clone()] } else { found }
             }
         };
         for name in packages {
@@ -202,9 +196,11 @@ fn select(loader: &Loader, patterns: &[Pattern]) -> Result<Vec<Label>, Problem> 
                 continue;
             }
             let package = loader.package(&name)?.ok_or_else(|| loader.no_such_package(&name))?;
-            labels.extend(
-                package.targets.values().filter(|target| !target.has_tag("manual")).map(|target| target.label.clone()),
-            );
+            for target in package.targets.values() {
+                if !target.has_tag("manual") {
+                    labels.push(target.label.clone());
+                }
+            }
         }
     }
     let mut seen = rustc_hash::FxHashSet::default();
@@ -212,6 +208,17 @@ fn select(loader: &Loader, patterns: &[Pattern]) -> Result<Vec<Label>, Problem> 
     Ok(labels)
 }
 
+/// Checks that `label` names a target and not a file, and that the target can have a folder in `forge-out`.
+fn check_requested_target(loader: &Loader, label: &Label) -> Result<(), Problem> {
+    let package = loader.package(label.package())?;
+    let Some(target) = package.as_ref().and_then(|package| package.targets.get(label.name())) else {
+        return Err(Problem::input(format!("{label} is a file, not a target"))
+            .hint("name the target that makes or uses it; `--file PATH` compiles one source"));
+    };
+    check_output_folder(loader, target)
+}
+
+/// The outputs of `//a:b` go to `forge-out/a/b`, and so would those of the targets beneath `//a/b`.
 fn check_output_folder(loader: &Loader, target: &Target) -> Result<(), Problem> {
     let Some(inner) = targets_beneath(loader, &target.label.path())?.into_iter().next() else { return Ok(()) };
     Err(Problem::input(format!(
@@ -224,7 +231,8 @@ fn check_output_folder(loader: &Loader, target: &Target) -> Result<(), Problem> 
     .hint("rename the target, or the package"))
 }
 
-/// A name that the loaded packages do not know may belong to another, so that one set of flags serves every target.
+/// Checks that some package declares each `--param`. It need not be a package of this build, so that one set of flags
+/// serves every target.
 pub(crate) fn check_parameters(loader: &Loader) -> Result<(), Problem> {
     if loader.parameters.check_all_known().is_err() {
         for name in loader.packages_beneath("")? {

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use forge_cache::Store;
-use serde::{Deserialize, Serialize};
 
 use crate::fuse::FuseSandbox;
-use crate::helper::Setup;
+use crate::protocol::Setup;
 use crate::trace::TraceSandbox;
 use crate::{Command, Error, Run, Sandbox, View};
 
+/// The sandbox that the user asks for with `--sandbox`.
 #[derive(Clone, Copy, Default)]
 pub enum Choice {
     /// `fuse` where the machine allows it, and else `trace`.
@@ -20,36 +20,29 @@ pub enum Choice {
     Trace,
 }
 
-/// What gave a run its footprint.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Observer {
-    Fuse,
-    Trace,
-    /// Nothing did, and its whole view counts as read.
-    Unobserved,
-}
-
 impl Choice {
-    /// Its helpers end when it is dropped. They are the running program started again, so `main` must hand
-    /// [`crate::HELPER_NAME`] to [`crate::helper_main`].
+    /// Makes the sandbox. Its helper processes end when it is dropped.
+    ///
+    /// A helper is the running program started again, so `main` must call [`crate::helper_main`] when its `argv[0]` is
+    /// [`crate::HELPER_NAME`].
     pub fn sandbox(self) -> Box<dyn Sandbox> {
         match self {
-            Self::Auto => Box::new(EitherSandbox::default()),
+            Self::Auto => Box::new(AutoSandbox::default()),
             Self::Fuse => Box::new(FuseSandbox::default()),
             Self::Trace => Box::new(TraceSandbox::default()),
         }
     }
 }
 
+/// Uses the `fuse` sandbox until the machine turns out not to allow it, and from then on `trace`.
 #[derive(Default)]
-struct EitherSandbox {
+struct AutoSandbox {
     fuse: FuseSandbox,
     trace: TraceSandbox,
     lacks_fuse: AtomicBool,
 }
 
-impl Sandbox for EitherSandbox {
+impl Sandbox for AutoSandbox {
     fn get_ready(&self, store: &Store) {
         self.fuse.get_ready(store);
     }
@@ -58,14 +51,16 @@ impl Sandbox for EitherSandbox {
         if self.lacks_fuse.load(Ordering::Relaxed) {
             return self.trace.run(command, view, store, stop);
         }
-        match self.fuse.mount_for(&Setup::of(command, true), store) {
+        match self.fuse.worker_for(&Setup::of(command, true), store) {
             Err(Error::Unavailable { cause, .. }) => {
                 let mut run = self.trace.run(command, view, store, stop)?;
                 let is_first = !self.lacks_fuse.swap(true, Ordering::Relaxed);
-                run.notes.extend(is_first.then(|| format!("ran in the `trace` sandbox, since forge {cause}")));
+                if is_first {
+                    run.notes.push(format!("ran in the `trace` sandbox, since forge {cause}"));
+                }
                 Ok(run)
             }
-            mount => self.fuse.run_on(mount?, command, view, store, stop),
+            worker => self.fuse.run_on(worker?, command, view, store, stop),
         }
     }
 }

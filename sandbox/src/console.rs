@@ -9,54 +9,56 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
-use serde::{Deserialize, Serialize};
 
-use crate::Secrets;
-use crate::helper::window_size;
 use crate::secrets::StreamMasker;
+use crate::system_calls::window_size;
+use crate::{Console, Secrets};
 
+/// After a read of fewer bytes than this, forge waits for [`PAUSE`], so that more output can gather.
 const SMALL_PIECE: usize = 16 << 10;
 const PAUSE: Duration = Duration::from_micros(500);
 
-/// Whatever else happens to a command's output, it is kept.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Console {
-    #[default]
-    Silent,
-    /// It goes to forge's standard error as it comes.
-    Streamed,
-    /// The command has forge's standard input and output, through a terminal of its own if those are one.
-    Attached,
-}
-
+/// forge's ends of a command's standard streams.
 pub(crate) struct Streams {
     console: Console,
     output: File,
-    /// How to set the user's terminal back, while its keys go to the command's.
+    /// The settings to restore the user's terminal to. It is in raw mode while its keys go to the command's terminal.
     terminal: Option<Termios>,
+    /// Whether forge passes what the user types on to the command's terminal.
     takes_keys: bool,
     masker: StreamMasker,
 }
 
-/// The command's ends.
-pub(crate) struct Ends {
+/// The command's ends of its standard streams. Without `input`, it reads from `/dev/null`.
+pub(crate) struct CommandEnds {
     pub input: Option<OwnedFd>,
     pub output: OwnedFd,
 }
 
 impl Streams {
-    pub fn open(console: Console, secrets: &Secrets) -> io::Result<(Self, Ends)> {
-        let (keys, is_attached) = (io::stdin(), console == Console::Attached);
-        if !(is_attached && keys.is_terminal() && io::stdout().is_terminal()) {
-            let ((ours, theirs), input) = (io::pipe()?, is_attached.then(|| keys.as_fd().try_clone_to_owned()));
-            let masker = StreamMasker::new(secrets.clone());
-            let streams =
-                Self { console, output: OwnedFd::from(ours).into(), terminal: None, takes_keys: false, masker };
-            return Ok((streams, Ends { input: input.transpose()?, output: theirs.into() }));
+    pub fn open(console: Console, secrets: &Secrets) -> io::Result<(Self, CommandEnds)> {
+        if console == Console::Attached && io::stdin().is_terminal() && io::stdout().is_terminal() {
+            Self::open_terminal(console)
+        } else {
+            Self::open_pipe(console, secrets)
         }
-        // A debugger hands its terminal back and forth, which it cannot do with one from outside its PID namespace.
+    }
+
+    fn open_pipe(console: Console, secrets: &Secrets) -> io::Result<(Self, CommandEnds)> {
+        let (ours, theirs) = io::pipe()?;
+        let input = if console == Console::Attached { Some(io::stdin().as_fd().try_clone_to_owned()?) } else { None };
+        let masker = StreamMasker::new(secrets.clone());
+        let streams = Self { console, output: OwnedFd::from(ours).into(), terminal: None, takes_keys: false, masker };
+        Ok((streams, CommandEnds { input, output: theirs.into() }))
+    }
+
+    /// Gives the command a pseudo-terminal of its own. A debugger hands its terminal back and forth between itself and
+    /// its program, which it cannot do with a terminal from outside its PID namespace.
+    fn open_terminal(console: Console) -> io::Result<(Self, CommandEnds)> {
+        let keys = io::stdin();
         let settings = tcgetattr(&keys)?;
-        let (pair, mut raw) = (nix::pty::openpty(&window_size(keys.as_fd())?, &settings)?, settings.clone());
+        let pair = nix::pty::openpty(&window_size(keys.as_fd())?, &settings)?;
+        let mut raw = settings.clone();
         for end in [&pair.master, &pair.slave] {
             fcntl(end, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
         }
@@ -65,14 +67,17 @@ impl Streams {
         // A person at a terminal must see each key at once, so nothing is held back to be masked.
         let masker = StreamMasker::new(Secrets::default());
         let streams = Self { console, output: pair.master.into(), terminal: Some(settings), takes_keys: true, masker };
-        Ok((streams, Ends { input: Some(pair.slave.try_clone()?), output: pair.slave }))
+        Ok((streams, CommandEnds { input: Some(pair.slave.try_clone()?), output: pair.slave }))
     }
 
-    /// How much the command has written, which is 0 after its last process. `None` if nothing came in time.
+    /// Reads the command's next output into `buffer`, shows it if the console asks for that, and gives its length.
+    ///
+    /// The length is 0 once the command's last process has ended. `None` means that no output came in time.
     pub fn read(&mut self, buffer: &mut [u8], milliseconds: u8) -> io::Result<Option<usize>> {
         let keys = io::stdin();
         let mut both = [self.output.as_fd(), keys.as_fd()].map(|stream| PollFd::new(stream, PollFlags::POLLIN));
-        match poll(&mut both[..=usize::from(self.takes_keys)], milliseconds) {
+        let watched = if self.takes_keys { &mut both[..] } else { &mut both[..1] };
+        match poll(watched, milliseconds) {
             Ok(0) | Err(Errno::EINTR) => return Ok(None),
             ready => ready?,
         };
@@ -83,10 +88,11 @@ impl Streams {
             return Ok(None);
         }
         let length = match self.output.read(buffer) {
+            // A terminal reports with EIO that its other end has closed.
             Err(error) if error.raw_os_error() == Some(libc::EIO) => 0,
             length => length?,
         };
-        // A closed pipe is no reason to fail a command.
+        // Errors in showing the output are ignored: that forge's own output is closed is no reason to fail a command.
         match self.console {
             // A test that flushes each of its lines would otherwise spend its time waking this thread.
             Console::Silent if (1..SMALL_PIECE).contains(&length) => std::thread::sleep(PAUSE),
@@ -103,6 +109,8 @@ impl Streams {
 
 impl Drop for Streams {
     fn drop(&mut self) {
-        self.terminal.iter().for_each(|settings| _ = tcsetattr(io::stdin(), SetArg::TCSADRAIN, settings));
+        if let Some(settings) = &self.terminal {
+            tcsetattr(io::stdin(), SetArg::TCSADRAIN, settings).ok();
+        }
     }
 }

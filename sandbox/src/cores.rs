@@ -12,58 +12,68 @@ use parking_lot::Mutex;
 
 use crate::memory::children_of;
 
-/// After this a command goes where the kernel likes, since another program may want the same core.
-pub(crate) const STAY: Duration = Duration::from_secs(1);
+/// For how long a command is pinned. After that the kernel may move it, since another program may want the same core.
+pub(crate) const PIN_DURATION: Duration = Duration::from_secs(1);
 
-/// Those that this process was given.
+/// The cores that this process may run on.
 static ALL: LazyLock<Option<CpuSet>> = LazyLock::new(|| sched_getaffinity(getpid()).ok());
+/// The cores to which a command is pinned at present.
 static TAKEN: Mutex<Vec<usize>> = Mutex::new(Vec::new());
 
-/// No other command of this process has it. The thread that takes it stays there until it is dropped.
+/// A core that is reserved for one command of this process. The thread that takes it is pinned to it until the drop.
 pub(crate) struct Core(pub usize);
 
 impl Core {
-    /// The kernel has put this thread where there is room, so that core is tried first.
+    /// Reserves a free core. The current one is tried first, since the kernel has put this thread where the load is
+    /// low.
     pub fn take() -> Option<Self> {
-        let (all, here, mut taken) = ((*ALL)?, sched_getcpu().ok()?, TAKEN.lock());
-        let core =
-            (here..CpuSet::count()).chain(0..here).find(|it| all.is_set(*it) == Ok(true) && !taken.contains(it))?;
+        let all = (*ALL)?;
+        let here = sched_getcpu().ok()?;
+        let mut taken = TAKEN.lock();
+        let mut candidates = (here..CpuSet::count()).chain(0..here);
+        let core = candidates.find(|core| all.is_set(*core) == Ok(true) && !taken.contains(core))?;
         taken.push(core);
         drop(taken);
-        stay_on(Some(core));
+        pin_this_thread(Some(core));
         Some(Self(core))
     }
 }
 
 impl Drop for Core {
     fn drop(&mut self) {
-        stay_on(None);
+        pin_this_thread(None);
         TAKEN.lock().retain(|core| *core != self.0);
     }
 }
 
-/// Moves this thread off a core on which a command stays, if another is free. The balancer takes too long over that.
+/// Moves this thread off a core to which a command is pinned, if another is free. The kernel's balancer would take too
+/// long to do that.
 pub fn step_aside() {
-    let (Some(all), Ok(here)) = (*ALL, sched_getcpu()) else { return };
+    let Some(all) = *ALL else { return };
+    let Ok(here) = sched_getcpu() else { return };
     let taken = TAKEN.lock();
-    let mut cores = (0..CpuSet::count()).take_while(|_| taken.contains(&here));
-    if let Some(free) = cores.find(|core| all.is_set(*core) == Ok(true) && !taken.contains(core)) {
+    if !taken.contains(&here) {
+        return;
+    }
+    if let Some(free) = (0..CpuSet::count()).find(|core| all.is_set(*core) == Ok(true) && !taken.contains(core)) {
         drop(taken);
-        stay_on(Some(free));
-        stay_on(None);
+        pin_this_thread(Some(free));
+        pin_this_thread(None);
     }
 }
 
-/// Of this thread. It only saves time, so a refusal is no error.
-pub(crate) fn stay_on(core: Option<usize>) {
+/// Pins this thread to `core`, or unpins it for `None`. Pinning only saves time, so a failure is ignored.
+pub(crate) fn pin_this_thread(core: Option<usize>) {
     let Some(all) = *ALL else { return };
     let mut one = CpuSet::new();
-    sched_setaffinity(Pid::from_raw(0), if core.is_some_and(|it| one.set(it).is_ok()) { &one } else { &all }).ok();
+    let allowed = if core.is_some_and(|core| one.set(core).is_ok()) { &one } else { &all };
+    sched_setaffinity(Pid::from_raw(0), allowed).ok();
 }
 
-/// Frees every thread of a process and of its descendants.
-pub(crate) fn release_all_under(process: u32) {
-    let (Some(all), mut processes) = (*ALL, vec![process]) else { return };
+/// Unpins every thread of a process and of its descendants.
+pub(crate) fn unpin_process_tree(process: u32) {
+    let Some(all) = *ALL else { return };
+    let mut processes = vec![process];
     while let Some(process) = processes.pop() {
         let threads = std::fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
         for thread in threads.filter_map(|thread| thread.file_name().to_str()?.parse().ok()) {

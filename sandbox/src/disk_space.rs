@@ -9,27 +9,33 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::output::Output;
 
+/// With fewer free bytes than this, a disk counts as full.
 const LEAST_SPACE: u64 = 64 << 10;
-/// One large request fails with much space left, so with under this much a command's own word counts.
+/// One large write can fail with much space left. So with fewer free bytes than this, a disk also counts as full if the
+/// command prints that it is.
 const LITTLE_SPACE: u64 = 2 << 30;
 
 /// Remembers the least free space that the folders of one command have had.
 pub(crate) struct SpaceGauge {
     scratch: PathBuf,
-    /// Where its layer is written, which may be another filesystem.
-    room: PathBuf,
+    /// Where the command's layer is written, which may be on another filesystem than `scratch`.
+    write_folder: PathBuf,
     least_free: AtomicU64,
 }
 
 impl SpaceGauge {
-    pub fn new(scratch: PathBuf, room: PathBuf) -> Self {
-        Self { scratch, room, least_free: AtomicU64::new(u64::MAX) }
+    pub fn new(scratch: PathBuf, write_folder: PathBuf) -> Self {
+        Self { scratch, write_folder, least_free: AtomicU64::new(u64::MAX) }
     }
 
     pub fn sample(&self) {
-        for folder in [&self.room, &self.scratch] {
-            // The helper may have gone, and a disk of no size says nothing.
-            let Some(disk) = nix::sys::statvfs::statvfs(folder).ok().filter(|disk| disk.blocks() > 0) else { continue };
+        for folder in [&self.write_folder, &self.scratch] {
+            // The folder is gone if the helper has died, and a filesystem that reports no size says nothing about
+            // space.
+            let Ok(disk) = nix::sys::statvfs::statvfs(folder) else { continue };
+            if disk.blocks() == 0 {
+                continue;
+            }
             let has_no_inodes = disk.files() > 0 && disk.files_available() == 0;
             let free = if has_no_inodes { 0 } else { disk.blocks_available() * disk.fragment_size() };
             self.least_free.fetch_min(free, Ordering::Relaxed);

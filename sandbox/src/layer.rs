@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::ViewPath;
 
+/// One action's changes to the files under `/forge`. Later actions see them laid over their own view.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layer {
     /// Paths are relative to `/forge`.

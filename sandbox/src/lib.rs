@@ -1,6 +1,13 @@
 //! Runs one command in isolation: a view goes in, and a layer and a footprint come out.
+//!
+//! The [`View`] is the files that the command can see, the [`Layer`] is what it wrote, and the footprint is the
+//! [`Question`]s that it asked about the view. `run.rs` has the interface, and is the place to start reading.
+//!
+//! There are two sandboxes, which differ in how they learn the footprint: `fuse/` serves the view as a filesystem, and
+//! `trace/` intercepts system calls. Both run their commands in a sandbox worker (`worker.rs`), which is forge's handle
+//! on a helper process (`helper/`) that owns the namespaces and mounts. `protocol.rs` has the messages between the two.
 
-mod cell;
+mod channel;
 mod choice;
 mod console;
 mod cores;
@@ -12,23 +19,28 @@ mod limits;
 mod memory;
 mod output;
 mod path;
+mod protocol;
+mod ptrace;
 mod recorder;
 mod run;
 mod secrets;
+mod system_calls;
 mod trace;
 mod upper;
 mod view;
+mod worker;
 
-pub use choice::{Choice, Observer};
-pub use console::Console;
+pub use choice::Choice;
 pub use cores::step_aside;
-pub use helper::{
-    ENTER_NAME, HELPER_NAME, NETWORK_FILES, USER_ID, command_in_root, enter_main, helper_main, tune_allocator,
-};
+pub use helper::{ENTER_NAME, NETWORK_FILES, command_in_root, enter_main, helper_main};
 pub use layer::Layer;
 pub use limits::{ResourceLimits, UNLIMITED, limit_names};
 pub use output::Output;
 pub use path::ViewPath;
-pub use run::{CHANGED_ROOT, Command, Error, Exit, Furnishing, Interference, PinnedRoot, Run, Sandbox};
+pub use protocol::HELPER_NAME;
+pub use run::{
+    CHANGED_ROOT, Command, Console, Error, Exit, Interference, Mount, Observer, PinnedRoot, Run, Sandbox, USER_ID,
+};
 pub use secrets::Secrets;
+pub use system_calls::tune_allocator;
 pub use view::{Ask, Content, Item, Kind, Question, View};

@@ -21,7 +21,7 @@ struct Limit {
 /// The soft limit of a command whose target has not chosen one.
 enum Usual {
     Fixed(u64),
-    /// The hard limit, since machines have no value in common. Under `least`, that may change a result.
+    /// The hard limit, since machines have no value in common. A hard limit below `least` may change a result.
     Highest {
         least: u64,
     },
@@ -38,7 +38,7 @@ const LIMITS: [Limit; 8] = [
     Limit { name: "stack", resource: Resource::RLIMIT_STACK, usual: Usual::Fixed(8 << 20) },
 ];
 
-/// A target cannot choose these. They are raised to the hard limit.
+/// The limits that a target cannot choose. Each is raised to its hard limit.
 const MINOR_LIMITS: [Resource; 6] = [
     Resource::RLIMIT_LOCKS,
     Resource::RLIMIT_MSGQUEUE,
@@ -48,6 +48,7 @@ const MINOR_LIMITS: [Resource; 6] = [
     Resource::RLIMIT_SIGPENDING,
 ];
 
+/// The names of the limits that a target may choose.
 pub fn limit_names() -> impl Iterator<Item = &'static str> {
     LIMITS.iter().map(|limit| limit.name)
 }
@@ -73,7 +74,8 @@ pub(crate) fn apply_usual() -> nix::Result<()> {
     Ok(())
 }
 
-/// It allocates nothing, so it may be called between `fork` and `exec`.
+/// Gives this process the limits that a target has chosen. It allocates nothing, so it may be called between `fork` and
+/// `exec`.
 pub(crate) fn apply_chosen(chosen: &ResourceLimits) -> nix::Result<()> {
     for limit in &LIMITS {
         if let Some(value) = chosen.get(limit.name) {

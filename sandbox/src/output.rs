@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 
 use bstr::ByteSlice;
 
-/// Bytes kept from each end. The first errors and the last words are what people read.
+/// How many bytes are kept from each end of the output. People read the first errors and the last lines.
 const KEPT: usize = 4 << 20;
 
+/// The start and the end of a command's output. The middle of a very long one is dropped.
 #[derive(Default)]
 pub struct Output {
     head: Vec<u8>,
@@ -24,6 +25,7 @@ impl Output {
         self.dropped += excess;
     }
 
+    /// Whether `text` occurs in what has been kept.
     pub fn holds(&self, text: &str) -> bool {
         let (older, newer) = self.tail.as_slices();
         [self.head.as_slice(), older, newer].iter().any(|part| part.contains_str(text))
@@ -33,6 +35,7 @@ impl Output {
         self.dropped == 0
     }
 
+    /// The output, with a line in the place of what was dropped.
     pub fn finish(mut self) -> Vec<u8> {
         if self.dropped > 0 {
             self.head.extend(format!("\n[forge left out {} bytes of output]\n", self.dropped).bytes());
@@ -50,7 +53,9 @@ mod tests {
     fn long_output_keeps_both_ends_and_says_what_is_missing() {
         let mut output = Output::default();
         output.push(b"first");
-        (0..3).for_each(|_| output.push(&vec![b'.'; KEPT]));
+        for _ in 0..3 {
+            output.push(&vec![b'.'; KEPT]);
+        }
         output.push(b"last");
         let bytes = output.finish();
         assert!(bytes.starts_with(b"first") && bytes.ends_with(b"last"));

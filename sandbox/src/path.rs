@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock};
 use bstr::{BStr, BString, ByteSlice};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-/// Absolute, with no `.`, `..` or empty part.
+/// A path in a view. It is absolute, with no `.`, `..` or empty part, so each path has one spelling.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ViewPath(Arc<[u8]>);
 
@@ -37,7 +37,8 @@ impl ViewPath {
         Self::normalise(b"", path.as_ref())
     }
 
-    /// Resolves `..` by the text alone. An absolute `path` replaces this one.
+    /// Appends `path`, and resolves `..` by the text alone, without following links. An absolute `path` replaces this
+    /// one.
     pub fn join(&self, path: impl AsRef<[u8]>) -> Self {
         let path = path.as_ref();
         let base: &[u8] = if path.starts_with(b"/") || self.is_root() { b"" } else { &self.0 };
@@ -45,7 +46,8 @@ impl ViewPath {
     }
 
     fn normalise(base: &[u8], rest: &[u8]) -> Self {
-        // Nearly every path is plain already. This test has no branch, so it takes many bytes at a time.
+        // Nearly every path is in normal form already. The test for that has no branch, so it is compiled to vector
+        // instructions.
         let rest = rest.strip_prefix(b"/").unwrap_or(rest);
         let pairs = rest.iter().zip(rest.get(1..).unwrap_or_default());
         let may_be_odd = pairs.fold(false, |found, (a, b)| found | ((*a == b'/') & matches!(b, b'/' | b'.')));
@@ -74,7 +76,10 @@ impl ViewPath {
     }
 
     pub fn parent(&self) -> Option<Self> {
-        let slash = self.0.rfind_byte(b'/').filter(|_| !self.is_root())?;
+        if self.is_root() {
+            return None;
+        }
+        let slash = self.0.rfind_byte(b'/')?;
         Some(Self(self.0[..slash.max(1)].into()))
     }
 
@@ -97,7 +102,8 @@ impl ViewPath {
 
     /// The relative path that leads from `folder` to here.
     pub fn relative_to(&self, folder: &Self) -> BString {
-        let (mut base, mut path) = (folder.clone(), Vec::new());
+        let mut base = folder.clone();
+        let mut path = Vec::new();
         loop {
             if let Some(rest) = self.under(&base) {
                 path.extend_from_slice(if rest.is_empty() { b"." } else { rest });

@@ -1,4 +1,4 @@
-//! Notes each question on its way to the view.
+//! Records a command's footprint, by noting each question on its way to the view.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use crate::{Ask, Content, Error, Item, Kind, Question, View, ViewPath};
 
 pub(crate) struct Recorder {
-    /// What is asked of it directly is not noted.
+    /// The view itself. A question that is put to it directly does not enter the footprint.
     pub view: Arc<dyn View>,
     asked: Mutex<FxHashMap<ViewPath, Ask>>,
     first_error: Mutex<Option<Error>>,
@@ -20,6 +20,7 @@ impl Recorder {
         Self { view, asked: Mutex::default(), first_error: Mutex::default() }
     }
 
+    /// Adds a question to the footprint. For each path only the [`Ask`] that reveals most is kept.
     pub fn note(&self, path: &ViewPath, ask: Ask) {
         let mut asked = self.asked.lock();
         let deepest = asked.entry(path.clone()).or_insert(ask);
@@ -30,7 +31,7 @@ impl Recorder {
         self.asked.lock().contains_key(path)
     }
 
-    /// The caller notes the size, if it passes that on.
+    /// Notes only [`Ask::Kind`]. A caller that shows the command a file's size must note [`Ask::Size`] itself.
     pub fn look_up(&self, path: &ViewPath) -> Result<Option<Item>, Error> {
         self.note(path, Ask::Kind);
         self.view.look_up(path)
@@ -46,7 +47,7 @@ impl Recorder {
         self.view.list(folder)
     }
 
-    /// Keeps the cause of an error that the command cannot be told.
+    /// Keeps an error of the view, of which the command sees at most an errno. The first such error fails the run.
     pub fn fail(&self, error: Error) {
         self.first_error.lock().get_or_insert(error);
     }
@@ -55,6 +56,7 @@ impl Recorder {
         self.first_error.lock().take()
     }
 
+    /// Takes out all the questions so far, sorted.
     pub fn footprint(&self) -> Vec<Question> {
         let mut questions: Vec<_> = self.asked.lock().drain().map(|(path, ask)| Question { path, ask }).collect();
         questions.sort_unstable();

@@ -1,4 +1,4 @@
-//! What every sandbox takes and gives.
+//! The interface of a sandbox: a [`Command`] goes in, and a [`Run`] or an [`Error`] comes out.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,20 +11,26 @@ use forge_cache::Store;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
-use crate::{Console, Layer, Observer, Question, ResourceLimits, Secrets, USER_ID, View, ViewPath};
+use crate::{Layer, Question, ResourceLimits, Secrets, View, ViewPath};
+
+/// The user id and the group id of every action. It is fixed, so that no result depends on who runs forge.
+pub const USER_ID: u32 = 1000;
 
 pub trait Sandbox: Send + Sync {
-    /// When this returns, every process of the command has ended. The layer's blobs are in `store`.
+    /// Runs `command` on the files of `view`, and ends it early if `stop` is set.
+    ///
+    /// When this returns, every process of the command has ended, and the layer's blobs are in `store`.
     fn run(&self, command: &Command, view: Arc<dyn View>, store: &Store, stop: &AtomicBool) -> Result<Run, Error>;
 
-    /// Does now what would delay the first command. What goes wrong is for that command to find.
+    /// Does ahead of time the setup that would delay the first command. An error is left for that command to meet.
     fn get_ready(&self, _: &Store) {}
 }
 
+/// A program to run, and all that it needs besides its view.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Command {
     pub arguments: Vec<BString>,
-    /// All of it: nothing is inherited.
+    /// The whole environment. Nothing is inherited from forge.
     pub environment: BTreeMap<String, String>,
     pub working_folder: ViewPath,
     /// Folders under `/forge` that exist before the command starts.
@@ -33,23 +39,24 @@ pub struct Command {
     pub files: Vec<(ViewPath, BString)>,
     /// Files that are left out of the layer.
     pub discard: Vec<ViewPath>,
-    /// Counts a file's size as seen only after a real `stat`. It costs a request for each one.
+    /// Whether a file's size enters the footprint only after a real `stat`, and not at each lookup. That costs a FUSE
+    /// request for each `stat`.
     pub exact_sizes: bool,
     pub network: bool,
     pub timeout: Option<Duration>,
-    /// Without one, the view is the root.
+    /// The root filesystem of a pinned toolchain. Without one, the view is the root.
     pub root: Option<PinnedRoot>,
-    /// Put in place before the command starts, in order.
-    pub furnishings: Vec<(ViewPath, Furnishing)>,
+    /// What is mounted where before the command starts, in order.
+    pub mounts: Vec<(ViewPath, Mount)>,
     /// Whether drivers may show themselves in `/proc`.
     pub sees_drivers: bool,
     pub console: Console,
-    /// Whether all that it writes may be held in memory until it ends.
+    /// Whether all that the command writes may be held in memory until it ends.
     pub writes_little: bool,
-    /// Whether it does one thing at a time, so that it may start with a single core to see.
+    /// Whether the command does one thing at a time, so that it may start pinned to a single core.
     pub is_serial: bool,
-    /// Large files of the machine that it is likely to run, and that the view has at the same paths. Mounting one is
-    /// quicker than serving it, but shows its real time.
+    /// Large files of the machine that the command is likely to run, and that the view has at the same paths. Mounting
+    /// one is quicker than serving it, but shows its real modification time.
     pub large_tools: Vec<ViewPath>,
     /// Whether to fill [`Run::memory`].
     pub watches_memory: bool,
@@ -57,8 +64,9 @@ pub struct Command {
     /// for commands that may carry on after such a fault and exit with 0. See [`Run::interference`].
     pub watches_faults: bool,
     pub limits: ResourceLimits,
-    /// They are masked in output that is shown as it comes, and a file that holds one becomes a
-    /// [private blob](Store::add_private_file). [`Run::output`] is not masked, since verdicts are read from it.
+    /// Values that must not leak. They are masked in output that is shown as it comes, and a file that holds one
+    /// becomes a [private blob](Store::add_private_file). [`Run::output`] is not masked, since verdicts are read from
+    /// it.
     pub secrets: Secrets,
 }
 
@@ -67,63 +75,86 @@ impl Command {
         self.root.as_ref().is_some_and(|root| root.writable)
     }
 
-    /// Installers refuse to run as anyone but root.
+    /// The user id inside the sandbox. A command that changes the root is an installer, and those refuse to run as
+    /// anyone but root.
     pub(crate) fn user(&self) -> u32 {
         if self.changes_root() { 0 } else { USER_ID }
     }
 }
 
-/// Where a layer holds the changes to a writable root. There a deletion comes before what was written.
+/// Where a command's output is shown while it runs. In every case it is also kept in [`Run::output`].
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Console {
+    #[default]
+    Silent,
+    /// The output goes to forge's standard error as it comes.
+    Streamed,
+    /// The command has forge's standard input and output, through a terminal of its own if those are one.
+    Attached,
+}
+
+/// The folder in which a layer holds the changes to a writable root. For these, deletions apply before what was
+/// written.
 pub const CHANGED_ROOT: &str = "/forge/changed root";
 
 /// A folder of the machine that is mounted as the root, and not observed.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PinnedRoot {
     pub folder: ViewPath,
-    /// The folder never changes: see [`CHANGED_ROOT`].
+    /// Whether the command may write to the root. `folder` itself never changes: the writes go to [`CHANGED_ROOT`].
     pub writable: bool,
 }
 
-/// Something under `/tmp`, `/run`, `/dev` or `/forge`, or on top of what exists elsewhere.
+/// What is put at one path of the sandbox: under `/tmp`, `/run`, `/dev` or `/forge`, or on top of what exists
+/// elsewhere.
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Furnishing {
+pub enum Mount {
     /// A file, a folder or a device of the machine, not observed. A device can be written even if not `writable`.
-    Bind {
-        real: ViewPath,
-        writable: bool,
-    },
-    /// What the view has there, which the fresh folder would hide.
+    Bind { real: ViewPath, writable: bool },
+    /// What the view has at that path, which the sandbox's own empty `/tmp` or the like would otherwise hide.
     FromView,
+    /// A symbolic link to this path.
     Link(ViewPath),
 }
 
-/// With the cache's own path before it, it must still fit in `PATH_MAX`.
+/// The longest path that a command may write. With the cache's own path before it, it must still fit in `PATH_MAX`.
 pub(crate) const LONGEST_PATH: usize = 3072;
 
+/// The result of a command that has run, whether or not it succeeded.
 #[derive(Serialize, Deserialize)]
 pub struct Run {
     pub exit: Exit,
     /// Standard output and standard error, interleaved.
     pub output: Vec<u8>,
-    /// Whether nothing was left out of its middle.
+    /// Whether `output` is complete. The middle of a very long output is dropped.
     pub is_output_whole: bool,
-    /// Sorted, with one question for each path.
+    /// What the command asked about its view: sorted, with one question for each path.
     pub footprint: Vec<Question>,
     pub layer: Layer,
-    /// Without any wait for its turn, or for a download.
+    /// How long the command ran, without any wait for its turn or for a download.
     pub time: Duration,
-    /// Of its largest process, in bytes.
+    /// The peak memory of the command's largest process, in bytes.
     pub peak_memory: u64,
-    /// Seconds from its start, and the bytes of all its processes.
+    /// Samples of memory: the seconds since the command's start, and the bytes of all its processes.
     pub memory: Vec<(f64, u64)>,
     pub observer: Observer,
-    /// Whether another machine that ran it has killed anything for memory meanwhile.
+    /// For a command that ran on another machine: whether that machine killed any process for lack of memory meanwhile.
     pub memory_ran_out: bool,
     pub interference: Interference,
     /// Describes each resource limit that was lower than the command should have had it.
     pub lowered_limits: Vec<String>,
-    /// What its user should know of how it was run.
+    /// What the user should know of how the command was run.
     pub notes: Vec<String>,
+}
+
+/// What recorded a run's footprint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Observer {
+    Fuse,
+    Trace,
+    /// Nothing watched the command, so its whole view counts as read.
+    Unobserved,
 }
 
 /// Whether something outside a command has tried to end one of its processes.
@@ -160,10 +191,12 @@ impl fmt::Display for Exit {
     }
 }
 
+/// Why a command has no result. A command that merely fails has a [`Run`].
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("stopped")]
     Stopped,
+    /// The machine lacks something that the sandbox needs. `cure` is the hint for the user.
     #[error("this machine cannot sandbox: {cause}")]
     Unavailable { cause: String, cure: String },
     /// The view has no single answer for a file.
@@ -171,10 +204,11 @@ pub enum Error {
     Ambiguous { path: ViewPath, first: String, second: String },
     #[error("it wrote a path of more than {LONGEST_PATH} bytes, under {0}")]
     TooDeep(String),
-    /// The farm did not run it, and that says nothing about the command. Each is the end of a sentence about it.
+    /// Remote execution did not run the command, which says nothing about the command itself. `why` and `hint` each
+    /// complete a sentence about it.
     #[error("{why}")]
     Unserved { why: String, hint: String },
-    /// The same, where this machine may still run it.
+    /// As [`Self::Unserved`], but this machine may still run the command.
     #[error("{0}")]
     Returned(String),
     #[error(transparent)]

@@ -9,7 +9,8 @@ use bstr::{BString, ByteSlice, ByteVec};
 use serde::{Deserialize, Serialize};
 
 const MASK: &[u8] = b"***";
-/// Each line of a key is a secret too, but not a lone bracket of some JSON.
+/// Each line of a secret with several lines counts as a secret too, if it is this long. A lone bracket of some JSON
+/// does not.
 const SHORTEST_LINE: usize = 8;
 /// Tools cut long values short, wrap them and escape parts of them. So any run of this many bytes of a secret counts.
 const PIECE_LENGTH: usize = 16;
@@ -34,7 +35,9 @@ impl From<Vec<BString>> for Secrets {
         for value in &values {
             let long_lines = value.lines().map(ByteSlice::trim).filter(|line| line.len() >= SHORTEST_LINE);
             for text in long_lines.chain([value.trim()]) {
-                pieces.extend(text.windows(text.len().clamp(1, PIECE_LENGTH)).map(BString::from));
+                for form in escaped_forms(text) {
+                    pieces.extend(form.windows(form.len().clamp(1, PIECE_LENGTH)).map(BString::from));
+                }
             }
         }
         if pieces.is_empty() {
@@ -45,6 +48,26 @@ impl From<Vec<BString>> for Secrets {
         let finder = AhoCorasick::new(&pieces).expect("an environment is far smaller than the finder's limits");
         Self(Some(Arc::new(Patterns { values, pieces, finder })))
     }
+}
+
+/// `text` as it is, and as tools commonly quote it: in a string of C, JSON or Python, for a shell, and each of those in
+/// XML.
+fn escaped_forms(text: &[u8]) -> Vec<Vec<u8>> {
+    let with_backslashes = text.replace("\\", "\\\\");
+    let quoted = [
+        text.to_vec(),
+        with_backslashes.replace("\"", "\\\""),
+        with_backslashes.replace("'", "\\'"),
+        text.replace("'", "'\\''"),
+    ];
+    let mut forms = Vec::new();
+    for form in quoted {
+        let in_element = form.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;");
+        let in_attribute = in_element.replace("\"", "&quot;");
+        let with_apostrophes = in_attribute.replace("'", "&apos;");
+        forms.extend([form, in_element, in_attribute, with_apostrophes]);
+    }
+    forms
 }
 
 impl From<Secrets> for Vec<BString> {
@@ -96,7 +119,7 @@ impl Secrets {
         }
     }
 
-    /// The places of the secrets in `text`, in order. Matches that overlap become one range.
+    /// The ranges of the secrets in `text`, in order. Matches that overlap become one range.
     fn ranges_in(&self, text: &[u8]) -> Vec<Range<usize>> {
         let Some(patterns) = &self.0 else { return Vec::new() };
         let mut ranges: Vec<Range<usize>> = Vec::new();
@@ -146,7 +169,8 @@ impl StreamMasker {
         Self { secrets, held: Vec::new() }
     }
 
-    /// Gives what may be shown now. An empty piece means the end of the stream.
+    /// Takes the next piece of the stream, and gives the masked text that may be shown now. An empty piece means the
+    /// end.
     pub fn take(&mut self, piece: &[u8]) -> Vec<u8> {
         self.held.extend_from_slice(piece);
         let length = if piece.is_empty() { self.held.len() } else { self.secrets.settled_length(&self.held) };
@@ -179,6 +203,14 @@ mod tests {
     fn a_long_part_of_a_secret_is_masked_too() {
         let secrets = secrets(&["tok-0123456789abcdefghij", "{\n  first line\n}"]);
         assert_eq!(secrets.mask_text("'tok-0123456789abcd...' { first line }"), "'***...' { *** }");
+    }
+
+    #[test]
+    fn a_secret_is_masked_as_tools_quote_it() {
+        let secrets = secrets(&[r#"a"&<\'b"#]);
+        for quoted in [r#"a\"&<\\'b"#, r#"a"&<\\\'b"#, r#"a"&<\'\''b"#, r"a\&quot;&amp;&lt;\\&apos;b"] {
+            assert_eq!(secrets.mask_text(quoted), "***", "{quoted}");
+        }
     }
 
     #[test]

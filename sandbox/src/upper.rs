@@ -1,4 +1,5 @@
-//! The folder that catches a command's writes: what is put there before it, and the layer that it holds afterwards.
+//! The upper folder, which catches a command's writes and is named after an overlay's: what is put there before the
+//! command, and how it becomes a layer afterwards.
 
 use std::ffi::OsStr;
 use std::fs::{Metadata, Permissions};
@@ -10,12 +11,12 @@ use std::path::{Path, PathBuf};
 use forge_cache::{Entry, Store};
 use walkdir::WalkDir;
 
-use crate::helper::ROOT_UPPER;
+use crate::protocol::ROOT_UPPER;
 use crate::run::LONGEST_PATH;
 use crate::{CHANGED_ROOT, Command, Error, Layer, Secrets, ViewPath};
 
 /// The folders that exist before the command starts, each after those above it.
-pub(crate) fn first_folders(command: &Command) -> Vec<ViewPath> {
+pub(crate) fn initial_folders(command: &Command) -> Vec<ViewPath> {
     let named = command.folders.iter().cloned().chain(command.files.iter().filter_map(|(path, _)| path.parent()));
     let all = named.flat_map(|folder| std::iter::successors(Some(folder), ViewPath::parent));
     let mut folders = Vec::from_iter(all.chain([ViewPath::forge()]).filter(|folder| folder.under_forge().is_some()));
@@ -24,10 +25,10 @@ pub(crate) fn first_folders(command: &Command) -> Vec<ViewPath> {
     folders
 }
 
-/// Leaves alone the folders that are there.
+/// Creates in `upper` the folders and files that `command` starts with. A folder that is there already is left alone.
 pub(crate) fn prepare(upper: &Path, command: &Command) -> io::Result<()> {
     let on_disk = |path: &ViewPath| path.under_forge().map(|relative| upper.join(OsStr::from_bytes(relative)));
-    for folder in first_folders(command).iter().filter_map(on_disk).filter(|folder| !folder.is_dir()) {
+    for folder in initial_folders(command).iter().filter_map(on_disk).filter(|folder| !folder.is_dir()) {
         fs_err::create_dir(&folder)?;
         // The caller's umask must not show.
         fs_err::set_permissions(folder, Permissions::from_mode(0o755))?;
@@ -41,42 +42,49 @@ pub(crate) fn prepare(upper: &Path, command: &Command) -> io::Result<()> {
     Ok(())
 }
 
-pub(crate) struct Left {
+/// A file, folder or link that is in an upper folder after the command has ended.
+pub(crate) struct UpperEntry {
     pub path: ViewPath,
     pub on_disk: PathBuf,
     pub metadata: Metadata,
 }
 
-/// All that is in `upper`, as if that were at `top`. Every mode is read before a file is stored, since storing one
-/// changes the mode of its other names too.
-pub(crate) fn survey(upper: &Path, top: &ViewPath) -> Result<Vec<Left>, Error> {
+/// Lists all that is in `upper`, with the paths that it has when `upper` is at `top`.
+///
+/// Every mode is read before any file is stored, since storing a file changes the mode of its hard links too.
+pub(crate) fn scan(upper: &Path, top: &ViewPath) -> Result<Vec<UpperEntry>, Error> {
     fs_err::set_permissions(upper, Permissions::from_mode(0o700)).ok();
-    if let Some(all) = walk(upper, top).ok().filter(|all| all.iter().all(Left::is_accessible)) {
+    if let Ok(all) = walk(upper, top)
+        && all.iter().all(UpperEntry::is_accessible)
+    {
         return Ok(all);
     }
-    // The walk says what is wrong, and where.
+    // If this fails, the second walk says what is wrong, and where.
     forge_cache::make_accessible(upper).ok();
     walk(upper, top)
 }
 
-fn walk(upper: &Path, top: &ViewPath) -> Result<Vec<Left>, Error> {
-    let left = |found: walkdir::DirEntry| {
-        let path = top.join(found.path().strip_prefix(upper).unwrap_or(found.path()).as_os_str().as_bytes());
+fn walk(upper: &Path, top: &ViewPath) -> Result<Vec<UpperEntry>, Error> {
+    let mut entries = Vec::new();
+    for found in WalkDir::new(upper).min_depth(1).sort_by_file_name() {
+        let found = found.map_err(io::Error::from)?;
+        let relative = found.path().strip_prefix(upper).unwrap_or(found.path());
+        let path = top.join(relative.as_os_str().as_bytes());
         if path.as_bytes().len() > LONGEST_PATH {
             return Err(Error::TooDeep(format!("{:.100}…", path.to_string())));
         }
-        Ok(Left { path, metadata: found.metadata().map_err(io::Error::from)?, on_disk: found.into_path() })
-    };
-    let everything = WalkDir::new(upper).min_depth(1).sort_by_file_name().into_iter();
-    everything.map(|found| left(found.map_err(io::Error::from)?)).collect()
+        let metadata = found.metadata().map_err(io::Error::from)?;
+        entries.push(UpperEntry { path, metadata, on_disk: found.into_path() });
+    }
+    Ok(entries)
 }
 
-impl Left {
+impl UpperEntry {
     fn is_accessible(&self) -> bool {
         !self.metadata.is_dir() || self.metadata.permissions().mode() & 0o700 == 0o700
     }
 
-    /// Moves it into `store` and `layer`, unless it is a socket, a FIFO or an overlay's mark of a deletion.
+    /// Moves this entry into `store` and `layer`, unless it is a socket, a FIFO or an overlay's mark of a deletion.
     pub fn keep(&self, layer: &mut Layer, secrets: &Secrets, store: &Store) -> Result<(), Error> {
         let Self { path, on_disk, metadata } = self;
         if metadata.is_dir() {
@@ -105,8 +113,10 @@ fn holds_a_secret(file: &Path, secrets: &Secrets) -> io::Result<bool> {
     secrets.occur_in_stream(fs_err::File::open(file)?)
 }
 
-/// Keeps all of an overlay's upper folder. Gives the places where what lay below does not show through, although the
-/// layer may have nothing there.
+/// Moves all of an overlay's upper folder into `store` and `layer`.
+///
+/// Gives the paths at which the lower folder no longer shows through. The layer may have nothing there, as after a
+/// deletion.
 pub(crate) fn take_from_overlay(
     upper: &Path,
     top: &ViewPath,
@@ -119,22 +129,28 @@ pub(crate) fn take_from_overlay(
         value => value.map(|value| value.is_some_and(|value| value == b"y")),
     };
     let mut covered = Vec::new();
-    for left in survey(upper, top)? {
-        if !left.metadata.is_dir() && command.discard.contains(&left.path) {
+    for entry in scan(upper, top)? {
+        if !entry.metadata.is_dir() && command.discard.contains(&entry.path) {
             continue;
         }
-        left.keep(layer, &command.secrets, store)?;
-        if !left.metadata.is_dir() || is_opaque(&left.on_disk)? {
-            covered.push(left.path);
+        entry.keep(layer, &command.secrets, store)?;
+        if !entry.metadata.is_dir() || is_opaque(&entry.on_disk)? {
+            covered.push(entry.path);
         }
     }
     Ok(covered)
 }
 
-/// Adds the changes to the root, if the command could make any.
-pub(crate) fn collect_root(room: &Path, command: &Command, layer: &mut Layer, store: &Store) -> Result<(), Error> {
+/// Adds to `layer` the changes to the root filesystem, if the command could make any.
+pub(crate) fn collect_root(
+    write_folder: &Path,
+    command: &Command,
+    layer: &mut Layer,
+    store: &Store,
+) -> Result<(), Error> {
     if command.changes_root() {
-        let covered = take_from_overlay(&room.join(ROOT_UPPER), &ViewPath::new(CHANGED_ROOT), command, layer, store)?;
+        let covered =
+            take_from_overlay(&write_folder.join(ROOT_UPPER), &ViewPath::new(CHANGED_ROOT), command, layer, store)?;
         layer.deleted.extend(covered);
     }
     Ok(())

@@ -10,21 +10,21 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, ViewPath};
 
-/// A view gives one answer to one question for as long as it lives, or an error.
+/// The files that one action can see. For as long as it lives, a view gives the same answer to a question, or an error.
 pub trait View: Send + Sync {
-    /// Follows no link. The folder above `path` has been looked up before.
+    /// What is at `path`, without following a link. The caller has looked up the folder above `path` before.
     fn look_up(&self, path: &ViewPath) -> Result<Option<Item>, Error>;
 
     fn open(&self, file: &ViewPath) -> Result<Content, Error>;
 
-    /// Sorted by name.
+    /// The entries of `folder`, sorted by name.
     fn list(&self, folder: &ViewPath) -> Result<Vec<(BString, Kind)>, Error>;
 
-    /// Views that agree on this give the same answers outside `/forge`.
+    /// A key for all that is outside `/forge`: views with the same key give the same answers there.
     fn toolchain_identity(&self) -> Key;
 
-    /// Whether all at and under `path` is just what the machine has there. If so, the answer to [`Ask::Everything`]
-    /// about it is from before this call returned.
+    /// Whether all at and under `path` is just what the machine has there, so that the machine's own may be mounted in
+    /// place of a copy. If so, the answer to [`Ask::Everything`] about `path` dates from before this call returned.
     fn lends(&self, path: &ViewPath) -> Result<bool, Error>;
 
     /// For how long [`Self::open`] has waited for downloads so far. That time does not count against a timeout.
@@ -33,6 +33,7 @@ pub trait View: Send + Sync {
     }
 }
 
+/// What a view has at one path.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Item {
     Folder,
@@ -62,6 +63,7 @@ pub enum Kind {
     Link,
 }
 
+/// The bytes of a file of a view, on disk or in memory.
 pub enum Content {
     File(File),
     Bytes(Arc<[u8]>),
@@ -75,10 +77,11 @@ pub enum Ask {
     Size,
     /// A file's bytes, or a folder's names and kinds.
     Content,
-    /// Anything at all, at or under a path that the view [lends](View::lends).
+    /// Anything at all, at or under a path that is mounted from the machine: see [`View::lends`].
     Everything,
 }
 
+/// One entry of a footprint: a path, and how much the action learnt about it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Question {
     pub path: ViewPath,

@@ -5,29 +5,30 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::Instant;
 
 use bstr::{BString, ByteSlice};
 use forge_cache::{Entry, Tree};
 use tempfile::TempDir;
 
-use crate::{Error, Fault, File, Outside, Result};
+use crate::{Error, Fault, FetchContext, File, Result, request_log};
 
 const DEEPEST_SUBMODULE: usize = 16;
 
-pub(crate) fn pin(outside: &Outside<'_>, remote: &str, reference: &str, submodules: bool) -> Result<Vec<File>> {
-    let repository = Repository::new(outside, remote, true)?;
+pub(crate) fn pin(context: &FetchContext<'_>, remote: &str, reference: &str, submodules: bool) -> Result<Vec<File>> {
+    let repository = Repository::new(context, remote, true)?;
     let commit = repository.fetch(reference)?.ok_or_else(|| {
         Fault::Request
             .error(format!("{} has no branch, tag or commit `{reference}`", repository.shown()), "check `ref`")
     })?;
     // It is here already, and the next build would fetch it again.
-    outside.store.remember_everywhere(&recipe(&commit, submodules), || repository.files(&commit, submodules, 0))?;
+    context.store.remember_everywhere(&recipe(&commit, submodules), || repository.files(&commit, submodules, 0))?;
     Ok(vec![File { name: "commit".into(), version: commit, ..File::default() }])
 }
 
-pub(crate) fn tree(outside: &Outside<'_>, remote: &str, commit: &str, submodules: bool) -> Result<Tree> {
-    outside.store.remember_everywhere(&recipe(commit, submodules), || {
-        Repository::new(outside, remote, true)?.fetch_files(commit, submodules, 0)
+pub(crate) fn tree(context: &FetchContext<'_>, remote: &str, commit: &str, submodules: bool) -> Result<Tree> {
+    context.store.remember_everywhere(&recipe(commit, submodules), || {
+        Repository::new(context, remote, true)?.fetch_files(commit, submodules, 0)
     })
 }
 
@@ -37,7 +38,7 @@ fn recipe(commit: &str, submodules: bool) -> impl serde::Serialize {
 
 /// An empty bare repository, to fetch `remote` into.
 struct Repository<'a> {
-    outside: &'a Outside<'a>,
+    context: &'a FetchContext<'a>,
     folder: TempDir,
     remote: String,
     /// Whether the user chose `remote`, or something on this machine did. Git allows fewer protocols to strangers.
@@ -49,12 +50,12 @@ fn is_local(remote: &str) -> bool {
 }
 
 impl<'a> Repository<'a> {
-    fn new(outside: &'a Outside<'a>, remote: &str, is_trusted: bool) -> Result<Self> {
+    fn new(context: &'a FetchContext<'a>, remote: &str, is_trusted: bool) -> Result<Self> {
         let is_path = is_local(remote) && !remote.starts_with("file://");
         let remote =
-            if is_path { outside.folder.join(remote).to_string_lossy().into_owned() } else { remote.to_owned() };
-        let repository = Self { outside, folder: outside.store.scratch()?, remote, is_trusted };
-        outside.client.check_online(&repository.shown())?;
+            if is_path { context.folder.join(remote).to_string_lossy().into_owned() } else { remote.to_owned() };
+        let repository = Self { context, folder: context.store.scratch()?, remote, is_trusted };
+        context.client.check_online(&repository.shown())?;
         repository.run(&["init", "--bare", "--quiet", "--template="])?.map_err(|why| repository.failed(&why))?;
         Ok(repository)
     }
@@ -62,7 +63,9 @@ impl<'a> Repository<'a> {
     /// Without a password.
     fn shown(&self) -> String {
         match url::Url::parse(&self.remote) {
-            Ok(url) if url.has_host() => format!("{}{}", crate::outside::host_of(&url), url.path()),
+            Ok(url) if url.has_host() => format!("{}{}", crate::context::host_of(&url), url.path()),
+            // A password with a `#` or a `/` in it makes the whole no URL.
+            Err(_) if self.remote.contains("://") => self.remote.rsplit('@').next().unwrap_or_default().to_owned(),
             _ => self.remote.clone(),
         }
     }
@@ -100,30 +103,39 @@ impl<'a> Repository<'a> {
         })
     }
 
+    /// As [`Self::run`], for a `git fetch`, which goes into the debug log.
+    fn run_fetch(&self, arguments: &[&str]) -> Result<Result<BString, String>> {
+        let started = Instant::now();
+        let outcome = self.run(arguments);
+        request_log::git_fetch(&self.remote, matches!(outcome, Ok(Ok(_))), started);
+        outcome
+    }
+
     /// The commit that `reference` names, if the remote has one.
     fn fetch(&self, reference: &str) -> Result<Option<String>> {
         let name = self.shown();
-        self.outside.observer.progress(&name, 0, None);
+        self.context.observer.progress(&name, 0, None);
         let fetch = || {
-            let shallow = self.run(&["fetch", "--quiet", "--no-tags", "--depth=1", "--", &self.remote, reference])?;
+            let shallow =
+                self.run_fetch(&["fetch", "--quiet", "--no-tags", "--depth=1", "--", &self.remote, reference])?;
             if shallow.is_ok() {
                 return Ok("FETCH_HEAD");
             }
             // Some servers give only what a branch or a tag names, and none knows a commit by its first digits.
             let everything =
                 ["fetch", "--quiet", "--", &self.remote, "+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*"];
-            self.run(&everything)?.map(|_| reference).map_err(|why| self.failed(&why))
+            self.run_fetch(&everything)?.map(|_| reference).map_err(|why| self.failed(&why))
         };
         let fetched = fetch();
-        self.outside.observer.ended(&name);
+        self.context.observer.ended(&name);
         let commit = self.run(&["rev-parse", "--verify", "--end-of-options", &format!("{}^{{commit}}", fetched?)])?;
         Ok(commit.ok().map(|commit| commit.trim().to_str_lossy().into_owned()))
     }
 
     fn fetch_files(&self, commit: &str, submodules: bool, depth: usize) -> Result<Tree> {
-        self.outside.observer.note(format!("fetching {}", self.shown()));
+        self.context.observer.note(format!("fetching {}", self.shown()));
         let gone =
-            || Fault::Request.error(format!("{} has no commit {commit}", self.shown()), self.outside.update_hint());
+            || Fault::Request.error(format!("{} has no commit {commit}", self.shown()), self.context.update_hint());
         self.fetch(commit)?.filter(|found| found == commit).ok_or_else(gone)?;
         self.files(commit, submodules, depth)
     }
@@ -153,7 +165,7 @@ impl<'a> Repository<'a> {
 
     /// Each is a path, a mode and an object's id.
     fn read_blobs(&self, blobs: &[(&[u8], &[u8], &[u8])], tree: &mut Tree) -> Result<()> {
-        let (store, mut ids) = (self.outside.store, self.outside.store.temporary_file()?);
+        let (store, mut ids) = (self.context.store, self.context.store.temporary_file()?);
         ids.write_all(&bstr::concat(blobs.iter().flat_map(|&(_, _, id)| [id, b"\n"])))?;
         let (answers, pipe) = std::io::pipe()?;
         let mut git = self.git(&["cat-file", "--batch=%(objectsize)"]).stdin(ids.reopen()?).stdout(pipe).spawn()?;
@@ -195,13 +207,13 @@ impl<'a> Repository<'a> {
         let Some((_, url)) = setting(b".url").filter(|_| !is_switched_off) else { return Ok(None) };
         let remote = beside(&self.remote, &url.to_str_lossy());
         let fetch = || {
-            Repository::new(self.outside, &remote, self.is_trusted && is_local(&self.remote))?.fetch_files(
+            Repository::new(self.context, &remote, self.is_trusted && is_local(&self.remote))?.fetch_files(
                 its_commit,
                 true,
                 depth + 1,
             )
         };
-        self.outside.store.remember(&recipe(its_commit, true), fetch).map(Some)
+        self.context.store.remember(&recipe(its_commit, true), fetch).map(Some)
     }
 }
 

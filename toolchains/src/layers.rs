@@ -4,25 +4,21 @@ use bstr::ByteSlice;
 use forge_cache::{Digest, Entry, Root, Store, Tree};
 
 use crate::archive::{self, Content, Exclude, Member};
+use crate::merge::merge;
 use crate::{Result, debian};
 
 const ARCHIVES: [&str; 6] = [".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst"];
 
-/// Adds what one target made. With a `prefix` that is an install tree. Otherwise the packages and archives at its
-/// top are unpacked, and if it has none, it is itself a part of the root. Its wheels are left for pip.
+/// Adds the `files` that one target made to `root`.
+///
+/// With a `prefix` they are an install tree, which goes there. Otherwise the packages and archives at their top are
+/// unpacked, and wheels there are left for pip. If there is none of these, the files are themselves a part of the root.
 pub fn add_layer(root: &mut Root, store: &Store, files: &Tree, prefix: Option<&str>) -> Result<()> {
-    let named =
-        |endings: &[&str]| -> Vec<(String, Digest)> {
-            let on_top = files.iter().filter(|(path, _)| prefix.is_none() && !path.contains(&b'/'));
-            let matching = on_top.filter(|(path, _)| endings.iter().any(|ending| path.ends_with_str(ending)));
-            matching
-                .filter_map(|(path, entry)| {
-                    if let Entry::File { digest, .. } = entry { Some((path.to_string(), *digest)) } else { None }
-                })
-                .collect()
-        };
-    let (packages, archives, nothing) = (named(&[".deb"]), named(&ARCHIVES), Exclude::default());
-    if packages.is_empty() && archives.is_empty() && named(&[".whl"]).is_empty() {
+    let to_unpack = |endings: &[&str]| if prefix.is_none() { top_level_files(files, endings) } else { Vec::new() };
+    let packages = to_unpack(&[".deb"]);
+    let archives = to_unpack(&ARCHIVES);
+    let nothing = Exclude::default();
+    if packages.is_empty() && archives.is_empty() && to_unpack(&[".whl"]).is_empty() {
         let member = |(path, entry): (&bstr::BString, &Entry)| Member {
             path: [prefix.unwrap_or_default().as_bytes(), b"/", path].concat().into(),
             content: Content::Own(entry.clone()),
@@ -37,26 +33,16 @@ pub fn add_layer(root: &mut Root, store: &Store, files: &Tree, prefix: Option<&s
     debian::install(root, store, packages.collect::<Result<_>>()?)
 }
 
-/// As dpkg does it: a folder and a link to a folder never replace each other, so `/lib` still leads to `/usr/lib`.
-pub(crate) fn merge(root: &mut Root, name: &str, members: impl IntoIterator<Item = Member>) -> Result<()> {
-    for Member { path, content, modified } in members {
-        let place = root.place_of(&path);
-        match (content, root.tree().get(&place)) {
-            (Content::Own(Entry::Folder), Some(Entry::Link(_)))
-            | (Content::Own(Entry::Link(_)), Some(Entry::Folder)) => {}
-            // `/bin/x -> /usr/bin/x` is from before the two folders became one.
-            (Content::Own(Entry::Link(target)), _) if target.starts_with(b"/") && root.place_of(&target) == place => {}
-            (content, _) => put(root, name, Member { path, content, modified })?,
+/// The names and blobs of the files at the top of `tree` that have one of the `endings`.
+fn top_level_files(tree: &Tree, endings: &[&str]) -> Vec<(String, Digest)> {
+    let mut found = Vec::new();
+    for (path, entry) in tree.iter() {
+        if let Entry::File { digest, .. } = entry
+            && !path.contains(&b'/')
+            && endings.iter().any(|ending| path.ends_with_str(ending))
+        {
+            found.push((path.to_string(), *digest));
         }
     }
-    Ok(())
-}
-
-pub(crate) fn put(root: &mut Root, name: &str, member: Member) -> Result<()> {
-    match member.content {
-        Content::Own(entry) => root.insert_dated(&member.path, entry, member.modified),
-        Content::HardLink(original) if root.copy(&original, &member.path) => {}
-        Content::HardLink(original) => return Err(archive::no_original(name, &member.path, &original)),
-    }
-    Ok(())
+    found
 }

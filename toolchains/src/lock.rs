@@ -5,50 +5,31 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result, Source};
+use crate::{Error, File, Result, Source};
 
 pub const LOCK_FILE: &str = "forge.lock";
 const VERSION: u32 = 1;
 
+/// The contents of a lock file.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Lock {
     pub pins: Vec<Pin>,
 }
 
+/// A source, with the files that it stood for when it was pinned.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Pin {
-    /// As [`Source::for_the_lock`] gives it.
+    /// What the rule asked for, as [`Source::for_the_lock`] gives it.
     #[serde(flatten)]
     pub source: Source,
-    /// The `--param` flags under which it was made. Only `forge lock` with the same ones may find it unused.
+    /// The `--param` flags under which the pin was made. Only `forge lock` with the same ones may find it unused.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub parameters: Vec<String>,
     #[serde(skip_serializing)]
     pub files: Vec<File>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct File {
-    pub name: String,
-    /// For git, the commit, which is all that pins it.
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub version: String,
-    /// Which of a rule's `repositories` holds it, from 1.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub repository: Option<usize>,
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub path: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub sha256: String,
-}
-
-impl File {
-    pub(crate) fn shown_name(&self) -> &str {
-        self.path.rsplit('/').find(|name| !name.is_empty()).unwrap_or(&self.name)
-    }
-}
-
+/// The version alone. It is read first, so that a later format is refused by its number and not by an unknown field.
 #[derive(Deserialize)]
 struct Versioned {
     version: toml::Spanned<u32>,

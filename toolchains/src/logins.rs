@@ -6,7 +6,7 @@
 
 use url::{Host, Url};
 
-use crate::outside::host_of;
+use crate::context::host_of;
 use crate::settings::USER_SETTINGS;
 use crate::{Client, Credentials};
 

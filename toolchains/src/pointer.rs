@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use url::Url;
 
+use crate::context::host_of;
 use crate::download::{Request, below, first_success, parse_url};
-use crate::outside::host_of;
-use crate::{Credentials, Error, Fault, Outside, Result};
+use crate::{Credentials, Error, Fault, FetchContext, Result, request_log};
 
 /// Git LFS allows 1 KiB, and a DVC file may have comments.
 pub const LARGEST_POINTER: u64 = 1 << 20;
@@ -93,7 +93,7 @@ pub fn parse_lfs(text: &str) -> Result<Option<Pointer>, String> {
     }))
 }
 
-impl Outside<'_> {
+impl FetchContext<'_> {
     /// `name` is that of the pointer's file.
     pub fn data_of(&self, pointer: &Pointer, name: &str, remote: &str) -> Result<Digest> {
         let data = self.store.remember(&("pointer", &pointer.hash), || {
@@ -128,8 +128,8 @@ impl Outside<'_> {
         match remote.split_once("://") {
             None => Url::from_file_path(self.folder.join(remote))
                 .map_err(|()| Fault::Request.error("`remote` is no path", "")),
-            Some(("s3", place)) => {
-                let (bucket, prefix) = place.split_once('/').unwrap_or((place, ""));
+            Some(("s3", location)) => {
+                let (bucket, prefix) = location.split_once('/').unwrap_or((location, ""));
                 let server = std::env::var("AWS_ENDPOINT_URL")
                     .map(|server| format!("{}/{bucket}", server.trim_end_matches('/')));
                 let bucket = server.unwrap_or_else(|_| format!("https://{bucket}.s3.amazonaws.com"));
@@ -147,8 +147,8 @@ impl Outside<'_> {
                 None,
             ),
             Hash::Sha256(oid) if base.scheme() == "file" => {
-                let place = |start| below(base, &format!("{start}objects/{}/{}/{oid}", &oid[..2], &oid[2..4]));
-                (["lfs/", ".git/lfs/", ""].map(place).into(), None)
+                let object_url = |start| below(base, &format!("{start}objects/{}/{}/{oid}", &oid[..2], &oid[2..4]));
+                (["lfs/", ".git/lfs/", ""].map(object_url).into(), None)
             }
             Hash::Sha256(oid) => {
                 self.ask_lfs_server(base, oid, pointer.size).map(|(url, header)| (vec![url], header))?
@@ -199,7 +199,8 @@ impl Outside<'_> {
         }
         let question =
             json!({"operation": "download", "transfers": ["basic"], "objects": [{"oid": oid, "size": size}]});
-        let mut response = call.send(question.to_string()).map_err(|error| failed(error.to_string()))?;
+        let response = request_log::http(&url, "the address of a Git LFS object", || call.send(question.to_string()));
+        let mut response = response.map_err(|error| failed(error.to_string()))?;
         if !response.status().is_success() {
             return Err(failed(response.status().to_string()));
         }

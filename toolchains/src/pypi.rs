@@ -8,21 +8,17 @@ use url::Url;
 
 use crate::download::{Request, below, parse_url};
 use crate::settings::USER_SETTINGS;
-use crate::source::is_hex;
-use crate::{Client, Fault, File, Outside, Result};
+use crate::source::{is_hex, normalise_pypi_name};
+use crate::{Client, Fault, FetchContext, File, Result};
 
 /// `pip config` shows only what is set, while this also shows the default of the machine's pip.
 const ASK_PIP: &str =
     "from pip._internal.commands import create_command as c; print(c('download').parse_args([])[0].index_url)";
 
-pub(crate) fn normalise(package: &str) -> String {
-    package.split(['-', '_', '.']).filter(|part| !part.is_empty()).collect::<Vec<_>>().join("-").to_lowercase()
-}
-
 fn is_release(file: &str, package: &str, version: &str) -> bool {
     let stem = file.strip_suffix(".tar.gz").or_else(|| file.strip_suffix(".zip"));
     let name = stem.and_then(|stem| stem.strip_suffix(version)?.strip_suffix('-'));
-    name.is_some_and(|name| normalise(name) == normalise(package))
+    name.is_some_and(|name| normalise_pypi_name(name) == normalise_pypi_name(package))
 }
 
 impl Client {
@@ -46,32 +42,32 @@ impl Client {
     }
 }
 
-pub(crate) fn pin_source(outside: &Outside<'_>, package: &str, version: &str) -> Result<Vec<File>> {
-    let name = normalise(package);
-    let (path, url) = find(outside, &name, |file| is_release(file, package, version))?.ok_or_else(|| {
+pub(crate) fn pin_source(context: &FetchContext<'_>, package: &str, version: &str) -> Result<Vec<File>> {
+    let name = normalise_pypi_name(package);
+    let (path, url) = find(context, &name, |file| is_release(file, package, version))?.ok_or_else(|| {
         Fault::Request
             .error(format!("the package index has no source release of {name} {version}"), "check the version")
     })?;
     let stated = url.fragment().and_then(|fragment| fragment.strip_prefix("sha256=")).map(str::to_lowercase);
     let sha256 = match stated.filter(|stated| is_hex(stated, 64)) {
         Some(stated) => stated,
-        None => outside.first_sight(&path, vec![url.into()])?,
+        None => context.download_unpinned(&path, vec![url.into()])?,
     };
     Ok(vec![File { name, version: version.to_owned(), repository: None, path, sha256 }])
 }
 
-pub(crate) fn download(outside: &Outside<'_>, file: &File) -> Result<Digest> {
-    outside.pinned(file, || {
+pub(crate) fn download(context: &FetchContext<'_>, file: &File) -> Result<Digest> {
+    context.pinned(file, || {
         let gone =
-            || Fault::Request.error(format!("the package index no longer has {}", file.path), outside.update_hint());
-        Ok(vec![find(outside, &file.name, |name| name == file.path)?.ok_or_else(gone)?.1.into()])
+            || Fault::Request.error(format!("the package index no longer has {}", file.path), context.update_hint());
+        Ok(vec![find(context, &file.name, |name| name == file.path)?.ok_or_else(gone)?.1.into()])
     })
 }
 
 /// A folder of the wheels, still packed.
-pub(crate) fn wheels(outside: &Outside<'_>, files: &[File]) -> Result<Tree> {
+pub(crate) fn wheels(context: &FetchContext<'_>, files: &[File]) -> Result<Tree> {
     let mut tree = Tree::default();
-    for (file, digest) in files.iter().zip(outside.in_parallel(files, |file| download(outside, file))?) {
+    for (file, digest) in files.iter().zip(context.in_parallel(files, |file| download(context, file))?) {
         tree.insert(file.shown_name().as_bytes(), Entry::File { digest, executable: false });
     }
     Ok(tree)
@@ -90,7 +86,7 @@ pub fn wheels_in_report(json: &[u8]) -> Result<Vec<File>> {
             percent_encoding::percent_decode_str(url.path_segments()?.next_back()?).decode_utf8().ok()?.into_owned();
         let sha256 = text("/download_info/archive_info/hash")?.strip_prefix("sha256=")?.to_owned();
         Some(File {
-            name: normalise(text("/metadata/name")?),
+            name: normalise_pypi_name(text("/metadata/name")?),
             version: text("/metadata/version")?.to_owned(),
             repository: None,
             path,
@@ -107,12 +103,12 @@ pub fn wheels_in_report(json: &[u8]) -> Result<Vec<File>> {
     Ok(files)
 }
 
-fn find(outside: &Outside<'_>, package: &str, is_wanted: impl Fn(&str) -> bool) -> Result<Option<(String, Url)>> {
-    let index = outside.client.python_index()?;
+fn find(context: &FetchContext<'_>, package: &str, is_wanted: impl Fn(&str) -> bool) -> Result<Option<(String, Url)>> {
+    let index = context.client.python_index()?;
     let request = Request { accept: "text/html", ..below(&index, &format!("{package}/")).into() };
     let unknown = || Fault::Request.error(format!("the package index has no package {package}"), "check its name");
     let (html, base) =
-        outside.page(&format!("the page of {package}"), &request).map_err(|error| error.if_missing(unknown))?;
+        context.page(&format!("the page of {package}"), &request).map_err(|error| error.if_missing(unknown))?;
     Ok(links(&String::from_utf8_lossy(&html), &base).into_iter().find(|(file, _)| is_wanted(file)))
 }
 

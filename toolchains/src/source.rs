@@ -1,14 +1,11 @@
-//! What a rule can ask for from outside, and which code answers each kind.
+//! What a rule can ask for from outside the workspace, and the files that pin it. `fetch.rs` acts on both.
 
 use std::fmt;
 
-use forge_cache::{Key, Tree};
+use forge_cache::Key;
 use serde::{Deserialize, Serialize};
 
-use crate::download::{Request, parse_url};
-use crate::{Fault, File, Image, Outside, Result, archive, debian, git, oci, pypi};
-
-/// Its names are those of the lock file.
+/// Something that a rule wants fetched. The names of the variants and their fields are those in the lock file.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(tag = "rule", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Source {
@@ -57,7 +54,31 @@ pub enum Source {
     },
 }
 
-/// As Debian and OCI both call it.
+/// One pinned file of a source. The names of the fields are those in the lock file.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct File {
+    pub name: String,
+    /// The package's version. For git it is the commit, which is all that pins a repository.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub version: String,
+    /// Which of a rule's `repositories` holds the file, counted from 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repository: Option<usize>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub path: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub sha256: String,
+}
+
+impl File {
+    /// What messages call this file.
+    pub(crate) fn shown_name(&self) -> &str {
+        self.path.rsplit('/').find(|name| !name.is_empty()).unwrap_or(&self.name)
+    }
+}
+
+/// This machine's architecture, by the name that Debian and OCI both use.
 pub(crate) fn this_architecture() -> String {
     String::from(match std::env::consts::ARCH {
         "x86_64" => "amd64",
@@ -70,19 +91,35 @@ pub(crate) fn is_hex(text: &str, length: usize) -> bool {
     text.len() == length && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
-fn last_name(url: &str) -> &str {
+/// Splits an image's name into its registry and the rest. As for Docker, the first part is a registry only if it looks
+/// like a host.
+pub(crate) fn split_registry(image: &str) -> (Option<&str>, &str) {
+    match image.split_once('/') {
+        Some((first, rest)) if first.contains(['.', ':']) || first == "localhost" => (Some(first), rest),
+        _ => (None, image),
+    }
+}
+
+/// The one spelling of a Python package's name, as PEP 503 has it.
+pub(crate) fn normalise_pypi_name(package: &str) -> String {
+    package.split(['-', '_', '.']).filter(|part| !part.is_empty()).collect::<Vec<_>>().join("-").to_lowercase()
+}
+
+/// The last name in the path of a URL or a git remote, which shows neither the host nor a password.
+pub(crate) fn last_name(url: &str) -> &str {
     let path = url.split(['?', '#']).next().unwrap_or_default();
     let path = path.split_once("://").map_or(path, |(_, rest)| rest.split_once('/').map_or("", |(_, path)| path));
     path.rsplit(['/', ':']).find(|name| !name.is_empty()).unwrap_or("download")
 }
 
-/// Tells two addresses apart without showing their hosts or passwords.
-fn veiled(shown: &str, address: &str) -> String {
+/// Appends a hash of `address` to `shown`. That tells two addresses apart without showing their hosts or passwords.
+fn with_address_hash(shown: &str, address: &str) -> String {
     format!("{shown} #{}", hex::encode(&Key::of(&address).0[..8]))
 }
 
 impl Source {
-    /// Without hosts, and with one spelling for each meaning. A pin holds for as long as this stays the same.
+    /// This source as the lock file has it: without hosts, and with one spelling for each meaning. A pin holds for as
+    /// long as this stays the same.
     pub fn for_the_lock(&self) -> Self {
         let mut source = self.clone();
         match &mut source {
@@ -94,27 +131,31 @@ impl Source {
                     let words = line.split_whitespace().skip_while(|word| !word.contains("://"));
                     let shown: Vec<_> =
                         words.map(|word| if word.contains("://") { last_name(word) } else { word }).collect();
-                    *line = veiled(&shown.join(" "), line);
+                    *line = with_address_hash(&shown.join(" "), line);
                 }
             }
-            Self::GitRepository { remote, .. } => *remote = veiled(last_name(remote), remote),
+            Self::GitRepository { remote, .. } => *remote = with_address_hash(last_name(remote), remote),
             Self::HttpArchive { urls, sha256 } if sha256.is_empty() => {
-                urls.iter_mut().for_each(|url| *url = veiled(last_name(url), url))
+                for url in urls {
+                    *url = with_address_hash(last_name(url), url);
+                }
             }
             Self::HttpArchive { urls, .. } => {
                 *urls = urls.iter().take(1).map(|url| last_name(url).to_owned()).collect()
             }
             Self::OciToolchain { image, .. } => {
-                if let (Some(_), name) = oci::split_registry(image) {
-                    *image = veiled(name, image);
+                if let (Some(_), name) = split_registry(image) {
+                    *image = with_address_hash(name, image);
                 }
             }
             Self::PipPackages { requirements, .. } => requirements.sort(),
-            Self::PypiSource { package, .. } => *package = pypi::normalise(package),
+            Self::PypiSource { package, .. } => *package = normalise_pypi_name(package),
         }
         source
     }
 
+    /// Whether `file` has a well-formed hash of the kind that pins this source, and the one that the rule names, if
+    /// any.
     pub(crate) fn is_pinned_soundly_by(&self, file: &File) -> bool {
         match self {
             Self::GitRepository { .. } => is_hex(&file.version, 40),
@@ -133,93 +174,7 @@ impl fmt::Display for Source {
             Self::HttpArchive { urls, .. } => f.write_str(last_name(urls.first().map_or("", String::as_str))),
             Self::OciToolchain { image, .. } => write!(f, "the image {image}"),
             Self::PipPackages { .. } => f.write_str("this set of Python packages"),
-            Self::PypiSource { package, version } => write!(f, "{} {version}", pypi::normalise(package)),
+            Self::PypiSource { package, version } => write!(f, "{} {version}", normalise_pypi_name(package)),
         }
     }
-}
-
-fn requests(urls: &[String]) -> Result<Vec<Request<'static>>> {
-    urls.iter().map(|url| parse_url(url, "an entry of `urls`").map(Request::from)).collect()
-}
-
-impl Outside<'_> {
-    /// The files that `source` stands for today.
-    pub fn pin(&self, source: &Source) -> Result<Vec<File>> {
-        let name = source.to_string();
-        match source {
-            Source::HttpArchive { urls, sha256 } if !sha256.is_empty() => {
-                requests(urls)?;
-                if !is_hex(sha256, 64) {
-                    return Err(Fault::Request.error(
-                        format!("`{sha256}` is no SHA-256"),
-                        "that is 64 hex digits; leave it out to have forge pin it",
-                    ));
-                }
-                return Ok(vec![File { name, sha256: sha256.clone(), ..File::default() }]);
-            }
-            Source::GitRepository { .. } => {}
-            _ => self.client.check_online(&name)?,
-        }
-        match source {
-            Source::DebianSource { suite, package, version, components } => {
-                debian::pin_source(self, suite, package, version, components)
-            }
-            Source::DebianToolchain { suite, architecture, components, packages, repositories } => {
-                debian::pin_packages(self, suite, architecture, components, packages, repositories)
-            }
-            Source::GitRepository { remote, r#ref, submodules } => git::pin(self, remote, r#ref, *submodules),
-            Source::HttpArchive { urls, .. } => {
-                Ok(vec![File { sha256: self.first_sight(&name, requests(urls)?)?, name, ..File::default() }])
-            }
-            Source::OciToolchain { image, architecture } => oci::pin(self, image, architecture),
-            Source::PypiSource { package, version } => pypi::pin_source(self, package, version),
-            Source::PipPackages { .. } => Err(wrong_use(source)),
-        }
-    }
-
-    /// The files of a source that is no toolchain.
-    pub fn tree(&self, source: &Source, files: &[File]) -> Result<Tree> {
-        let (first, store) = (files.first().cloned().unwrap_or_default(), self.store);
-        if let Source::GitRepository { remote, submodules, .. } = source {
-            return git::tree(self, remote, &first.version, *submodules);
-        }
-        store.remember_everywhere(
-            &("source", archive::VERSION, matches!(source, Source::PipPackages { .. }), files),
-            || {
-                self.observer.note(format!("fetching {source}"));
-                let blob = match source {
-                    Source::DebianSource { .. } => return debian::source_tree(self, files),
-                    Source::PipPackages { .. } => return pypi::wheels(self, files),
-                    Source::PypiSource { .. } => pypi::download(self, &first)?,
-                    Source::HttpArchive { urls, sha256 } => {
-                        self.pinned(&first, || requests(urls)).map_err(|error| match error {
-                            crate::Error::Other { fault: Fault::Content, message, .. } if !sha256.is_empty() => {
-                                Fault::Content.error(message, "if you trust that file, put its hash in `sha256`")
-                            }
-                            other => other,
-                        })?
-                    }
-                    _ => return Err(wrong_use(source)),
-                };
-                archive::unpack(store, &blob, first.shown_name())
-            },
-        )
-    }
-
-    /// The root filesystem of a toolchain, less the paths that match `exclude`.
-    pub fn image(&self, source: &Source, files: &[File], exclude: &[String]) -> Result<Image> {
-        let exclude = archive::Exclude::new(exclude)?;
-        self.observer.note(format!("fetching {} files for {}", files.len(), self.label));
-        match source {
-            Source::DebianToolchain { repositories, .. } => {
-                Ok(Image { root: debian::root(self, files, repositories, &exclude)?, environment: Default::default() })
-            }
-            Source::OciToolchain { image, .. } => oci::pull(self, image, files, &exclude),
-            _ => Err(wrong_use(source)),
-        }
-    }
-}
-
-fn wrong_use(source: &Source) -> crate::Error {
-    Fault::Request.error(format!("{source} cannot be used in this way"), "see `fetch` in docs/writing-rules.md")
 }

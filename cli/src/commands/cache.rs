@@ -5,29 +5,31 @@ use std::io::{self, BufWriter};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use forge_cache::{Amount, BundleError, Contents, Namespace, Stats, Store};
+use forge_cache::{Amount, Namespace, Stats, Store};
 use forge_engine::{Blame, Event, Problem};
+use forge_remote::bundle::{self, BundleError, Contents};
 use indicatif::HumanBytes;
 use serde::Serialize;
 
 use super::answer;
-use crate::arguments::{CacheCommand, Place, Selected};
+use crate::arguments::{CacheCommand, CacheFolderFlag, Selected};
 use crate::report::Report;
 use crate::report::files::{self, Format};
 use crate::session::{Goal, Session};
 use crate::settings::Settings;
 
 pub fn cache(command: &CacheCommand, settings: &Settings) -> u8 {
-    let stores = |place: &Place| Ok::<_, Problem>(Store::open_all(settings.cache_directory(place)?)?);
+    let stores =
+        |cache_folder: &CacheFolderFlag| Ok::<_, Problem>(Store::open_all(settings.cache_directory(cache_folder)?)?);
     let mut report = Report::new(Some(&settings.root));
     let outcome = match command {
-        CacheCommand::Stats { json, place } => stats(place, *json, settings),
-        CacheCommand::Gc { max_size, place } => {
-            stores(place).and_then(|stores| collect(&stores, max_size.unwrap_or(settings.cache_size)))
+        CacheCommand::Stats { json, cache_folder } => stats(cache_folder, *json, settings),
+        CacheCommand::Gc { max_size, cache_folder } => {
+            stores(cache_folder).and_then(|stores| collect(&stores, max_size.unwrap_or(settings.cache_size)))
         }
-        CacheCommand::Verify(place) => stores(place).and_then(|stores| verify(&stores)),
-        CacheCommand::Import { file, cache_namespace, place } => {
-            import(file, &cache_namespace.clone().unwrap_or_default(), place, settings)
+        CacheCommand::Verify(cache_folder) => stores(cache_folder).and_then(|stores| verify(&stores)),
+        CacheCommand::Import { file, cache_namespace, cache_folder } => {
+            import(file, &cache_namespace.clone().unwrap_or_default(), cache_folder, settings)
         }
         CacheCommand::Export { output, selected } => {
             let outcome = export(output, selected, settings, &mut report);
@@ -49,8 +51,8 @@ struct StatsJson {
     stats: Stats,
 }
 
-fn stats(place: &Place, as_json: bool, settings: &Settings) -> Result<(), Problem> {
-    let (directory, mut stats) = (settings.cache_directory(place)?, Stats::default());
+fn stats(cache_folder: &CacheFolderFlag, as_json: bool, settings: &Settings) -> Result<(), Problem> {
+    let (directory, mut stats) = (settings.cache_directory(cache_folder)?, Stats::default());
     for store in Store::open_all(directory)? {
         stats += store.stats()?;
     }
@@ -101,14 +103,14 @@ fn verify(stores: &[Store]) -> Result<(), Problem> {
 }
 
 fn export(output: &Path, selected: &Selected, settings: &Settings, report: &mut Report) -> Result<(), Problem> {
-    let session = Session { goal: Goal::Export, patterns: &selected.patterns, options: &selected.options, settings };
     if output.is_dir() {
         return Err(
             Problem::input(format!("{} is a folder", output.display())).hint("name a file, such as results.tar.zst")
         );
     }
     files::check_replaceable(output, Format::Bundle)?;
-    session.caches()?.with_store(report, |store, report| {
+    let session = Session::new(Goal::Export, &selected.patterns, &selected.options, settings)?;
+    session.caches.with_store(report, |store, report| {
         session.attempt(store, report)?;
         if !report.tally.blames.is_empty() {
             return Ok(());
@@ -117,7 +119,7 @@ fn export(output: &Path, selected: &Selected, settings: &Settings, report: &mut 
         let folder = std::path::absolute(output)?.with_file_name("");
         fs_err::create_dir_all(&folder)?;
         let file = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
-        let Contents { entries, blobs } = store.export(BufWriter::new(file.as_file()))?;
+        let Contents { entries, blobs } = bundle::export(store, BufWriter::new(file.as_file()))?;
         let size = HumanBytes(file.as_file().metadata()?.len());
         fs_err::rename(file.into_temp_path(), output)?;
         report.take(Event::Note(format!("wrote {entries} results and {blobs} files to {} ({size})", output.display())));
@@ -125,16 +127,22 @@ fn export(output: &Path, selected: &Selected, settings: &Settings, report: &mut 
     })
 }
 
-fn import(path: &Path, namespace: &Namespace, place: &Place, settings: &Settings) -> Result<(), Problem> {
+fn import(
+    path: &Path,
+    namespace: &Namespace,
+    cache_folder: &CacheFolderFlag,
+    settings: &Settings,
+) -> Result<(), Problem> {
     let file = fs_err::File::open(path).map_err(|error| Problem::input(error.to_string()))?;
-    let (store, Contents { entries, blobs }) = match Store::import(file, settings.cache_directory(place)?, namespace) {
-        Ok(imported) => imported,
-        Err(BundleError::Cache(error)) => return Err(error.into()),
-        Err(BundleError::Unusable(why)) => {
-            let problem = Problem::input(format!("{} {why}", path.display()));
-            return Err(problem.hint("no result was imported; `forge cache export` writes a bundle"));
-        }
-    };
+    let (store, Contents { entries, blobs }) =
+        match bundle::import(file, settings.cache_directory(cache_folder)?, namespace) {
+            Ok(imported) => imported,
+            Err(BundleError::Cache(error)) => return Err(error.into()),
+            Err(BundleError::Unusable(why)) => {
+                let problem = Problem::input(format!("{} {why}", path.display()));
+                return Err(problem.hint("no result was imported; `forge cache export` writes a bundle"));
+            }
+        };
     // It counts towards the size, but is not collected before a build has had the chance to use it.
     store.is_too_big(settings.cache_size)?;
     answer(format_args!("imported {entries} results and {blobs} files, for `--digest {}`", store.function.name()));

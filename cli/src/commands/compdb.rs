@@ -12,8 +12,8 @@ use serde_json::{Value, json};
 
 use super::answer;
 use crate::arguments::Selected;
-use crate::objects::folder_in;
 use crate::report::Report;
+use crate::session::objects::folder_in;
 use crate::session::{Goal, Session};
 use crate::settings::Settings;
 
@@ -26,22 +26,21 @@ const BUILT: [&str; 6] = [".o", ".a", ".so", ".ninja", ".gch", ".pch"];
 
 pub fn compdb(selected: &Selected, settings: &Settings) -> u8 {
     let Selected { patterns, options } = selected;
-    let (session, mut report) =
-        (Session { goal: Goal::Build, patterns, options, settings }, Report::of_build(&settings.root, options));
-    let outcome =
-        session.caches().and_then(|it| it.with_store(&mut report, |store, report| write(&session, store, report)));
+    let mut report = Report::of_build(&settings.root, options);
+    let outcome = Session::new(Goal::Build, patterns, options, settings)
+        .and_then(|session| session.caches.with_store(&mut report, |store, report| write(&session, store, report)));
     report.close(Some(&options.reports), outcome)
 }
 
 fn write(session: &Session<'_>, store: &Arc<Store>, report: &mut Report) -> Result<(), Problem> {
-    let (root, world) = (&session.settings.root, &World::new(store.clone(), session.settings.workspace(), None));
+    let (root, world) = (&session.settings.root, &World::new(store.clone(), session.settings.workspace()));
     let (mut outputs, mut plan) = (OutputFolder::create(world)?, Plan::new(world, &session.request()?)?);
     if plan.projects.is_empty() {
         return Err(Problem::input(format!("{} has no CMake project", session.patterns.join(" ")))
             .hint("name a `cmake_project`, or a target of one"));
     }
     let all = Vec::from_iter(plan.projects.iter().map(|project| project.compiles(&mut plan.graph, None)));
-    if !session.reach(&mut plan.graph, world, &Vec::from_iter(all.iter().map(|it| it.node)), report)? {
+    if !session.build_nodes(&mut plan.graph, world, &Vec::from_iter(all.iter().map(|it| it.node)), report)? {
         return Ok(());
     }
     let (context, mut entries) = (Expansion { graph: &mut plan.graph, world, events: &mut |_| {} }, BTreeMap::new());
@@ -66,7 +65,7 @@ fn write(session: &Session<'_>, store: &Arc<Store>, report: &mut Report) -> Resu
             entry.blob().is_none() || !(BUILT.iter().any(|end| path.ends_with_str(end)) || path.contains_str(".so."))
         });
         wanted.for_each(|(path, entry)| tree.insert(path, entry.clone()));
-        store.keep_promises(&mut tree)?;
+        store.fetch_lazy_blobs(&mut tree)?;
         outputs.publish(&[(folder.into(), Some(tree))])?;
     }
     // In `forge-out` it is in no action's view, and the link is the same whatever it holds.

@@ -19,7 +19,7 @@ pub fn coverage(output: Option<&Path>, selected: &Selected, settings: &Settings)
     let path = output.map_or_else(|| settings.outputs.as_path().join("coverage.info"), PathBuf::from);
     let mut report = Report::of_build(&settings.root, options);
     let outcome = files::remove_earlier(&path, Format::Coverage)
-        .and_then(|()| Session { goal: Goal::Coverage, patterns, options, settings }.run(&mut report))
+        .and_then(|()| Session::new(Goal::Coverage, patterns, options, settings)?.run(&mut report))
         .and_then(|product| write(&path, product.coverage, settings, &mut report));
     report.close(Some(&options.reports), outcome)
 }

@@ -3,18 +3,19 @@
 use std::sync::Arc;
 
 use console::style;
-use forge_cache::{Doubt, Farm, Store};
+use forge_cache::Store;
 use forge_engine::{Action, Blame, Event, Info, Observer, Problem, World};
+use forge_gpu::Gpus;
+use forge_remote::Farm;
 use forge_rules::problem_of;
 use forge_toolchains::Client;
-use forge_toolchains::gpu::Gpus;
 use indicatif::HumanBytes;
 
 use super::answer;
-use super::init::run_alone;
 use crate::arguments::Common;
 use crate::caches::Caches;
-use crate::report::exit_status;
+use crate::driver::run_alone;
+use crate::exit_status::exit_status;
 use crate::settings::Settings;
 
 const LEAST_FREE_SPACE: u64 = 2 << 30;
@@ -23,9 +24,10 @@ const LEAST_FREE_SPACE: u64 = 2 << 30;
 type Check = (String, Result<String, Problem>, bool);
 
 pub fn doctor(common: &Common, settings: &Settings) -> u8 {
-    let store = Caches::new(settings, common).and_then(|caches| caches.open(Doubt::None));
-    let mut checks: Vec<Check> = vec![("cache".into(), store.clone().and_then(|store| disk(&store, settings)), true)];
-    if let Ok(store) = &store {
+    let opened = Caches::new(settings, common).and_then(|caches| Ok((caches.open()?, caches)));
+    let store = opened.as_ref().map(|(store, _)| store).map_err(Problem::clone);
+    let mut checks: Vec<Check> = vec![("cache".into(), store.and_then(|store| disk(store, settings)), true)];
+    if let Ok((store, caches)) = &opened {
         let sandbox = in_sandbox(store, settings, "true").map(|(_, observer)| match observer {
             Some(Observer::Fuse) => "`fuse`, with namespaces, FUSE and an overlay".into(),
             _ => "`trace`, with namespaces and ptrace. With /dev/fuse, `fuse` is quicker".into(),
@@ -43,8 +45,8 @@ pub fn doctor(common: &Common, settings: &Settings) -> u8 {
         });
         checks.push(("sandbox".into(), sandbox, true));
         checks.extend(tools.map(|tools| ("host toolchain".into(), tools, false)));
-        checks.push(("remote cache".into(), remote(store, common), true));
-        checks.extend(store.farm.as_ref().map(|it| ("farm".into(), farm(it, store), true)));
+        checks.push(("remote cache".into(), remote(caches, store, common), true));
+        checks.extend(caches.farm.as_ref().map(|it| ("farm".into(), farm(it, store), true)));
     }
     let cards = Gpus::new(&settings.gpu).survey();
     checks.extend(
@@ -95,14 +97,14 @@ fn in_sandbox(store: &Arc<Store>, settings: &Settings, script: &str) -> Result<(
         cacheable: false,
         ..Action::new(info, ["/bin/bash", "-eo", "pipefail", "-c", script].map(Into::into).into())
     };
-    let (mut first, mut observer, world) = (None, None, World::new(store.clone(), settings.workspace(), None));
+    let (mut first, mut observer, world) = (None, None, World::new(store.clone(), settings.workspace()));
     let said = run_alone(
         &world,
         action,
         settings,
         &mut |event| match event {
             Event::Problem(problem) => _ = first.get_or_insert(problem),
-            Event::Finished(finished) => observer = finished.trace.observer,
+            Event::Finished(finished) => observer = finished.metadata.observer,
             _ => {}
         },
         |context, node| context.output(node),
@@ -121,8 +123,8 @@ fn farm(farm: &Farm, store: &Store) -> Result<String, Problem> {
     })
 }
 
-fn remote(store: &Store, common: &Common) -> Result<String, Problem> {
-    let Some(remote) = &store.remote else { return Ok("none is set".into()) };
+fn remote(caches: &Caches<'_>, store: &Store, common: &Common) -> Result<String, Problem> {
+    let Some(remote) = &caches.remote else { return Ok("none is set".into()) };
     remote.try_out(store.function, &common.cache_namespace.clone().unwrap_or_default())?;
     match remote.take_warning() {
         Some(warning) => Err(Problem::new(Blame::Machine, warning.trim_end_matches("; the build goes on")).hint(

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use forge_cache::{Doubt, Reach, Store};
-use forge_engine::{Account, Change, Info, Problem, World};
+use forge_cache::{Store, Tier};
+use forge_engine::{Change, ExecutionRecord, Info, Problem, Subject, World};
+use forge_remote::Remote;
 use forge_rules::Catalogue;
 
 use super::answer;
@@ -22,9 +23,10 @@ const MOST_REMOTE_LOOKUPS: usize = 10;
 type Ran<'a> = (&'a Info, &'a Run);
 
 pub fn explain(label: &str, common: &Common, settings: &Settings) -> Result<(), Problem> {
-    let (store, request) =
-        (Caches::new(settings, common)?.open(Doubt::None)?, request(settings, common, &[label.to_owned()])?);
-    let mut catalogue = Catalogue::new(&World::new(store.clone(), settings.workspace(), None), &request)?;
+    let caches = Caches::new(settings, common)?;
+    let store = caches.open()?;
+    let request = request(settings, common, &[label.to_owned()])?;
+    let mut catalogue = Catalogue::new(&World::new(store.clone(), settings.workspace()), &request)?;
     let targets = catalogue.select(&request).and_then(|labels| catalogue.closure(labels))?;
     let history = History::load(&store, settings)?;
     let own = || history.runs().filter(|(info, _)| targets.contains(&info.target));
@@ -55,13 +57,16 @@ pub fn explain(label: &str, common: &Common, settings: &Settings) -> Result<(), 
         answer(format_args!("\nand {} more causes", roots.len() - MOST_CAUSES));
     }
     show_places(&ran);
-    let firsts = BTreeSet::from_iter(roots.values().flatten().copied());
-    compare_with_remote(firsts.into_iter().take(MOST_REMOTE_LOOKUPS).map(|index| ran[index]), &store);
+    if let Some(remote) = &caches.remote {
+        let firsts = BTreeSet::from_iter(roots.values().flatten().copied());
+        compare_with_remote(firsts.into_iter().take(MOST_REMOTE_LOOKUPS).map(|index| ran[index]), remote, &store);
+    }
     Ok(())
 }
 
 fn show_places(ran: &[Ran<'_>]) {
-    let mut placed = Vec::from_iter(ran.iter().filter_map(|(info, run)| Some((info, run.trace.placement.as_ref()?))));
+    let mut placed =
+        Vec::from_iter(ran.iter().filter_map(|(info, run)| Some((info, run.metadata.placement.as_ref()?))));
     placed.sort_by(|(_, a), (_, b)| b.queued_seconds.total_cmp(&a.queued_seconds));
     if !placed.is_empty() {
         answer(format_args!("\n{} ran on the farm, and these waited longest:", placed.len()));
@@ -81,11 +86,11 @@ fn causes(ran: &[Ran<'_>], store: &Store) -> (BTreeMap<String, Vec<usize>>, Vec<
     for (index, (_, run)) in ran.iter().enumerate() {
         // A source is nobody's doing. Anything else that no clue explains is put down to what the action waited for.
         let writer_of = |change: &Change| {
-            let is_made = change
-                .path
-                .as_ref()
-                .is_none_or(|path| path.under_forge().is_some() && path.under("/forge/src").is_none());
-            let waited_for = run.trace.after.and_then(|id| by_id.get(&id)).filter(|_| is_made && change.path.is_some());
+            let is_made = match &change.subject {
+                Subject::Path(path) => path.under_forge().is_some() && path.under("/forge/src").is_none(),
+                Subject::Action | Subject::Device => false,
+            };
+            let waited_for = if is_made { run.metadata.after.and_then(|id| by_id.get(&id)) } else { None };
             change.clues.iter().find_map(|clue| writers.get(clue)).or(waited_for).copied()
         };
         match run.changes(store) {
@@ -95,7 +100,7 @@ fn causes(ran: &[Ran<'_>], store: &Store) -> (BTreeMap<String, Vec<usize>>, Vec<
             }),
             Err(why) => roots.entry(why.to_owned()).or_default().push(index),
         }
-        writers.extend(run.trace.wrote.iter().map(|clue| (*clue, index)));
+        writers.extend(run.metadata.wrote.iter().map(|clue| (*clue, index)));
         by_id.insert(run.id, index);
     }
     (roots, followers)
@@ -124,14 +129,14 @@ fn chain(cause: &str, first: &[usize], followers: &[BTreeSet<usize>], ran: &[Ran
     cause.to_owned() + &String::from_iter(steps.into_iter().map(step))
 }
 
-fn compare_with_remote<'a>(ran: impl Iterator<Item = Ran<'a>>, store: &Store) {
-    let Some(remote) = &store.remote else { return };
+fn compare_with_remote<'a>(ran: impl Iterator<Item = Ran<'a>>, remote: &Remote, store: &Store) {
     answer(format_args!("\nAgainst the latest runs in {}:", remote.options.address));
     for (info, run) in ran {
-        let reaches = store.reaches().filter(|reach| matches!(reach, Reach::Remote(_)));
-        let mut theirs = reaches.flat_map(|reach| Account::all_of(store, reach, &run.trace.identity));
-        let theirs = theirs.find(|it| Some(*it) != run.trace.account).and_then(|it| Account::load(store, &it));
-        let own = run.trace.account.and_then(|it| Account::load(store, &it));
+        let tiers = store.tiers().filter(|tier| matches!(tier, Tier::Remote(_)));
+        let mut theirs = tiers.flat_map(|tier| ExecutionRecord::all_of(store, tier, &run.metadata.identity));
+        let theirs =
+            theirs.find(|it| Some(*it) != run.metadata.record).and_then(|it| ExecutionRecord::load(store, &it));
+        let own = run.metadata.record.and_then(|it| ExecutionRecord::load(store, &it));
         let difference = match own.zip(theirs).map(|(own, theirs)| own.changes_since(&theirs, store)).as_deref() {
             None => "it has no other run of this action".into(),
             Some([]) => "no difference, so its result came later or has been evicted".into(),

@@ -6,16 +6,16 @@ use std::io::Write as _;
 use std::sync::Arc;
 
 use bstr::ByteSlice;
-use forge_cache::{Function, Store};
+use forge_cache::{DigestFunction, Store};
 use forge_engine::{
-    Action, ActionView, Blame, Builds, Event, Expansion, Graph, Info, Limits, NodeId, Policy, Problem, RealPath,
-    Results, Show, Sources, View, ViewPath, Work, Workspace, World,
+    Action, ActionView, Blame, Event, Expansion, Info, Problem, RealPath, Show, Sources, View, ViewPath, Workspace,
+    World,
 };
 use serde_json::Value;
 
-use crate::arguments::Place;
+use crate::arguments::CacheFolderFlag;
+use crate::driver::run_alone;
 use crate::report::Report;
-use crate::session::bring_up_to_date;
 use crate::settings::Settings;
 
 const API: &str = "/forge/build/.cmake/api/v1";
@@ -29,32 +29,21 @@ struct Configuration {
     environment: BTreeMap<String, String>,
 }
 
-/// Runs one action. If it succeeds, gives what `read` makes of that.
-pub fn run_alone<T>(
-    world: &Arc<World>,
-    action: Action,
+pub fn init(
+    defines: &[(String, String)],
+    preset: Option<&str>,
+    cache_folder: &CacheFolderFlag,
     settings: &Settings,
-    events: &mut dyn FnMut(Event),
-    read: impl FnOnce(&Expansion<'_>, NodeId) -> Result<T, Problem>,
-) -> Result<Option<T>, Problem> {
-    let (mut graph, results) = (Graph::default(), Results::new(world.store.clone(), None));
-    let (node, policy) =
-        (graph.add(Work::Run(Arc::new(action))), Policy::without_tests(Builds::Run, settings.sandbox_choice()));
-    let limits = Limits::of_this_machine(&world.store, None, false);
-    bring_up_to_date(Expansion { graph: &mut graph, world, events }, &[node], &results, policy, None, &limits)?;
-    graph.is_done(node).then(|| read(&Expansion { graph: &mut graph, world, events }, node)).transpose()
-}
-
-pub fn init(defines: &[(String, String)], preset: Option<&str>, place: &Place, settings: &Settings) -> u8 {
+) -> u8 {
     let mut report = Report::new(Some(&settings.root));
-    let outcome = describe(defines, preset, place, settings, &mut report);
+    let outcome = describe(defines, preset, cache_folder, settings, &mut report);
     report.close(None, outcome)
 }
 
 fn describe(
     defines: &[(String, String)],
     preset: Option<&str>,
-    place: &Place,
+    cache_folder: &CacheFolderFlag,
     settings: &Settings,
     report: &mut Report,
 ) -> Result<(), Problem> {
@@ -67,12 +56,17 @@ fn describe(
     }
     let old_builds = build_folders(&here)?;
     let excluded = settings.excluded.iter().cloned().chain(old_builds.iter().map(|name| here.join(name))).collect();
-    let store = Arc::new(Store::open(settings.cache_directory(place)?, Function::Blake3)?);
-    let world = World::new(store, Workspace::new(settings.root.clone(), excluded), None);
+    let store = Arc::new(Store::open(settings.cache_directory(cache_folder)?, DigestFunction::Blake3)?);
+    let world = World::new(store, Workspace::new(settings.root.clone(), excluded));
     let cmake = |name: &str, words: &[&str]| {
         let info = Info { target: format!("//{}:build", settings.folder), kind: "configure".into(), name: name.into() };
         let arguments = ["cmake", "-S", &source].iter().chain(words).map(|word| (*word).into()).collect();
-        Action { show: Show::Never, exact_sizes: true, ..Action::new(info, arguments) }
+        Action {
+            show: Show::Never,
+            exact_sizes: true,
+            conventions: &forge_rules::TOOL_CONVENTIONS,
+            ..Action::new(info, arguments)
+        }
     };
 
     let mut configuration = Configuration::default();

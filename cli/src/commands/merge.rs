@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use forge_engine::{Blame, Case, Event, Problem, Verdict};
 
 use crate::arguments::Reports;
+use crate::exit_status::blame_of;
+use crate::report::Report;
 use crate::report::summary::{Part, Summary, VERSION};
-use crate::report::{Report, blame_of};
 
 pub fn merge(paths: &[PathBuf], reports: &Reports) -> u8 {
     let (mut report, mut summaries, mut gaps) = (Report::new(None), Vec::new(), Vec::new());

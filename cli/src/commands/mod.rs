@@ -24,15 +24,18 @@ use forge_engine::Problem;
 use forge_rules::{STACK_SIZE, Watchdog};
 
 use crate::arguments::{self, CacheCommand, Command};
-use crate::interrupt;
 use crate::report::Report;
 use crate::session::Goal;
 use crate::settings::{Settings, Typed, remote_address};
+use crate::{debug_log, interrupt};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(20);
 
 pub fn dispatch() -> u8 {
     let typed = arguments::parse(&[]).unwrap_or_else(|error| error.exit());
+    if let Err(problem) = debug_log::start() {
+        return close(Err(problem));
+    }
     // A server has no use for a user's settings, and stops in its own way.
     if let Command::Cache(CacheCommand::Serve(options)) = &typed {
         return Report::new(None).close(None, serve::serve(options));
@@ -70,7 +73,9 @@ fn execute(command: &Command, settings: &Settings) -> u8 {
         Command::Report { output, trace, common, .. } => {
             close(page::page(output.as_deref(), trace.as_deref(), common, settings))
         }
-        Command::Init { defines, preset, place, .. } => init::init(defines, preset.as_deref(), place, settings),
+        Command::Init { defines, preset, cache_folder, .. } => {
+            init::init(defines, preset.as_deref(), cache_folder, settings)
+        }
         Command::Explain { label, common } => close(explain::explain(label, common, settings)),
         Command::Affected { since, selected } => query::affected(since, selected, settings),
         Command::Query(asked) => close(query::query(asked, settings)),
@@ -80,7 +85,7 @@ fn execute(command: &Command, settings: &Settings) -> u8 {
             shell::shell(label, action.as_deref(), command, options, settings)
         }
         Command::Doctor(common) => doctor::doctor(common, settings),
-        Command::Clean { cache, place } => close(clean::clean(*cache, place, settings)),
+        Command::Clean { cache, cache_folder } => close(clean::clean(*cache, cache_folder, settings)),
         Command::Completions { shell } => close(completions::completions(*shell)),
         Command::Man { folder } => close(completions::manual(folder)),
         Command::Lock { update, common } => lock::lock(update, common, settings),
@@ -129,6 +134,6 @@ fn configure(typed: &Command) -> Result<(Settings, Command), Problem> {
         options.reports.check_paths()?;
     }
     settings.sandbox = command.sandbox().or(settings.sandbox);
-    command.place().map(|place| settings.place_outputs(place)).transpose()?;
+    command.cache_folder().map(|cache_folder| settings.place_outputs(cache_folder)).transpose()?;
     Ok((settings, command))
 }

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use forge_cache::Doubt;
 use forge_engine::{Info, Problem};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -37,7 +36,7 @@ struct Shown<'a> {
 }
 
 pub fn page(output: Option<&Path>, trace: Option<&Path>, common: &Common, settings: &Settings) -> Result<(), Problem> {
-    let store = Caches::new(settings, common)?.open(Doubt::None)?;
+    let store = Caches::new(settings, common)?.open()?;
     let history = History::load(&store, settings)?;
     if history.builds == 0 {
         return Err(
@@ -52,12 +51,12 @@ pub fn page(output: Option<&Path>, trace: Option<&Path>, common: &Common, settin
         start: run.start,
         seconds: run.seconds,
         memory: run.memory,
-        lanes: [run.trace.placement.as_ref().map_or("core", |it| &it.worker)]
+        lanes: [run.metadata.placement.as_ref().map_or("core", |it| &it.worker)]
             .into_iter()
-            .chain(run.trace.card.as_deref())
+            .chain(run.metadata.device.as_deref())
             .map(|kind| lanes.take(kind, run))
             .collect(),
-        place: run.trace.placement.as_ref().map(report::placed),
+        place: run.metadata.placement.as_ref().map(report::placed),
         why: run.changes(&store).map_or_else(Into::into, |all| {
             let more = all.len().checked_sub(MOST_CHANGES + 1).map(|more| format!("and {} more", more + 1));
             Vec::from_iter(all.iter().take(MOST_CHANGES).map(sentence).chain(more)).join("; ")
@@ -87,7 +86,7 @@ fn critical_path(ran: &[(&Info, &Run)]) -> Vec<bool> {
     let mut next = (0..ran.len()).max_by(|a, b| end(a).total_cmp(&end(b)));
     while let Some(index) = next.filter(|index| !is_on_it[*index]) {
         is_on_it[index] = true;
-        next = ran[index].1.trace.after.and_then(|id| by_id.get(&id).copied());
+        next = ran[index].1.metadata.after.and_then(|id| by_id.get(&id).copied());
     }
     is_on_it
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use forge_cache::{Doubt, Store};
-use forge_engine::{Account, Learnt, Problem, World};
+use forge_cache::Store;
+use forge_engine::{ExecutionRecord, Knowledge, Problem, World};
 use forge_rules::{Catalogue, Declared, Request};
 use serde_json::json;
 
@@ -14,16 +14,16 @@ use crate::caches::Caches;
 use crate::history::History;
 use crate::report::Report;
 use crate::request::request;
-use crate::session::{Goal, Session};
+use crate::session::{Goal, Session, affected};
 use crate::settings::Settings;
 
 fn select(targets: &Targets, settings: &Settings) -> Result<(Arc<Store>, Catalogue, BTreeSet<String>), Problem> {
-    let store = Caches::new(settings, &targets.common)?.open(Doubt::None)?;
+    let store = Caches::new(settings, &targets.common)?.open()?;
     let request = Request {
         tags: targets.tags.clone().unwrap_or_default(),
         ..request(settings, &targets.common, &targets.patterns)?
     };
-    let mut catalogue = Catalogue::new(&World::new(store.clone(), settings.workspace(), None), &request)?;
+    let mut catalogue = Catalogue::new(&World::new(store.clone(), settings.workspace()), &request)?;
     catalogue.select(&request).map(|labels| (store, catalogue, labels))
 }
 
@@ -58,13 +58,15 @@ pub fn query(asked: &Query, settings: &Settings) -> Result<(), Problem> {
         );
     }
     let labels = BTreeSet::from_iter(targets.iter().map(|target| &target.label));
-    let has_read = |account| {
-        Account::load(&store, &account)?.questions(&store).map(|all| all.contains(&(file.clone(), Learnt::Content)))
+    let has_read = |record| {
+        ExecutionRecord::load(&store, &record)?
+            .questions(&store)
+            .map(|all| all.contains(&(file.clone(), Knowledge::Content)))
     };
     let readers = history
         .actions
         .values()
-        .filter(|past| labels.contains(&past.info.target) && past.account.and_then(has_read) == Some(true));
+        .filter(|past| labels.contains(&past.info.target) && past.record.and_then(has_read) == Some(true));
     let mut readers = Vec::from_iter(readers.map(|past| &past.info));
     readers.sort_by_key(|info| info.to_string());
     match asked.json {
@@ -105,10 +107,8 @@ pub fn graph(format: GraphFormat, targets: &Targets, settings: &Settings) -> Res
 
 pub fn affected(since: &str, selected: &Selected, settings: &Settings) -> u8 {
     let Selected { patterns, options } = selected;
-    let (session, mut report) =
-        (Session { goal: Goal::Test, patterns, options, settings }, Report::new(Some(&settings.root)));
-    let labels = session
-        .caches()
-        .and_then(|it| it.with_store(&mut report, |store, _| crate::affected::since(since, &session, store)));
+    let mut report = Report::new(Some(&settings.root));
+    let labels = Session::new(Goal::Test, patterns, options, settings)
+        .and_then(|session| session.caches.with_store(&mut report, |store, _| affected::since(since, &session, store)));
     report.close(None, labels.map(|labels| labels.into_iter().for_each(answer)))
 }

@@ -26,7 +26,8 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 /// The program takes forge's place, and so has its terminal, its signals and its exit status.
 pub fn run(label: &str, options: &Options, arguments: &[OsString], settings: &Settings) -> u8 {
     let mut report = Report::of_build(&settings.root, options);
-    let outcome = Session { goal: Goal::Run, patterns: &[label.to_owned()], options, settings }.run(&mut report);
+    let patterns = [label.to_owned()];
+    let outcome = Session::new(Goal::Run, &patterns, options, settings).and_then(|session| session.run(&mut report));
     let program = outcome.as_ref().ok().and_then(|product| Some((product.program.clone()?, product.root.clone())));
     match (report.close(Some(&options.reports), outcome.map(drop)), program) {
         (0, Some((Program { path, toolchain, effect }, root))) => {

@@ -6,8 +6,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use forge_cache::server::{Access, Options, Server, Tls};
 use forge_engine::{Event, Problem};
+use forge_remote::server::{Access, Options, Server, Tls};
 use forge_rules::text_file;
 use signal_hook::consts::{SIGINT, SIGTERM};
 

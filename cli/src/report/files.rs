@@ -38,7 +38,7 @@ impl Format {
     fn is_that_of(self, head: &[u8], rest: impl Read) -> bool {
         let holds = |text: &str| head.contains_str(text);
         match self {
-            Self::Bundle => forge_cache::is_a_bundle(head.chain(rest)),
+            Self::Bundle => forge_remote::bundle::is_a_bundle(head.chain(rest)),
             Self::Coverage => head.starts_with(b"TN:") || head.starts_with(b"SF:"),
             Self::JUnit => head.starts_with(b"<") && holds("<testsuite"),
             Self::MemoryChart => head.starts_with(b"<svg") && (holds("Memory over time") || holds("no memory to show")),

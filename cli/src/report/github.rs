@@ -7,7 +7,7 @@ use bstr::ByteSlice;
 use forge_engine::{Blame, Event, Finished, Problem, Verdict};
 
 use super::tally::Tally;
-use crate::caches::variable;
+use crate::environment::variable;
 
 /// GitHub shows no more for a step.
 const MOST_ANNOTATIONS: usize = 10;

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use forge_engine::{Info, Memory};
+use forge_engine::{Info, MemoryUse};
 use indicatif::HumanBytes;
 use quick_xml::escape::escape;
 
@@ -18,7 +18,7 @@ fn step_for(most: f64) -> f64 {
     [1.0, 2.0, 5.0].map(|factor| factor * power).into_iter().find(|step| most / step <= 6.0).unwrap_or(10.0 * power)
 }
 
-pub(super) fn to_svg<'a>(actions: impl Iterator<Item = (&'a Info, &'a Memory)>) -> Result<String, std::fmt::Error> {
+pub(super) fn to_svg<'a>(actions: impl Iterator<Item = (&'a Info, &'a MemoryUse)>) -> Result<String, std::fmt::Error> {
     let mut actions = Vec::from_iter(actions.filter(|(_, memory)| !memory.samples.is_empty()));
     actions.sort_by_key(|(_, memory)| std::cmp::Reverse(memory.peak));
     actions.truncate(COLOURS.len());

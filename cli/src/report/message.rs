@@ -7,8 +7,8 @@ use std::time::Duration;
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use bstr::{BString, ByteSlice};
 use console::{StyledObject, style};
-use forge_cache::Traffic;
 use forge_engine::{Origin, Placement, Problem, Verdict};
+use forge_remote::Traffic;
 use indicatif::HumanBytes;
 
 use super::tally::{Tally, TestTarget};
@@ -99,7 +99,7 @@ pub(super) fn test_target(label: &str, test: &TestTarget) -> String {
         write!(text, "  {}{}", counts.join(", "), if is_cached { " (cached)" } else { "" }).ok();
     }
     let here = nix::unistd::gethostname().unwrap_or_default();
-    for origin in test.origins.iter().filter(|origin| origin.card.is_some() || here != *origin.host) {
+    for origin in test.origins.iter().filter(|origin| origin.device.is_some() || here != *origin.host) {
         write!(text, "\n          {}", styled(self::origin(origin)).dim()).ok();
     }
     let mut troubled =
@@ -125,7 +125,7 @@ pub(super) fn test_target(label: &str, test: &TestTarget) -> String {
 }
 
 pub(super) fn origin(origin: &Origin) -> String {
-    let Origin { host, commit, link, card } = origin;
+    let Origin { host, commit, link, device: card } = origin;
     let mut text = format!("ran on {host}");
     text.extend(card.iter().map(|card| format!(" with {card}")));
     text.extend(commit.iter().map(|commit| format!(", at commit {commit:.12}")));

@@ -13,7 +13,8 @@ mod terminal;
 use std::path::Path;
 
 use bstr::{BString, ByteSlice};
-use forge_engine::{Blame, Case, Event, OUTPUT_FOLDER, Problem, RealPath, Verdict};
+use forge_engine::{Case, Event, OUTPUT_FOLDER, Problem, RealPath, Verdict};
+use forge_remote::Traffic;
 use forge_rules::Partition;
 use serde::{Deserialize, Serialize};
 
@@ -23,32 +24,11 @@ pub use self::message::placed;
 use self::tally::Tally;
 use self::terminal::Terminal;
 use crate::arguments::{Options, OutputChoice, Reports};
+use crate::exit_status::exit_status;
 use crate::origin;
 use crate::tested::Tested;
 
 const MOST_TROUBLES: usize = 50;
-
-/// Where several hold, the first counts.
-const EXIT_STATUSES: [(Blame, u8); 8] = [
-    (Blame::Interrupt, 130),
-    (Blame::Input, 2),
-    (Blame::Action, 1),
-    (Blame::Edited, 1),
-    (Blame::Test, 3),
-    (Blame::Machine, 5),
-    (Blame::Transient, 5),
-    (Blame::NoTests, 4),
-];
-
-pub fn exit_status(blames: &[Blame]) -> u8 {
-    EXIT_STATUSES.iter().find(|(blame, _)| blames.contains(blame)).map_or(0, |(_, status)| *status)
-}
-
-/// Of a status other than 0.
-pub fn blame_of(status: u8) -> Blame {
-    let blames = EXIT_STATUSES.iter().filter(|(blame, _)| !matches!(blame, Blame::Interrupt | Blame::Input));
-    blames.into_iter().find(|(_, known)| *known == status).map_or(Blame::Action, |(blame, _)| *blame)
-}
 
 /// Makes the paths in what actions say lead to the user's files, so that an editor can jump to them.
 #[derive(Clone)]
@@ -121,6 +101,16 @@ impl Report {
         self.tally.count(&event);
         self.github.iter_mut().for_each(|github| github.take(&event));
         self.terminal.show(&event, &self.tally);
+    }
+
+    /// What has gone to and from the remote cache so far.
+    pub fn set_cache_traffic(&mut self, traffic: Traffic) {
+        self.tally.traffic = Some(traffic);
+        self.terminal.update_progress(&self.tally);
+    }
+
+    pub fn set_farm_traffic(&mut self, traffic: Traffic) {
+        self.tally.farm_traffic = Some(traffic);
     }
 
     /// Says the last words, writes the files asked for, and gives the exit status.

@@ -1,7 +1,7 @@
 //! `--summary-json`, version 1. Scripts read it, so fields may be added but never changed.
 
-use forge_cache::Traffic;
 use forge_engine::{Case, Observer, Origin, Verdict};
+use forge_remote::Traffic;
 use forge_rules::Partition;
 use serde::{Deserialize, Serialize};
 
@@ -46,8 +46,17 @@ struct FarmTraffic {
 #[derive(Serialize, Deserialize)]
 struct CachedTest {
     target: String,
-    #[serde(flatten)]
-    origin: Origin,
+    host: String,
+    commit: Option<String>,
+    link: Option<String>,
+    card: Option<String>,
+}
+
+impl CachedTest {
+    fn new(target: &str, origin: &Origin) -> Self {
+        let Origin { host, commit, link, device } = origin.clone();
+        Self { target: target.to_owned(), host, commit, link, card: device }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -133,9 +142,7 @@ pub(super) fn to_json(
         needed: tally.needed.max(tally.finished),
         ran: ran.collect(),
         tests: Tests { passed, failed, skipped, flaky, not_run },
-        cached_tests: origins
-            .map(|(target, origin)| CachedTest { target: target.clone(), origin: origin.clone() })
-            .collect(),
+        cached_tests: origins.map(|(target, origin)| CachedTest::new(target, origin)).collect(),
         remote_cache: tally.traffic,
         remote_executor: tally
             .farm_traffic

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bstr::BString;
-use forge_cache::Traffic;
 use forge_engine::{
-    Blame, Case, Event, Finished, Info, Memory, Observer, Origin, Placement, Problem, TestPlan, Verdict,
+    Blame, Case, Event, Finished, Info, MemoryUse, Observer, Origin, Placement, Problem, TestPlan, Verdict,
 };
+use forge_remote::Traffic;
 
 /// In bytes, for one target in the JUnit file. Each log is a file of its own too.
 const MOST_OUTPUT: usize = 1 << 20;
@@ -33,7 +33,7 @@ pub struct Tally {
 pub(super) struct Ran {
     pub info: Info,
     pub seconds: f64,
-    pub memory: Memory,
+    pub memory: MemoryUse,
     pub observer: Option<Observer>,
     pub placement: Option<Placement>,
 }
@@ -111,9 +111,7 @@ impl Tally {
             Event::Blocked { target, cases } => {
                 self.tests.entry(target.clone()).or_default().cases.extend_from_slice(cases)
             }
-            Event::Traffic(traffic) => self.traffic = Some(*traffic),
             Event::Started { .. } | Event::Withdrawn { .. } | Event::Note(_) | Event::RemoteTrouble(_) => {}
-            Event::FarmTraffic(traffic) => self.farm_traffic = Some(*traffic),
             Event::Transfer { .. } | Event::TransferEnded { .. } | Event::Queued { .. } | Event::Placed { .. } => {}
         }
     }
@@ -125,8 +123,8 @@ impl Tally {
             info: info.clone(),
             seconds,
             memory: finished.memory.clone(),
-            observer: finished.trace.observer,
-            placement: finished.trace.placement.clone(),
+            observer: finished.metadata.observer,
+            placement: finished.metadata.placement.clone(),
         }));
         self.blames.extend(failure.as_ref().map(|failure| failure.problem.blame));
         if !cases.is_empty() {
@@ -142,7 +140,7 @@ impl Tally {
             self.lasting.push(Event::Finished(Finished {
                 seconds: None,
                 output: output.into(),
-                memory: Memory::default(),
+                memory: MemoryUse::default(),
                 ..finished.clone()
             }));
         }

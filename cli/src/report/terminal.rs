@@ -61,7 +61,13 @@ impl Terminal {
             Event::Problem(problem) => self.print_once(message::headline(problem) + &message::hints(problem)),
             _ => {}
         }
-        self.progress.iter().for_each(|progress| progress.update(tally));
+        self.update_progress(tally);
+    }
+
+    pub fn update_progress(&self, tally: &Tally) {
+        if let Some(progress) = &self.progress {
+            progress.update(tally);
+        }
     }
 
     fn show_finished(&self, finished: &Finished, tally: &Tally) {
@@ -75,7 +81,7 @@ impl Terminal {
         } else if !output.is_empty() || (seconds.is_some() && !self.is_live) {
             let heading = match seconds {
                 Some(seconds) => {
-                    let place = finished.trace.placement.as_ref().map(|it| format!(" {}", message::placed(it)));
+                    let place = finished.metadata.placement.as_ref().map(|it| format!(" {}", message::placed(it)));
                     let time = message::seconds(*seconds) + &place.unwrap_or_default();
                     format!("[{}/{}] {info} ({time})", tally.finished, tally.needed)
                 }

@@ -55,6 +55,22 @@ fn what_is_in_the_way_of_an_output_stops_the_build() {
 }
 
 #[test]
+fn a_forge_out_that_was_restored_without_its_list_is_built_over_and_loses_nothing() {
+    let workspace = workspace();
+    workspace.made();
+    workspace.shell("rm forge-out/.forge-files forge-out/.gitignore");
+    workspace.replace("BUILD.forge", "echo made", "echo again");
+    assert_eq!(workspace.made(), "again\n");
+    assert_eq!(workspace.listing("forge-out/g"), ["out"]);
+
+    workspace
+        .shell("rm forge-out/.forge-files forge-out/.gitignore; rm forge-out/g/out; echo precious > forge-out/g/out");
+    workspace.forge("build").exits(0).says("out.kept");
+    workspace.forge("clean").exits(0);
+    assert_eq!(workspace.read("forge-out/g/out.kept"), "precious\n");
+}
+
+#[test]
 fn a_list_of_outputs_leads_neither_out_of_its_folder_nor_through_a_link() {
     let workspace = workspace();
     workspace.write("../home/file", "precious");
@@ -74,9 +90,10 @@ fn links_that_a_checkout_has_put_at_forges_own_names_are_not_followed() {
         ln -s ../../absent forge-out/.gitignore; ln -s forge-out/mine.json compile_commands.json",
     );
     workspace.forge("build").exits(0);
-    for command in ["report", "coverage", "compdb"] {
+    for command in ["report", "coverage"] {
         workspace.forge(command).exits(2);
     }
+    workspace.forge("compdb").exits(0);
     workspace.forge("clean").exits(0);
     assert_eq!(workspace.read("../precious"), "precious");
     assert!(!workspace.path("../absent").exists() && workspace.path("compile_commands.json").is_symlink());

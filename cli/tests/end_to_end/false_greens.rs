@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::http::Server;
 use crate::reruns::logging;
 use crate::servers::{CacheServer, wait_until};
-use crate::workspace::{Workspace, sandboxes};
+use crate::workspace::{Outcome, Workspace, sandboxes};
 
 const SHARED: &str = "../the, cache/v1/lasting/shared";
 
@@ -149,13 +149,42 @@ fn a_file_saved_between_two_actions_gives_no_mix_of_old_and_new() {
     assert!(!outcome.exits(0).stderr.contains("starting again"), "{}", outcome.stderr);
 }
 
-#[test]
-fn a_test_that_failed_before_the_build_started_again_is_flaky() {
+/// Runs a test that fails the first time and never again, and runs the shell command `edit` during that first time.
+fn fail_once_during(edit: &str) -> (Workspace, Outcome) {
     let script = "[ -e /tmp/shared/ran ] || { touch /tmp/shared/ran; until [ -e /tmp/shared/edited ]; do sleep 0.01; done; false; }";
     let workspace = script_test("", script);
     let forge = workspace.command("test").stderr(Stdio::piped()).spawn().unwrap();
     wait_until(|| workspace.path(&format!("{SHARED}/ran")).exists());
-    workspace.shell("cp BUILD.forge new; echo >> new; mv new BUILD.forge");
+    workspace.shell(edit);
     workspace.write(&format!("{SHARED}/edited"), "");
-    workspace.outcome(forge.wait_with_output().unwrap()).exits(0).says("starting again").judges(&[("t.sh", "flaky")]);
+    let outcome = workspace.outcome(forge.wait_with_output().unwrap());
+    (workspace, outcome)
+}
+
+#[test]
+fn an_edit_during_the_build_gives_a_failed_test_no_second_chance() {
+    let (_, outcome) = fail_once_during("cp BUILD.forge new; echo >> new; mv new BUILD.forge");
+    outcome.exits(3).says("BUILD.forge changed during the build").judges(&[("t.sh", "failed")]);
+    let (_, outcome) = fail_once_during("touch .t.sh.swp");
+    outcome.exits(3).judges(&[("t.sh", "failed")]);
+}
+
+#[test]
+fn a_test_that_failed_while_its_own_file_was_touched_is_flaky_and_not_cached() {
+    let (workspace, outcome) = fail_once_during("touch t.sh");
+    outcome.exits(0).judges(&[("t.sh", "flaky")]);
+    workspace.forge("test").exits(0).ran(&["test t.sh"]);
+}
+
+#[test]
+fn files_that_nothing_reads_may_come_and_go_during_a_build() {
+    let workspace =
+        script_test("", "ls > /dev/null; touch /tmp/shared/ran; until [ -e /tmp/shared/go ]; do sleep 0.01; done");
+    workspace.write("notes/first", "");
+    let forge = workspace.command("test //...").stderr(Stdio::piped()).spawn().unwrap();
+    wait_until(|| workspace.path(&format!("{SHARED}/ran")).exists());
+    workspace.write("notes/second", "");
+    workspace.write(&format!("{SHARED}/go"), "");
+    let outcome = workspace.outcome(forge.wait_with_output().unwrap());
+    assert!(!outcome.exits(0).stderr.contains("starting again"), "{}", outcome.stderr);
 }

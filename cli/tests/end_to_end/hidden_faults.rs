@@ -35,7 +35,9 @@ fn a_check_that_is_ended_from_outside_runs_again_or_is_exit_5() {
     let marker = marker("check");
     let script =
         format!("[ -s /tmp/shared/waits ] || exit 0; truncate -s -1 /tmp/shared/waits; exec -a {marker} sleep 600");
-    let check = "execute_process(COMMAND bash ${CMAKE_SOURCE_DIR}/check.sh RESULT_VARIABLE status)
+    // The first command is ended by CMake itself, which must not excuse the end of the second.
+    let check = "execute_process(COMMAND sleep 600 TIMEOUT 0.1)\nexecute_process(COMMAND sleep 0.2)
+        execute_process(COMMAND bash ${CMAKE_SOURCE_DIR}/check.sh RESULT_VARIABLE status)
         string(COMPARE EQUAL \"${status}\" 0 HAVE_IT)";
     for sandbox in sandboxes() {
         let flags = format!("--sandbox {sandbox}");
@@ -50,6 +52,7 @@ fn a_check_that_is_ended_from_outside_runs_again_or_is_exit_5() {
 fn an_action_may_end_its_own_processes_and_use_a_debugger() {
     let commands = [
         "timeout -s KILL 0.1 sleep 600 || true; timeout 0.1 sleep 600 || true; sleep 600 & touch $@",
+        "unshare -Urpf sh -c 'sleep 600 & true'; (ulimit -t 1; while :; do :; done) || touch $@",
         "gdb -batch -ex run /bin/true | grep 'exited normally' > $@",
     ];
     for (sandbox, command) in sandboxes().iter().flat_map(|it| commands.map(|command| (it, command))) {
@@ -83,6 +86,11 @@ fn a_shortage_that_a_check_reports_is_not_stored() {
     for _ in 0..2 {
         printed.forge("build").exits(0).ran(&["genrule out"]).says("is not cached, since again it printed");
     }
+    // A check for huge pages says this every time, on a sound machine.
+    let probe = "cmd = 'echo mmap: Cannot allocate memory > /forge/build/config.log; touch $@'";
+    let sound = Workspace::genrule(probe, &[]);
+    sound.forge("build").exits(0).ran(&["genrule out"]);
+    sound.forge("build").exits(0).ran(&[]);
 }
 
 #[test]

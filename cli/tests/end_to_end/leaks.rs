@@ -76,6 +76,7 @@ fn a_planted_token_is_in_no_file_and_no_output() {
         let forge = |arguments: &str| -> Outcome {
             let mut command = server.command(&workspace, arguments);
             command.env("A", OF_THE_CALLER).env("FORGE_SANDBOX", &sandbox).env("GITHUB_ACTIONS", "true");
+            command.env("FORGE_LOG", "trace");
             let outcome = workspace.run(command.env("GITHUB_STEP_SUMMARY", "../job.md"));
             let said = format!("{}{}", outcome.stdout, outcome.stderr);
             assert!(!said.contains(SIGN) && !said.contains(&docker_login()), "{said}");
@@ -102,6 +103,39 @@ fn a_planted_token_is_in_no_file_and_no_output() {
         forge(&format!("cache export :t -o ../bundle {flags}")).exits(0);
         forge("explain :t").exits(0);
     }
+}
+
+#[test]
+fn a_switch_or_a_short_number_is_no_secret() {
+    let workspace = Workspace::new(&[("BUILD.forge", "sh_test(name = 't', src = 't.sh')"), ("t.sh", "echo is $A")]);
+    for (value, shown) in [("true", "true"), ("DEBUG", "DEBUG"), ("8080", "8080"), ("s3cr", "***"), ("12345678", "***")]
+    {
+        let mut command = workspace.command("test --test-env A --test-output all");
+        workspace.run(command.env("A", value)).exits(0).says(&format!("is {shown}"));
+    }
+}
+
+#[test]
+fn a_mistake_in_the_settings_or_in_a_url_does_not_show_the_secret_near_it() {
+    let workspace = Workspace::new(&[("BUILD.forge", "sh_test(name = 't', src = 't.sh')"), ("t.sh", "")]);
+    let mistakes = [
+        format!("flags = ['--test-env', 'A=1', 'B={OF_THE_CALLER}']"),
+        format!("flags = ['--keep-going', 'B={OF_THE_CALLER}']"),
+        format!("flags = [\n'--test-env',\n'B={OF_THE_CALLER}' '--keep-going',\n]"),
+    ];
+    for mistake in mistakes {
+        workspace.user_settings(&format!("[config.mine]\n{mistake}"));
+        let outcome = workspace.forge("test --config mine");
+        assert!(!outcome.exits(2).stderr.contains(SIGN), "{}", outcome.stderr);
+    }
+
+    // The `#` makes it no URL at all, so no parser can take the password out.
+    workspace.user_settings("");
+    let url = format!("https://me:a#{OF_THE_CALLER}@127.0.0.1/r.git");
+    workspace.write("url.star", &format!("URL = '{url}'"));
+    workspace.write("BUILD.forge", "load(':url.star', 'URL')\ngit_repository(name = 'r', remote = URL)");
+    let outcome = workspace.forge("build :r --offline");
+    assert!(outcome.stderr.contains("127.0.0.1/r.git") && !outcome.stderr.contains(SIGN), "{}", outcome.stderr);
 }
 
 #[test]

@@ -105,3 +105,22 @@ fn partitions_of_different_parameters_or_sources_do_not_merge() {
         }
     }
 }
+
+#[test]
+fn an_ignored_file_that_one_partition_has_read_must_agree_too() {
+    let script = "[ $TEST_SHARD_INDEX = 1 ] || cat local.conf generated/table";
+    let rule = "sh_test(name = 't', src = 't.sh', shards = 2)";
+    let files = [("BUILD.forge", rule), ("t.sh", script), (".gitignore", "local.conf\ngenerated/\n")];
+    for (change, file) in [("echo b > local.conf", "local.conf"), ("rm -r generated", "generated/table")] {
+        let workspace = Workspace::new(&files);
+        workspace.commit();
+        workspace.shell("echo a > local.conf; mkdir generated; echo a > generated/table");
+        run(&workspace, "1/2", "1", "");
+        run(&workspace, "2/2", "2", "--rerun=nothing");
+        merge(&workspace, "1 2").exits(0);
+        // The second partition has the shard that reads them, and the first now has other files.
+        workspace.shell(change);
+        run(&workspace, "1/2", "1", "");
+        merge(&workspace, "1 2").exits(3).says(&format!("they differ in the file {file}"));
+    }
+}

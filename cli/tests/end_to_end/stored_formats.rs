@@ -85,6 +85,19 @@ fn a_released_forge_out_is_built_over_and_cleaned() {
 }
 
 #[test]
+fn a_users_file_in_a_released_forge_out_outlives_the_upgrade() {
+    for commands in [&["build :g --offline", "clean"][..], &["clean"]] {
+        let workspace = released();
+        restore_cache(&workspace);
+        workspace.write("forge-out/g/results.csv", "precious");
+        for command in commands {
+            workspace.forge(command).exits(0);
+        }
+        assert_eq!(workspace.listing("forge-out/g"), ["results.csv"]);
+    }
+}
+
+#[test]
 fn a_released_forge_out_on_a_linked_disk_is_built_over_and_loses_nothing() {
     for is_in_the_cache in [true, false] {
         let workspace = released();

@@ -4,9 +4,11 @@ use std::num::NonZero;
 
 use forge_cache::Store;
 
-/// They spend their time waiting, for three round trips each.
-const REMOTE_LOOKUPS: usize = 64;
+/// A lookup in a remote cache spends its time waiting for three round trips, so far more can be under way than there
+/// are cores.
+const REMOTE_LOOKUP_THREADS: usize = 64;
 
+#[derive(Clone)]
 pub struct Limits {
     pub cores: usize,
     /// In bytes.
@@ -23,19 +25,19 @@ impl Limits {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         let memory = available_memory().into_iter().chain(container_memory()).min().unwrap_or(u64::MAX);
         // One core is left for the first miss.
-        let lookup_threads = if store.remote.is_some() { REMOTE_LOOKUPS } else { (cores - 1).clamp(1, 8) };
-        let remote_jobs = store.farm.as_ref().map_or(1, |farm| farm.options.jobs);
-        Self { cores: jobs.map_or(cores, NonZero::get), memory, lookup_threads, remote_jobs, keep_going }
+        let lookup_threads = if store.has_remote_cache() { REMOTE_LOOKUP_THREADS } else { (cores - 1).clamp(1, 8) };
+        Self { cores: jobs.map_or(cores, NonZero::get), memory, lookup_threads, remote_jobs: 1, keep_going }
     }
 }
 
 fn available_memory() -> Option<u64> {
     let text = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let line = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
-    Some(line.trim_end_matches("kB").trim().parse::<u64>().ok()? * 1024)
+    let value = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
+    let kibibytes: u64 = value.trim_end_matches("kB").trim().parse().ok()?;
+    Some(kibibytes * 1024)
 }
 
-/// In a container, /proc/meminfo describes the whole machine.
+/// The memory limit of the cgroup, if it has one. In a container, /proc/meminfo describes the whole machine.
 fn container_memory() -> Option<u64> {
     std::fs::read_to_string("/sys/fs/cgroup/memory.max").ok()?.trim().parse().ok()
 }

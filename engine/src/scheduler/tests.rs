@@ -1,17 +1,23 @@
-//! The scheduler against a runner that only pretends.
+//! The scheduler against a fake runner.
 
 use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
 
 use forge_cache::{Key, Store};
+use forge_sandbox::ViewPath;
 use parking_lot::Mutex;
 
 use super::*;
-use crate::runner::{Failed, Success, Usage};
-use crate::{Graph, Info, Pool, RealPath, ViewPath, Workspace, World};
+use crate::exec::{Attempt, Destination, Failed, Job, Lookup, RunContext, Runner, Success};
+use crate::graph::{Dependency, Expanded, Graph};
+use crate::model::{Action, ActionMetadata, Blame, Info, Pool, Problem, RealPath};
+use crate::state::Usage;
+use crate::view::{Workspace, World};
 
 /// An action's name says how it behaves: `hit…`, `fail…`, `slow…` (in the records), `big…` (in memory), `far…`.
 #[derive(Default)]
-struct Pretender {
+struct FakeRunner {
     started: Mutex<Vec<String>>,
     running: Mutex<usize>,
     most_at_once: Mutex<usize>,
@@ -19,23 +25,23 @@ struct Pretender {
 
 fn success(seconds: Option<f64>) -> Success {
     Success {
-        outcome: Arc::default(),
+        result: Arc::default(),
         seconds,
-        shown: "".into(),
+        output: "".into(),
         regenerated: vec![],
-        exhibits: None,
+        test_outputs: None,
         memory: Default::default(),
-        trace: crate::Trace::named(Key::of(&0)).into(),
+        metadata: ActionMetadata::new(Key::of(&0), true).into(),
     }
 }
 
-impl Runner for Pretender {
+impl Runner for FakeRunner {
     fn look_up(&self, job: &Job) -> Result<Lookup, Problem> {
         let name = &job.action.info.name;
         Ok(if name.starts_with("hit") { Lookup::Hit(success(None)) } else { Lookup::Miss { recipe: Key::of(name) } })
     }
 
-    fn run(&self, job: &Job, _: Grant, _: &Caller) -> Result<Attempt, Problem> {
+    fn run(&self, job: &Job, _: &RunContext) -> Result<Attempt, Problem> {
         let name = job.action.info.name.clone();
         self.started.lock().push(name.clone());
         *self.running.lock() += 1;
@@ -44,18 +50,19 @@ impl Runner for Pretender {
         *most = (*most).max(*self.running.lock());
         *self.running.lock() -= 1;
         if name.starts_with("fail") || (name == "needy" && job.visible.count_ones(..) == 1) {
-            let (problem, absent) = (Problem::new(Blame::Action, "failed"), vec![ViewPath::build()]);
+            let problem = Problem::new(Blame::Action, "failed");
+            let absent = vec![ViewPath::build()];
             return Ok(Attempt::Failed(Box::new(Failed {
                 problem,
                 seconds: 0.0,
                 output: "".into(),
                 cases: vec![],
                 absent,
-                evidence: None,
-                exhibits: None,
+                address: None,
+                test_outputs: None,
                 filter: None,
                 memory: Default::default(),
-                trace: crate::Trace::named(Key::of(&0)),
+                metadata: ActionMetadata::new(Key::of(&0), true),
             })));
         }
         Ok(Attempt::Succeeded(success(Some(0.0))))
@@ -70,8 +77,8 @@ impl Runner for Pretender {
         })
     }
 
-    fn place(&self, action: &Action) -> Place {
-        if action.info.name.starts_with("far") { Place::Farm } else { Place::Here(None) }
+    fn destination(&self, action: &Action) -> Destination {
+        if action.info.name.starts_with("far") { Destination::Farm } else { Destination::ThisMachine(None) }
     }
 
     fn remember_needs(&self, _: &Failed, _: Vec<ViewPath>) -> Result<(), Problem> {
@@ -84,7 +91,7 @@ fn action(name: &str) -> Action {
 }
 
 fn add(graph: &mut Graph, name: &str, dependencies: &[NodeId]) -> NodeId {
-    graph.add_with(Work::Run(Arc::new(action(name))), Link::Sees, dependencies.iter().copied())
+    graph.add_with(Work::Run(Arc::new(action(name))), Dependency::Input, dependencies.iter().copied())
 }
 
 struct Ran {
@@ -96,11 +103,11 @@ struct Ran {
 fn run(graph: &mut Graph, roots: &[NodeId], cores: usize, keep_going: bool) -> Ran {
     let folder = tempfile::tempdir().unwrap();
     let world = World::new(
-        Arc::new(Store::open(folder.path(), forge_cache::Function::Blake3).unwrap()),
+        Arc::new(Store::open(folder.path(), forge_cache::DigestFunction::Blake3).unwrap()),
         Workspace::new(RealPath::new("/w"), vec![]),
-        None,
     );
-    let (runner, mut events) = (Pretender::default(), Vec::new());
+    let runner = FakeRunner::default();
+    let mut events = Vec::new();
     let context = Expansion { graph, world: &world, events: &mut |event| events.push(event) };
     let limits = Limits { cores, memory: 100, lookup_threads: 1, remote_jobs: 4, keep_going };
     schedule(context, roots, &runner, &limits, &AtomicBool::new(false)).unwrap();
@@ -110,7 +117,8 @@ fn run(graph: &mut Graph, roots: &[NodeId], cores: usize, keep_going: bool) -> R
 #[test]
 fn only_needed_misses_run_and_dependencies_come_first() {
     let mut graph = Graph::default();
-    let (first, hit) = (add(&mut graph, "first", &[]), add(&mut graph, "hit", &[]));
+    let first = add(&mut graph, "first", &[]);
+    let hit = add(&mut graph, "hit", &[]);
     add(&mut graph, "unwanted", &[first]);
     let last = add(&mut graph, "last", &[first, hit, first]);
     assert_eq!(run(&mut graph, &[last], 4, false).order, ["first", "last"]);
@@ -121,14 +129,15 @@ fn only_needed_misses_run_and_dependencies_come_first() {
 fn the_longest_recorded_path_starts_first() {
     let mut graph = Graph::default();
     let gate = add(&mut graph, "gate", &[]);
-    let (other, early) = (add(&mut graph, "other", &[]), add(&mut graph, "early", &[]));
+    let other = add(&mut graph, "other", &[]);
+    let early = add(&mut graph, "early", &[]);
     let slow = add(&mut graph, "slow", &[early]);
     let order = run(&mut graph, &[slow, gate, other], 1, false).order;
     assert_eq!(order[0], "early");
 }
 
 #[test]
-fn cores_memory_pools_and_twins_each_limit_what_runs_at_once() {
+fn cores_memory_pools_and_equal_recipes_each_limit_what_runs_at_once() {
     let at_once = |cores, shape: &dyn Fn(usize) -> Action| {
         let mut graph = Graph::default();
         let roots: Vec<_> = (0..6).map(|n| graph.add(Work::Run(Arc::new(shape(n))))).collect();
@@ -171,7 +180,7 @@ fn an_expanding_node_waits_for_what_it_adds() {
     let mut graph = Graph::default();
     let expanding = graph.add(Work::expand(|context, node| {
         let added = add(context.graph, "added", &[]);
-        context.graph.depend(node, Link::Sees, added);
+        context.graph.depend(node, Dependency::Input, added);
         Ok(Expanded::Then(Work::Join))
     }));
     let last = add(&mut graph, "last", &[expanding]);
@@ -179,10 +188,11 @@ fn an_expanding_node_waits_for_what_it_adds() {
 }
 
 #[test]
-fn a_rescued_action_runs_again_after_its_new_dependency() {
+fn a_failed_action_runs_again_after_a_discovered_dependency() {
     let mut graph = Graph::default();
-    let (producer, needy) = (add(&mut graph, "producer", &[]), add(&mut graph, "needy", &[]));
-    graph.set_rescue(needy, Rc::new(move |_, absent| Ok(vec![(absent[0].clone(), producer)])));
+    let producer = add(&mut graph, "producer", &[]);
+    let needy = add(&mut graph, "needy", &[]);
+    graph.set_discovery(needy, Rc::new(move |_, absent| Ok(vec![(absent[0].clone(), producer)])));
     assert_eq!(run(&mut graph, &[needy], 2, false).order, ["needy", "producer", "needy"]);
     assert!(graph.is_done(needy));
 }
@@ -192,7 +202,7 @@ fn a_cycle_is_named() {
     let mut graph = Graph::default();
     let a = add(&mut graph, "a", &[]);
     let b = add(&mut graph, "b", &[a]);
-    graph.depend(a, Link::Sees, b);
+    graph.depend(a, Dependency::Input, b);
     let Some(Event::Problem(problem)) = run(&mut graph, &[a], 1, false).events.pop() else { panic!("no problem") };
     assert!(problem.message.ends_with("//:t fake a → //:t fake b → //:t fake a"), "{problem}");
 }

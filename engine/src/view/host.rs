@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 
 use bstr::{BString, ByteSlice};
 use forge_cache::{FIXED_TIME, Key, Result, Signature};
-use forge_sandbox::{Kind, USER_ID, ViewPath};
+use forge_sandbox::{Kind, ViewPath};
 
-use super::{ActionView, Found};
-use crate::disk::Seen;
-use crate::libraries;
-use crate::toolchain::is_fresh;
+use super::{ActionView, Seen, ViewEntry, libraries};
+use crate::model::{generated_etc_file, is_in_a_fresh_folder};
 
+/// The top folders that a view takes from the machine.
 const SYSTEM_FOLDERS: [&str; 8] = ["bin", "lib", "lib32", "lib64", "libx32", "opt", "sbin", "usr"];
+/// The top folders that every view has, whatever the machine has there.
 const MADE_UP_FOLDERS: [&str; 7] = ["dev", "etc", "forge", "proc", "run", "sys", "tmp"];
+/// The files in `/etc` whose text comes from [`generated_etc_file`].
 const MADE_UP_IN_ETC: [&str; 5] = ["group", "hostname", "hosts", "nsswitch.conf", "passwd"];
 
 /// The starts of the names in `/etc` that belong to the toolchain. The rest describes the machine or its users.
@@ -31,126 +32,166 @@ const TOOLCHAIN_IN_ETC: [&str; 13] = [
     "python",
     "services",
 ];
+/// The folders in `/etc` that only an action with a network sees.
 const NETWORK_IN_ETC: [&str; 3] = ["ca-certificates", "pki", "ssl"];
 
-/// Serving less takes no longer than mounting it.
-const SMALLEST_LARGE_TOOL: u64 = 256 << 10;
+/// In bytes. Serving a smaller file takes no longer than mounting it.
+const MIN_LARGE_TOOL_SIZE: u64 = 256 << 10;
 
 fn is_among(names: &[&str], name: &[u8]) -> bool {
     names.iter().any(|known| known.as_bytes() == name)
 }
 
+/// Whether `path` is the root, or one of the top folders that every view has.
+fn is_made_up_folder(path: &ViewPath) -> bool {
+    path.is_root() || is_among(&MADE_UP_FOLDERS, &path.as_bytes()[1..])
+}
+
 impl ActionView {
-    pub(super) fn find_on_host(&self, path: &ViewPath) -> Result<Option<Found>> {
+    pub(super) fn find_on_host(&self, path: &ViewPath) -> Result<Option<ViewEntry>> {
         if let Some(target) = self.toolchain.links.get(path) {
-            return Ok(Some(Found::Link(target.as_bytes().into())));
+            return Ok(Some(ViewEntry::Link(target.as_bytes().into())));
         }
-        let found = if self.is_asked_for(path) && !self.is_private(path) {
-            self.machine.disk.stat(path)?.map(Found::from)
+        let found = if self.is_under_host_paths(path) && !self.is_private(path) {
+            self.generation.disk.stat(path)?.map(ViewEntry::from)
         } else {
             self.find_in_system(path)?
         };
-        Ok(found.or_else(|| self.names_added_to(path).next().map(|_| Found::Folder)))
+        // The folders above the toolchain's extra paths and links exist, even if nothing else in them is shown.
+        if found.is_none() && self.names_added_to(path).next().is_some() {
+            return Ok(Some(ViewEntry::Folder));
+        }
+        Ok(found)
     }
 
-    fn is_asked_for(&self, path: &ViewPath) -> bool {
+    /// Whether `path` is at or under one of the toolchain's extra paths.
+    fn is_under_host_paths(&self, path: &ViewPath) -> bool {
         self.toolchain.host_paths.iter().any(|shown| path.under(shown).is_some())
     }
 
     /// The names in `folder` that lead to the toolchain's extra paths and links.
     fn names_added_to(&self, folder: &ViewPath) -> impl Iterator<Item = BString> {
         let added = self.toolchain.host_paths.iter().chain(self.toolchain.links.keys());
-        added
-            .filter_map(move |path| path.under(folder)?.split_str("/").find(|name| !name.is_empty()).map(BString::from))
+        added.filter_map(move |path| {
+            let relative = path.under(folder)?;
+            let first_name = relative.split_str("/").find(|name| !name.is_empty())?;
+            Some(BString::from(first_name))
+        })
     }
 
-    fn find_in_system(&self, path: &ViewPath) -> Result<Option<Found>> {
-        let disk = &self.machine.disk;
+    /// What the plain `host` toolchain has at `path`, without extra paths and links.
+    fn find_in_system(&self, path: &ViewPath) -> Result<Option<ViewEntry>> {
+        let disk = &self.generation.disk;
         let mut names = path.as_bytes()[1..].split_str("/");
-        let shown = match (names.next().unwrap_or_default(), names.next()) {
-            (top, None) if top.is_empty() || is_among(&MADE_UP_FOLDERS, top) => return Ok(Some(Found::Folder)),
+        let top = names.next().unwrap_or_default();
+        let is_shown = match (top, names.next()) {
+            (_, None) if is_made_up_folder(path) => return Ok(Some(ViewEntry::Folder)),
             (b"etc", Some(name)) if is_among(&MADE_UP_IN_ETC, name) => {
-                return Ok(names.next().is_none().then(|| Found::MadeUp(made_up(name))));
+                let is_below_the_file = names.next().is_some();
+                if is_below_the_file {
+                    return Ok(None);
+                }
+                return Ok(Some(ViewEntry::MadeUp(generated_etc_file(name))));
             }
-            // Usually a link into /run, which is not in the view.
-            (b"etc", Some(b"resolv.conf")) if self.network => return Ok(disk.resolve(path)?.map(Found::from)),
-            (b"etc", Some(name)) => {
-                // CMake's GNUInstallDirs tells distributions apart by their `-release` files.
-                name.ends_with(b"-release")
-                    || TOOLCHAIN_IN_ETC.iter().any(|start| name.starts_with_str(start))
-                    || (self.network && is_among(&NETWORK_IN_ETC, name))
-            }
-            (top, _) => is_among(&SYSTEM_FOLDERS, top),
+            // `resolv.conf` is usually a link into /run, which is not in the view, so the link is resolved here.
+            (b"etc", Some(b"resolv.conf")) if self.network => return Ok(disk.resolve(path)?.map(ViewEntry::from)),
+            (b"etc", Some(name)) => self.is_shown_in_etc(name),
+            _ => is_among(&SYSTEM_FOLDERS, top),
         };
-        if !shown || self.is_private(path) {
+        if !is_shown || self.is_private(path) {
             return Ok(None);
         }
-        Ok(disk.stat(path)?.map(Found::from))
+        Ok(disk.stat(path)?.map(ViewEntry::from))
+    }
+
+    fn is_shown_in_etc(&self, name: &[u8]) -> bool {
+        // Build systems tell distributions apart by their `-release` files.
+        name.ends_with(b"-release")
+            || TOOLCHAIN_IN_ETC.iter().any(|start| name.starts_with_str(start))
+            || (self.network && is_among(&NETWORK_IN_ETC, name))
     }
 
     pub(super) fn list_on_host(&self, folder: &ViewPath) -> Result<Vec<(BString, Kind)>> {
-        let (disk, mut listing) = (&self.machine.disk, BTreeMap::new());
-        let is_made_up = folder.is_root() || is_among(&MADE_UP_FOLDERS, &folder.as_bytes()[1..]);
-        let is_real = match self.is_asked_for(folder) {
-            true => !self.is_private(folder),
-            false => !is_made_up && self.find_in_system(folder)?.is_some(),
+        let is_from_disk = if self.is_under_host_paths(folder) {
+            !self.is_private(folder)
+        } else {
+            !is_made_up_folder(folder) && self.find_in_system(folder)?.is_some()
         };
-        let on_disk = || -> Result<Vec<(BString, Kind)>> {
-            Ok(disk.stat(folder)?.map(|seen| disk.list(&seen).map(<[_]>::to_vec)).transpose()?.unwrap_or_default())
-        };
-        let mut names: Vec<BString> = self.names_added_to(folder).collect();
-        if is_real {
-            listing.extend(on_disk()?.into_iter().filter(|(name, _)| !self.is_private(&folder.join(name))));
+        let mut listing = BTreeMap::new();
+        // The names that the folder may have, and that `find_on_host` must confirm.
+        let mut candidates: Vec<BString> = self.names_added_to(folder).collect();
+        if is_from_disk {
+            for (name, kind) in self.list_on_disk(folder)? {
+                if !self.is_private(&folder.join(&name)) {
+                    listing.insert(name, kind);
+                }
+            }
         } else if folder.is_root() {
-            names.extend(SYSTEM_FOLDERS.into_iter().chain(MADE_UP_FOLDERS).map(BString::from));
+            candidates.extend(SYSTEM_FOLDERS.map(BString::from));
+            candidates.extend(MADE_UP_FOLDERS.map(BString::from));
         } else if folder.as_bytes() == b"/etc" {
-            names.extend(on_disk()?.into_iter().map(|(name, _)| name).chain(MADE_UP_IN_ETC.map(BString::from)));
+            candidates.extend(self.list_on_disk(folder)?.into_iter().map(|(name, _)| name));
+            candidates.extend(MADE_UP_IN_ETC.map(BString::from));
         }
-        for name in names {
-            listing.extend(self.find_on_host(&folder.join(&name))?.map(|found| (name, found.kind())));
+        for name in candidates {
+            if let Some(found) = self.find_on_host(&folder.join(&name))? {
+                listing.insert(name, found.kind());
+            }
         }
         Ok(listing.into_iter().collect())
     }
 
+    fn list_on_disk(&self, folder: &ViewPath) -> Result<Vec<(BString, Kind)>> {
+        let disk = &self.generation.disk;
+        match disk.stat(folder)? {
+            Some(seen) => Ok(disk.list(&seen)?.to_vec()),
+            None => Ok(Vec::new()),
+        }
+    }
+
     /// See [`forge_sandbox::Command::large_tools`].
     pub(crate) fn is_large_tool(&self, path: &ViewPath) -> bool {
-        let is_one = |file: &Seen| {
-            file.path == *path
-                && file.signature.size >= SMALLEST_LARGE_TOOL
-                && (file.signature.is_executable() || libraries::is_named_like_one(path.name()))
-        };
-        self.toolchain.root.is_none()
-            && !is_fresh(path)
-            && matches!(self.find_on_host(path), Ok(Some(Found::Disk(file))) if is_one(&file))
+        if self.toolchain.root.is_some() || is_in_a_fresh_folder(path) {
+            return false;
+        }
+        let Ok(Some(ViewEntry::Disk(file))) = self.find_on_host(path) else { return false };
+        file.path == *path
+            && file.signature.size >= MIN_LARGE_TOOL_SIZE
+            && (file.signature.is_executable() || libraries::is_library_name(path.name()))
             && self.resolve(path).is_ok_and(|resolved| resolved.as_ref() == Some(path))
     }
 
-    /// A hash of what `stat` says of all at and under `path`, if the view has just what the machine has there.
-    /// Reading it all would take minutes.
-    pub(super) fn state_of_lent(&self, path: &ViewPath) -> Result<Option<Key>> {
-        let hidden = [&self.world.workspace.root, &self.world.cache_directory];
-        let is_changed = hidden.into_iter().chain(self.toolchain.links.keys()).any(|it| it.under(path).is_some());
-        let is_shown = match self.is_asked_for(path) {
-            true => !self.is_private(path),
-            false => {
-                let is_made_up = is_among(&MADE_UP_FOLDERS, &path.as_bytes()[1..]) || path.is_root();
-                let is_own = |found| match found {
-                    Found::Disk(seen) => seen.path == *path,
-                    other => matches!(other, Found::Folder),
-                };
-                !is_made_up && self.find_in_system(path)?.is_some_and(is_own)
-            }
-        };
-        if is_changed || !is_shown || self.machine.disk.stat(path)?.is_none_or(|seen| seen.link.is_some()) {
+    /// A hash of what `stat` says of everything at and under `path`, or `None` if the view cannot lend that path to an
+    /// unobserved command. The content is not hashed, because reading it all would take minutes.
+    pub(super) fn hash_lent_tree(&self, path: &ViewPath) -> Result<Option<Key>> {
+        if !self.can_lend(path)? {
             return Ok(None);
         }
-        // A snapshot does not hold all those files.
+        // A snapshot does not hold the files of the tree, so it would miss a change to one.
         self.world.forbid_replay();
-        let state = self.machine.lent.lock().entry(path.clone()).or_default().clone();
-        Ok(Some(*state.get_or_init(|| {
-            let found = walkdir::WalkDir::new(path.as_path()).into_iter().flatten();
-            Key::of(&Vec::from_iter(found.filter_map(|entry| entry.metadata().ok()).map(|it| Signature::of(&it))))
-        })))
+        let hash = self.generation.lent_trees.lock().entry(path.clone()).or_default().clone();
+        Ok(Some(*hash.get_or_init(|| hash_signatures(path))))
+    }
+
+    /// Whether the view has just what the machine has at and under `path`, which must exist and be no link.
+    fn can_lend(&self, path: &ViewPath) -> Result<bool> {
+        let is_shown = if self.is_under_host_paths(path) {
+            !self.is_private(path)
+        } else if is_made_up_folder(path) {
+            false
+        } else {
+            match self.find_in_system(path)? {
+                Some(ViewEntry::Disk(seen)) => seen.path == *path,
+                Some(ViewEntry::Folder) => true,
+                _ => false,
+            }
+        };
+        let private_folders = [&self.world.workspace.root, &self.world.cache_directory];
+        let mut differences = private_folders.into_iter().chain(self.toolchain.links.keys());
+        if !is_shown || differences.any(|difference| difference.under(path).is_some()) {
+            return Ok(false);
+        }
+        Ok(self.generation.disk.stat(path)?.is_some_and(|seen| seen.link.is_none()))
     }
 
     /// A checkout or a cache under `/opt` or `/usr` is no part of the toolchain.
@@ -159,17 +200,19 @@ impl ActionView {
     }
 }
 
-pub(crate) fn made_up(name: &[u8]) -> String {
-    match name {
-        b"group" => format!("root:x:0:\nforge:x:{USER_ID}:\n"),
-        b"hostname" => "forge\n".into(),
-        b"hosts" => "127.0.0.1 localhost forge\n::1 localhost\n".into(),
-        b"nsswitch.conf" => "passwd: files\ngroup: files\nhosts: files dns\n".into(),
-        _ => format!("root:x:0:0::/:/bin/sh\nforge:x:{USER_ID}:{USER_ID}::/tmp/home:/bin/sh\n"),
+fn hash_signatures(top: &ViewPath) -> Key {
+    let mut signatures = Vec::new();
+    for entry in walkdir::WalkDir::new(top.as_path()).into_iter().flatten() {
+        if let Ok(metadata) = entry.metadata() {
+            signatures.push(Signature::of(&metadata));
+        }
     }
+    Key::of(&signatures)
 }
 
-/// Python trusts a `.pyc` file only if it names the time of its source. With the fixed time, it would compile the
+/// The time that a view gives a file of the disk: the fixed time, except for the toolchain's Python sources.
+///
+/// Python trusts a `.pyc` file only if it names the time of its source. With the fixed time, Python would compile the
 /// standard library again in every action.
 pub(super) fn modified_time(path: &ViewPath, file: &Seen) -> u64 {
     if path.under_forge().is_none() && path.name().ends_with(b".py") {

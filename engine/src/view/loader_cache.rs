@@ -14,22 +14,30 @@ const MAGIC: &[u8] = b"glibc-ld.so.cache1.1";
 const HEADER_SIZE: usize = 48;
 const ENTRY_SIZE: usize = 24;
 
-/// A file in any other format counts as a whole.
+/// A hash of the entries that count. A file in an unknown format counts as a whole.
 pub(super) fn key(bytes: &[u8]) -> Key {
-    Key::of(&unusual_entries(bytes).ok_or(bytes))
+    let hashed: Result<Vec<Library<'_>>, &[u8]> = non_default_entries(bytes).ok_or(bytes);
+    Key::of(&hashed)
 }
 
 /// A library's flags, name and path.
 type Library<'a> = (usize, &'a [u8], &'a [u8]);
 
-fn unusual_entries(bytes: &[u8]) -> Option<Vec<Library<'_>>> {
-    let number = |offset: usize| Some(u32::from_ne_bytes(*bytes.get(offset..)?.first_chunk()?) as usize);
-    let text = |offset: usize| bytes.get(offset..)?.split_str("\0").next();
-    let count = number(MAGIC.len()).filter(|_| bytes.starts_with(MAGIC))?;
+/// The libraries outside the default folders, or `None` if the file cannot be parsed.
+fn non_default_entries(bytes: &[u8]) -> Option<Vec<Library<'_>>> {
+    if !bytes.starts_with(MAGIC) {
+        return None;
+    }
+    let u32_at = |offset: usize| Some(u32::from_ne_bytes(*bytes.get(offset..)?.first_chunk()?) as usize);
+    let string_at = |offset: usize| bytes.get(offset..)?.split_str("\0").next();
+    let count = u32_at(MAGIC.len())?;
     let multiarch = format!("/lib/{}-linux-gnu", std::env::consts::ARCH);
     let mut entries = Vec::new();
-    for start in (0..count).map(|index| HEADER_SIZE + index * ENTRY_SIZE) {
-        let (flags, name, path) = (number(start)?, text(number(start + 4)?)?, text(number(start + 8)?)?);
+    for index in 0..count {
+        let start = HEADER_SIZE + index * ENTRY_SIZE;
+        let flags = u32_at(start)?;
+        let name = string_at(u32_at(start + 4)?)?;
+        let path = string_at(u32_at(start + 8)?)?;
         let (folder, _) = path.rsplit_once_str("/")?;
         let folder = folder.strip_prefix(b"/usr").unwrap_or(folder);
         if !matches!(folder, b"/lib" | b"/lib64") && folder != multiarch.as_bytes() {
@@ -64,6 +72,6 @@ mod tests {
 
     #[test]
     fn this_machines_file_is_understood() {
-        assert!(unusual_entries(&std::fs::read("/etc/ld.so.cache").unwrap()).is_some());
+        assert!(non_default_entries(&std::fs::read("/etc/ld.so.cache").unwrap()).is_some());
     }
 }

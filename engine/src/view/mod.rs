@@ -1,11 +1,28 @@
 //! An action's view: the toolchain, its part of the workspace, and the layers of its ancestors on top.
+//!
+//! [`ActionView::find`] says what is at a path, and all else is built on it. It asks one of four files:
+//!
+//! | Path             | File         | Content                                                     |
+//! |------------------|--------------|-------------------------------------------------------------|
+//! | under `/forge`   | `layers.rs`  | What the action's ancestors wrote or deleted                |
+//! |                  | `sources.rs` | The workspace, wherever no layer has changed it             |
+//! | outside `/forge` | `pinned.rs`  | The root of a pinned toolchain                              |
+//! |                  | `host.rs`    | This machine's system folders, if the toolchain has no root |
+//!
+//! Sources and system folders are read through a [`Disk`], so that all actions see the same files. `answers.rs` turns
+//! what a view has into the values that keys hold.
 
+mod answers;
+mod disk;
 mod host;
+mod layers;
+pub(crate) mod libraries;
 mod loader_cache;
+mod observation;
 mod pinned;
 mod read_ahead;
-mod shipment;
 mod sources;
+mod world;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,49 +31,66 @@ use std::time::Duration;
 use bstr::BString;
 use fixedbitset::FixedBitSet;
 use forge_cache::{Digest, Entry, FIXED_TIME, Key, open_unchanged};
-use forge_sandbox::{Ask, Content, Error, Item, Kind, Question, View, ViewPath};
+use forge_sandbox::{Content, Error, Item, Kind, View, ViewPath};
 use parking_lot::Mutex;
-use serde::Serialize;
 
-pub(crate) use self::host::made_up as made_up_in_etc;
-use self::read_ahead::{FetchTime, Fetches};
-pub(crate) use self::shipment::{Packed, Shipment};
-use crate::disk::{Seen, follow_links};
-use crate::world::Machine;
-use crate::{FutureToolchain, Sources, Toolchain, World};
+pub(crate) use self::answers::Answer;
+pub(crate) use self::disk::KnownFiles;
+pub use self::disk::{Disk, Seen};
+use self::disk::{Step, follow_links};
+pub(crate) use self::observation::Observation;
+use self::read_ahead::{FetchTime, ReadAhead};
+use self::world::DiskGeneration;
+pub use self::world::{OUTPUT_FOLDER, Workspace, World};
+pub(crate) use self::world::{PROCESSOR, PreviousBuild};
+use crate::model::{FutureToolchain, Sources, Toolchain};
 
+/// The files that one action can see.
 pub struct ActionView {
     pub(crate) world: Arc<World>,
-    pub(crate) machine: Arc<Machine>,
+    /// The disk that was current when the view was made. The view keeps it even if the world moves on to another.
+    pub(crate) generation: Arc<DiskGeneration>,
     pub(crate) toolchain: Arc<Toolchain>,
+    /// Whether the action may use the network, and so sees the resolver's settings and the certificates in `/etc`.
     network: bool,
+    /// The nodes whose layers are in the view.
     visible: Arc<FixedBitSet>,
     sources: Sources,
+    /// The files of the disk that the action has opened, for [`Self::check_opened_files`].
     opened: Mutex<Vec<Arc<Seen>>>,
-    fetches: Mutex<Fetches>,
+    read_ahead: Mutex<ReadAhead>,
     fetch_time: Mutex<FetchTime>,
 }
 
 /// What is at a path, and where its content comes from.
-enum Found {
+pub enum ViewEntry {
     Folder,
+    /// A symbolic link, with its target.
     Link(BString),
-    Blob { digest: Digest, executable: bool, rivals: Option<(String, String)> },
+    /// A file in the store, from a layer or a pinned toolchain. `rivals` names two actions that wrote different things
+    /// at the path, neither of which depends on the other. Such a file cannot be opened.
+    Blob {
+        digest: Digest,
+        executable: bool,
+        rivals: Option<(String, String)>,
+    },
+    /// A file of this machine: a source, or a part of the `host` toolchain.
     Disk(Arc<Seen>),
+    /// A file that forge generates, such as `/etc/passwd`, with its text.
     MadeUp(String),
 }
 
-impl Found {
+impl ViewEntry {
     fn kind(&self) -> Kind {
         match self {
             Self::Folder => Kind::Folder,
             Self::Link(_) => Kind::Link,
-            _ => Kind::File,
+            Self::Blob { .. } | Self::Disk(_) | Self::MadeUp(_) => Kind::File,
         }
     }
 }
 
-impl From<Arc<Seen>> for Found {
+impl From<Arc<Seen>> for ViewEntry {
     fn from(seen: Arc<Seen>) -> Self {
         match &seen.link {
             Some(target) => Self::Link(target.clone()),
@@ -66,44 +100,60 @@ impl From<Arc<Seen>> for Found {
     }
 }
 
-/// What a key holds for one question.
-#[derive(Serialize)]
-pub(crate) enum Answer {
-    Absent,
-    Folder { listing: Option<Key> },
-    Link(BString),
-    File { executable: bool, size: Option<u64>, content: Option<Digest> },
-    LoaderCache(Key),
-    Lent(Option<Key>),
-}
-
 impl ActionView {
     pub(crate) fn new(world: &Arc<World>, visible: Arc<FixedBitSet>, sources: Sources, network: bool) -> Self {
         Self {
             world: world.clone(),
-            machine: world.machine(),
+            generation: world.generation(),
             toolchain: Arc::default(),
             network,
             visible,
             sources,
             opened: Mutex::default(),
-            fetches: Mutex::default(),
+            read_ahead: Mutex::default(),
             fetch_time: Mutex::default(),
         }
     }
 
-    /// The toolchain's node must be done.
+    /// This view with another toolchain, whose node must be done.
     pub fn in_toolchain(self, toolchain: &FutureToolchain) -> Self {
         Self { toolchain: toolchain.get(), ..self }
     }
 
-    /// All that decides the answers outside `/forge`, on one disk.
-    pub(crate) fn surroundings(&self) -> Key {
+    pub fn world(&self) -> &World {
+        &self.world
+    }
+
+    pub fn toolchain(&self) -> &Toolchain {
+        &self.toolchain
+    }
+
+    pub fn sources(&self) -> &Sources {
+        &self.sources
+    }
+
+    /// The disk that the view's sources come from, with a number that no other disk of this build has.
+    pub fn disk(&self) -> (usize, &Disk) {
+        (self.generation.number, &self.generation.disk)
+    }
+
+    /// Whether `path` is a file of the machine, and not one of a layer.
+    pub fn is_on_disk(&self, path: &ViewPath) -> bool {
+        matches!(self.find(path), Ok(Some(ViewEntry::Disk(_))))
+    }
+
+    /// Whether one of the view's layers has changed `path`, or anything under it.
+    pub fn is_in_a_layer(&self, path: &ViewPath) -> bool {
+        self.world.layers.read().touches(path, &self.visible)
+    }
+
+    /// A hash of all that decides what the view has outside `/forge`, apart from the disk.
+    pub(crate) fn toolchain_settings(&self) -> Key {
         let Toolchain { root, host_paths, links, .. } = &*self.toolchain;
         Key::of(&(self.network, root, host_paths, links))
     }
 
-    /// `path` with no link above it, as far as its folders exist.
+    /// `path` with the links in its folders resolved, as far as those folders exist. Its last name is not followed.
     pub fn place_of(&self, path: &ViewPath) -> Result<ViewPath, Error> {
         for folder in std::iter::successors(path.parent(), ViewPath::parent) {
             if let Some(resolved) = self.resolve(&folder)? {
@@ -115,73 +165,59 @@ impl ActionView {
 
     /// Where `path` leads, through every link, if it leads anywhere.
     pub fn resolve(&self, path: &ViewPath) -> Result<Option<ViewPath>, Error> {
-        // There nothing is found under a link, so most paths need no walk.
-        if path.under_forge().is_some() && matches!(self.find(path), Ok(Some(Found::Disk(_) | Found::Blob { .. }))) {
+        // Under `/forge` nothing is found below a link. So a file that is found there has no link above it, and most
+        // paths need no walk.
+        if path.under_forge().is_some()
+            && matches!(self.find(path), Ok(Some(ViewEntry::Disk(_) | ViewEntry::Blob { .. })))
+        {
             return Ok(Some(path.clone()));
         }
-        follow_links(path, |path| {
-            Ok(self.find(path)?.map(|found| if let Found::Link(target) = found { Some(target) } else { None }))
+        follow_links(path, |path| match self.find(path)? {
+            None => Ok(Step::Absent),
+            Some(ViewEntry::Link(target)) => Ok(Step::Link(target)),
+            Some(_) => Ok(Step::Present),
         })
     }
 
+    /// The content of the file that `path` leads to, or `None` if it leads to no file.
     pub fn read(&self, path: &ViewPath) -> Result<Option<Vec<u8>>, Error> {
         let Some(path) = self.resolve(path)? else { return Ok(None) };
-        Ok(match self.find_to_open(&path)? {
-            Some(Found::Blob { digest, .. }) => Some(self.world.store.read_blob(&digest)?),
-            Some(Found::Disk(file)) => Some(self.machine.disk.read(&file)?),
-            Some(Found::MadeUp(text)) => Some(text.into_bytes()),
-            _ => None,
-        })
+        let content = match self.find_to_open(&path)? {
+            Some(ViewEntry::Blob { digest, .. }) => self.world.store.read_blob(&digest)?,
+            Some(ViewEntry::Disk(file)) => self.generation.disk.read(&file)?,
+            Some(ViewEntry::MadeUp(text)) => text.into_bytes(),
+            Some(ViewEntry::Folder | ViewEntry::Link(_)) | None => return Ok(None),
+        };
+        Ok(Some(content))
     }
 
-    /// What is at `path`, with its content in the store.
+    /// What is at `path`, as an entry of a tree. The content of a file is put in the store if it is not there yet.
     pub fn entry(&self, path: &ViewPath) -> Result<Option<Entry>, Error> {
-        let (store, disk) = (&self.world.store, &self.machine.disk);
         let Some(found) = self.find_to_open(path)? else { return Ok(None) };
-        Ok(Some(match found {
-            Found::Folder => Entry::Folder,
-            Found::Link(target) => Entry::Link(target),
-            Found::Blob { digest, executable, .. } => Entry::File { digest, executable },
-            Found::MadeUp(text) => Entry::File { digest: store.add_bytes(text.as_bytes())?, executable: false },
-            Found::Disk(file) => {
-                let digest = disk.digest(&file)?;
-                if store.check_blob(&digest).is_err() {
-                    store.add_reader(open_unchanged(file.path.as_path(), &file.signature)?)?;
-                    file.check_unchanged()?;
-                }
+        let entry = match found {
+            ViewEntry::Folder => Entry::Folder,
+            ViewEntry::Link(target) => Entry::Link(target),
+            ViewEntry::Blob { digest, executable, .. } => Entry::File { digest, executable },
+            ViewEntry::MadeUp(text) => {
+                let digest = self.world.store.add_bytes(text.as_bytes())?;
+                Entry::File { digest, executable: false }
+            }
+            ViewEntry::Disk(file) => {
+                let digest = self.add_to_store(&file)?;
                 Entry::File { digest, executable: file.signature.is_executable() }
             }
-        }))
+        };
+        Ok(Some(entry))
     }
 
-    pub(crate) fn answer(&self, question: &Question) -> Result<Answer, Error> {
-        let Question { path, ask } = question;
-        if *ask == Ask::Everything {
-            return Ok(Answer::Lent(self.state_of_lent(path)?));
+    fn add_to_store(&self, file: &Seen) -> Result<Digest, Error> {
+        let store = &self.world.store;
+        let digest = self.generation.disk.digest(file)?;
+        if store.check_blob(&digest).is_err() {
+            store.add_reader(open_unchanged(file.path.as_path(), &file.signature)?)?;
+            file.check_unchanged()?;
         }
-        let in_full = *ask == Ask::Content;
-        let Some(found) = (if in_full { self.find_to_open(path)? } else { self.find(path)? }) else {
-            return Ok(Answer::Absent);
-        };
-        let file =
-            |executable, size, content| Answer::File { executable, size: (*ask >= Ask::Size).then_some(size), content };
-        Ok(match found {
-            Found::Folder => {
-                Answer::Folder { listing: in_full.then(|| self.list(path)).transpose()?.as_ref().map(Key::of) }
-            }
-            Found::Link(target) => Answer::Link(target),
-            Found::Blob { digest, executable, .. } => file(executable, digest.size, in_full.then_some(digest)),
-            Found::MadeUp(text) => {
-                file(false, text.len() as u64, in_full.then(|| self.world.store.function.digest(text.as_bytes())))
-            }
-            Found::Disk(seen) if path.as_bytes() == loader_cache::PATH => {
-                Answer::LoaderCache(loader_cache::key(&self.machine.disk.read(&seen)?))
-            }
-            Found::Disk(seen) => {
-                let content = in_full.then(|| self.machine.disk.digest(&seen)).transpose()?;
-                file(seen.signature.is_executable(), seen.signature.size, content)
-            }
-        })
+        Ok(digest)
     }
 
     /// Fails if a file has changed since it was opened, even if it has been changed back.
@@ -189,44 +225,81 @@ impl ActionView {
         let mut opened = self.opened.lock();
         opened.sort_unstable_by_key(Arc::as_ptr);
         opened.dedup_by_key(|file| Arc::as_ptr(file));
-        Ok(opened.iter().try_for_each(|file| file.check_unchanged())?)
+        for file in opened.iter() {
+            file.check_unchanged()?;
+        }
+        Ok(())
     }
 
-    fn find(&self, path: &ViewPath) -> Result<Option<Found>, Error> {
-        let Some(relative) = path.under_forge() else {
-            return Ok(match self.toolchain.root {
-                Some(root) => self.find_in_root(root, path)?,
-                None => self.find_on_host(path)?,
-            });
-        };
-        if relative.is_empty() {
-            return Ok(Some(Found::Folder));
+    /// What is at `path`. No link is followed.
+    pub fn find(&self, path: &ViewPath) -> Result<Option<ViewEntry>, Error> {
+        match path.under_forge() {
+            None => Ok(self.find_in_toolchain(path)?),
+            Some(relative) if relative.is_empty() => Ok(Some(ViewEntry::Folder)),
+            Some(_) => self.find_under_forge(path),
         }
+    }
+
+    fn find_in_toolchain(&self, path: &ViewPath) -> forge_cache::Result<Option<ViewEntry>> {
+        match self.toolchain.root {
+            Some(root) => self.find_in_root(root, path),
+            None => self.find_on_host(path),
+        }
+    }
+
+    fn find_under_forge(&self, path: &ViewPath) -> Result<Option<ViewEntry>, Error> {
         let resolved = self.world.layers.read().resolve(path, &self.visible);
         let Some(resolved) = resolved else { return Ok(self.find_source(path)?) };
         match (resolved.entry, resolved.rivals) {
-            // Looking at a disputed file is harmless, and is how a third writer replaces it.
-            (Some(Entry::File { digest, executable }), rivals) => Ok(Some(Found::Blob { digest, executable, rivals })),
+            // Looking at a file with conflicting writers is harmless, and is how a third writer replaces it.
+            (Some(Entry::File { digest, executable }), rivals) => {
+                Ok(Some(ViewEntry::Blob { digest, executable, rivals }))
+            }
             (_, Some((first, second))) => Err(Error::Ambiguous { path: path.clone(), first, second }),
-            (Some(Entry::Folder), None) => Ok(Some(Found::Folder)),
-            (Some(Entry::Link(target)), None) => Ok(Some(Found::Link(target))),
+            (Some(Entry::Folder), None) => Ok(Some(ViewEntry::Folder)),
+            (Some(Entry::Link(target)), None) => Ok(Some(ViewEntry::Link(target))),
+            // A layer has deleted the path.
             (None, None) => Ok(None),
         }
     }
 
-    fn find_to_open(&self, path: &ViewPath) -> Result<Option<Found>, Error> {
+    /// Like [`Self::find`], for a caller that needs the content. A file with conflicting writers is then an error.
+    fn find_to_open(&self, path: &ViewPath) -> Result<Option<ViewEntry>, Error> {
         match self.find(path)? {
-            Some(Found::Blob { rivals: Some((first, second)), .. }) => {
+            Some(ViewEntry::Blob { rivals: Some((first, second)), .. }) => {
                 Err(Error::Ambiguous { path: path.clone(), first, second })
             }
             found => Ok(found),
         }
     }
+
+    fn list_in_toolchain(&self, folder: &ViewPath) -> forge_cache::Result<Vec<(BString, Kind)>> {
+        match self.toolchain.root {
+            Some(root) => self.list_in_root(root, folder),
+            None => self.list_on_host(folder),
+        }
+    }
+
+    /// Lists the sources in `folder`, with the additions and deletions of the view's layers.
+    fn list_under_forge(&self, folder: &ViewPath) -> forge_cache::Result<Vec<(BString, Kind)>> {
+        let mut listing: BTreeMap<_, _> = self.list_sources(folder)?.into_iter().collect();
+        let layers = self.world.layers.read();
+        for name in layers.names_in(folder) {
+            let Some(resolved) = layers.resolve(&folder.join(name), &self.visible) else { continue };
+            match resolved.entry {
+                Some(Entry::Folder) => listing.insert(name.clone(), Kind::Folder),
+                Some(Entry::File { .. }) => listing.insert(name.clone(), Kind::File),
+                Some(Entry::Link(_)) => listing.insert(name.clone(), Kind::Link),
+                None => listing.remove(name),
+            };
+        }
+        Ok(listing.into_iter().collect())
+    }
 }
 
 impl View for ActionView {
     fn toolchain_identity(&self) -> Key {
-        Key::of(&(self.machine.number, self.surroundings()))
+        Key::of(&(self.generation.number, self.toolchain_settings()))
     }
 
     fn time_spent_fetching(&self) -> Duration {
@@ -234,29 +307,32 @@ impl View for ActionView {
     }
 
     fn lends(&self, path: &ViewPath) -> Result<bool, Error> {
-        Ok(self.state_of_lent(path)?.is_some())
+        Ok(self.hash_lent_tree(path)?.is_some())
     }
 
     fn look_up(&self, path: &ViewPath) -> Result<Option<Item>, Error> {
-        let file = |executable, size| Item::File { executable, size, modified: FIXED_TIME };
-        Ok(self.find(path)?.map(|found| match found {
-            Found::Folder => Item::Folder,
-            Found::Link(target) => Item::Link(target),
-            Found::Blob { digest, executable, .. } => file(executable, digest.size),
-            Found::MadeUp(text) => file(false, text.len() as u64),
-            Found::Disk(seen) => Item::File {
+        let Some(found) = self.find(path)? else { return Ok(None) };
+        let item = match found {
+            ViewEntry::Folder => Item::Folder,
+            ViewEntry::Link(target) => Item::Link(target),
+            ViewEntry::Blob { digest, executable, .. } => {
+                Item::File { executable, size: digest.size, modified: FIXED_TIME }
+            }
+            ViewEntry::MadeUp(text) => Item::File { executable: false, size: text.len() as u64, modified: FIXED_TIME },
+            ViewEntry::Disk(seen) => Item::File {
                 executable: seen.signature.is_executable(),
                 size: seen.signature.size,
                 modified: host::modified_time(path, &seen),
             },
-        }))
+        };
+        Ok(Some(item))
     }
 
     fn open(&self, path: &ViewPath) -> Result<Content, Error> {
         match self.find_to_open(path)? {
-            Some(Found::Blob { digest, .. }) => self.open_blob(&digest).map(Content::File),
-            Some(Found::MadeUp(text)) => Ok(Content::Bytes(text.into_bytes().into())),
-            Some(Found::Disk(seen)) => {
+            Some(ViewEntry::Blob { digest, .. }) => self.open_blob(&digest).map(Content::File),
+            Some(ViewEntry::MadeUp(text)) => Ok(Content::Bytes(text.into_bytes().into())),
+            Some(ViewEntry::Disk(seen)) => {
                 let file = open_unchanged(seen.path.as_path(), &seen.signature)?;
                 self.opened.lock().push(seen);
                 Ok(Content::File(file))
@@ -266,23 +342,10 @@ impl View for ActionView {
     }
 
     fn list(&self, folder: &ViewPath) -> Result<Vec<(BString, Kind)>, Error> {
-        if folder.under_forge().is_none() {
-            return Ok(match self.toolchain.root {
-                Some(root) => self.list_in_root(root, folder)?,
-                None => self.list_on_host(folder)?,
-            });
+        if folder.under_forge().is_some() {
+            Ok(self.list_under_forge(folder)?)
+        } else {
+            Ok(self.list_in_toolchain(folder)?)
         }
-        let mut listing: BTreeMap<_, _> = self.list_sources(folder)?.into_iter().collect();
-        let layers = self.world.layers.read();
-        for name in layers.names_in(folder) {
-            match layers.resolve(&folder.join(name), &self.visible).map(|resolved| resolved.entry) {
-                Some(Some(Entry::Folder)) => listing.insert(name.clone(), Kind::Folder),
-                Some(Some(Entry::File { .. })) => listing.insert(name.clone(), Kind::File),
-                Some(Some(Entry::Link(_))) => listing.insert(name.clone(), Kind::Link),
-                Some(None) => listing.remove(name),
-                None => None,
-            };
-        }
-        Ok(listing.into_iter().collect())
     }
 }

@@ -1,31 +1,38 @@
-//! A pinned toolchain as forge itself looks into it. Actions have it mounted, and never ask.
+//! The part of a view outside `/forge`, for a pinned toolchain.
+//!
+//! Only forge itself looks into a root in this way. An action has the root mounted, and never asks the view about it.
 
 use bstr::BString;
 use forge_cache::{Entry, Result, RootId};
 use forge_sandbox::{Kind, ViewPath};
 
-use super::{ActionView, Found};
+use super::{ActionView, ViewEntry};
 
-fn found(entry: &Entry) -> Found {
+fn to_view_entry(entry: &Entry) -> ViewEntry {
     match entry.clone() {
-        Entry::Folder => Found::Folder,
-        Entry::Link(target) => Found::Link(target),
-        Entry::File { digest, executable } => Found::Blob { digest, executable, rivals: None },
+        Entry::Folder => ViewEntry::Folder,
+        Entry::Link(target) => ViewEntry::Link(target),
+        Entry::File { digest, executable } => ViewEntry::Blob { digest, executable, rivals: None },
     }
 }
 
 impl ActionView {
-    pub(super) fn find_in_root(&self, root: RootId, path: &ViewPath) -> Result<Option<Found>> {
+    pub(super) fn find_in_root(&self, root: RootId, path: &ViewPath) -> Result<Option<ViewEntry>> {
         if path.is_root() {
-            return Ok(Some(Found::Folder));
+            return Ok(Some(ViewEntry::Folder));
         }
-        Ok(self.world.root(root)?.tree().get(&path.as_bytes()[1..]).map(found))
+        Ok(self.world.root(root)?.tree().get(&path.as_bytes()[1..]).map(to_view_entry))
     }
 
     pub(super) fn list_in_root(&self, root: RootId, folder: &ViewPath) -> Result<Vec<(BString, Kind)>> {
         let root = self.world.root(root)?;
-        let inside = root.tree().inside(&folder.as_bytes()[1..]).map(|(path, entry)| (ViewPath::new(path), entry));
-        let entries = inside.filter(|(path, _)| path.parent().as_ref() == Some(folder));
-        Ok(entries.map(|(path, entry)| (path.name().into(), found(entry).kind())).collect())
+        let mut listing = Vec::new();
+        for (path, entry) in root.tree().inside(&folder.as_bytes()[1..]) {
+            let path = ViewPath::new(path);
+            if path.parent().as_ref() == Some(folder) {
+                listing.push((path.name().into(), to_view_entry(entry).kind()));
+            }
+        }
+        Ok(listing)
     }
 }

@@ -6,22 +6,25 @@ use std::time::{Duration, Instant};
 use forge_cache::Digest;
 use forge_sandbox::{Error, ViewPath};
 
-use super::{ActionView, Found};
+use super::{ActionView, ViewEntry};
 
-/// An action that opens fewer may be one that looks at a few of many.
+/// An action that has fetched fewer files than this may need only a few of its many inputs.
 const FETCHES_BEFORE_READING_AHEAD: usize = 4;
 
 #[derive(Default)]
-pub(super) struct Fetches {
-    count: usize,
+pub(super) struct ReadAhead {
+    /// How many of the files that the action has opened had to be fetched.
+    fetch_count: usize,
+    /// The files to fetch together.
     inputs: Vec<ViewPath>,
 }
 
 /// For how long an action has waited for downloads.
 #[derive(Default)]
 pub(super) struct FetchTime {
+    /// The time of the downloads that have ended.
     ended: Duration,
-    /// The start of the download that it waits for now.
+    /// The start of the download that the action waits for now.
     since: Option<Instant>,
 }
 
@@ -34,7 +37,7 @@ impl FetchTime {
 impl ActionView {
     pub(crate) fn start_counting_fetches(&self, inputs: &[ViewPath]) {
         let inputs = if self.world.store.may_lack_blobs() { inputs.to_vec() } else { Vec::new() };
-        *self.fetches.lock() = Fetches { count: 0, inputs };
+        *self.read_ahead.lock() = ReadAhead { fetch_count: 0, inputs };
     }
 
     /// Brings the files at `paths` to this machine, in few round trips.
@@ -42,20 +45,29 @@ impl ActionView {
         if !self.world.store.may_lack_blobs() {
             return Ok(());
         }
-        let found = paths.into_iter().filter_map(|path| self.find(&self.resolve(path).ok()??).ok()?);
-        let blobs = found.filter_map(|found| if let Found::Blob { digest, .. } = found { Some(digest) } else { None });
-        Ok(self.world.store.fetch_blobs(&Vec::from_iter(blobs))?)
+        let mut blobs = Vec::new();
+        for path in paths {
+            if let Ok(Some(resolved)) = self.resolve(path)
+                && let Ok(Some(ViewEntry::Blob { digest, .. })) = self.find(&resolved)
+            {
+                blobs.push(digest);
+            }
+        }
+        Ok(self.world.store.fetch_blobs(&blobs)?)
     }
 
+    /// Opens a file of the store. The time that it takes to fetch one is added to the view's [`FetchTime`].
     pub(super) fn open_blob(&self, blob: &Digest) -> Result<File, Error> {
-        if !self.world.store.is_remote(blob) && !self.world.store.is_only_promised(blob) {
-            return Ok(self.world.store.open_blob(blob)?);
+        let store = &self.world.store;
+        if !store.is_remote(blob) && !store.is_unfetched_lazy_blob(blob) {
+            return Ok(store.open_blob(blob)?);
         }
-        let mut fetches = self.fetches.lock();
-        fetches.count += 1;
-        let read_ahead = if fetches.count == FETCHES_BEFORE_READING_AHEAD { fetches.inputs.as_slice() } else { &[] };
+        let mut read_ahead = self.read_ahead.lock();
+        read_ahead.fetch_count += 1;
+        let should_read_ahead = read_ahead.fetch_count == FETCHES_BEFORE_READING_AHEAD;
+        let inputs = if should_read_ahead { read_ahead.inputs.as_slice() } else { &[] };
         self.fetch_time.lock().since = Some(Instant::now());
-        let opened = self.fetch(read_ahead).and_then(|()| Ok(self.world.store.open_blob(blob)?));
+        let opened = self.fetch(inputs).and_then(|()| Ok(store.open_blob(blob)?));
         let mut time = self.fetch_time.lock();
         *time = FetchTime { ended: time.total(), since: None };
         opened

@@ -8,56 +8,98 @@ use bstr::{BString, ByteSlice};
 use forge_cache::Result;
 use forge_sandbox::{Kind, ViewPath};
 
-use super::{ActionView, Found};
-use crate::{RealPath, Sources};
+use super::{ActionView, ViewEntry};
+use crate::model::{RealPath, Sources};
 
 const SOURCES: &str = "/forge/src";
 
 impl ActionView {
-    pub(super) fn find_source(&self, path: &ViewPath) -> Result<Option<Found>> {
+    pub(super) fn find_source(&self, path: &ViewPath) -> Result<Option<ViewEntry>> {
         let Some(real) = self.real_path(path) else {
-            let leads_to_a_source =
-                matches!(&self.sources, Sources::Only(declared) if inside(declared, path).next().is_some());
-            return Ok((leads_to_a_source || path.as_bytes() == SOURCES.as_bytes()).then_some(Found::Folder));
+            let is_folder = self.is_above_a_declared_source(path) || path.as_bytes() == SOURCES.as_bytes();
+            return Ok(is_folder.then_some(ViewEntry::Folder));
         };
-        Ok(self.machine.disk.stat(&real)?.map(|seen| match Found::from(seen) {
-            Found::Link(target) => Found::Link(self.without_the_checkout(target)),
-            found => found,
-        }))
+        let Some(seen) = self.generation.disk.stat(&real)? else { return Ok(None) };
+        match ViewEntry::from(seen) {
+            ViewEntry::Link(target) => Ok(Some(ViewEntry::Link(self.link_target_in_view(target)))),
+            found => Ok(Some(found)),
+        }
     }
 
+    fn is_above_a_declared_source(&self, path: &ViewPath) -> bool {
+        match &self.sources {
+            Sources::Only(declared) => declared_under(declared, path).next().is_some(),
+            Sources::Workspace => false,
+        }
+    }
+
+    /// Lists `folder` without any layer. A name may come more than once.
     pub(super) fn list_sources(&self, folder: &ViewPath) -> Result<Vec<(BString, Kind)>> {
-        let (disk, mut listing) = (&self.machine.disk, Vec::new());
         if *folder == ViewPath::forge() {
-            listing.push(("src".into(), Kind::Folder));
-        } else if let Some(real) = self.real_path(folder) {
-            if let Some(seen) = disk.stat(&real)?.filter(|seen| seen.signature.is_folder()) {
-                let shown = |(name, _): &&(BString, Kind)| !self.world.workspace.excludes(&real.join(name));
-                listing.extend(disk.list(&seen)?.iter().filter(shown).cloned());
-            }
-        } else if let Sources::Only(declared) = &self.sources {
-            for (rest, real) in inside(declared, folder) {
-                listing.push(match rest.split_once_str("/") {
-                    Some((name, _)) => (name.into(), Kind::Folder),
-                    None if disk.stat(real)?.is_some_and(|seen| seen.signature.is_file()) => (rest.into(), Kind::File),
-                    None => (rest.into(), Kind::Folder),
-                });
+            return Ok(vec![("src".into(), Kind::Folder)]);
+        }
+        if let Some(real) = self.real_path(folder) {
+            return self.list_real_folder(&real);
+        }
+        match &self.sources {
+            Sources::Only(declared) => self.list_above_declared_sources(declared, folder),
+            Sources::Workspace => Ok(Vec::new()),
+        }
+    }
+
+    fn list_real_folder(&self, folder: &RealPath) -> Result<Vec<(BString, Kind)>> {
+        let disk = &self.generation.disk;
+        let mut listing = Vec::new();
+        if let Some(seen) = disk.stat(folder)?
+            && seen.signature.is_folder()
+        {
+            for (name, kind) in disk.list(&seen)? {
+                if !self.world.workspace.excludes(&folder.join(name)) {
+                    listing.push((name.clone(), *kind));
+                }
             }
         }
         Ok(listing)
     }
 
+    /// Lists a folder that is in the view only because declared sources are below it.
+    fn list_above_declared_sources(
+        &self,
+        declared: &BTreeMap<ViewPath, RealPath>,
+        folder: &ViewPath,
+    ) -> Result<Vec<(BString, Kind)>> {
+        let mut listing = Vec::new();
+        for (relative, real) in declared_under(declared, folder) {
+            if let Some((subfolder, _)) = relative.split_once_str("/") {
+                listing.push((subfolder.into(), Kind::Folder));
+            } else if self.generation.disk.stat(real)?.is_some_and(|seen| seen.signature.is_file()) {
+                listing.push((relative.into(), Kind::File));
+            } else {
+                listing.push((relative.into(), Kind::Folder));
+            }
+        }
+        Ok(listing)
+    }
+
+    /// Where the source at `path` is on the disk, or `None` if the view can have no source there.
     fn real_path(&self, path: &ViewPath) -> Option<RealPath> {
         let real = match &self.sources {
             Sources::Workspace => self.world.workspace.root.join(path.under(SOURCES)?),
-            Sources::Only(declared) => std::iter::successors(Some(path.clone()), ViewPath::parent)
-                .find_map(|above| Some(declared.get(&above)?.join(path.under(&above)?)))?,
+            Sources::Only(declared) => {
+                // A declared folder brings all that is in it. The nearest declared path at or above `path` decides.
+                let mut ancestors = std::iter::successors(Some(path.clone()), ViewPath::parent);
+                ancestors.find_map(|ancestor| {
+                    let real_ancestor = declared.get(&ancestor)?;
+                    Some(real_ancestor.join(path.under(&ancestor)?))
+                })?
+            }
         };
-        (!self.world.workspace.excludes(&real)).then_some(real)
+        if self.world.workspace.excludes(&real) { None } else { Some(real) }
     }
 
-    /// An absolute link into the checkout must lead to the same file in every checkout.
-    fn without_the_checkout(&self, target: BString) -> BString {
+    /// An absolute link into the checkout must lead to the same file in every checkout, so it is redirected to
+    /// `/forge/src`.
+    fn link_target_in_view(&self, target: BString) -> BString {
         match Path::new(std::ffi::OsStr::from_bytes(&target)).strip_prefix(self.world.workspace.root.as_path()) {
             Ok(rest) => Path::new(SOURCES).join(rest).as_os_str().as_bytes().into(),
             Err(_) => target,
@@ -66,7 +108,7 @@ impl ActionView {
 }
 
 /// The declared sources below `folder`, by their paths from there.
-fn inside<'a>(
+fn declared_under<'a>(
     declared: &'a BTreeMap<ViewPath, RealPath>,
     folder: &'a ViewPath,
 ) -> impl Iterator<Item = (&'a [u8], &'a RealPath)> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bstr::BString;
 use forge_cache::Entry;
 use forge_engine::{
-    Action, Expanded, Gatherer, Graph, Layer, Link, NodeId, Problem, Show, Sources, View, ViewPath, Work,
+    Action, Dependency, Expanded, Gatherer, Graph, Layer, NodeId, Problem, Show, Sources, View, ViewPath, Work,
 };
 use starlark::collections::SmallMap;
 use starlark::environment::GlobalsBuilder;
@@ -18,7 +18,7 @@ use starlark::values::{Value, ValueLike};
 
 use super::artifact::{Artifact, Origin, only_sources, output_folder};
 use super::values::{FileValue, StepValue, ToolchainValue};
-use super::{Analysing, Declared, analysing, sccache};
+use super::{Analysing, DeclaredOutput, analysing, sccache};
 use crate::label::{is_plain_path, join};
 use crate::suggest;
 
@@ -123,7 +123,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         let graph = || RefMut::map(context.registry.borrow_mut(), |registry| &mut registry.graph);
         let node = match for_each_in {
             Some(folder) => fan_out(&mut graph(), action, ViewPath::new(folder), dependencies),
-            None => graph().add_with(Work::Run(Arc::new(action)), Link::Sees, dependencies),
+            None => graph().add_with(Work::Run(Arc::new(action)), Dependency::Input, dependencies),
         };
         for output in outputs.items {
             let lifted = context.lift(output, node, sources.clone());
@@ -144,19 +144,19 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
 
 /// One action for each entry of a folder that the dependencies make, with that entry as its last argument.
 fn fan_out(graph: &mut Graph, action: Action, folder: ViewPath, dependencies: impl Iterator<Item = NodeId>) -> NodeId {
-    let ready = graph.add_with(Work::Join, Link::Sees, dependencies);
+    let ready = graph.add_with(Work::Join, Dependency::Input, dependencies);
     let add_each = Work::expand(move |context, node| {
         for (name, _) in context.view_after(Some(ready), action.sources.clone()).list(&folder)? {
             let mut own = action.clone();
             own.arguments.push(folder.join(&name).as_bytes().into());
             own.inputs.push(folder.join(&name));
             own.info.name = format!("{} {name}", own.info.name);
-            let own = context.graph.add_with(Work::Run(Arc::new(own)), Link::Sees, [ready]);
-            context.graph.depend(node, Link::Sees, own);
+            let own = context.graph.add_with(Work::Run(Arc::new(own)), Dependency::Input, [ready]);
+            context.graph.depend(node, Dependency::Input, own);
         }
         Ok(Expanded::Then(Work::Join))
     });
-    graph.add_with(add_each, Link::Sees, [ready])
+    graph.add_with(add_each, Dependency::Input, [ready])
 }
 
 fn show(name: &str) -> Result<Show, Problem> {
@@ -193,15 +193,16 @@ impl Analysing<'_> {
         let (label, registry) = (&self.target.label, &mut *self.registry.borrow_mut());
         let root = output_folder(label);
         let path = root.join(name);
-        let overlaps =
-            |other: &&Declared| path.under(&other.file.path).or(ViewPath::new(&other.file.path).under(&path)).is_some();
+        let overlaps = |other: &&DeclaredOutput| {
+            path.under(&other.file.path).or(ViewPath::new(&other.file.path).under(&path)).is_some()
+        };
         if let Some(other) = self.declared.borrow().iter().find(overlaps) {
             return Err(Problem::input(format!("the output `{name}` overlaps {}", other.file.short_path))
                 .hint("name each output once"));
         }
         let node = registry.graph.add(Work::Join);
         let file = registry.add(Artifact::new(path, Origin::Made(node), root), join(label.package(), name));
-        self.declared.borrow_mut().push(Declared { file: file.clone(), is_folder, is_made: false });
+        self.declared.borrow_mut().push(DeclaredOutput { file: file.clone(), is_folder, is_made: false });
         Ok(file)
     }
 
@@ -224,7 +225,7 @@ impl Analysing<'_> {
             gatherer.add(&path)?;
             Ok(Expanded::Layer { name, layer: Layer::placing(&gatherer.finish(), &root) })
         });
-        registry.graph.add_with(lift, Link::After, [action])
+        registry.graph.add_with(lift, Dependency::OrderOnly, [action])
     }
 
     /// Says that `node` holds a declared output.
@@ -236,7 +237,7 @@ impl Analysing<'_> {
                 .hint("an output is declared by its own target, and made by one action"));
         };
         unmade.is_made = true;
-        registry.graph.depend(holder, Link::Sees, node);
+        registry.graph.depend(holder, Dependency::Input, node);
         Ok(())
     }
 }

@@ -14,7 +14,7 @@ pub(crate) struct Artifact {
     /// Where every action finds it.
     pub path: ViewPath,
     pub origin: Origin,
-    /// Its place in `forge-out` is its path from here.
+    /// The artifact's path in `forge-out` is relative to this folder.
     pub root: ViewPath,
     /// What goes to `forge-out`: `path` itself, or the folder that `path` is a link into.
     pub contents: ViewPath,
@@ -92,7 +92,7 @@ pub(crate) fn gather<'a>(
     Ok(tree)
 }
 
-/// As [`gather`], but one folder gives what is in it, and one file is at the top whatever its place.
+/// As [`gather`], but one folder gives what is in it, and one file is at the top whatever its path.
 pub(super) fn gather_loose(artifacts: &[Artifact], context: &Expansion<'_>) -> Result<Tree, Problem> {
     let [only] = artifacts else { return gather(artifacts, context) };
     let view = only.view(context);

@@ -54,7 +54,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             needs: needs.items.iter().filter_map(|file| registry.artifact(file).node()).collect(),
             tests: tests.into_iter().map(|(label, step)| (label, step.0.into())).collect(),
         };
-        // A mistake shows now, with its place.
+        // A mistake shows now, with its location.
         command.expanded(&BTreeMap::new())?;
         registry.commands.push(command);
         Ok(registry.commands.len() as u32 - 1)

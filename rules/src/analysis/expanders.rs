@@ -1,7 +1,7 @@
 //! The functions of `ctx.actions` whose work is known only once the build is under way.
 
 use forge_cache::Tree;
-use forge_engine::{Expanded, Expansion, Gatherer, Layer, Link, NodeId, Problem, Sources, ViewPath, Work};
+use forge_engine::{Dependency, Expanded, Expansion, Gatherer, Layer, NodeId, Problem, Sources, ViewPath, Work};
 use starlark::environment::GlobalsBuilder;
 use starlark::eval::Evaluator;
 use starlark::starlark_module;
@@ -80,8 +80,11 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         let (built, folder) =
             (build_edges(&mut registry.graph, project, target.to_owned(), None, location), output_folder(label));
         let (name, layer) = (label.to_string(), Layer::placing(&Tree::default(), &folder));
-        let empty =
-            registry.graph.add_with(Work::expand(|_, _| Ok(Expanded::Layer { name, layer })), Link::After, [built]);
+        let empty = registry.graph.add_with(
+            Work::expand(|_, _| Ok(Expanded::Layer { name, layer })),
+            Dependency::OrderOnly,
+            [built],
+        );
         let file = registry.add(Artifact::new(folder.clone(), Origin::Made(empty), folder), label.path());
         Ok(eval
             .heap()
@@ -100,7 +103,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
                 layer: Layer::placing(&written_under(context, action, &folders)?, &destination),
             })
         });
-        let node = registry.graph.add_with(export, Link::After, [action]);
+        let node = registry.graph.add_with(export, Dependency::OrderOnly, [action]);
         Ok(registry.add(Artifact::new(root.clone(), Origin::Made(node), root), label.path()))
     }
 
@@ -120,7 +123,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             gatherer.add(&artifact.contents)?;
             Ok(Expanded::Layer { name, layer: Layer::placing(&gatherer.finish(), &at) })
         });
-        Ok(step(registry.graph.add_with(place, Link::After, dependency)))
+        Ok(step(registry.graph.add_with(place, Dependency::OrderOnly, dependency)))
     }
 }
 

@@ -6,12 +6,12 @@ mod artifact;
 mod command;
 mod expand;
 mod expanders;
-mod furnishings;
+mod mounts;
 mod packaging;
 mod sccache;
 mod sources;
 mod template;
-mod tests;
+mod test_actions;
 mod toolchains;
 mod values;
 
@@ -22,8 +22,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bstr::ByteSlice;
-use forge_engine::{Action, FutureToolchain, Graph, NodeId, Problem, ViewPath};
-use forge_toolchains::gpu::Gpus;
+use forge_engine::{Action, FutureToolchain, Graph, NodeId, Problem, ViewPath, World};
+use forge_gpu::Gpus;
 use starlark::any::ProvidesStaticType;
 use starlark::environment::{FrozenModule, GlobalsBuilder, Module};
 use starlark::eval::Evaluator;
@@ -35,7 +35,7 @@ use starlark::values::{FrozenValue, Heap, Value, ValueLike};
 pub(crate) use self::artifact::{Artifact, gather};
 use self::artifact::{Origin, output_folder};
 pub(crate) use self::command::Command;
-use self::furnishings::Furnishings;
+use self::mounts::Mounts;
 use self::values::{FileValue, LabelValue, StepValue, TargetValue, ToolchainValue};
 use crate::evaluation::{evaluator, watched};
 use crate::fetch::Fetcher;
@@ -47,14 +47,14 @@ use crate::{Label, Request, TestOptions, suggest};
 
 const LONGEST_CHAIN: usize = 5000;
 
-pub(crate) fn register(builder: &mut GlobalsBuilder) {
+fn register(builder: &mut GlobalsBuilder) {
     actions::register(builder);
     command::register(builder);
     expanders::register(builder);
     packaging::register(builder);
     expand::register(builder);
     sources::register(builder);
-    tests::register(builder);
+    test_actions::register(builder);
     toolchains::register(builder);
 }
 
@@ -62,7 +62,7 @@ pub(crate) fn register(builder: &mut GlobalsBuilder) {
 #[derive(Default)]
 pub(crate) struct Registry {
     pub graph: Graph,
-    /// The node that pins each outside source, by its target.
+    /// The node that pins each external source, by its target.
     pub pins: Vec<(Label, NodeId)>,
     pub coverage: Reports,
     commands: Vec<Command>,
@@ -99,17 +99,17 @@ struct Analysing<'a> {
     target: &'a Target,
     /// What each action of the target starts from.
     template: RefCell<Action>,
-    furnishings: Furnishings,
+    mounts: Mounts,
     registry: &'a RefCell<Registry>,
     fetcher: &'a Arc<Fetcher>,
     manifests: &'a Rc<Manifests>,
     test_options: &'a Arc<TestOptions>,
     /// If the target has `stamp`.
     commit: Option<String>,
-    declared: RefCell<Vec<Declared>>,
+    declared: RefCell<Vec<DeclaredOutput>>,
 }
 
-struct Declared {
+struct DeclaredOutput {
     file: FileValue,
     is_folder: bool,
     is_made: bool,
@@ -188,7 +188,7 @@ impl<'a> Analyser<'a> {
             target,
             template: RefCell::new(template::of(target, &self.gpus, commit.as_deref())?),
             commit,
-            furnishings: Furnishings::of(target, files_of)?,
+            mounts: Mounts::of(target, files_of)?,
             registry: &self.registry,
             fetcher: &self.fetcher,
             manifests: &self.loader.manifests,
@@ -205,7 +205,7 @@ impl<'a> Analyser<'a> {
         };
         let analysed = watched(&format!("the rule of {}", target.label), analyse);
         let mut analysed = analysed.map_err(about)?;
-        for Declared { file, is_made, .. } in context.declared.into_inner() {
+        for DeclaredOutput { file, is_made, .. } in context.declared.into_inner() {
             if !is_made {
                 return Err(about(
                     Problem::input(format!("no action makes {}", file.short_path))
@@ -351,4 +351,8 @@ impl<'a> Analyser<'a> {
             }
         }
     }
+}
+
+pub(crate) fn new_loader(world: &Arc<World>, request: &Request) -> Result<Loader, Problem> {
+    Loader::new(world.clone(), request.parameters.clone(), register)
 }

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use forge_cache::{Entry, Tree};
-use forge_engine::{Event, Expanded, Finished, Info, Layer, Link, Problem, ViewPath, Work};
+use forge_engine::{Dependency, Event, Expanded, Finished, Info, Layer, Problem, ViewPath, Work};
 use forge_toolchains::{Packing, pack};
 use starlark::environment::GlobalsBuilder;
 use starlark::eval::Evaluator;
@@ -58,7 +58,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
                 Ok(layer)
             })))
         });
-        let node = context.registry.borrow_mut().graph.add_with(work, Link::After, makers);
+        let node = context.registry.borrow_mut().graph.add_with(work, Dependency::OrderOnly, makers);
         context.make(output, node)?;
         Ok(NoneType)
     }

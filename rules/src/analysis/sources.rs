@@ -12,7 +12,7 @@ use starlark::values::none::NoneOr;
 use super::artifact::{Artifact, Origin, only_sources};
 use super::values::{FileValue, ToolchainValue};
 use super::{Analysing, analysing};
-use crate::fetch::{Pointers, Wanted};
+use crate::fetch::{ExternalSource, Pointers};
 
 #[starlark_module]
 pub(super) fn register(builder: &mut GlobalsBuilder) {
@@ -24,9 +24,9 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         eval: &mut Evaluator<'v, '_, '_>,
     ) -> anyhow::Result<FileValue> {
         let context = analysing(eval)?;
-        let (wanted, pin) = context.pin(source)?;
+        let (external, pin) = context.pin(source)?;
         Ok(context.fetch_folder(
-            &wanted,
+            &external,
             pin,
             Trim { strip_prefix: strip_prefix.into_option(), exclude: exclude.items },
         ))
@@ -43,7 +43,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         let registry = &mut *context.registry.borrow_mut();
         let artifacts = Vec::from_iter(files.items.iter().map(|file| registry.artifact(file)));
         let (paths, sources) = (artifacts.iter().map(|it| it.path.clone()).collect(), only_sources(&artifacts));
-        let pointers = Pointers { wanted: context.wanted(), files: paths, sources, is_dvc, remote };
+        let pointers = Pointers { external: context.external(), files: paths, sources, is_dvc, remote };
         let node = pointers.add_to(&mut registry.graph, artifacts.iter().filter_map(Artifact::node).collect());
         let bare = |path: &str| path.strip_suffix(if is_dvc { ".dvc" } else { "" }).unwrap_or(path).to_owned();
         let data = files.items.iter().zip(artifacts).map(|(file, Artifact { root, .. })| {
@@ -61,34 +61,34 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         eval: &mut Evaluator,
     ) -> anyhow::Result<FileValue> {
         let context = analysing(eval)?;
-        let (wanted, template) = (context.wanted(), context.template_in(toolchain));
-        let pin = wanted.pin_wheels(&mut context.registry.borrow_mut().graph, requirements.items, template);
+        let (external, template) = (context.external(), context.template_in(toolchain));
+        let pin = external.pin_wheels(&mut context.registry.borrow_mut().graph, requirements.items, template);
         context.registry.borrow_mut().pins.push((context.target.label.clone(), pin));
-        Ok(context.fetch_folder(&wanted, pin, Trim::default()))
+        Ok(context.fetch_folder(&external, pin, Trim::default()))
     }
 }
 
 impl Analysing<'_> {
-    fn wanted(&self) -> Wanted {
-        Wanted::new(self.fetcher, &self.target.label, self.target.location())
+    fn external(&self) -> ExternalSource {
+        ExternalSource::new(self.fetcher, &self.target.label, self.target.location())
     }
 
     /// `source` is a dict with the fields of a pin in the lock file.
-    pub(super) fn pin(&self, source: Value<'_>) -> anyhow::Result<(Wanted, NodeId)> {
+    pub(super) fn pin(&self, source: Value<'_>) -> anyhow::Result<(ExternalSource, NodeId)> {
         let source: Source = serde_json::from_str(&source.to_json()?)
             .map_err(|error| Problem::input(format!("{} is no source: {error}", source.to_repr())))?;
-        let (wanted, registry) = (self.wanted(), &mut *self.registry.borrow_mut());
-        let pin = wanted.pin(&mut registry.graph, source);
+        let (external, registry) = (self.external(), &mut *self.registry.borrow_mut());
+        let pin = external.pin(&mut registry.graph, source);
         registry.pins.push((self.target.label.clone(), pin));
-        Ok((wanted, pin))
+        Ok((external, pin))
     }
 
-    fn fetch_folder(&self, wanted: &Wanted, pin: NodeId, trim: Trim) -> FileValue {
+    fn fetch_folder(&self, external: &ExternalSource, pin: NodeId, trim: Trim) -> FileValue {
         let (registry, short_path) = (&mut *self.registry.borrow_mut(), self.target.label.path());
         let folder = ViewPath::sources().join(&short_path);
         let destination = folder.clone();
-        let node = wanted.fetch(&mut registry.graph, pin, move |outside, source, files| {
-            Ok(Layer::placing(&trim.apply(source, &outside.tree(source, files)?)?, &destination))
+        let node = external.fetch(&mut registry.graph, pin, move |context, source, files| {
+            Ok(Layer::placing(&trim.apply(source, &context.tree(source, files)?)?, &destination))
         });
         registry.add(Artifact::new(folder.clone(), Origin::Made(node), folder), short_path)
     }

@@ -5,18 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forge_engine::{Action, Info, Problem, UNLIMITED, limit_names};
-use forge_toolchains::gpu::{Gpus, Need};
+use forge_gpu::{Gpus, Need};
 
 use super::expand::COMMIT;
-use crate::fetch::explain;
-use crate::gpu::GpuRequest;
+use crate::gpu::{GpuRequest, problem_of_gpu};
 use crate::loading::{AttributeValue, Target};
-use crate::suggest;
+use crate::{TOOL_CONVENTIONS, suggest};
 
 /// An action with no command yet.
 pub(super) fn of(target: &Target, gpus: &Arc<Gpus>, commit: Option<&str>) -> Result<Action, Problem> {
     let info = Info { target: target.label.to_string(), kind: String::new(), name: String::new() };
-    let mut action = Action::new(info, Vec::new());
+    let mut action = Action { conventions: &TOOL_CONVENTIONS, ..Action::new(info, Vec::new()) };
     let wrong = |name: &str, problem: Problem| problem.about(&target.label).at(&target.location_of(name));
 
     let mut environment = BTreeMap::new();
@@ -43,7 +42,7 @@ pub(super) fn of(target: &Target, gpus: &Arc<Gpus>, commit: Option<&str>) -> Res
             || wrong("timeout", Problem::input("`timeout` must be above 0").hint("it is a number of seconds"));
         action.timeout = Some(Duration::from_secs(positive(seconds).ok_or_else(invalid)?));
     }
-    let mut cards = None;
+    let mut gpu_amount = None;
     for (name, value) in target.entries("resources") {
         let amount = match value {
             AttributeValue::Number(number) => positive(*number),
@@ -56,7 +55,7 @@ pub(super) fn of(target: &Target, gpus: &Arc<Gpus>, commit: Option<&str>) -> Res
         match name.as_str() {
             "cpu" => action.resources.cores = Some(amount?.try_into().unwrap_or(usize::MAX)),
             "gpu" => {
-                cards = Some(match value {
+                gpu_amount = Some(match value {
                     AttributeValue::Fraction(share) => *share,
                     _ => amount? as f64,
                 })
@@ -72,12 +71,12 @@ pub(super) fn of(target: &Target, gpus: &Arc<Gpus>, commit: Option<&str>) -> Res
         let limit = resource_limit(name, value).map_err(|problem| wrong("limits", problem))?;
         action.limits.insert(name.clone(), limit);
     }
-    let wishes: Vec<_> = target.texts("gpu").collect();
-    if cards.is_some() || !wishes.is_empty() {
-        let cards = cards.unwrap_or(1.0);
-        let attribute = if Need::new(&wishes, 1.0).is_ok() { "resources" } else { "gpu" };
-        let cards = if target.has_tag("exclusive") && cards > 0.0 { cards.max(1.0) } else { cards };
-        let need = Need::new(&wishes, cards).map_err(|error| wrong(attribute, explain(error)))?;
+    let gpu_specs: Vec<_> = target.texts("gpu").collect();
+    if gpu_amount.is_some() || !gpu_specs.is_empty() {
+        let gpu_amount = gpu_amount.unwrap_or(1.0);
+        let attribute = if Need::new(&gpu_specs, 1.0).is_ok() { "resources" } else { "gpu" };
+        let gpu_amount = if target.has_tag("exclusive") && gpu_amount > 0.0 { gpu_amount.max(1.0) } else { gpu_amount };
+        let need = Need::new(&gpu_specs, gpu_amount).map_err(|error| wrong(attribute, problem_of_gpu(error)))?;
         action.resources.device = Some(Arc::new(GpuRequest { gpus: gpus.clone(), need }));
     }
     action.resources.is_exclusive = target.has_tag("exclusive");

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use forge_cache::{References, Root, RootId, Store, Tree, Whole};
 use forge_engine::{
-    Action, Expanded, FutureToolchain, Layer, Link, NodeId, Problem, ROOT_VERSION, RealPath, Show, Sources, Toolchain,
-    ViewPath, Work,
+    Action, Dependency, Expanded, FutureToolchain, Layer, NodeId, Problem, ROOT_VERSION, RealPath, Show, Sources,
+    Toolchain, ViewPath, Work,
 };
 use forge_toolchains::{Error, Image, UNPACKING_VERSION, add_layer, local_image};
 use serde::{Deserialize, Serialize};
@@ -44,11 +44,11 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         eval: &mut Evaluator<'v, '_, '_>,
     ) -> anyhow::Result<ToolchainValue> {
         let (context, exclude, future) = (analysing(eval)?, exclude.items, FutureToolchain::default());
-        let ((wanted, pin), promise) = (context.pin(source)?, future.clone());
+        let ((external, pin), to_provide) = (context.pin(source)?, future.clone());
         let registry = &mut *context.registry.borrow_mut();
-        let node = wanted.fetch(&mut registry.graph, pin, move |outside, source, files| {
+        let node = external.fetch(&mut registry.graph, pin, move |context, source, files| {
             let hashes: Vec<_> = files.iter().map(|file| &file.sha256).collect();
-            promise.provide(stored(outside.store, &(hashes, &exclude), || outside.image(source, files, &exclude))?);
+            to_provide.provide(stored(context.store, &(hashes, &exclude), || context.image(source, files, &exclude))?);
             Ok(Layer::default())
         });
         Ok(registry.add_toolchain(future.made_by(node)))
@@ -74,7 +74,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             let problem = Problem::input(format!("`{path}` cannot be part of a toolchain"));
             return Err(problem.hint("name an absolute path below /, and outside /dev, /proc, /sys and /forge").into());
         }
-        let (promise, label, location) =
+        let (to_provide, label, location) =
             (future.clone(), context.target.label.clone(), context.target.location_of("paths"));
         let find = Work::expand(move |context, _| {
             let mut toolchain = Toolchain::default();
@@ -86,7 +86,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
                 }
                 toolchain.host_paths.extend(trail);
             }
-            promise.provide(toolchain);
+            to_provide.provide(toolchain);
             Ok(Expanded::Then(Work::Join))
         });
         let registry = &mut *context.registry.borrow_mut();
@@ -127,7 +127,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         });
         let registry = &mut *context.registry.borrow_mut();
         for (node, file) in registry.toolchain(NoneOr::Other(&extended)).node.into_iter().cycle().zip(seen) {
-            file.node().into_iter().for_each(|file| registry.graph.depend(node, Link::Sees, file));
+            file.node().into_iter().for_each(|file| registry.graph.depend(node, Dependency::Input, file));
         }
         Ok(extended)
     }
@@ -149,13 +149,13 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         (setup.sources, setup.working_folder) = (only_sources(&inputs), ViewPath::sources());
         setup.arguments = ["/bin/sh", "-e", "-c", command].map(Into::into).into();
 
-        let (base, promise, location) = (registry.toolchain(base), future.clone(), context.target.location());
+        let (base, to_provide, location) = (registry.toolchain(base), future.clone(), context.target.location());
         let base_node = base.node;
         let decide = Work::expand(move |context, node| {
             let view = context.view_after(None, Sources::Workspace).in_toolchain(&base);
             for path in if_present.items {
                 if view.resolve(&ViewPath::new(path))?.is_none() {
-                    promise.provide((*base.get()).clone());
+                    to_provide.provide((*base.get()).clone());
                     return Ok(Expanded::Then(Work::Join));
                 }
             }
@@ -163,19 +163,19 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             let name = setup.info.target.clone();
             let setup = context.graph.add_with(
                 Work::Run(Arc::new(setup)),
-                Link::Sees,
+                Dependency::Input,
                 inputs.iter().filter_map(Artifact::node),
             );
-            context.graph.depend(node, Link::After, setup);
+            context.graph.depend(node, Dependency::OrderOnly, setup);
             Ok(Expanded::Then(Work::expand(move |context, _| {
                 let changes = context.layer(setup).cloned().unwrap_or_default();
                 Ok(Expanded::Then(Work::background(name, move |background| {
-                    promise.provide(base.get().changed_by(&changes, &background.world.store)?);
+                    to_provide.provide(base.get().changed_by(&changes, &background.world.store)?);
                     Ok(Layer::default())
                 })))
             })))
         });
-        let node = registry.graph.add_with(decide, Link::Sees, base_node);
+        let node = registry.graph.add_with(decide, Dependency::Input, base_node);
         Ok(registry.add_toolchain(future.made_by(node)))
     }
 }
@@ -224,7 +224,7 @@ impl Analysing<'_> {
     pub(super) fn template_in(&self, toolchain: NoneOr<&ToolchainValue>) -> Action {
         let registry = &mut *self.registry.borrow_mut();
         let base = registry.toolchain(toolchain);
-        Action { toolchain: self.furnishings.added_to(base, &mut registry.graph), ..self.template.borrow().clone() }
+        Action { toolchain: self.mounts.added_to(base, &mut registry.graph), ..self.template.borrow().clone() }
     }
 
     /// Calls `build` in the background, with `base` and with the files of each of the `groups`.
@@ -236,24 +236,24 @@ impl Analysing<'_> {
     ) -> ToolchainValue {
         let (label, location, future) = (self.target.label.clone(), self.target.location(), FutureToolchain::default());
         let makers: Vec<NodeId> = groups.iter().flatten().filter_map(Artifact::node).collect();
-        let (promise, base_node, registry) = (future.clone(), base.node, &mut *self.registry.borrow_mut());
+        let (to_provide, base_node, registry) = (future.clone(), base.node, &mut *self.registry.borrow_mut());
         let work = Work::expand(move |context, _| {
             let trees = groups
                 .iter()
                 .map(|group| {
                     let mut tree = gather_loose(group, context)?;
-                    Ok::<_, Problem>(context.world.store.keep_promises(&mut tree).map(|()| tree)?)
+                    Ok::<_, Problem>(context.world.store.fetch_lazy_blobs(&mut tree).map(|()| tree)?)
                 })
                 .collect::<Result<_, _>>();
             let trees = trees.map_err(|problem| problem.about(&label).at(&location))?;
             Ok(Expanded::Then(Work::background(label.to_string(), move |background| {
                 let built = build((*base.get()).clone(), trees, &background.world.store);
-                promise.provide(built.map_err(|problem| problem.about(label).at(&location))?);
+                to_provide.provide(built.map_err(|problem| problem.about(label).at(&location))?);
                 Ok(Layer::default())
             })))
         });
-        let node = registry.graph.add_with(work, Link::After, makers);
-        base_node.into_iter().for_each(|base| registry.graph.depend(node, Link::Sees, base));
+        let node = registry.graph.add_with(work, Dependency::OrderOnly, makers);
+        base_node.into_iter().for_each(|base| registry.graph.depend(node, Dependency::Input, base));
         registry.add_toolchain(future.made_by(node))
     }
 }

@@ -1,4 +1,4 @@
-//! The nodes that pin an outside source and fetch it into the cache.
+//! The nodes that pin an external source and fetch it into the cache.
 
 mod pins;
 mod pip;
@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
-use forge_engine::{Background, Blame, Event, Graph, Layer, Link, Location, NodeId, Problem, Work, World};
-use forge_toolchains::{Client, Credentials, Error, Fault, File, Mirrors, Observer, Outside, Source};
+use forge_engine::{Background, Blame, Dependency, Event, Graph, Layer, Location, NodeId, Problem, Work, World};
+use forge_toolchains::{Client, Credentials, Error, Fault, FetchContext, File, Mirrors, Observer, Source};
 
 pub(crate) use self::pins::Pins;
 pub(crate) use self::pointers::Pointers;
@@ -39,9 +39,9 @@ impl Fetcher {
     }
 }
 
-/// One target's outside source.
+/// One target's external source.
 #[derive(Clone)]
-pub(crate) struct Wanted {
+pub(crate) struct ExternalSource {
     fetcher: Arc<Fetcher>,
     label: Label,
     location: Location,
@@ -49,17 +49,17 @@ pub(crate) struct Wanted {
     pinned: Arc<OnceLock<(Source, Vec<File>)>>,
 }
 
-impl Wanted {
+impl ExternalSource {
     pub fn new(fetcher: &Arc<Fetcher>, label: &Label, location: Location) -> Self {
         Self { fetcher: fetcher.clone(), label: label.clone(), location, pinned: Arc::default() }
     }
 
     /// A node that finds the source in the lock file, or adds it.
     pub fn pin(&self, graph: &mut Graph, source: Source) -> NodeId {
-        graph.add(self.in_background(move |wanted, outside| {
-            let resolve = || outside.pin(&source).map_err(explain);
-            let files = wanted.fetcher.pins.find_or_add(&wanted.label, &source, outside.observer, resolve)?;
-            wanted.pinned.get_or_init(|| (source, files));
+        graph.add(self.in_background(move |external, context| {
+            let resolve = || context.pin(&source).map_err(explain);
+            let files = external.fetcher.pins.find_or_add(&external.label, &source, context.observer, resolve)?;
+            external.pinned.get_or_init(|| (source, files));
             Ok(Layer::default())
         }))
     }
@@ -69,22 +69,26 @@ impl Wanted {
         &self,
         graph: &mut Graph,
         pin: NodeId,
-        work: impl FnOnce(&Outside<'_>, &Source, &[File]) -> Result<Layer, Error> + Send + 'static,
+        work: impl FnOnce(&FetchContext<'_>, &Source, &[File]) -> Result<Layer, Error> + Send + 'static,
     ) -> NodeId {
-        let fetch = self.in_background(|wanted, outside| {
-            let (source, files) = wanted.pinned.get().expect("it waits for the pin");
-            work(outside, source, files).map_err(explain)
+        let fetch = self.in_background(|external, context| {
+            let (source, files) = external.pinned.get().expect("it waits for the pin");
+            work(context, source, files).map_err(explain)
         });
-        graph.add_with(fetch, Link::After, [pin])
+        graph.add_with(fetch, Dependency::OrderOnly, [pin])
     }
 
-    fn in_background(&self, work: impl FnOnce(&Self, &Outside<'_>) -> Result<Layer, Problem> + Send + 'static) -> Work {
-        let (wanted, label) = (self.clone(), self.label.to_string());
+    fn in_background(
+        &self,
+        work: impl FnOnce(&Self, &FetchContext<'_>) -> Result<Layer, Problem> + Send + 'static,
+    ) -> Work {
+        let (external, label) = (self.clone(), self.label.to_string());
         Work::background(label.clone(), move |background| {
             let World { store, workspace, .. } = &**background.world;
-            let folder = workspace.root.join(wanted.label.package()).as_path().to_owned();
-            let (client, observer) = (&*wanted.fetcher.client, &AsEvents(background));
-            work(&wanted, &Outside { client, store, observer, label: &label, folder }).map_err(|it| wanted.blame(it))
+            let folder = workspace.root.join(external.label.package()).as_path().to_owned();
+            let (client, observer) = (&*external.fetcher.client, &EventObserver(background));
+            work(&external, &FetchContext { client, store, observer, label: &label, folder })
+                .map_err(|it| external.blame(it))
         })
     }
 
@@ -93,9 +97,9 @@ impl Wanted {
     }
 }
 
-struct AsEvents<'a>(&'a Background<'a>);
+struct EventObserver<'a>(&'a Background<'a>);
 
-impl Observer for AsEvents<'_> {
+impl Observer for EventObserver<'_> {
     fn note(&self, text: String) {
         (self.0.events)(Event::Note(text));
     }

@@ -21,10 +21,10 @@ pub(crate) struct Pins {
     pub to_update: OnceLock<Vec<Label>>,
     at_start: OnceLock<Result<Lock, Problem>>,
     /// Each source that was asked for, with its files if this command has pinned it.
-    asked: Mutex<BTreeMap<Source, Fresh>>,
+    asked: Mutex<BTreeMap<Source, ResolvedFiles>>,
 }
 
-type Fresh = Arc<Mutex<Option<Vec<File>>>>;
+type ResolvedFiles = Arc<Mutex<Option<Vec<File>>>>;
 
 impl Pins {
     pub fn new(world: Arc<World>, locked: bool, parameters: &BTreeMap<String, String>) -> Self {

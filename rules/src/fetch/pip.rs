@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use bstr::{BString, ByteSlice};
-use forge_engine::{Action, Expanded, Graph, Layer, Link, NodeId, Problem, Show, Sources, ViewPath, Work};
+use forge_engine::{Action, Dependency, Expanded, Graph, Layer, NodeId, Problem, Show, Sources, ViewPath, Work};
 use forge_toolchains::{Source, wheels_in_report};
 use url::Url;
 
-use super::{Wanted, explain};
+use super::{ExternalSource, explain};
 
 const REPORT: &str = "/forge/build/report.json";
 const ASK_FOR_THE_ABI: &str = "import sysconfig; print(sysconfig.get_config_var('SOABI'))";
@@ -23,44 +23,46 @@ fn secret_in_url(text: &str) -> Option<BString> {
     Some(url.password().unwrap_or(url.username())).filter(|secret| !secret.is_empty()).map(BString::from)
 }
 
-impl Wanted {
+impl ExternalSource {
     /// As [`Self::pin`]. `template` runs in the toolchain.
     pub fn pin_wheels(&self, graph: &mut Graph, requirements: Vec<String>, template: Action) -> NodeId {
         let mut probe = Action { sources: Sources::Only(Arc::default()), show: Show::Never, ..template };
         (probe.info.kind, probe.info.name) = ("probe".into(), "python3".into());
         probe.arguments = ["python3", "-c", ASK_FOR_THE_ABI].map(Into::into).into();
-        let (wanted, template, probe) = (self.clone(), probe.clone(), graph.add(Work::Run(Arc::new(probe))));
+        let (external, template, probe) = (self.clone(), probe.clone(), graph.add(Work::Run(Arc::new(probe))));
 
         let pin = Work::expand(move |context, node| {
             let python =
                 context.output(probe)?.trim().lines().next_back().unwrap_or_default().to_str_lossy().into_owned();
             let source = Source::PipPackages { python, requirements: requirements.clone() };
-            if let Some(files) = wanted.fetcher.pins.find(&wanted.label, &source).map_err(|it| wanted.blame(it))? {
-                wanted.pinned.get_or_init(|| (source, files));
+            if let Some(files) =
+                external.fetcher.pins.find(&external.label, &source).map_err(|it| external.blame(it))?
+            {
+                external.pinned.get_or_init(|| (source, files));
                 return Ok(Expanded::Then(Work::Join));
             }
-            let resolve = wanted.resolving(&source, &requirements, template).map_err(|it| wanted.blame(it))?;
+            let resolve = external.resolving(&source, &requirements, template).map_err(|it| external.blame(it))?;
             let resolve = context.graph.add(Work::Run(Arc::new(resolve)));
-            context.graph.depend(node, Link::After, resolve);
+            context.graph.depend(node, Dependency::OrderOnly, resolve);
             Ok(Expanded::Then(Work::expand(move |context, _| {
                 let report = context.view_after(Some(resolve), Sources::Workspace).read(&ViewPath::new(REPORT))?;
-                Ok(Expanded::Then(wanted.in_background(move |wanted, outside| {
+                Ok(Expanded::Then(external.in_background(move |external, context| {
                     let read = || wheels_in_report(&report.unwrap_or_default()).map_err(explain);
-                    let files = wanted.fetcher.pins.find_or_add(&wanted.label, &source, outside.observer, read)?;
-                    wanted.pinned.get_or_init(|| (source, files));
+                    let files = external.fetcher.pins.find_or_add(&external.label, &source, context.observer, read)?;
+                    external.pinned.get_or_init(|| (source, files));
                     Ok(Layer::default())
                 })))
             })))
         });
-        graph.add_with(pin, Link::After, [probe])
+        graph.add_with(pin, Dependency::OrderOnly, [probe])
     }
 
     /// It is never cached: the index changes, and its URL may hold a password.
     fn resolving(&self, source: &Source, requirements: &[String], template: Action) -> Result<Action, Problem> {
         let client = &self.fetcher.client;
         let index = client.check_online(&source.to_string()).and_then(|()| client.python_index()).map_err(explain)?;
-        let stays_here = Some("asks a package index, with this machine's settings");
-        let mut action = Action { network: true, cacheable: false, stays_here, ..template };
+        let must_run_locally = Some("asks a package index, with this machine's settings");
+        let mut action = Action { network: true, cacheable: false, must_run_locally, ..template };
         (action.info.kind, action.info.name) = ("resolve".into(), "requirements".into());
         let words = ["/bin/sh", "-c", RESOLVE, REPORT].into_iter().chain(requirements.iter().map(String::as_str));
         action.arguments = words.map(Into::into).collect();

@@ -1,16 +1,18 @@
 //! Puts the data behind DVC and Git LFS pointers where the pointers say, to be fetched when it is opened.
 
 use forge_cache::{Digest, Entry, Store};
-use forge_engine::{Expanded, Expansion, Graph, Item, Layer, Link, NodeId, Problem, Sources, View, ViewPath, Work};
+use forge_engine::{
+    Dependency, Expanded, Expansion, Graph, Item, Layer, NodeId, Problem, Sources, View, ViewPath, Work,
+};
 use forge_toolchains::pointer::{self, LARGEST_POINTER, Pointer};
-use forge_toolchains::{Observer, Outside};
+use forge_toolchains::{FetchContext, Observer};
 
-use super::{Wanted, explain};
+use super::{ExternalSource, explain};
 use crate::text_file;
 
 #[derive(Clone)]
 pub(crate) struct Pointers {
-    pub wanted: Wanted,
+    pub external: ExternalSource,
     pub files: Vec<ViewPath>,
     pub sources: Sources,
     pub is_dvc: bool,
@@ -20,13 +22,13 @@ pub(crate) struct Pointers {
 impl Pointers {
     /// `makers` are the nodes that hold pointers which are no sources.
     pub fn add_to(self, graph: &mut Graph, makers: Vec<NodeId>) -> NodeId {
-        let holder = graph.add_with(Work::Join, Link::Sees, makers);
+        let holder = graph.add_with(Work::Join, Dependency::Input, makers);
         let read = Work::expand(move |context, _| {
-            let (layer, found) = self.read(context, holder).map_err(|problem| self.wanted.blame(problem))?;
-            let wanted = self.wanted.clone();
-            Ok(Expanded::Then(wanted.in_background(move |_, outside| self.place(outside, layer, found))))
+            let (layer, found) = self.read(context, holder).map_err(|problem| self.external.blame(problem))?;
+            let external = self.external.clone();
+            Ok(Expanded::Then(external.in_background(move |_, context| self.add_to_layer(context, layer, found))))
         });
-        graph.add_with(read, Link::After, [holder])
+        graph.add_with(read, Dependency::OrderOnly, [holder])
     }
 
     /// Gives the files that are data already, and each pointer with its file.
@@ -54,42 +56,48 @@ impl Pointers {
         Ok((layer, found))
     }
 
-    fn place(
+    fn add_to_layer(
         &self,
-        outside: &Outside<'_>,
+        context: &FetchContext<'_>,
         mut layer: Layer,
         found: Vec<(ViewPath, Pointer)>,
     ) -> Result<Layer, Problem> {
         for (file, pointer) in found {
-            let (place, name) =
+            let (destination, name) =
                 (pointer.path.as_ref().map_or(file.clone(), |path| file.join("..").join(path)), shown(&file));
             let members = match pointer.is_folder {
-                true => outside.members_of(&pointer, &name, &self.remote).map_err(explain)?,
+                true => context.members_of(&pointer, &name, &self.remote).map_err(explain)?,
                 false => vec![Pointer { path: None, ..pointer }],
             };
-            layer.insert(&place, Entry::Folder);
+            layer.insert(&destination, Entry::Folder);
             for member in members {
                 let entry =
-                    Entry::File { digest: self.digest_of(outside, &member, &name)?, executable: member.executable };
-                layer.insert(&place.join(member.path.unwrap_or_default()), entry);
+                    Entry::File { digest: self.digest_of(context, &member, &name)?, executable: member.executable };
+                layer.insert(&destination.join(member.path.unwrap_or_default()), entry);
             }
         }
         Ok(layer)
     }
 
     /// A file must have its size before it is opened, so one whose pointer has none is fetched now.
-    fn digest_of(&self, outside: &Outside<'_>, pointer: &Pointer, name: &str) -> Result<Digest, Problem> {
-        let Some(size) = pointer.size else { return outside.data_of(pointer, name, &self.remote).map_err(explain) };
+    fn digest_of(&self, context: &FetchContext<'_>, pointer: &Pointer, name: &str) -> Result<Digest, Problem> {
+        let Some(size) = pointer.size else { return context.data_of(pointer, name, &self.remote).map_err(explain) };
         let (client, label, folder) =
-            (self.wanted.fetcher.client.clone(), outside.label.to_owned(), outside.folder.clone());
+            (self.external.fetcher.client.clone(), context.label.to_owned(), context.folder.clone());
         let (own, name, remote) = (pointer.clone(), name.to_owned(), self.remote.clone());
-        Ok(outside.store.promise(&pointer.hash, size, move |store: &Store| {
-            let outside = Outside { client: &client, store, observer: &Unseen, label: &label, folder: folder.clone() };
-            outside.data_of(&own, &name, &remote).map_err(|error| match error {
+        Ok(context.store.add_lazy_blob(&pointer.hash, size, move |store: &Store| {
+            let context = FetchContext {
+                client: &client,
+                store,
+                observer: &SilentObserver,
+                label: &label,
+                folder: folder.clone(),
+            };
+            context.data_of(&own, &name, &remote).map_err(|error| match error {
                 forge_toolchains::Error::Cache(error) => error,
                 other => {
                     let Problem { message, hints, .. } = explain(other);
-                    forge_cache::Error::BrokenPromise(message, hints.concat())
+                    forge_cache::Error::LazyBlobUnavailable(message, hints.concat())
                 }
             })
         }))
@@ -101,9 +109,9 @@ fn shown(file: &ViewPath) -> String {
 }
 
 /// The action that waits for the file is what shows as running.
-struct Unseen;
+struct SilentObserver;
 
-impl Observer for Unseen {
+impl Observer for SilentObserver {
     fn note(&self, _: String) {}
 
     fn warn(&self, _: String) {}

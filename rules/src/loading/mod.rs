@@ -27,7 +27,7 @@ use crate::evaluation::{evaluator, watched};
 use crate::label::join;
 use crate::ninja::Manifests;
 use crate::starlark_error::{PRELUDE, explain, location};
-use crate::{Label, analysis, suggest, text_file};
+use crate::{Label, suggest, text_file};
 
 pub(crate) const BUILD_FILE: &str = "BUILD.forge";
 
@@ -57,11 +57,16 @@ pub(crate) struct Loader {
 }
 
 impl Loader {
-    pub fn new(world: Arc<World>, parameters: BTreeMap<String, String>) -> Result<Self, Problem> {
+    /// `add_globals` adds the Starlark functions that rules call when they are analysed.
+    pub fn new(
+        world: Arc<World>,
+        parameters: BTreeMap<String, String>,
+        add_globals: fn(&mut GlobalsBuilder),
+    ) -> Result<Self, Problem> {
         use LibraryExtension::{Filter, Json, Map, Partial, Print, StructType};
         let (manifests, parameters) = (Rc::new(Manifests::start(&world)), Parameters::new(parameters));
         let standard = GlobalsBuilder::extended_by(&[StructType, Json, Print, Partial, Map, Filter]);
-        let globals = standard.with(builtins::register).with(analysis::register).build();
+        let globals = standard.with(builtins::register).with(add_globals).build();
         let (prelude, modules, being_loaded, packages) = Default::default();
         let mut loader = Self { world, parameters, manifests, globals, prelude, modules, being_loaded, packages };
         for (name, text) in PRELUDE_FILES {

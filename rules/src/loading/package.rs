@@ -34,7 +34,7 @@ pub(crate) struct Target {
     pub call: Option<FileSpan>,
 }
 
-/// The place of an argument within a call, or of the whole call if it is not written there.
+/// The location of an argument within a call, or of the whole call if it is not written there.
 pub(super) fn argument_location(call: Option<&FileSpan>, name: &str) -> Location {
     let Some(call) = call else { return Location::new("", "", 0..0) };
     let (text, start) = (call.source_span(), call.span.begin().get() as usize);

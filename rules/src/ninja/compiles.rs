@@ -1,20 +1,23 @@
-//! A project's compiles, for checks that take their place and for coverage.
+//! A project's compile edges: their commands, for editors and for checks that run on each source, and coverage flags.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use bstr::ByteSlice;
-use forge_engine::{Action, Blame, Expansion, NodeId, Problem, Rescue, ViewPath};
+use forge_engine::{Action, Blame, DependencyDiscovery, Expansion, NodeId, Problem, ViewPath};
 
 use super::edge::without_launcher;
 use super::import::{Project, in_build_folder};
 use super::manifest::{Edge, Manifest};
 
+/// The edge that compiles one source.
 pub(crate) struct Compile {
     edge: usize,
+    /// The words of `DEFINES`, `INCLUDES` and `FLAGS`, in that order.
     pub flags: Vec<String>,
 }
 
+/// The name of an edge's rule, without the `__` and the target's name that CMake adds. It is empty for a phony edge.
 pub(super) fn rule_of<'a>(manifest: &'a Manifest, edge: &Edge) -> &'a [u8] {
     let name = edge.rule.map_or(&[][..], |rule| &manifest.rules[rule].name);
     &name[..name.windows(2).position(|pair| pair == b"__").unwrap_or(name.len())]
@@ -24,17 +27,21 @@ fn is_c_or_cxx(rule: &[u8]) -> bool {
     matches!(rule, b"C_COMPILER" | b"CXX_COMPILER")
 }
 
-/// Makes the C and C++ code count what runs. Configure stays the one that other builds have.
+/// Adds coverage flags to the C and C++ compiles, and to the links. They go into the parsed file, so that the configure
+/// action stays the one that builds without coverage have.
 pub(super) fn instrument(manifest: &mut Manifest) {
     for index in 0..manifest.edges.len() {
-        let (edge, rule) = (&manifest.edges[index], rule_of(manifest, &manifest.edges[index]));
-        let is_linked = ["_EXECUTABLE_LINKER", "_SHARED_LIBRARY_LINKER", "_MODULE_LIBRARY_LINKER"]
+        let edge = &manifest.edges[index];
+        let rule = rule_of(manifest, edge);
+        let is_link = ["_EXECUTABLE_LINKER", "_SHARED_LIBRARY_LINKER", "_MODULE_LIBRARY_LINKER"]
             .iter()
             .any(|end| rule.ends_with_str(end));
-        let (name, flags) = match (is_c_or_cxx(rule), is_linked) {
-            (true, _) => ("FLAGS", " --coverage -fprofile-update=atomic"),
-            (_, true) => ("LINK_FLAGS", " --coverage"),
-            _ => continue,
+        let (name, flags) = if is_c_or_cxx(rule) {
+            ("FLAGS", " --coverage -fprofile-update=atomic")
+        } else if is_link {
+            ("LINK_FLAGS", " --coverage")
+        } else {
+            continue;
         };
         let value = [edge.own_variable(name.as_bytes()).map_or(&[][..], |own| own), flags.as_bytes()].concat();
         manifest.edges[index].variables.push((name.into(), value.into()));
@@ -42,6 +49,7 @@ pub(super) fn instrument(manifest: &mut Manifest) {
 }
 
 impl Project {
+    /// A variable of `edge`, split as the shell would split it, without ccache or sccache.
     fn words(&self, manifest: &Manifest, edge: &Edge, variable: &str) -> Result<Vec<String>, Problem> {
         let value = manifest.variable(edge, variable).ok();
         let words = value.and_then(|value| shlex::split(&without_launcher(&value).to_str_lossy()));
@@ -50,50 +58,60 @@ impl Project {
         })
     }
 
-    /// By source. Of several for one source, the first.
+    /// The project's compiles, by source. If several edges compile one source, the first counts.
     pub(crate) fn compiles(&self) -> Result<BTreeMap<ViewPath, Compile>, Problem> {
-        let (imported, mut compiles) = (self.imported(), BTreeMap::new());
-        let edges = imported.manifest.edges.iter().enumerate().rev();
-        for (index, edge) in edges.filter(|(_, edge)| imported.kind(edge) == "compile") {
-            let flags = ["DEFINES", "INCLUDES", "FLAGS"].map(|name| self.words(&imported.manifest, edge, name));
-            let flags = flags.into_iter().collect::<Result<Vec<_>, _>>()?.concat();
-            compiles
-                .extend(edge.inputs.first().map(|source| (in_build_folder(source), Compile { edge: index, flags })));
+        let imported = self.imported();
+        let mut compiles = BTreeMap::new();
+        // The loop runs backwards, so that an earlier edge replaces a later one.
+        for (index, edge) in imported.manifest.edges.iter().enumerate().rev() {
+            if imported.kind(edge) != "compile" {
+                continue;
+            }
+            let mut flags = Vec::new();
+            for variable in ["DEFINES", "INCLUDES", "FLAGS"] {
+                flags.extend(self.words(&imported.manifest, edge, variable)?);
+            }
+            if let Some(source) = edge.inputs.first() {
+                compiles.insert(in_build_folder(source), Compile { edge: index, flags });
+            }
         }
         Ok(compiles)
     }
 
-    /// That of its C or C++ code.
+    /// The compiler of the project's first C or C++ compile, if it has one.
     pub(crate) fn compiler(&self) -> Result<Option<String>, Problem> {
         let manifest = &self.imported().manifest;
-        let edge = manifest.edges.iter().find(|edge| is_c_or_cxx(rule_of(manifest, edge)));
-        Ok(edge
-            .map(|edge| self.words(manifest, edge, "command"))
-            .transpose()?
-            .and_then(|words| words.into_iter().next()))
+        let Some(edge) = manifest.edges.iter().find(|edge| is_c_or_cxx(rule_of(manifest, edge))) else {
+            return Ok(None);
+        };
+        Ok(self.words(manifest, edge, "command")?.into_iter().next())
     }
 
-    /// Makes `action` start where a compile does. Gives what it must see, and how to find what the project left out.
-    pub(crate) fn put_in_place_of(
+    /// Sets `action` up to run as `compile` would, in the build folder. Returns the nodes whose files it must see, and
+    /// the dependency discovery that finds what the project has not declared.
+    pub(crate) fn substitute_for(
         self: &Rc<Self>,
         context: &mut Expansion<'_>,
         compile: &Compile,
         action: &mut Action,
-    ) -> (Vec<NodeId>, Option<Rescue>) {
-        (action.working_folder, action.regenerated) = (ViewPath::build(), self.imported().regenerated.clone());
-        (self.needs_of(context, compile), Some(self.rescue(compile.edge)))
+    ) -> (Vec<NodeId>, Option<DependencyDiscovery>) {
+        action.working_folder = ViewPath::build();
+        action.regenerated = self.imported().regenerated.clone();
+        (self.dependencies_of(context, compile), Some(self.discovery(compile.edge)))
     }
 
-    pub(crate) fn needs_of(self: &Rc<Self>, context: &mut Expansion<'_>, compile: &Compile) -> Vec<NodeId> {
+    /// Adds what `compile` depends on to the graph, and returns the nodes of its direct dependencies.
+    pub(crate) fn dependencies_of(self: &Rc<Self>, context: &mut Expansion<'_>, compile: &Compile) -> Vec<NodeId> {
         let edges = Vec::from_iter(self.imported().dependencies(compile.edge));
         edges.into_iter().map(|edge| self.instantiate(context, edge)).collect()
     }
 
+    /// Adds `compile` itself to the graph, and returns its node.
     pub(crate) fn node_of(self: &Rc<Self>, context: &mut Expansion<'_>, compile: &Compile) -> NodeId {
         self.instantiate(context, compile.edge)
     }
 
-    /// Its object, and the compiler with its flags.
+    /// The object file of `compile`, and the compiler with its flags.
     pub(crate) fn command_of(&self, compile: &Compile) -> Result<(ViewPath, Vec<String>), Problem> {
         let manifest = &self.imported().manifest;
         let edge = &manifest.edges[compile.edge];

@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use forge_cache::Entry;
-use forge_engine::{ActionView, Expanded, Graph, Layer, NodeId, Problem, Rescue, View, ViewPath, Work};
+use forge_engine::{ActionView, DependencyDiscovery, Expanded, Graph, Layer, NodeId, Problem, View, ViewPath, Work};
 
 use super::import::{Imported, Project};
 
 impl Project {
     /// Looks in the whole file and not in the graph, so that the answer does not depend on what else is being built.
-    pub(super) fn rescue(self: &Rc<Self>, failed: usize) -> Rescue {
+    pub(super) fn discovery(self: &Rc<Self>, failed: usize) -> DependencyDiscovery {
         let project = self.clone();
         Rc::new(move |context, absent| {
             let mut found = Vec::new();

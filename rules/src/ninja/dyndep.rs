@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use forge_engine::{Action, ActionView, Blame, Expanded, Link, Problem, ViewPath, Work};
+use forge_engine::{Action, ActionView, Blame, Dependency, Expanded, Problem, ViewPath, Work};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::import::{Imported, Project, in_build_folder};
@@ -11,7 +11,7 @@ use super::parser::parse;
 
 /// What the files read so far say.
 #[derive(Default)]
-pub(super) struct Dynamic {
+pub(super) struct Dyndeps {
     read: FxHashSet<ViewPath>,
     /// By edge: its further inputs, and outputs.
     edges: FxHashMap<usize, (Vec<ViewPath>, Vec<ViewPath>)>,
@@ -27,20 +27,24 @@ impl Project {
                 Problem::new(Blame::Action, format!("{} {why}", action.info))
             });
             project.imported().read_dyndeps(&view).map_err(|problem| problem.about(project.label()))?;
-            let found = project.imported().dynamic.edges.get(&edge).cloned();
+            let found = project.imported().dyndeps.edges.get(&edge).cloned();
             let (inputs, outputs) = found.ok_or_else(|| failure(format!("is not in its dyndep file {file}")))?;
             for input in inputs {
                 let producer = project.imported().producer_of(&input);
                 match producer.filter(|producer| *producer != edge) {
                     Some(producer) => {
                         let producer = project.instantiate(context, producer);
-                        context.graph.depend(node, Link::Sees, producer);
+                        context.graph.depend(node, Dependency::Input, producer);
                     }
                     None if producer.is_some() || view.resolve(&input)?.is_some() => {}
                     None => return Err(failure(format!("needs {input}, which is missing and which nothing makes"))),
                 }
             }
-            action.toolchain.node.into_iter().for_each(|toolchain| context.graph.depend(node, Link::Sees, toolchain));
+            action
+                .toolchain
+                .node
+                .into_iter()
+                .for_each(|toolchain| context.graph.depend(node, Dependency::Input, toolchain));
             action.outputs.extend(outputs);
             Ok(Expanded::Then(Work::Run(Arc::new(action))))
         })
@@ -49,13 +53,13 @@ impl Project {
 
 impl Imported {
     fn producer_of(&self, path: &ViewPath) -> Option<usize> {
-        self.dynamic.producers.get(path).or(self.producers.get(path)).copied()
+        self.dyndeps.producers.get(path).or(self.producers.get(path)).copied()
     }
 
     /// A module of another target is in that target's file, which an edge that uses the module has in its view.
     fn read_dyndeps(&mut self, view: &ActionView) -> Result<(), Problem> {
         for file in &self.dyndep_files {
-            let Some(text) = (!self.dynamic.read.contains(file)).then(|| view.read(file)).transpose()?.flatten() else {
+            let Some(text) = (!self.dyndeps.read.contains(file)).then(|| view.read(file)).transpose()?.flatten() else {
                 continue;
             };
             // It is a Ninja file in which this one rule is taken for granted.
@@ -67,10 +71,10 @@ impl Imported {
                 };
                 let [inputs, outputs] = [told.implicit_inputs, told.implicit_outputs]
                     .map(|paths| Vec::from_iter(paths.iter().map(|it| in_build_folder(it))));
-                self.dynamic.producers.extend(outputs.iter().map(|output| (output.clone(), edge)));
-                self.dynamic.edges.insert(edge, (inputs, outputs));
+                self.dyndeps.producers.extend(outputs.iter().map(|output| (output.clone(), edge)));
+                self.dyndeps.edges.insert(edge, (inputs, outputs));
             }
-            self.dynamic.read.insert(file.clone());
+            self.dyndeps.read.insert(file.clone());
         }
         Ok(())
     }

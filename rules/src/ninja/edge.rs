@@ -1,4 +1,4 @@
-//! The action of one edge.
+//! Turns one edge of a Ninja file into an action.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -8,133 +8,204 @@ use forge_engine::{Action, ActionView, Blame, Pool, Problem, Show, ViewPath, Wor
 
 use super::compiles::rule_of;
 use super::import::{Imported, Project, in_build_folder};
-use super::manifest::Edge;
+use super::manifest::{Edge, Manifest};
 
 impl Project {
-    pub(super) fn work(
+    /// The work of the edge `index`: an action made from `template`, or a join if the edge has nothing to run.
+    pub(super) fn work_for_edge(
         self: &Rc<Self>,
         imported: &Imported,
         index: usize,
         template: &Action,
         view: &ActionView,
     ) -> Result<Work, Problem> {
-        let Imported { manifest, producers, .. } = imported;
-        let edge = &manifest.edges[index];
-        let first_output = edge.all_outputs().next().map(BString::to_string).unwrap_or_default();
-        let failure = |message: String| Problem::new(Blame::Action, format!("{first_output} {message}"));
-        let variable =
-            |name| manifest.variable(edge, name).map_err(|message| failure(format!("has no command: {message}")));
-        // Configure's footprint does the job of the edges that check globs and regenerate.
-        if !variable("generator")?.is_empty() {
+        let edge = &imported.manifest.edges[index];
+        let reader = EdgeReader::new(&imported.manifest, edge);
+        // The configure action's footprint does the job of the edges that check globs and regenerate the Ninja file.
+        if !reader.variable("generator")?.is_empty() {
             return Ok(Work::Join);
         }
-        for input in
-            edge.all_inputs().map(|input| in_build_folder(input)).filter(|input| !producers.contains_key(input))
-        {
-            if view.resolve(&input)?.is_none() {
-                return Err(failure(format!("needs {input}, which is missing and which nothing makes")));
+        for input in edge.all_inputs() {
+            let input = in_build_folder(input);
+            if !imported.producers.contains_key(&input) && view.resolve(&input)?.is_none() {
+                return Err(reader.problem(format!("needs {input}, which is missing and which nothing makes")));
             }
         }
+        // A phony edge only groups its inputs.
         if edge.rule.is_none() {
             return Ok(Work::Join);
         }
 
-        let (mut action, kind) = (template.clone(), imported.kind(edge));
-        let is_a_file = |input: &ViewPath| producers.get(input).is_none_or(|&edge| manifest.edges[edge].rule.is_some());
-        action.inputs = edge.inputs.iter().map(|input| in_build_folder(input)).filter(is_a_file).collect();
-        if kind == "symlink" {
-            // It needs only the library's name.
-            action.inputs.clear();
+        let action = self.action_for_edge(imported, &reader, template)?;
+        let dyndep_file = reader.variable("dyndep")?;
+        if dyndep_file.is_empty() {
+            Ok(Work::Run(Arc::new(action)))
+        } else {
+            Ok(self.after_dyndep(index, action, in_build_folder(&dyndep_file)))
         }
-        action.outputs = edge.all_outputs().map(|output| in_build_folder(output)).collect();
-        action.arguments = words_to_run(&without_idle_removal(without_launcher(&variable("command")?)));
-        // An object is smaller than the compiler that held it.
-        action.writes_little = kind == "compile";
-        action.is_serial = kind == "compile" || rule_of(manifest, edge).ends_with(b"_STATIC_LIBRARY_LINKER");
-        action.ignores_times_of_tools = matches!(kind, "compile" | "link");
-        // A compiler or a linker fails when one of its processes does.
-        action.may_hide_faults = kind == "custom";
-        action.info.kind = kind.into();
-        action.info.name = match action.inputs.first().filter(|_| kind == "compile") {
-            Some(source) => [&self.source_folder, &ViewPath::build(), &ViewPath::sources()]
-                .into_iter()
-                .find_map(|folder| source.under(folder))
-                .map_or_else(|| source.to_string(), ToString::to_string),
-            None => first_output.clone(),
-        };
-        // A generator's chatter is no warning to repeat.
-        action.show = if kind == "custom" { Show::WhenRun } else { Show::Always };
+    }
 
-        let (response_file, depfile, pool) = (variable("rspfile")?, variable("depfile")?, variable("pool")?);
+    fn action_for_edge(
+        &self,
+        imported: &Imported,
+        reader: &EdgeReader<'_>,
+        template: &Action,
+    ) -> Result<Action, Problem> {
+        let edge = reader.edge;
+        let kind = imported.kind(edge);
+        let mut action = template.clone();
+        // An edge that makes a link to a library needs only the library's name.
+        action.inputs = if kind == "symlink" { Vec::new() } else { imported.input_files(edge) };
+        action.outputs = edge.all_outputs().map(|output| in_build_folder(output)).collect();
+        let command = reader.variable("command")?;
+        action.arguments = words_to_run(&with_guarded_removal(without_launcher(&command)));
+        apply_kind(&mut action, kind, rule_of(&imported.manifest, edge));
+        action.info.name = match action.inputs.first() {
+            Some(source) if kind == "compile" => self.compile_name(source),
+            _ => reader.first_output.clone(),
+        };
+
+        let response_file = reader.variable("rspfile")?;
+        let depfile = reader.variable("depfile")?;
+        let pool = reader.variable("pool")?;
         if kind == "compile" || !depfile.is_empty() {
-            action.regenerated = imported.regenerated.clone();
-            // A generator may read its own old output, to leave it alone if it is the same.
-            for own in action.outputs.iter().filter(|output| imported.regenerated.contains(output)) {
-                Arc::make_mut(&mut action.regenerated).remove(own);
-            }
+            set_regenerated(&mut action, imported);
         }
         if !response_file.is_empty() {
-            action.files.push((in_build_folder(&response_file), variable("rspfile_content")?));
+            action.files.push((in_build_folder(&response_file), reader.variable("rspfile_content")?));
             action.discard.push(in_build_folder(&response_file));
         }
         if !depfile.is_empty() {
             action.folders.extend(in_build_folder(&depfile).parent());
-            // As in Ninja, which takes such a file into its log.
-            action.discard.extend((!variable("deps")?.is_empty()).then(|| in_build_folder(&depfile)));
+            // With `deps`, Ninja takes the depfile into its log and deletes it, so it is no output here either.
+            if !reader.variable("deps")?.is_empty() {
+                action.discard.push(in_build_folder(&depfile));
+            }
         }
         if !pool.is_empty() {
-            let depth =
-                *manifest.pools.get(&pool).ok_or_else(|| failure(format!("names the unknown pool `{pool}`")))?;
-            action
-                .resources
-                .pools
-                .extend((depth > 0).then(|| Pool { name: format!("{} {pool}", self.label()), depth }));
+            let Some(&depth) = imported.manifest.pools.get(&pool) else {
+                return Err(reader.problem(format!("names the unknown pool `{pool}`")));
+            };
+            // In Ninja, a depth of 0 sets no limit.
+            if depth > 0 {
+                action.resources.pools.push(Pool { name: format!("{} {pool}", self.label()), depth });
+            }
         }
-        Ok(match variable("dyndep")? {
-            file if file.is_empty() => Work::Run(Arc::new(action)),
-            file => self.after_dyndep(index, action, in_build_folder(&file)),
-        })
+        Ok(action)
+    }
+
+    /// The name that the user sees for the compile of `source`: its path from the project, the build or the workspace.
+    fn compile_name(&self, source: &ViewPath) -> String {
+        for folder in [&self.source_folder, &ViewPath::build(), &ViewPath::sources()] {
+            if let Some(relative) = source.under(folder) {
+                return relative.to_string();
+            }
+        }
+        source.to_string()
+    }
+}
+
+/// Reads the variables of one edge, and names the edge by its first output in any problem.
+struct EdgeReader<'a> {
+    manifest: &'a Manifest,
+    edge: &'a Edge,
+    first_output: String,
+}
+
+impl<'a> EdgeReader<'a> {
+    fn new(manifest: &'a Manifest, edge: &'a Edge) -> Self {
+        let first_output = edge.all_outputs().next().map(BString::to_string).unwrap_or_default();
+        Self { manifest, edge, first_output }
+    }
+
+    fn variable(&self, name: &str) -> Result<BString, Problem> {
+        self.manifest.variable(self.edge, name).map_err(|message| self.problem(format!("has no command: {message}")))
+    }
+
+    /// `message` is the end of a sentence about the edge.
+    fn problem(&self, message: String) -> Problem {
+        Problem::new(Blame::Action, format!("{} {message}", self.first_output))
+    }
+}
+
+/// Sets what follows from an edge's kind and rule: how its action is run, checked and shown.
+fn apply_kind(action: &mut Action, kind: &'static str, rule: &[u8]) {
+    // A compile's output may be held in memory: an object file is smaller than the compiler process that made it.
+    action.writes_little = kind == "compile";
+    action.is_serial = kind == "compile" || rule.ends_with(b"_STATIC_LIBRARY_LINKER");
+    action.ignores_times_of_tools = matches!(kind, "compile" | "link");
+    // A compiler or a linker fails when one of its processes does. A custom command may not.
+    action.may_hide_faults = kind == "custom";
+    action.info.kind = kind.into();
+    // A compiler's warnings are worth repeating on a cache hit. What a generator prints is not.
+    action.show = if kind == "custom" { Show::WhenRun } else { Show::Always };
+}
+
+/// Tells `action` which existing files the build regenerates, so that it does not use a stale copy of one.
+fn set_regenerated(action: &mut Action, imported: &Imported) {
+    action.regenerated = imported.regenerated.clone();
+    // A generator may read its own old output, to leave it alone if it is the same.
+    for output in &action.outputs {
+        if imported.regenerated.contains(output) {
+            Arc::make_mut(&mut action.regenerated).remove(output);
+        }
     }
 }
 
 impl Imported {
+    /// The explicit inputs of `edge`, without the names of phony edges.
+    fn input_files(&self, edge: &Edge) -> Vec<ViewPath> {
+        let is_a_file = |input: &ViewPath| {
+            self.producers.get(input).is_none_or(|&producer| self.manifest.edges[producer].rule.is_some())
+        };
+        edge.inputs.iter().map(|input| in_build_folder(input)).filter(is_a_file).collect()
+    }
+
+    /// What `edge` does, going by the names that CMake gives its rules.
     pub fn kind(&self, edge: &Edge) -> &'static str {
-        let kind = rule_of(&self.manifest, edge);
-        match kind {
-            _ if kind.ends_with(b"_COMPILER") => "compile",
-            _ if kind.ends_with(b"_SCAN") || kind.ends_with(b"_DYNDEP") => "scan",
-            _ if kind.contains_str("_LINK") => "link",
-            _ if kind.starts_with(b"CMAKE_SYMLINK") => "symlink",
+        let rule = rule_of(&self.manifest, edge);
+        match rule {
+            _ if rule.ends_with(b"_COMPILER") => "compile",
+            _ if rule.ends_with(b"_SCAN") || rule.ends_with(b"_DYNDEP") => "scan",
+            _ if rule.contains_str("_LINK") => "link",
+            _ if rule.starts_with(b"CMAKE_SYMLINK") => "symlink",
             _ => "custom",
         }
     }
 }
 
-/// CMake starts itself to remove an old archive before each new one. Here there is hardly ever one to remove.
-fn without_idle_removal(command: &[u8]) -> Vec<u8> {
-    let removal = || {
-        let (removal, rest) = command.strip_prefix(b": && ")?.split_once_str(" && ")?;
-        let (cmake, file) = removal.split_once_str(" -E rm -f ")?;
-        let is_a_word = |text: &[u8]| text.iter().all(|byte| is_plain(byte) && *byte != b' ');
-        let guarded = [b"{ [ ! -e ", file, b" ] && [ ! -h ", file, b" ] || ", removal, b"; } && ", rest];
-        (cmake.ends_with(b"/cmake") && is_a_word(cmake) && is_a_word(file)).then(|| guarded.concat())
-    };
-    removal().unwrap_or_else(|| command.to_vec())
+/// Makes the `cmake -E rm -f FILE` at the start of `command` run only if the file exists. CMake starts itself to remove
+/// an old archive before each new one, and in a sandbox there is hardly ever one to remove.
+fn with_guarded_removal(command: &[u8]) -> Vec<u8> {
+    let is_a_word = |text: &[u8]| text.iter().all(|byte| is_plain(byte) && *byte != b' ');
+    if let Some(commands) = command.strip_prefix(b": && ")
+        && let Some((removal, rest)) = commands.split_once_str(" && ")
+        && let Some((cmake, file)) = removal.split_once_str(" -E rm -f ")
+        && cmake.ends_with(b"/cmake")
+        && is_a_word(cmake)
+        && is_a_word(file)
+    {
+        return [b"{ [ ! -e ", file, b" ] && [ ! -h ", file, b" ] || ", removal, b"; } && ", rest].concat();
+    }
+    command.to_vec()
 }
 
+/// Whether `byte` means nothing to the shell, other than a space between words.
 fn is_plain(byte: &u8) -> bool {
     byte.is_ascii_alphanumeric() || b" _+-./=:,@%".contains(byte)
 }
 
-/// As in Make, a command that needs nothing of the shell goes without one.
+/// The arguments that run `command`. As in Make, a command that needs nothing of the shell runs without one.
 fn words_to_run(command: &[u8]) -> Vec<BString> {
-    match command.starts_with(b"/") && command.iter().all(is_plain) {
-        true => command.split(|byte| *byte == b' ').filter(|word| !word.is_empty()).map(BString::from).collect(),
-        false => vec!["/bin/sh".into(), "-c".into(), command.into()],
+    if command.starts_with(b"/") && command.iter().all(is_plain) {
+        command.split(|byte| *byte == b' ').filter(|word| !word.is_empty()).map(BString::from).collect()
+    } else {
+        vec!["/bin/sh".into(), "-c".into(), command.into()]
     }
 }
 
-/// forge does the job of ccache and sccache, and a hit of theirs would hide what the compiler reads.
+/// Takes ccache and sccache off the start of `command`. forge does their job, and a hit of theirs would hide what the
+/// compiler reads.
 pub(super) fn without_launcher(command: &[u8]) -> &[u8] {
     match command.split_once_str(" ") {
         Some((first, rest)) if matches!(first.rsplit_str("/").next(), Some(b"ccache" | b"sccache")) => {

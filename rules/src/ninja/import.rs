@@ -1,50 +1,60 @@
 //! Adds the edges of a configured project to the graph, as they are asked for.
+//!
+//! An edge is one `build` statement of a Ninja file. Here it is named by its index in [`Manifest::edges`].
 
 use std::cell::{OnceCell, RefCell, RefMut};
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use forge_engine::{Action, ActionView, Expanded, Expansion, Graph, Link, NodeId, Problem, Sources, ViewPath, Work};
+use forge_engine::{
+    Action, ActionView, Dependency, Expanded, Expansion, Graph, NodeId, Problem, Sources, ViewPath, Work,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Manifests;
-use super::dyndep::Dynamic;
+use super::dyndep::Dyndeps;
 use super::manifest::Manifest;
 
-/// The Ninja file that an action leaves in the build folder.
+/// A project whose configure action leaves a Ninja file in the build folder.
 pub(crate) struct Project {
-    /// Done once the file has been read. It sees the action that wrote it.
+    /// The node that is done once the Ninja file has been read. Its view holds what the configure action wrote.
     pub node: NodeId,
-    /// What every action of the project starts from.
+    /// The action that each action of the project is a changed copy of.
     template: Action,
-    /// Compiles are named by their paths from here.
+    /// A compile is named by its source's path relative to this folder.
     pub source_folder: ViewPath,
     has_coverage: bool,
+    /// `None` until [`Self::node`] is done.
     imported: RefCell<Option<Imported>>,
 }
 
+/// A project's parsed Ninja file, and what the build has learnt about its edges so far.
 pub(super) struct Imported {
     pub manifest: Manifest,
-    /// Relative and absolute names of one file meet here.
+    /// The edge that makes each output. Paths are absolute, so that two spellings of one file find the same edge.
     pub producers: FxHashMap<ViewPath, usize>,
     /// The outputs of generators that exist before the build, such as a header that is also checked in.
     pub regenerated: Arc<BTreeSet<ViewPath>>,
+    /// The node of each edge that is in the graph.
     nodes: FxHashMap<usize, NodeId>,
-    /// The edges that make each edge's inputs, once they have been asked for.
+    /// For each edge, the edges that make its declared inputs. An entry is filled in on first use.
     declared: Vec<OnceCell<Vec<usize>>>,
-    /// The dependencies that failures have revealed, by edge.
+    /// For each edge, the undeclared dependencies that dependency discovery has found after a failure.
     pub discovered: FxHashMap<usize, Vec<usize>>,
+    /// For each missing folder, the node that dependency discovery has added to create it.
     pub folder_nodes: FxHashMap<ViewPath, NodeId>,
     pub dyndep_files: BTreeSet<ViewPath>,
-    pub dynamic: Dynamic,
+    pub dyndeps: Dyndeps,
 }
 
+/// Resolves a path of the Ninja file, which is absolute or relative to the build folder.
 pub(super) fn in_build_folder(path: &[u8]) -> ViewPath {
     ViewPath::build().join(path)
 }
 
 impl Project {
+    /// Adds the node that reads the Ninja file once `configure` is done.
     pub fn new(
         graph: &mut Graph,
         configure: NodeId,
@@ -54,7 +64,7 @@ impl Project {
         manifests: Rc<Manifests>,
     ) -> Rc<Self> {
         if has_coverage {
-            // What the build's own generators count is no test's doing.
+            // A generator that the build runs writes coverage counters too. They are no test's, so they go to /tmp.
             Arc::make_mut(&mut template.environment).insert("GCOV_PREFIX".into(), "/tmp".into());
         }
         Rc::new_cyclic(|project: &std::rc::Weak<Self>| {
@@ -66,7 +76,7 @@ impl Project {
                 Ok(Expanded::Then(Work::Join))
             });
             Self {
-                node: graph.add_with(import, Link::Sees, [configure]),
+                node: graph.add_with(import, Dependency::Input, [configure]),
                 template,
                 source_folder,
                 has_coverage,
@@ -83,8 +93,10 @@ impl Project {
         self.template.toolchain.get()
     }
 
-    pub fn lend_toolchain(&self, action: &mut Action) {
-        (action.toolchain, action.environment) = (self.template.toolchain.clone(), self.template.environment.clone());
+    /// Gives `action` the project's toolchain and environment.
+    pub fn apply_toolchain(&self, action: &mut Action) {
+        action.toolchain = self.template.toolchain.clone();
+        action.environment = self.template.environment.clone();
     }
 
     pub fn view_after(&self, context: &Expansion<'_>, node: NodeId) -> ActionView {
@@ -96,30 +108,7 @@ impl Project {
         if self.has_coverage {
             super::compiles::instrument(&mut manifest);
         }
-        let mut producers = FxHashMap::default();
-        for (index, edge) in manifest.edges.iter().enumerate() {
-            for output in edge.all_outputs() {
-                let producer = producers.entry(in_build_folder(output)).or_insert(index);
-                if edge.rule.is_some() {
-                    *producer = index;
-                }
-            }
-        }
-        let dyndeps = manifest.edges.iter().filter_map(|edge| manifest.variable(edge, "dyndep").ok());
-        let dyndep_files = dyndeps.filter(|file| !file.is_empty()).map(|file| in_build_folder(&file)).collect();
-        let (regenerated, nodes, discovered, folder_nodes, dynamic) = Default::default();
-        let mut imported = Imported {
-            declared: vec![OnceCell::new(); manifest.edges.len()],
-            manifest,
-            producers,
-            regenerated,
-            nodes,
-            discovered,
-            folder_nodes,
-            dyndep_files,
-            dynamic,
-        };
-        imported.regenerated = Arc::new(imported.existing_outputs(view)?);
+        let imported = Imported::new(manifest, view)?;
         self.imported.replace(Some(imported));
         Ok(())
     }
@@ -128,11 +117,12 @@ impl Project {
         RefMut::map(self.imported.borrow_mut(), |imported| imported.as_mut().expect("its users wait for the import"))
     }
 
-    /// The node of an edge, added to the graph with all that it depends on.
+    /// Returns the node of the edge `wanted`, after adding it and all that it depends on to the graph if need be.
     pub(super) fn instantiate(self: &Rc<Self>, context: &mut Expansion<'_>, wanted: usize) -> NodeId {
-        let (imported, view) = (&mut *self.imported(), self.view_after(context, self.node));
+        let imported = &mut *self.imported();
+        let view = self.view_after(context, self.node);
         let mut new_edges = imported.closure(wanted, |edge| !imported.nodes.contains_key(&edge));
-        // Without timings the scheduler follows the order of the nodes, and Ninja the order of the file.
+        // Without timings the scheduler follows the nodes' order. Sorting makes that the file's order, as in Ninja.
         new_edges.sort_unstable();
         for &index in &new_edges {
             let node = self.add_node(context.graph, imported, index, &self.template, &view);
@@ -140,14 +130,14 @@ impl Project {
         }
         for index in new_edges {
             for dependency in imported.dependencies(index) {
-                context.graph.depend(imported.nodes[&index], Link::Sees, imported.nodes[&dependency]);
+                context.graph.depend(imported.nodes[&index], Dependency::Input, imported.nodes[&dependency]);
             }
         }
         imported.nodes[&wanted]
     }
 
-    /// Nodes for `edges` that nothing else shares, so that they can run with a target's own attributes.
-    pub(super) fn instantiate_for(
+    /// Adds nodes for `edges` that nothing else shares, so that they can run with a target's attributes, from `own`.
+    pub(super) fn instantiate_unshared(
         self: &Rc<Self>,
         context: &mut Expansion<'_>,
         edges: &[usize],
@@ -169,14 +159,17 @@ impl Project {
         for (&edge, &node) in edges.iter().zip(&nodes) {
             let dependencies: Vec<_> = self.imported().dependencies(edge).collect();
             for dependency in dependencies {
-                let own = edges.iter().position(|&other| other == dependency).map(|position| nodes[position]);
-                let dependency = own.unwrap_or_else(|| self.instantiate(context, dependency));
-                context.graph.depend(node, Link::Sees, dependency);
+                let dependency_node = match edges.iter().position(|&other| other == dependency) {
+                    Some(position) => nodes[position],
+                    None => self.instantiate(context, dependency),
+                };
+                context.graph.depend(node, Dependency::Input, dependency_node);
             }
         }
         nodes
     }
 
+    /// Adds the node of one edge, without its dependencies on other edges. A faulty edge gets a node that fails.
     fn add_node(
         self: &Rc<Self>,
         graph: &mut Graph,
@@ -185,27 +178,67 @@ impl Project {
         template: &Action,
         view: &ActionView,
     ) -> NodeId {
-        let work = self.work(imported, edge, template, view).unwrap_or_else(|problem| {
+        let work = self.work_for_edge(imported, edge, template, view).unwrap_or_else(|problem| {
             let problem = problem.about(self.label());
             Work::expand(|_, _| Err(problem))
         });
-        let node = graph.add_with(work, Link::Sees, [self.node]);
-        graph.set_rescue(node, self.rescue(edge));
+        let node = graph.add_with(work, Dependency::Input, [self.node]);
+        graph.set_discovery(node, self.discovery(edge));
         node
     }
 }
 
+/// The edge that makes each output. An edge with a command wins over a phony edge for the same file.
+fn index_producers(manifest: &Manifest) -> FxHashMap<ViewPath, usize> {
+    let mut producers = FxHashMap::default();
+    for (index, edge) in manifest.edges.iter().enumerate() {
+        for output in edge.all_outputs() {
+            let producer = producers.entry(in_build_folder(output)).or_insert(index);
+            if edge.rule.is_some() {
+                *producer = index;
+            }
+        }
+    }
+    producers
+}
+
+/// The files that edges name in their `dyndep` variable.
+fn dyndep_files(manifest: &Manifest) -> BTreeSet<ViewPath> {
+    let files = manifest.edges.iter().filter_map(|edge| manifest.variable(edge, "dyndep").ok());
+    files.filter(|file| !file.is_empty()).map(|file| in_build_folder(&file)).collect()
+}
+
 impl Imported {
+    fn new(manifest: Manifest, view: &ActionView) -> Result<Self, Problem> {
+        let mut imported = Self {
+            producers: index_producers(&manifest),
+            regenerated: Arc::default(),
+            nodes: FxHashMap::default(),
+            declared: vec![OnceCell::new(); manifest.edges.len()],
+            discovered: FxHashMap::default(),
+            folder_nodes: FxHashMap::default(),
+            dyndep_files: dyndep_files(&manifest),
+            dyndeps: Dyndeps::default(),
+            manifest,
+        };
+        imported.regenerated = Arc::new(imported.existing_outputs(view)?);
+        Ok(imported)
+    }
+
+    /// The edges that the edge `index` depends on directly: the declared ones, and then the discovered ones.
     pub fn dependencies(&self, index: usize) -> impl Iterator<Item = usize> {
         let inputs = self.manifest.edges[index].all_inputs();
         let find = || inputs.filter_map(|input| self.producers.get(&in_build_folder(input)).copied()).collect();
         let declared = self.declared[index].get_or_init(find).iter().copied();
-        declared.filter(move |&other| other != index).chain(self.discovered.get(&index).into_iter().flatten().copied())
+        let discovered = self.discovered.get(&index).into_iter().flatten().copied();
+        declared.filter(move |&other| other != index).chain(discovered)
     }
 
-    /// An edge and all that it depends on, as far as `enter` allows.
+    /// The edge `start` and all that it depends on. The walk stops at each edge that `enter` refuses.
     pub fn closure(&self, start: usize, enter: impl Fn(usize) -> bool) -> Vec<usize> {
-        let (mut found, mut seen, mut to_visit) = (Vec::new(), FxHashSet::default(), vec![start]);
+        let mut found = Vec::new();
+        let mut seen = FxHashSet::default();
+        let mut to_visit = vec![start];
         while let Some(index) = to_visit.pop() {
             if enter(index) && seen.insert(index) {
                 found.push(index);

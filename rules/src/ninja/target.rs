@@ -5,8 +5,8 @@ use std::rc::Rc;
 use bstr::ByteSlice;
 use forge_cache::Entry;
 use forge_engine::{
-    Action, ActionView, Blame, Expanded, Gatherer, Graph, Kind, Layer, Link, Location, NodeId, Problem, View, ViewPath,
-    Work,
+    Action, ActionView, Blame, Dependency, Expanded, Gatherer, Graph, Kind, Layer, Location, NodeId, Problem, View,
+    ViewPath, Work,
 };
 use globset::GlobSet;
 
@@ -14,18 +14,18 @@ use super::import::{Imported, Project, in_build_folder};
 use super::manifest::Edge;
 use crate::suggest;
 
-/// Where a target's files go.
+/// Where a target's files go, for the targets that depend on it.
 pub(crate) struct Export {
     pub folder: ViewPath,
-    /// A link to its one file in `folder`, or to `folder` if it has more or fewer.
+    /// A link to the target's one file in `folder`, or to `folder` if the target has more or fewer.
     pub link: ViewPath,
-    /// A link to that file in the build folder.
+    /// A link to the same file where it was built, in the build folder.
     pub link_in_place: ViewPath,
     /// Patterns for outputs that the Ninja file does not declare, as written and compiled.
     pub extra: Vec<(String, GlobSet)>,
 }
 
-/// Gives a node that sees the build folder with `target` built.
+/// Adds a node whose view holds the build folder with `target` built.
 ///
 /// `own_attributes` apply to the target's last step alone, since the steps before it are shared with other targets.
 pub(crate) fn build_edges(
@@ -37,26 +37,26 @@ pub(crate) fn build_edges(
 ) -> NodeId {
     let owner = project.clone();
     let add_edges = Work::expand(move |context, node| {
-        let edge = find(&owner, &target).map_err(|problem| problem.at(&location))?;
+        let edge = find_edge(&owner, &target).map_err(|problem| problem.at(&location))?;
         let built = match own_attributes {
             Some(own) => {
                 let edges = last_steps(&owner.imported(), edge);
-                owner.instantiate_for(context, &edges, &own)[0]
+                owner.instantiate_unshared(context, &edges, &own)[0]
             }
             None => owner.instantiate(context, edge),
         };
-        context.graph.depend(node, Link::Sees, built);
+        context.graph.depend(node, Dependency::Input, built);
         let validations = validations(&owner.imported(), edge);
         for validation in validations {
             let validation = owner.instantiate(context, validation);
-            context.graph.depend(node, Link::After, validation);
+            context.graph.depend(node, Dependency::OrderOnly, validation);
         }
         Ok(Expanded::Then(Work::Join))
     });
-    graph.add_with(add_edges, Link::Sees, [project.node])
+    graph.add_with(add_edges, Dependency::Input, [project.node])
 }
 
-/// As [`build_edges`], and also a node that holds only the exported files.
+/// Adds two nodes: one as [`build_edges`] does, with [`Export::link_in_place`], and one with only the exported files.
 pub(crate) fn build_target(
     graph: &mut Graph,
     project: &Rc<Project>,
@@ -67,48 +67,70 @@ pub(crate) fn build_target(
 ) -> (NodeId, NodeId) {
     let built = build_edges(graph, project, target.clone(), own_attributes, location.clone());
 
-    let (owner, name, link) = (project.clone(), target.clone(), export.link_in_place.clone());
-    let point_at_it = Work::expand(move |context, _| {
-        let outputs = outputs(&owner, &name, &owner.view_after(context, built), true)?;
-        let mut layer = Layer::default();
-        layer.insert(&link, Entry::Link(only(&outputs).unwrap_or(&ViewPath::build()).as_bytes().into()));
-        Ok(Expanded::Layer { name, layer })
-    });
+    let link_work = link_in_build_folder(project.clone(), target.clone(), built, export.link_in_place.clone());
+    let with_link = graph.add_with(link_work, Dependency::Input, [built]);
 
-    let owner = project.clone();
-    let copy_out = Work::expand(move |context, _| {
-        let view = owner.view_after(context, built);
-        let (mut outputs, mut extra) = (outputs(&owner, &target, &view, export.extra.is_empty())?, Vec::new());
-        for (text, pattern) in &export.extra {
-            let found = matching(&view, pattern)?;
-            if found.is_empty() {
-                let problem = Problem::new(
-                    Blame::Action,
-                    format!("the CMake target `{target}` made nothing that matches `{text}`"),
-                );
-                return Err(problem.at(&location).hint("a pattern in `outs` starts at the build folder"));
-            }
-            extra.extend(found);
-        }
-        let mut gatherer = Gatherer::new(&view, ViewPath::build());
-        outputs.iter().chain(&extra).try_for_each(|output| gatherer.add(output))?;
-        if outputs.is_empty() {
-            outputs = extra;
-        }
-        let main = export.folder.join(only(&outputs).map(|output| gatherer.place_of(output)).unwrap_or_default());
-        gatherer.add_libraries()?;
-        let mut layer = Layer::placing(&gatherer.finish(), &export.folder);
-        layer.insert(&export.link, Entry::Link(main.as_bytes().into()));
+    let project = project.clone();
+    let export_work = Work::expand(move |context, _| {
+        let layer = exported_layer(&project, &target, &project.view_after(context, built), &export, &location)?;
         Ok(Expanded::Layer { name: target, layer })
     });
-    (graph.add_with(point_at_it, Link::Sees, [built]), graph.add_with(copy_out, Link::After, [built]))
+    let exported = graph.add_with(export_work, Dependency::OrderOnly, [built]);
+    (with_link, exported)
+}
+
+/// The work that makes `link` point to the one file of `target`, or to the build folder if it has more or fewer.
+fn link_in_build_folder(project: Rc<Project>, target: String, built: NodeId, link: ViewPath) -> Work {
+    Work::expand(move |context, _| {
+        let outputs = outputs_of(&project, &target, &project.view_after(context, built), true)?;
+        let mut layer = Layer::default();
+        layer.insert(&link, Entry::Link(only(&outputs).unwrap_or(&ViewPath::build()).as_bytes().into()));
+        Ok(Expanded::Layer { name: target, layer })
+    })
+}
+
+/// Puts the files of `target`, and the shared libraries that they need, where `export` says.
+fn exported_layer(
+    project: &Project,
+    target: &str,
+    view: &ActionView,
+    export: &Export,
+    location: &Location,
+) -> Result<Layer, Problem> {
+    let outputs = outputs_of(project, target, view, export.extra.is_empty())?;
+    let mut extra_outputs = Vec::new();
+    for (text, pattern) in &export.extra {
+        let found = paths_matching(view, pattern)?;
+        if found.is_empty() {
+            let message = format!("the CMake target `{target}` made nothing that matches `{text}`");
+            return Err(Problem::new(Blame::Action, message)
+                .at(location)
+                .hint("a pattern in `outs` starts at the build folder"));
+        }
+        extra_outputs.extend(found);
+    }
+
+    let mut gatherer = Gatherer::new(view, ViewPath::build());
+    for output in outputs.iter().chain(&extra_outputs) {
+        gatherer.add(output)?;
+    }
+    let main_output = only(if outputs.is_empty() { &extra_outputs } else { &outputs });
+    let link_target = export.folder.join(main_output.map(|output| gatherer.place_of(output)).unwrap_or_default());
+    gatherer.add_libraries()?;
+    let mut layer = Layer::placing(&gatherer.finish(), &export.folder);
+    layer.insert(&export.link, Entry::Link(link_target.as_bytes().into()));
+    Ok(layer)
 }
 
 fn only(outputs: &[ViewPath]) -> Option<&ViewPath> {
-    outputs.first().filter(|_| outputs.len() == 1)
+    match outputs {
+        [output] => Some(output),
+        _ => None,
+    }
 }
 
-fn find(project: &Project, target: &str) -> Result<usize, Problem> {
+/// The edge that makes `target`.
+fn find_edge(project: &Project, target: &str) -> Result<usize, Problem> {
     let Imported { manifest, producers, .. } = &*project.imported();
     producers.get(&in_build_folder(target.as_bytes())).copied().ok_or_else(|| {
         let outputs = manifest.edges.iter().flat_map(|edge| &edge.outputs).filter_map(|output| output.to_str().ok());
@@ -117,16 +139,20 @@ fn find(project: &Project, target: &str) -> Result<usize, Problem> {
     })
 }
 
-/// A target's edge, and the edges that it only stands for: down to its link, or to its own custom commands.
+/// A target's edge and, where that is phony or makes a symlink, the edges behind it: down to the target's link step,
+/// or to its own custom commands.
 fn last_steps(imported: &Imported, target: usize) -> Vec<usize> {
-    let (mut steps, mut done) = (vec![target], 0);
+    let mut steps = vec![target];
+    let mut done = 0;
     while let Some(&index) = steps.get(done) {
         let edge = &imported.manifest.edges[index];
         if edge.rule.is_none() || imported.kind(edge) == "symlink" {
             // CMake names a target's own file first, and after it the other targets that it depends on.
             let inputs = edge.inputs.iter().take(if index == target { 1 } else { usize::MAX });
             for &producer in inputs.filter_map(|input| imported.producers.get(&in_build_folder(input))) {
-                steps.extend((!steps.contains(&producer)).then_some(producer));
+                if !steps.contains(&producer) {
+                    steps.push(producer);
+                }
             }
         }
         done += 1;
@@ -134,64 +160,89 @@ fn last_steps(imported: &Imported, target: usize) -> Vec<usize> {
     steps
 }
 
-/// The edges that check any edge of a build, or any of those checks.
+/// The validations (Ninja's `|@`) of `edge` and of all that it depends on, and in turn those of the validations.
 fn validations(imported: &Imported, edge: usize) -> Vec<usize> {
     if imported.manifest.edges.iter().all(|edge| edge.validations.is_empty()) {
         return Vec::new();
     }
-    let (mut found, mut to_visit) = (Vec::new(), vec![edge]);
+    let mut found = Vec::new();
+    let mut to_visit = vec![edge];
     while let Some(start) = to_visit.pop() {
-        for path in
-            imported.closure(start, |_| true).into_iter().flat_map(|edge| &imported.manifest.edges[edge].validations)
-        {
-            if let Some(&validation) =
-                imported.producers.get(&in_build_folder(path)).filter(|edge| !found.contains(*edge))
-            {
-                found.push(validation);
-                to_visit.push(validation);
+        for index in imported.closure(start, |_| true) {
+            for path in &imported.manifest.edges[index].validations {
+                if let Some(&validation) = imported.producers.get(&in_build_folder(path))
+                    && !found.contains(&validation)
+                {
+                    found.push(validation);
+                    to_visit.push(validation);
+                }
             }
         }
     }
     found
 }
 
-/// The files that a target's name stands for, through any phony edges, as far as they exist. A custom target's own
-/// edge writes no file of its name, and `with_dependencies` takes what it depends on for what it is for.
-fn outputs(
+/// The existing files that a target's name stands for, through any phony edges.
+///
+/// A custom target's own edge writes no file of its name. With `with_dependencies`, the files that such a target
+/// depends on count as its outputs.
+fn outputs_of(
     project: &Project,
     target: &str,
     view: &ActionView,
     with_dependencies: bool,
 ) -> Result<Vec<ViewPath>, Problem> {
     let Imported { manifest, producers, .. } = &*project.imported();
-    let (mut outputs, mut seen) = (Vec::new(), rustc_hash::FxHashSet::default());
+    let mut outputs = Vec::new();
+    let mut seen = rustc_hash::FxHashSet::default();
     let mut to_visit = vec![in_build_folder(target.as_bytes())];
     while let Some(path) = to_visit.pop() {
-        let Some(edge) = producers.get(&path).filter(|_| seen.insert(path.clone())).map(|&edge| &manifest.edges[edge])
-        else {
+        let Some(&index) = producers.get(&path) else { continue };
+        if !seen.insert(path.clone()) {
             continue;
-        };
-        if edge.rule.is_some() && view.look_up(&path)?.is_some() {
+        }
+        let edge = &manifest.edges[index];
+        let is_phony = edge.rule.is_none();
+        if !is_phony && view.look_up(&path)?.is_some() {
             outputs.push(path);
+            continue;
+        }
+        let inputs_to_follow = if with_dependencies {
+            usize::MAX
+        } else if is_phony {
+            1
         } else {
-            let followed = if with_dependencies { usize::MAX } else { usize::from(edge.rule.is_none()) };
-            to_visit.extend(edge.inputs.iter().take(followed).map(|input| in_build_folder(input)));
-            outputs.extend(by_products(edge, view)?.into_iter().filter(|made| seen.insert(made.clone())));
+            0
+        };
+        to_visit.extend(edge.inputs.iter().take(inputs_to_follow).map(|input| in_build_folder(input)));
+        for by_product in by_products(edge, view)? {
+            if seen.insert(by_product.clone()) {
+                outputs.push(by_product);
+            }
         }
     }
     Ok(outputs)
 }
 
+/// The explicit outputs of `edge` that exist. A phony edge makes none.
 fn by_products(edge: &Edge, view: &ActionView) -> Result<Vec<ViewPath>, Problem> {
-    let mut made = Vec::new();
-    for output in edge.outputs.iter().filter(|_| edge.rule.is_some()).map(|output| in_build_folder(output)) {
-        made.extend(view.look_up(&output)?.map(|_| output));
+    if edge.rule.is_none() {
+        return Ok(Vec::new());
     }
-    Ok(made)
+    let mut existing = Vec::new();
+    for output in &edge.outputs {
+        let path = in_build_folder(output);
+        if view.look_up(&path)?.is_some() {
+            existing.push(path);
+        }
+    }
+    Ok(existing)
 }
 
-fn matching(view: &ActionView, patterns: &GlobSet) -> Result<Vec<ViewPath>, Problem> {
-    let (mut found, mut folders) = (Vec::new(), vec![ViewPath::build()]);
+/// The paths in the build folder that match `patterns`. A folder that matches is taken whole.
+fn paths_matching(view: &ActionView, patterns: &GlobSet) -> Result<Vec<ViewPath>, Problem> {
+    let mut found = Vec::new();
+    let mut folders = vec![ViewPath::build()];
     while let Some(folder) = folders.pop() {
         for (name, kind) in view.list(&folder)? {
             let path = folder.join(name);

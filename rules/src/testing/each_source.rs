@@ -31,7 +31,7 @@ pub(crate) fn run(
     let own = compiles.keys().filter(|file| files.is_empty() && top.is_some_and(|top| file.under(top).is_some()));
     let files = Vec::from_iter(files.iter().chain(own));
     if files.is_empty() {
-        return Err(tester.holds_no_case("its `srcs` are empty"));
+        return Err(tester.no_cases_problem("its `srcs` are empty"));
     }
     let mut shards = Vec::new();
     for file in files {
@@ -48,7 +48,7 @@ pub(crate) fn run(
         let mut shard =
             Shard::new(action, shards.len(), Script { whole: Name::alone(&name), is_selectable_by_name: true });
         if let Some((project, compile)) = project.as_ref().zip(compile) {
-            (shard.sees, shard.rescue) = project.put_in_place_of(context, compile, &mut shard.action);
+            (shard.inputs, shard.discovery) = project.substitute_for(context, compile, &mut shard.action);
         }
         shards.push(shard);
     }

@@ -1,17 +1,19 @@
 //! Tests of every kind.
 //!
 //! A kind splits a target into [`Shard`]s, each with a [`Framework`] that reads one process's verdicts. What follows a
-//! crash or a failure is the same for all ([`series`]), and so are partitions, order and coverage ([`tester`]).
+//! crash or a failure is the same for all ([`shard_runner`]), and so are partitions, order and coverage ([`tester`]).
 
 pub(crate) mod coverage;
 pub(crate) mod ctest;
 pub(crate) mod each_source;
+mod framework;
 pub(crate) mod gtest;
 mod junit;
 mod options;
 pub(crate) mod pytest;
 pub(crate) mod script;
-mod series;
+mod shard_runner;
+mod spawner;
 mod tester;
 
 use std::sync::Arc;
@@ -19,8 +21,9 @@ use std::sync::Arc;
 use forge_engine::{Action, Case, Run, Verdict, ViewPath};
 use serde::Serialize;
 
+use self::framework::{CaseSelection, Framework, ProcessEnd, Round};
 pub use self::options::{Partition, TagFilter, TestOptions, TestOutput};
-use self::series::{Ending, Framework, Round, Selection, Starter};
+use self::spawner::ProcessSpawner;
 use self::tester::Shard;
 pub(crate) use self::tester::Tester;
 
@@ -33,6 +36,7 @@ const SHARD_STATUS: &str = "/tmp/shard_status";
 /// In bytes. The rest is in the log.
 const LONGEST_MESSAGE: usize = 16 << 10;
 
+/// The name of one test case.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 struct Name {
     /// Empty where the tool has no such thing.
@@ -41,6 +45,7 @@ struct Name {
 }
 
 impl Name {
+    /// A name without a suite.
     fn alone(case: &str) -> Self {
         Self { suite: String::new(), case: case.to_owned() }
     }
@@ -49,6 +54,7 @@ impl Name {
         Self { suite: case.suite.clone(), case: case.name.clone() }
     }
 
+    /// The result of the case of this name.
     fn with(&self, verdict: Verdict, message: &str) -> Case {
         let message = message[..message.floor_char_boundary(LONGEST_MESSAGE)].to_owned();
         Case { suite: self.suite.clone(), name: self.case.clone(), verdict, seconds: 0.0, message }
@@ -76,13 +82,15 @@ fn shard_name(index: usize, total: usize) -> String {
     format!("shard {} of {total}", index + 1)
 }
 
-/// The same on every machine and in every release, whatever other names there are.
+/// Hashes `name` to a number below `buckets`.
+/// The number is the same on every machine and in every release, whatever other names there are.
 fn bucket(name: &[u8], buckets: usize) -> usize {
-    let hash = forge_cache::Function::Blake3.digest(name).hash.0;
+    let hash = forge_cache::DigestFunction::Blake3.digest(name).hash.0;
     u32::from_le_bytes([hash[0], hash[1], hash[2], hash[3]]) as usize % buckets
 }
 
-/// A framework makes the file when it starts, and removes it when it ends.
+/// A failure reason, if the process left [`PREMATURE_EXIT`] behind. A framework makes that file when it starts, and
+/// removes it when it ends.
 fn exited_early(run: &Run) -> Option<String> {
     run.layer.get(&ViewPath::new(PREMATURE_EXIT)).map(|_| "exited before its test framework had finished".to_owned())
 }

@@ -4,7 +4,8 @@ use forge_cache::Key;
 use forge_engine::{Case, Exit, Expanded, Expansion, NodeId, RunError, Verdict};
 
 use super::{
-    Framework, Name, Round, Selection, Shard, Starter, Tester, exited_early, junit, set_shard, set_variable, shard_name,
+    CaseSelection, Framework, Name, ProcessSpawner, Round, Shard, Tester, exited_early, junit, set_shard, set_variable,
+    shard_name,
 };
 
 pub(crate) fn run(mut tester: Tester, context: &mut Expansion<'_>, node: NodeId, shards: usize) -> Expanded {
@@ -40,20 +41,22 @@ impl Framework for Script {
         false
     }
 
-    fn run(&self, starter: &mut Starter<'_, '_>, _: &Selection) -> Result<Round, RunError> {
-        let run = starter.run(|_| {})?;
-        let complaint = (run.exit != Exit::SUCCESS).then(|| run.exit.to_string()).or_else(|| exited_early(&run));
-        let complaint = match junit::read(&run.layer, starter.store())? {
-            None => complaint,
+    fn run(&self, spawner: &mut ProcessSpawner<'_>, _: &CaseSelection) -> Result<Round, RunError> {
+        let run = spawner.run(|_| {})?;
+        let failure_reason = (run.exit != Exit::SUCCESS).then(|| run.exit.to_string()).or_else(|| exited_early(&run));
+        let failure_reason = match junit::read(&run.layer, spawner.store())? {
+            None => failure_reason,
             Some(Err(why)) => Some(format!("{} and {why}", run.exit)),
             Some(Ok(reported)) => {
                 let mut round = Round { cases: reported.into_iter().map(case_of).collect(), ..Round::default() };
-                round.complaint = complaint.filter(|_| !round.has(Verdict::Failed));
+                round.failure_reason = failure_reason.filter(|_| !round.has(Verdict::Failed));
                 return Ok(round);
             }
         };
-        let case = match complaint {
-            Some(complaint) => self.whole.with(Verdict::Failed, &format!("{complaint}\n{}", last_words(&run.output))),
+        let case = match failure_reason {
+            Some(failure_reason) => {
+                self.whole.with(Verdict::Failed, &format!("{failure_reason}\n{}", output_tail(&run.output)))
+            }
             None => self.whole.with(Verdict::Passed, ""),
         };
         Ok(Round { cases: vec![Case { seconds: run.time.as_secs_f64(), ..case }], ..Round::default() })
@@ -70,17 +73,17 @@ fn case_of(reported: junit::Reported) -> Case {
         suite: suite.clone(),
         case: Some(&*reported.name).filter(|it| !it.is_empty()).unwrap_or("unnamed").into(),
     };
-    let unspoken = match &*reported.status {
+    let from_status = match &*reported.status {
         "notrun" | "disabled" => Verdict::Skipped,
         "fail" => Verdict::Failed,
         _ if reported.never_started() => Verdict::Skipped,
         _ => Verdict::Passed,
     };
-    let verdict = reported.verdict.unwrap_or(unspoken);
+    let verdict = reported.verdict.unwrap_or(from_status);
     reported.into_case(&name, verdict)
 }
 
 /// For the message of a case that is a whole process.
-pub(super) fn last_words(output: &[u8]) -> String {
+pub(super) fn output_tail(output: &[u8]) -> String {
     String::from_utf8_lossy(&output[output.len().saturating_sub(super::LONGEST_MESSAGE / 4)..]).into_owned()
 }

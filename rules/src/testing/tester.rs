@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use forge_cache::Key;
 use forge_engine::{
-    Action, ActionView, Blame, Console, Event, Expanded, Expansion, JOBS_VARIABLE, Judge, Link, NodeId, Problem,
-    Rescue, Resources, Show, Sources, TestPlan, Verdict, ViewPath, Work,
+    Action, ActionView, Blame, Console, Dependency, DependencyDiscovery, Event, Expanded, Expansion, JOBS_VARIABLE,
+    NodeId, Problem, Resources, Show, Sources, TestPlan, TestRunner, Verdict, ViewPath, Work,
 };
 
-use super::coverage::Counting;
-use super::series::Series;
+use super::coverage::CoverageCollector;
+use super::shard_runner::ShardRunner;
 use super::{
     Framework, Name, PREMATURE_EXIT, REPORT, TEST_FOLDER, TestOptions, TestOutput, UNDECLARED_OUTPUTS, bucket,
     set_variable,
@@ -20,43 +20,60 @@ use super::{
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(900);
 
+/// What all shards of one test target have in common.
 #[derive(Clone)]
 pub(crate) struct Tester {
-    /// What each shard starts from.
+    /// The action that each shard's action is a changed copy of.
     pub template: Action,
-    /// Sees all that the tests need.
+    /// The node whose view holds all that the tests need.
     pub ready: NodeId,
     pub retries: u32,
     pub options: Arc<TestOptions>,
-    pub counting: Counting,
-    /// See [`Judge::test_identity`].
+    pub coverage: CoverageCollector,
+    /// See [`TestRunner::test_identity`].
     pub identity: Key,
 }
 
+/// A part of a test target that runs, and is cached, as one action.
 pub(super) struct Shard {
     pub action: Action,
     pub framework: Box<dyn Framework>,
-    /// Shards with the same number run on the same machine. Consecutive numbers are dealt out in turn.
-    pub share: usize,
+    /// Shards of one group run on the same machine. Consecutive groups go to the partitions in turn.
+    pub partition_group: usize,
     pub disabled: Vec<Name>,
-    /// Beside [`Tester::ready`].
-    pub sees: Vec<NodeId>,
-    pub rescue: Option<Rescue>,
-    /// Earlier shards of the same share, whose files it sees. The flag says that it cannot run if that one fails.
-    pub after: Vec<(usize, bool)>,
+    /// The nodes whose files the shard sees, beside [`Tester::ready`].
+    pub inputs: Vec<NodeId>,
+    pub discovery: Option<DependencyDiscovery>,
+    pub predecessors: Vec<Predecessor>,
+}
+
+/// An earlier shard of the same partition group. The later shard waits for it, and sees its files.
+pub(super) struct Predecessor {
+    /// An index into the target's shards.
+    pub shard: usize,
+    /// Whether the later shard cannot run if this one fails.
+    pub must_pass: bool,
 }
 
 impl Shard {
-    pub fn new(action: Action, share: usize, framework: impl Framework + 'static) -> Self {
-        let (disabled, sees, rescue, after) = Default::default();
-        Self { action, framework: Box::new(framework), share, disabled, sees, rescue, after }
+    pub fn new(action: Action, partition_group: usize, framework: impl Framework + 'static) -> Self {
+        Self {
+            action,
+            framework: Box::new(framework),
+            partition_group,
+            disabled: Vec::new(),
+            inputs: Vec::new(),
+            discovery: None,
+            predecessors: Vec::new(),
+        }
     }
 }
 
-/// The nodes that run shards, as they are added.
-type Runs = Rc<RefCell<Vec<NodeId>>>;
+/// The nodes that run shards' actions. The list is shared, since an ordered shard adds its node later.
+type RunNodes = Rc<RefCell<Vec<NodeId>>>;
 
 impl Tester {
+    /// Turns `action` into the template of a test, with the variables that Bazel gives its tests.
     pub fn prepare(action: &mut Action, options: &TestOptions) {
         for (name, value) in [
             ("TEST_SRCDIR", "/forge"),
@@ -69,11 +86,13 @@ impl Tester {
         ] {
             set_variable(action, name, value);
         }
-        options.environment.iter().for_each(|(name, value)| set_variable(action, name, value));
+        for (name, value) in &options.environment {
+            set_variable(action, name, value);
+        }
         action.secrets = options.secrets.clone();
         if options.stays_local {
             // A farm keeps each command, with its environment, in its cache.
-            action.stays_here = Some("gets a value from your environment or your settings, by `--test-env`");
+            action.must_run_locally = Some("gets a value from your environment or your settings, by `--test-env`");
         }
         action.info.kind = "test".into();
         action.working_folder = ViewPath::sources();
@@ -82,7 +101,7 @@ impl Tester {
         action.show = Show::Never;
     }
 
-    /// Of a template that has been prepared, and that neither a filter nor a shard has changed yet.
+    /// The value for [`Self::identity`]. `template` must be prepared, and not yet changed for a filter or a shard.
     pub fn identity_of(template: &Action) -> Key {
         let Action { info, arguments, environment, limits, resources, timeout, .. } = template;
         Key::of(&(&info.target, arguments, &**environment, limits, resources.cores, timeout))
@@ -96,143 +115,199 @@ impl Tester {
         context.view_after(Some(self.ready), Sources::Workspace).in_toolchain(&self.template.toolchain)
     }
 
-    /// Nobody wants a debugger for each shard.
+    /// How many shards to make. Under `--run-under` it is one, since nobody wants a debugger for each shard.
     pub(super) fn shard_count(&self, wanted: usize) -> usize {
         if self.options.run_under.is_some() { 1 } else { wanted.max(1) }
     }
 
-    pub(super) fn holds_no_case(&self, hint: &str) -> Problem {
+    pub(super) fn no_cases_problem(&self, hint: &str) -> Problem {
         Problem::new(Blame::NoTests, format!("{} holds no case to run", self.label())).hint(hint)
     }
 
-    /// Expands `node`, which is done once this machine's share of the shards has passed.
+    /// Expands `node`, which is done once the shards of this machine's partition have passed.
     pub(super) fn run(self, context: &mut Expansion<'_>, node: NodeId, shards: Vec<Shard>) -> Expanded {
-        let (runs, start) = (Runs::default(), bucket(self.label().as_bytes(), 1 << 16));
-        let is_own = |share| self.options.partition.is_none_or(|part| (start + share) % part.count + 1 == part.index);
-        let mut is_followed = vec![false; shards.len()];
-        shards.iter().flat_map(|shard| &shard.after).for_each(|(earlier, _)| is_followed[*earlier] = true);
-        let (mut nodes, mut prints) = (Vec::<Option<NodeId>>::new(), Vec::new());
+        let run_nodes = RunNodes::default();
+        let shard_nodes = self.add_shards(context, shards, &run_nodes);
+        for &shard in &shard_nodes {
+            context.graph.depend(node, Dependency::OrderOnlyEvenOnFailure, shard);
+        }
+        Expanded::Then(Work::expand(move |context, node| {
+            let passed = Vec::from_iter(run_nodes.take().into_iter().filter(|run| context.graph.is_done(*run)));
+            for report in self.coverage.add_reports(context, self.label(), &passed)? {
+                context.graph.depend(node, Dependency::OrderOnly, report);
+            }
+            Ok(Expanded::Then(Work::expand(move |context, _| self.conclude(context, &shard_nodes, &passed))))
+        }))
+    }
+
+    /// Adds a node for each shard of this machine's partition, announces the plan, and returns those nodes.
+    fn add_shards(&self, context: &mut Expansion<'_>, shards: Vec<Shard>, run_nodes: &RunNodes) -> Vec<NodeId> {
+        let mut has_successor = vec![false; shards.len()];
+        for predecessor in shards.iter().flat_map(|shard| &shard.predecessors) {
+            has_successor[predecessor.shard] = true;
+        }
+        // The offset keeps the first shards of all targets from going to the same partition.
+        let offset = bucket(self.label().as_bytes(), 1 << 16);
+        // One entry for each shard, which is `None` if another partition runs it.
+        let mut nodes: Vec<Option<NodeId>> = Vec::new();
+        let mut fingerprints = Vec::new();
         for (index, shard) in shards.into_iter().enumerate() {
-            let Shard { mut action, framework, share, disabled, mut sees, rescue, after } = shard;
-            tell_cores(&mut action);
-            let series = Series {
+            let Shard { mut action, framework, partition_group, disabled, mut inputs, discovery, predecessors } = shard;
+            set_jobs_variable(&mut action);
+            let shard_runner = ShardRunner {
                 framework,
                 name: action.info.name.clone(),
                 disabled,
                 retries: self.retries,
                 options: self.options.clone(),
                 identity: self.identity,
-                has_readers: is_followed[index] || self.options.coverage,
+                has_readers: has_successor[index] || self.options.coverage,
             };
             action.info.name = action.secrets.mask_name(&action.info.name);
-            prints.push(Key::of(&(series.key(), share, &action.arguments, &*action.environment)));
-            sees.push(self.ready);
-            let pending = Pending { action: self.finish(action, series), sees, rescue, runs: runs.clone() };
-            let after = Vec::from_iter(after.into_iter().filter_map(|(earlier, needs)| Some((nodes[earlier]?, needs))));
-            nodes.push(is_own(share).then(|| match after.is_empty() && !is_followed[index] {
-                true => pending.add(context),
-                false => pending.add_after(context, after),
-            }));
+            fingerprints.push(Key::of(&(shard_runner.key(), partition_group, &action.arguments, &*action.environment)));
+            if !self.is_in_own_partition(offset + partition_group) {
+                nodes.push(None);
+                continue;
+            }
+
+            action.test_runner = Some(Arc::new(shard_runner));
+            self.apply_output_options(&mut action);
+            inputs.push(self.ready);
+            let pending = PendingShard { action, inputs, discovery, run_nodes: run_nodes.clone() };
+            let mut waits_for = Vec::new();
+            for predecessor in predecessors {
+                if let Some(node) = nodes[predecessor.shard] {
+                    waits_for.push(PredecessorNode { node, must_pass: predecessor.must_pass });
+                }
+            }
+            let is_ordered = !waits_for.is_empty() || has_successor[index];
+            let node = if is_ordered { pending.add_ordered(context, waits_for) } else { pending.add(context) };
+            nodes.push(Some(node));
         }
         (context.events)(Event::TestPlanned(TestPlan {
             target: self.label().to_owned(),
-            fingerprint: Key::of(&prints),
+            fingerprint: Key::of(&fingerprints),
             shards: nodes.len(),
             own: (0..nodes.len()).filter(|index| nodes[*index].is_some()).collect(),
             needs_device: self.template.resources.device.is_some(),
             is_filtered: self.options.filter.is_some(),
         }));
-        let own = Vec::from_iter(nodes.into_iter().flatten());
-        own.iter().for_each(|shard| context.graph.depend(node, Link::Outlasts, *shard));
-        Expanded::Then(Work::expand(move |context, node| {
-            let passed = Vec::from_iter(runs.take().into_iter().filter(|run| context.graph.is_done(*run)));
-            for report in self.counting.add_reports(context, self.label(), &passed)? {
-                context.graph.depend(node, Link::After, report);
-            }
-            Ok(Expanded::Then(Work::expand(move |context, _| self.conclude(context, &own, &passed))))
-        }))
+        nodes.into_iter().flatten().collect()
     }
 
-    fn finish(&self, mut action: Action, series: Series) -> Action {
-        action.judge = Some(Arc::new(series));
+    /// Whether `slot` falls to this machine when consecutive slots go to the partitions in turn.
+    fn is_in_own_partition(&self, slot: usize) -> bool {
+        self.options.partition.is_none_or(|partition| slot % partition.count + 1 == partition.index)
+    }
+
+    /// Applies `--test-output` and `--run-under`. A shard that uses the terminal runs alone.
+    fn apply_output_options(&self, action: &mut Action) {
         if self.options.output != TestOutput::Errors {
             action.show = Show::Always;
         }
         if self.options.run_under.is_some() {
-            (action.console, action.timeout, action.cacheable) = (Console::Attached, None, false);
+            action.console = Console::Attached;
+            action.timeout = None;
+            action.cacheable = false;
         } else if self.options.output == TestOutput::Streamed {
             action.console = Console::Streamed;
         }
         if action.console != Console::Silent {
             action.resources.is_exclusive = true;
         }
-        action
     }
 
-    /// A part of a target says nothing about the whole, so with a partition the merge has to ask these questions.
-    fn conclude(&self, context: &Expansion<'_>, own: &[NodeId], runs: &[NodeId]) -> Result<Expanded, Problem> {
-        if !own.iter().all(|shard| context.graph.is_done(*shard)) {
+    /// Decides whether the target has passed, once its shards have ended.
+    fn conclude(
+        &self,
+        context: &Expansion<'_>,
+        shard_nodes: &[NodeId],
+        passed_runs: &[NodeId],
+    ) -> Result<Expanded, Problem> {
+        if !shard_nodes.iter().all(|shard| context.graph.is_done(*shard)) {
             return Ok(Expanded::Failed);
         }
-        let mut cases = runs.iter().flat_map(|run| context.cases(*run)).peekable();
-        let (is_whole, needs_device) = (self.options.partition.is_none(), self.template.resources.device.is_some());
-        match cases.peek().copied() {
-            None if is_whole && self.options.filter.is_none() => Err(self.holds_no_case("check what it selects")),
-            Some(_) if is_whole && needs_device && cases.all(|case| case.verdict == Verdict::Skipped) => Err(
-                Problem::new(Blame::Machine, format!("{} needs a GPU, and every case of it was skipped", self.label()))
-                    .hint("its tests may not have found the card: `--test-output all` shows what they said"),
-            ),
-            _ => Ok(Expanded::Then(Work::Join)),
+        // A part of a target says nothing about the whole, so the merge of the partitions makes the checks below.
+        if self.options.partition.is_some() {
+            return Ok(Expanded::Then(Work::Join));
         }
+        let mut cases = passed_runs.iter().flat_map(|run| context.cases(*run)).peekable();
+        let has_cases = cases.peek().is_some();
+        if !has_cases && self.options.filter.is_none() {
+            return Err(self.no_cases_problem("check what it selects"));
+        }
+        let needs_device = self.template.resources.device.is_some();
+        if has_cases && needs_device && cases.all(|case| case.verdict == Verdict::Skipped) {
+            let message = format!("{} needs a GPU, and every case of it was skipped", self.label());
+            return Err(Problem::new(Blame::Machine, message)
+                .hint("its tests may not have found the card: `--test-output all` shows what they said"));
+        }
+        Ok(Expanded::Then(Work::Join))
     }
 }
 
 /// A test may take another path when it has more cores. So it is told the number that it has asked for, whatever
 /// `--jobs` allows, and that number is in its key. One that runs alone and has asked for none is told the machine's.
-fn tell_cores(shard: &mut Action) {
+fn set_jobs_variable(shard: &mut Action) {
     let Resources { cores, is_exclusive, .. } = shard.resources;
     if (cores.is_some() || !is_exclusive) && !shard.environment.contains_key(JOBS_VARIABLE) {
         set_variable(shard, JOBS_VARIABLE, cores.unwrap_or(1));
     }
 }
 
-struct Pending {
+/// A shard whose action is complete, and not yet in the graph.
+struct PendingShard {
     action: Action,
-    sees: Vec<NodeId>,
-    rescue: Option<Rescue>,
-    runs: Runs,
+    inputs: Vec<NodeId>,
+    discovery: Option<DependencyDiscovery>,
+    run_nodes: RunNodes,
 }
 
-impl Pending {
+/// A [`Predecessor`] that is in the graph.
+struct PredecessorNode {
+    node: NodeId,
+    must_pass: bool,
+}
+
+impl PendingShard {
+    /// Adds the node that runs the shard's action.
     fn add(self, context: &mut Expansion<'_>) -> NodeId {
-        let run = context.graph.add_with(Work::Run(Arc::new(self.action)), Link::Sees, self.sees);
-        self.rescue.into_iter().for_each(|rescue| context.graph.set_rescue(run, rescue));
-        self.runs.borrow_mut().push(run);
+        let run = context.graph.add_with(Work::Run(Arc::new(self.action)), Dependency::Input, self.inputs);
+        if let Some(discovery) = self.discovery {
+            context.graph.set_discovery(run, discovery);
+        }
+        self.run_nodes.borrow_mut().push(run);
         run
     }
 
-    /// Gives a node that holds the files which this shard and those before it leave.
-    fn add_after(mut self, context: &mut Expansion<'_>, after: Vec<(NodeId, bool)>) -> NodeId {
-        let earlier = Vec::from_iter(after.iter().map(|(earlier, _)| *earlier));
-        let gate = Work::expand(move |context, node| {
-            if after.iter().any(|(earlier, is_needed)| *is_needed && !context.graph.is_done(*earlier)) {
-                let cases = self.action.cases_not_run("a fixture that it needs has failed");
-                (context.events)(Event::Blocked { target: self.action.info.target.clone(), cases });
-                return Ok(Expanded::Failed);
+    /// Adds a node that runs the shard once `predecessors` have ended. It holds their files and the shard's.
+    fn add_ordered(self, context: &mut Expansion<'_>, predecessors: Vec<PredecessorNode>) -> NodeId {
+        let earlier_nodes = Vec::from_iter(predecessors.iter().map(|predecessor| predecessor.node));
+        let gate = Work::expand(move |context, node| Ok(self.start_after(context, node, &predecessors)));
+        context.graph.add_with(gate, Dependency::OrderOnlyEvenOnFailure, earlier_nodes)
+    }
+
+    /// Expands `node` now that `predecessors` have ended. The shard sees the files of those that passed.
+    fn start_after(mut self, context: &mut Expansion<'_>, node: NodeId, predecessors: &[PredecessorNode]) -> Expanded {
+        if predecessors.iter().any(|earlier| earlier.must_pass && !context.graph.is_done(earlier.node)) {
+            let cases = self.action.cases_not_run("a fixture that it needs has failed");
+            (context.events)(Event::Blocked { target: self.action.info.target.clone(), cases });
+            return Expanded::Failed;
+        }
+        for earlier in predecessors {
+            if context.graph.is_done(earlier.node) {
+                context.graph.depend(node, Dependency::Input, earlier.node);
+                self.inputs.push(earlier.node);
             }
-            let passed =
-                Vec::from_iter(after.iter().map(|(earlier, _)| *earlier).filter(|it| context.graph.is_done(*it)));
-            passed.iter().for_each(|earlier| context.graph.depend(node, Link::Sees, *earlier));
-            self.sees.extend(passed);
-            let name = self.action.info.to_string();
-            let run = self.add(context);
-            context.graph.depend(node, Link::After, run);
-            Ok(Expanded::Then(Work::expand(move |context, _| {
-                let mut layer = context.layer(run).cloned().unwrap_or_default();
-                layer.written.remove(ViewPath::new(TEST_FOLDER).under_forge().unwrap_or_default());
-                Ok(Expanded::Layer { name, layer })
-            })))
-        });
-        context.graph.add_with(gate, Link::Outlasts, earlier)
+        }
+        let name = self.action.info.to_string();
+        let run = self.add(context);
+        context.graph.depend(node, Dependency::OrderOnly, run);
+        Expanded::Then(Work::expand(move |context, _| {
+            let mut layer = context.layer(run).cloned().unwrap_or_default();
+            // The next shard must not find this one's report.
+            layer.written.remove(ViewPath::new(TEST_FOLDER).under_forge().unwrap_or_default());
+            Ok(Expanded::Layer { name, layer })
+        }))
     }
 }

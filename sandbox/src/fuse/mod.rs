@@ -1,7 +1,7 @@
 //! The sandbox that serves the view through FUSE, under an overlay that catches what is written.
 
 mod server;
-mod visit;
+mod session;
 
 use std::io;
 use std::sync::Arc;
@@ -10,50 +10,57 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use forge_cache::{Key, Store};
 
 use self::server::Server;
-use crate::cell::{Cell, Idle};
 use crate::cores::Core;
-use crate::helper::{Floor, Setup};
+use crate::protocol::{Setup, Tracing};
+use crate::ptrace::session::{Outcome, run_with_tracer};
 use crate::recorder::Recorder;
-use crate::trace::Tracing;
-use crate::trace::session::{self, Traced};
+use crate::worker::{Worker, WorkerPool};
 use crate::{Command, Error, Item, Layer, Observer, Run, Sandbox, View, ViewPath, upper};
 
 #[derive(Default)]
 pub(crate) struct FuseSandbox {
-    idle: Idle<Mount>,
+    idle: WorkerPool<FuseWorker>,
+    /// Set once attaching a tracer has failed, so that later commands do not try again.
     lacks_ptrace: AtomicBool,
 }
 
-pub(crate) struct Mount {
-    cell: Cell,
+/// A sandbox worker, with the server of its FUSE mount.
+pub(crate) struct FuseWorker {
+    worker: Worker,
     server: Server,
+    /// The key of the worker's [`Setup`].
     key: Key,
 }
 
 impl Sandbox for FuseSandbox {
     fn run(&self, command: &Command, view: Arc<dyn View>, store: &Store, stop: &AtomicBool) -> Result<Run, Error> {
-        self.run_on(self.mount_for(&Setup::of(command, true), store)?, command, view, store, stop)
+        self.run_on(self.worker_for(&Setup::of(command, true), store)?, command, view, store, stop)
     }
 
     fn get_ready(&self, store: &Store) {
-        self.mount_for(&Setup::usual(true), store).into_iter().for_each(|mount| self.idle.put(mount.key, mount));
+        if let Ok(fuse_worker) = self.worker_for(&Setup::usual(true), store) {
+            self.idle.put(fuse_worker.key, fuse_worker);
+        }
     }
 }
 
 impl FuseSandbox {
-    pub fn mount_for(&self, setup: &Setup, store: &Store) -> Result<Mount, Error> {
+    /// Takes an idle worker that was started for `setup`, or starts one.
+    pub fn worker_for(&self, setup: &Setup, store: &Store) -> Result<FuseWorker, Error> {
         let key = Key::of(setup);
-        if let Some(mount) = self.idle.take(key) {
-            return Ok(mount);
+        if let Some(fuse_worker) = self.idle.take(key) {
+            return Ok(fuse_worker);
         }
-        let (cell, device) = Cell::start(setup, store)?;
+        let (worker, device) = Worker::start(setup, store)?;
         let device = device.ok_or_else(|| io::Error::other("forge has too many open files to take /dev/fuse"))?;
-        Ok(Mount { cell, server: Server::start(device, setup.user)?, key })
+        Ok(FuseWorker { worker, server: Server::start(device, setup.user)?, key })
     }
 
+    /// Runs `command` on the given worker. If the watch for faults cannot trace it, it runs again on another, without
+    /// that watch.
     pub fn run_on(
         &self,
-        mut mount: Mount,
+        mut fuse_worker: FuseWorker,
         command: &Command,
         view: Arc<dyn View>,
         store: &Store,
@@ -62,7 +69,7 @@ impl FuseSandbox {
         let may_trace = cfg!(target_arch = "x86_64") && !self.lacks_ptrace.load(Ordering::Relaxed);
         let mut tracing = Tracing { paths: false, faults: command.watches_faults && may_trace };
         loop {
-            match self.attempt(mount, command, view.clone(), tracing, store, stop) {
+            match self.attempt(fuse_worker, command, view.clone(), tracing, store, stop) {
                 Ok(Some(run)) => return Ok(run),
                 Ok(None) => {}
                 // This sandbox works without ptrace. If something else is lacking, the next attempt says so.
@@ -70,50 +77,55 @@ impl FuseSandbox {
                 Err(error) => return Err(error),
             }
             tracing.faults = false;
-            mount = self.mount_for(&Setup::of(command, true), store)?;
+            fuse_worker = self.worker_for(&Setup::of(command, true), store)?;
         }
     }
 
-    /// Gives `None` for a command that cannot run under a tracer.
+    /// Runs `command` once. Gives `None` if it cannot run under a tracer.
     fn attempt(
         &self,
-        mut mount: Mount,
+        mut fuse_worker: FuseWorker,
         command: &Command,
         view: Arc<dyn View>,
         tracing: Tracing,
         store: &Store,
         stop: &AtomicBool,
     ) -> Result<Option<Run>, Error> {
-        let (Mount { cell, server, .. }, recorder) = (&mut mount, Arc::new(Recorder::new(view)));
-        let core = command.is_serial.then(Core::take).flatten();
-        let number = core.as_ref().map(|core| core.0);
-        upper::prepare(&cell.upper(command), command)?;
-        let (view, lent) = server.begin_visit(recorder.clone(), command, number);
-        let floor = Floor { core: number, ..cell.floor(command, view, lent, tracing) };
-        let Traced::Ended(ended) = session::run_without_a_stage(cell, command, &floor, &recorder, stop)? else {
+        let FuseWorker { worker, server, .. } = &mut fuse_worker;
+        let recorder = Arc::new(Recorder::new(view));
+        let core = if command.is_serial { Core::take() } else { None };
+        let core_number = core.as_ref().map(|core| core.0);
+        upper::prepare(&worker.upper(command), command)?;
+        let (location, host_mounts) = server.begin_session(recorder.clone(), command, core_number);
+        let mut plan = worker.launch_plan(command, location, host_mounts, tracing);
+        plan.core = core_number;
+        let Outcome::Finished(finished) = run_with_tracer(worker, command, &plan, None, &recorder, stop)? else {
             return Ok(None);
         };
-        server.end_visit();
-        let may_serve_again = ended.leaves_no_trace();
-        let run = ended.into_run(command, &recorder, Observer::Fuse, || collect(cell, command, &recorder, store))?;
-        if may_serve_again && cell.clear(command).is_ok() {
-            self.idle.put(mount.key, mount);
+        server.end_session();
+        let is_reusable = finished.is_worker_reusable();
+        let run =
+            finished.into_run(command, &recorder, Observer::Fuse, || collect(worker, command, &recorder, store))?;
+        if is_reusable && worker.clear(command).is_ok() {
+            self.idle.put(fuse_worker.key, fuse_worker);
         }
         Ok(Some(run))
     }
 }
 
-fn collect(cell: &Cell, command: &Command, below: &Recorder, store: &Store) -> Result<Layer, Error> {
+/// Turns what `command` wrote and deleted into a layer. `below` has the view that lay under the overlay.
+fn collect(worker: &Worker, command: &Command, below: &Recorder, store: &Store) -> Result<Layer, Error> {
     let mut layer = Layer::default();
-    let mut covered = upper::take_from_overlay(&cell.upper(command), &ViewPath::forge(), command, &mut layer, store)?;
-    // The overlay looks below a name before it lets anything take that name's place. Where it did not, the view has
+    let mut covered = upper::take_from_overlay(&worker.upper(command), &ViewPath::forge(), command, &mut layer, store)?;
+    // The overlay looks a name up in the view before it lets anything take that name. Where it did not, the view has
     // no such folder, and asking now would only put random temporary names in the footprint.
     covered.retain(|path| below.has_asked_about(path));
     layer.deleted = deletions(covered, &layer, below)?;
-    upper::collect_root(&cell.room(command), command, &mut layer, store).map(|()| layer)
+    upper::collect_root(&worker.write_folder(command), command, &mut layer, store)?;
+    Ok(layer)
 }
 
-/// What the view has at or under the `covered` paths, and the layer has not.
+/// The deleted paths: those at or under the `covered` paths that the view has and the layer has not.
 fn deletions(mut covered: Vec<ViewPath>, layer: &Layer, below: &Recorder) -> Result<Vec<ViewPath>, Error> {
     let mut deleted = Vec::new();
     while let Some(path) = covered.pop() {

@@ -1,8 +1,8 @@
 //! Answers the kernel's FUSE requests, for one command at a time.
 //!
-//! Each command finds its view in a new folder of the mount, so the kernel may cache every answer, and still asks each
-//! command's questions anew. There is no READDIRPLUS: after it, a `stat` would never reach the server, and so would be
-//! missing from the footprint.
+//! Each command has a [`FuseSession`], and finds its view in a new folder of the mount. So the kernel may cache every
+//! answer, and still asks each command's questions anew. There is no READDIRPLUS: after it, a `stat` would never reach
+//! the server, and so would be missing from the footprint.
 
 use std::ffi::OsStr;
 use std::io;
@@ -19,30 +19,36 @@ use fuser::{
 };
 use parking_lot::Mutex;
 
-use super::visit::{FOREVER, Found, ReadBefore, Visit};
-use crate::helper::Whereabouts;
+use super::session::{FOREVER, Found, FuseSession, ReadBefore};
+use crate::protocol::ViewLocation;
 use crate::recorder::Recorder;
 use crate::{Command, Item, Kind, ViewPath, cores};
 
 const FOLDER_SIZE: u64 = 4096;
-/// The folder of a command that has ended is what keeps the pages of its compiler in the kernel for the next.
-const VISITS_KEPT: u64 = 16;
-/// After an edit few commands run, and mounting a compiler beats serving it. In a long build serving it once wins.
-const VISITS_WITH_MOUNTED_TOOLS: u64 = 16;
+/// For how many finished sessions the kernel keeps the folder. Such a folder is what keeps the pages of a compiler in
+/// the kernel for the next command.
+const SESSIONS_KEPT: u64 = 16;
+/// For how many of a server's first sessions [`Command::large_tools`] are mounted from the machine. After an edit few
+/// commands run, and mounting a compiler beats serving it. In a long build, serving it once wins.
+const SESSIONS_WITH_MOUNTED_TOOLS: u64 = 16;
 
+/// The handle on the thread that serves one worker's FUSE mount.
 pub(super) struct Server {
     state: Arc<Mutex<State>>,
     notifier: Notifier,
-    visits: u64,
+    /// How many sessions have begun. A session's number is the name of its folder.
+    sessions: u64,
 }
 
+/// What the serving thread shares with the thread that runs commands.
 #[derive(Default)]
 struct State {
-    visit: Option<Visit>,
+    session: Option<FuseSession>,
     read_before: ReadBefore,
     buffer: Vec<u8>,
-    /// The core that the command stays on, and since when.
+    /// The core that the command is pinned to, and since when.
     wanted_core: Option<(usize, Instant)>,
+    /// The core that the serving thread is pinned to.
     core: Option<usize>,
 }
 
@@ -51,59 +57,69 @@ impl Server {
     pub fn start(device: OwnedFd, user: u32) -> io::Result<Self> {
         let state = Arc::<Mutex<State>>::default();
         // The kernel already admits only the sandbox's user, whose id here is not the one it has inside.
-        let session =
+        let connection =
             Session::from_fd(Requests { state: state.clone(), user }, device, SessionACL::All, Config::default());
-        Ok(Self { state, notifier: session?.spawn()?.notifier(), visits: 0 })
+        Ok(Self { state, notifier: connection?.spawn()?.notifier(), sessions: 0 })
     }
 
-    pub fn begin_visit(
+    /// Starts serving the view of `command`. Gives where that view is, and the machine's files to mount over it.
+    pub fn begin_session(
         &mut self,
         recorder: Arc<Recorder>,
         command: &Command,
         core: Option<usize>,
-    ) -> (Whereabouts, Vec<ViewPath>) {
-        self.visits += 1;
-        let lent = if self.visits <= VISITS_WITH_MOUNTED_TOOLS { command.large_tools.clone() } else { Vec::new() };
+    ) -> (ViewLocation, Vec<ViewPath>) {
+        self.sessions += 1;
+        let host_mounts =
+            if self.sessions <= SESSIONS_WITH_MOUNTED_TOOLS { command.large_tools.clone() } else { Vec::new() };
         let mut state = self.state.lock();
-        state.visit = Some(Visit::new(self.visits, recorder, command.exact_sizes, lent.clone()));
+        state.session = Some(FuseSession::new(self.sessions, recorder, command.exact_sizes, host_mounts.clone()));
         state.wanted_core = core.map(|core| (core, Instant::now()));
-        (Whereabouts::Served(self.visits.to_string()), lent)
+        (ViewLocation::Served(self.sessions.to_string()), host_mounts)
     }
 
-    pub fn end_visit(&self) {
-        self.state.lock().visit = None;
-        if let Some(oldest) = self.visits.checked_sub(VISITS_KEPT) {
-            // It only frees memory.
+    pub fn end_session(&self) {
+        self.state.lock().session = None;
+        if let Some(oldest) = self.sessions.checked_sub(SESSIONS_KEPT) {
+            // Dropping the old session's folder only frees memory, so a failure is ignored.
             self.notifier.inval_entry(INodeNo::ROOT, OsStr::new(&oldest.to_string())).ok();
         }
     }
 }
 
+/// The serving thread's handler of requests.
 struct Requests {
     state: Arc<Mutex<State>>,
     user: u32,
 }
 
 impl Requests {
-    fn visit<T>(&self, ask: impl FnOnce(&mut Visit, &ReadBefore) -> Result<T, Errno>) -> Result<T, Errno> {
-        let State { visit, read_before, wanted_core, core, .. } = &mut *self.state.lock();
-        let wanted = wanted_core.filter(|(_, since)| since.elapsed() < cores::STAY).map(|(core, _)| core);
-        if std::mem::replace(core, wanted) != wanted {
-            cores::stay_on(wanted);
+    /// Calls `ask` on the current session, after moving this thread to the command's core or off it.
+    fn with_session<T>(&self, ask: impl FnOnce(&mut FuseSession, &ReadBefore) -> Result<T, Errno>) -> Result<T, Errno> {
+        let State { session, read_before, wanted_core, core, .. } = &mut *self.state.lock();
+        let wanted = match *wanted_core {
+            Some((number, since)) if since.elapsed() < cores::PIN_DURATION => Some(number),
+            _ => None,
+        };
+        if *core != wanted {
+            *core = wanted;
+            cores::pin_this_thread(wanted);
         }
-        ask(visit.as_mut().ok_or(Errno::ESTALE)?, read_before)
+        ask(session.as_mut().ok_or(Errno::ESTALE)?, read_before)
     }
 }
 
 impl Filesystem for Requests {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        // It only saves requests.
+        // Caching links only saves requests, so a kernel that cannot is no error.
         config.add_capabilities(InitFlags::FUSE_CACHE_SYMLINKS).ok();
         Ok(())
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        match self.visit(|visit, read_before| visit.look_up(request.pid(), parent, name.as_bytes(), read_before)) {
+        match self
+            .with_session(|session, read_before| session.look_up(request.pid(), parent, name.as_bytes(), read_before))
+        {
             Ok(Some(Found { number, item, entry_lifetime, attribute_lifetime })) => {
                 let attributes = attributes(number, &item, self.user);
                 reply.entry_with_ttls(&attribute_lifetime, &entry_lifetime, &attributes, Generation(0));
@@ -115,22 +131,28 @@ impl Filesystem for Requests {
     }
 
     fn getattr(&self, _: &Request, number: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        match if number == INodeNo::ROOT { Ok(Item::Folder) } else { self.visit(|visit, _| visit.stat(number)) } {
+        let item = if number == INodeNo::ROOT {
+            Ok(Item::Folder)
+        } else {
+            self.with_session(|session, _| session.stat(number))
+        };
+        match item {
             Ok(item) => reply.attr(&FOREVER, &attributes(number, &item, self.user)),
             Err(errno) => reply.error(errno),
         }
     }
 
     fn readlink(&self, _: &Request, number: INodeNo, reply: ReplyData) {
-        match self.visit(|visit, _| visit.stat(number)) {
+        match self.with_session(|session, _| session.stat(number)) {
             Ok(Item::Link(target)) => reply.data(&target),
             _ => reply.error(Errno::EINVAL),
         }
     }
 
-    // Without it the kernel takes every file for executable. `default_permissions` would ask for sizes all the time.
+    // Without an answer to `access`, the kernel takes every file for executable. The mount option `default_permissions`
+    // is no way out, since with it the kernel asks for sizes all the time.
     fn access(&self, _: &Request, number: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
-        match self.visit(|visit, _| visit.inode(number).map(|(_, item)| item.clone())) {
+        match self.with_session(|session, _| session.inode(number).map(|(_, item)| item.clone())) {
             Ok(Item::File { executable: false, .. }) if mask.contains(AccessFlags::X_OK) => reply.error(Errno::EACCES),
             _ => reply.ok(),
         }
@@ -157,10 +179,11 @@ impl Filesystem for Requests {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let State { visit, read_before, buffer, .. } = &mut *self.state.lock();
+        let State { session, read_before, buffer, .. } = &mut *self.state.lock();
         buffer.resize(buffer.len().max(size as usize), 0);
         let piece = &mut buffer[..size as usize];
-        match visit.as_mut().ok_or(Errno::ESTALE).and_then(|visit| visit.read(number, offset, piece, read_before)) {
+        match session.as_mut().ok_or(Errno::ESTALE).and_then(|session| session.read(number, offset, piece, read_before))
+        {
             Ok(length) => reply.data(&piece[..length]),
             Err(errno) => reply.error(errno),
         }
@@ -168,7 +191,7 @@ impl Filesystem for Requests {
 
     fn readdir(&self, _: &Request, number: INodeNo, _: FileHandle, offset: u64, mut reply: ReplyDirectory) {
         let add = |inner, next, kind, name: &[u8]| reply.add(inner, next, file_type(kind), OsStr::from_bytes(name));
-        match self.visit(|visit, _| visit.list(number, offset, add)) {
+        match self.with_session(|session, _| session.list(number, offset, add)) {
             Ok(()) => reply.ok(),
             Err(errno) => reply.error(errno),
         }

@@ -14,7 +14,7 @@ use nix::sched::CloneFlags;
 use super::mounts::{bind, bind_read_only, change_root, keep_mounts_private, mount_new, mount_point};
 use super::{NETWORK_FILES, unshare_as};
 
-/// The `argv[0]` that makes the program do this.
+/// The `argv[0]` that makes forge's program start another in a toolchain's root: see [`enter_main`].
 pub const ENTER_NAME: &str = "forge-enter";
 
 const FROM_THE_TOOLCHAIN: [&str; 8] = ["bin", "etc", "lib", "lib32", "lib64", "libx32", "sbin", "usr"];
@@ -26,17 +26,23 @@ pub fn command_in_root(folder: &Path, program: &Path) -> Command {
     command
 }
 
+/// The `main` of a process that [`command_in_root`] has started.
 pub fn enter_main() -> ! {
     let arguments: Vec<OsString> = std::env::args_os().collect();
     if let [_, root, program, rest @ ..] = arguments.as_slice() {
-        let error = enter(Path::new(root)).err().unwrap_or_else(|| Command::new(program).args(rest).exec());
+        let error = match enter(Path::new(root)) {
+            Ok(()) => Command::new(program).args(rest).exec(),
+            Err(error) => error,
+        };
         eprintln!("error: cannot start {} in its toolchain: {error}", program.display());
     }
     process::exit(1)
 }
 
+/// Gives this process a root with the system folders of `root`, and with the machine's own for all the rest.
 fn enter(root: &Path) -> io::Result<()> {
-    let (here, machine) = (std::env::current_dir()?, Path::new("/"));
+    let here = std::env::current_dir()?;
+    let machine = Path::new("/");
     unshare_as(CloneFlags::empty(), nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw())?;
     keep_mounts_private()?;
     // Any empty folder serves to build the new root on.
@@ -45,12 +51,12 @@ fn enter(root: &Path) -> io::Result<()> {
     nix::mount::mount(None::<&str>, &new, None::<&str>, MsFlags::MS_UNBINDABLE, None::<&str>)?;
 
     let is_system = |name: &OsStr| FROM_THE_TOOLCHAIN.iter().any(|system| name == *system);
-    show(root, &new, true, is_system)?;
-    show(machine, &new, false, |name| !is_system(name) && name != "opt")?;
-    // Vendors install here, and some people work here.
+    mount_entries(root, &new, true, is_system)?;
+    mount_entries(machine, &new, false, |name| !is_system(name) && name != "opt")?;
+    // `/opt` gets the entries of both: vendors install toolchains there, and some people keep their work there.
     fs_err::create_dir(new.join("opt"))?;
-    show(&root.join("opt"), &new.join("opt"), true, |_| true)?;
-    show(&machine.join("opt"), &new.join("opt"), false, |_| true)?;
+    mount_entries(&root.join("opt"), &new.join("opt"), true, |_| true)?;
+    mount_entries(&machine.join("opt"), &new.join("opt"), false, |_| true)?;
     for file in NETWORK_FILES.into_iter().chain(["etc/passwd", "etc/group", "etc/hosts"]) {
         if machine.join(file).is_file() && new.join(file).is_file() {
             bind_read_only(machine.join(file), new.join(file))?;
@@ -60,14 +66,16 @@ fn enter(root: &Path) -> io::Result<()> {
     std::env::set_current_dir(here)
 }
 
-/// Shows the chosen entries of `from` in `to`, unless their names are taken.
-fn show(from: &Path, to: &Path, read_only: bool, is_chosen: impl Fn(&OsStr) -> bool) -> io::Result<()> {
+/// Mounts the chosen entries of `from` in `to`, unless their names are taken. A link is copied.
+fn mount_entries(from: &Path, to: &Path, read_only: bool, is_chosen: impl Fn(&OsStr) -> bool) -> io::Result<()> {
     for entry in std::fs::read_dir(from).into_iter().flatten() {
         let entry = entry?;
-        let (source, at) = (entry.path(), to.join(entry.file_name()));
+        let source = entry.path();
+        let at = to.join(entry.file_name());
         if !is_chosen(&entry.file_name()) || at.symlink_metadata().is_ok() {
             continue;
-        } else if entry.file_type()?.is_symlink() {
+        }
+        if entry.file_type()?.is_symlink() {
             fs_err::os::unix::fs::symlink(fs_err::read_link(source)?, at)?;
             continue;
         }

@@ -1,4 +1,5 @@
-//! The first process of a sandbox. All the others end with it, whatever they did to hide.
+//! The first process of a sandbox, which the helper forks for each command. It mounts the view, starts the command and
+//! reports its end. All the other processes end with it, whatever they did to hide.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -13,89 +14,111 @@ use nix::sys::resource::{Resource, UsageWho, getrusage, setrlimit};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{self, Pid};
 
-use super::{Floor, NAMESPACE_CURE, Report, channel, mounts, system_calls, unavailable};
-use crate::{Command, Exit, trace};
+use super::{NAMESPACE_CURE, mounts, unavailable};
+use crate::protocol::{LaunchPlan, Report};
+use crate::ptrace::filter;
+use crate::{Command, Exit, channel, system_calls};
 
 pub(super) fn main(
     helper: &UnixStream,
     command: &Command,
-    floor: &Floor,
+    plan: &LaunchPlan,
     input: Option<OwnedFd>,
     output: OwnedFd,
 ) -> ! {
-    let live = || -> io::Result<()> {
+    let run_and_report = || -> io::Result<()> {
         prctl::set_pdeathsig(Signal::SIGKILL)?;
-        unistd::dup2_stdout(&output).and_then(|()| unistd::dup2_stderr(&output))?;
-        if floor.tracing.is_on() {
+        unistd::dup2_stdout(&output)?;
+        unistd::dup2_stderr(&output)?;
+        if plan.tracing.is_on() {
+            // The helper sends this once the tracer has attached.
             channel::receive::<()>(helper)?;
         }
-        let start = |()| run(command, floor, input).map_err(unavailable("start", NAMESPACE_CURE));
-        channel::send(helper, &mounts::enter_view(command, floor).and_then(start))
+        let start = |()| run(command, plan, input).map_err(unavailable("start", NAMESPACE_CURE));
+        channel::send(helper, &mounts::enter_view(command, plan).and_then(start))
     };
-    system_calls::exit_at_once(i32::from(live().is_err()))
+    system_calls::exit_at_once(i32::from(run_and_report().is_err()))
 }
 
 /// Runs the command, and reaps the orphans until it has ended.
-fn run(command: &Command, floor: &Floor, input: Option<OwnedFd>) -> io::Result<Report> {
+fn run(command: &Command, plan: &LaunchPlan, input: Option<OwnedFd>) -> io::Result<Report> {
+    prepare_process(plan, input)?;
+    let exit = start_and_wait(command)?;
+    let peak_memory = getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss().cast_unsigned() * 1024;
+    end_all_descendants();
+    // A command with the network uses the machine's, so its packets leave nothing in the helper's namespaces.
+    let is_reusable = !command.changes_root() && (command.network || !has_sent_packets()?);
+    Ok(Report { exit, peak_memory, is_reusable })
+}
+
+/// Gives this process the session, the settings and the standard input that the command inherits.
+fn prepare_process(plan: &LaunchPlan, input: Option<OwnedFd>) -> io::Result<()> {
     unistd::setsid()?;
-    if let Some(terminal) = input.as_ref().filter(|input| input.is_terminal() && io::stdout().is_terminal()) {
-        system_calls::control(terminal.as_fd())?;
+    if let Some(terminal) = &input
+        && terminal.is_terminal()
+        && io::stdout().is_terminal()
+    {
+        system_calls::set_controlling_terminal(terminal.as_fd())?;
     }
     setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
     prctl::set_no_new_privs()?;
     prctl::set_child_subreaper(true)?;
     // When memory runs out, the kernel should take an action and not forge.
     std::fs::write("/proc/self/oom_score_adj", "1000").ok();
-    if floor.tracing.is_on() {
-        trace::install_filter(floor.tracing)?;
+    if plan.tracing.is_on() {
+        filter::install(plan.tracing)?;
     }
+    let input = match input {
+        Some(input) => input,
+        None => File::open("/dev/null")?.into(),
+    };
+    unistd::dup2_stdin(input)?;
+    Ok(())
+}
+
+/// Starts the command's program and waits for its end. As in a shell, one that cannot start has the status 127.
+fn start_and_wait(command: &Command) -> io::Result<Exit> {
     let mut arguments = command.arguments.iter().map(|argument| OsStr::from_bytes(argument));
     let program = arguments.next().unwrap_or_default();
-    unistd::dup2_stdin(input.map_or_else(|| File::open("/dev/null").map(OwnedFd::from), Ok)?)?;
-    let start = |program: &OsStr, first: Option<&OsStr>| {
+    let start = |program: &OsStr, script: Option<&OsStr>| {
         let mut child = process::Command::new(program);
-        child.args(first).args(arguments.clone()).envs(&command.environment);
+        child.args(script).args(arguments.clone()).envs(&command.environment);
         if !command.limits.is_empty() {
             system_calls::start_with_limits(&mut child, command.limits.clone());
         }
         child.current_dir(command.working_folder.as_path()).spawn()
     };
     let child = match start(program, None) {
-        // A script with no `#!`, which `execvp` and so CTest give to the shell.
+        // The program is a script with no `#!`. `execvp`, and so CTest, give such a script to the shell.
         Err(error) if error.raw_os_error() == Some(libc::ENOEXEC) => start("/bin/sh".as_ref(), Some(program)),
         child => child,
     };
-    let exit = match child {
-        Ok(child) => system_calls::reap_until(child.id())?,
+    match child {
+        Ok(child) => system_calls::reap_until(child.id()),
         Err(error) => {
             eprintln!("cannot run {} in {}: {error}", program.display(), command.working_folder);
-            Exit::Status(127)
+            Ok(Exit::Status(127))
         }
-    };
-    let peak_memory = getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss().cast_unsigned() * 1024;
-    end_all_descendants();
-    Ok(Report {
-        exit,
-        peak_memory,
-        leaves_no_trace: !command.changes_root() && (command.network || !has_sent_packets()?),
-    })
+    }
 }
 
-/// The orphans of each child that is killed become children in turn.
+/// Kills and reaps every descendant of this process. It loops, since the orphans of a killed child become children.
 pub(super) fn end_all_descendants() {
     while system_calls::reap_one(libc::WNOHANG) {
         if process::id() == 1 {
             // Here -1 is all the others in this namespace.
             kill(Pid::from_raw(-1), Signal::SIGKILL).ok();
         } else {
-            let children = crate::memory::children_of(process::id());
-            children.into_iter().for_each(|child| _ = kill(Pid::from_raw(child.cast_signed()), Signal::SIGKILL));
+            for child in crate::memory::children_of(process::id()) {
+                kill(Pid::from_raw(child.cast_signed()), Signal::SIGKILL).ok();
+            }
         }
         system_calls::reap_one(0);
     }
 }
 
-/// A connection keeps its port for a minute after its processes have ended.
+/// Whether anything has used this network namespace. A connection keeps its port for a minute after its processes have
+/// ended, which the next command could notice.
 fn has_sent_packets() -> io::Result<bool> {
     let devices = std::fs::read_to_string("/proc/net/dev")?;
     let mut counts = devices.lines().filter_map(|line| line.split_once(':')).flat_map(|(_, it)| it.split_whitespace());

@@ -1,17 +1,17 @@
-//! The process that builds a sandbox around each command that it is given.
+//! The helper: the process that builds a sandbox around each command that it is given.
 //!
 //! It is forge's own program started again, because only a process with one thread can enter a user namespace. Its
 //! standard input is a socket to forge, and its working folder is its scratch folder. Its commands share its user,
-//! network and UTS namespaces, and for each it forks a process 1 with mounts, processes and IPC of its own.
+//! network and UTS namespaces. For each command it forks a [`first_process`] with mount, PID and IPC namespaces of its
+//! own.
 
-pub(crate) mod channel;
 mod enter;
 mod first_process;
 mod mounts;
-mod system_calls;
 
 use std::io;
 use std::net::Shutdown;
+use std::ops::ControlFlow;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::process;
@@ -22,29 +22,13 @@ use nix::sys::prctl;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{self, Pid};
-use serde::{Deserialize, Serialize};
 
 pub use self::enter::{ENTER_NAME, command_in_root, enter_main};
-pub use self::system_calls::tune_allocator;
-pub(crate) use self::system_calls::{process_handle, window_size};
-use crate::trace::Tracing;
-use crate::{Command, Exit, ViewPath, cores, limits};
+use crate::protocol::{LaunchPlan, Ready, Report, Setup, SetupError};
+use crate::{Command, Exit, channel, cores, limits, system_calls};
 
-/// The `argv[0]` that makes the program a helper.
-pub const HELPER_NAME: &str = "forge-sandbox";
-/// The user and the group of every action.
-pub const USER_ID: u32 = 1000;
-
-/// What a pinned root takes from the machine when it has the network.
+/// The files that a pinned root takes from the machine when its command has the network.
 pub const NETWORK_FILES: [&str; 2] = ["etc/resolv.conf", "etc/ssl/certs/ca-certificates.crt"];
-
-/// One of these holds what a command writes. Its `/tmp` is beside them, unless it writes little.
-pub(crate) const DISK_ROOM: &str = "disk";
-pub(crate) const MEMORY_ROOM: &str = "memory";
-pub(crate) const UPPER: &str = "upper";
-pub(crate) const ROOT_UPPER: &str = "root-upper";
-pub(crate) const TMP: &str = "tmp";
-pub(crate) const LASTING_FOLDERS: [&str; 4] = ["root", "view", DISK_ROOM, MEMORY_ROOM];
 
 const NAMESPACE_CURE: &str = "forge needs user namespaces.
     Docker: add `--security-opt seccomp=unconfined --security-opt apparmor=unconfined`
@@ -53,139 +37,136 @@ const NAMESPACE_CURE: &str = "forge needs user namespaces.
     Ubuntu 24.04: run `sysctl kernel.apparmor_restrict_unprivileged_userns=0`
     Anywhere: the sysctl `user.max_user_namespaces` must be above 0";
 
-/// What all the commands of one helper have in common.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Setup {
-    pub user: u32,
-    pub network: bool,
-    pub mounts_fuse: bool,
-    pub changes_root: bool,
-}
-
-impl Setup {
-    pub fn of(command: &Command, mounts_fuse: bool) -> Self {
-        Self { user: command.user(), network: command.network, mounts_fuse, changes_root: command.changes_root() }
-    }
-
-    /// That of most commands.
-    pub fn usual(mounts_fuse: bool) -> Self {
-        Self { user: USER_ID, network: false, mounts_fuse, changes_root: false }
-    }
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Ready {
-    pub may_use_the_disk: bool,
-}
-
-/// Where one command's view is.
-#[derive(Serialize, Deserialize)]
-pub(crate) enum Whereabouts {
-    /// In this folder of the FUSE mount.
-    Served(String),
-    /// `/forge` is in [`UPPER`], and the rest in `toolchain`.
-    Copied { toolchain: ViewPath },
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Floor {
-    pub view: Whereabouts,
-    pub room: String,
-    /// The parts of the machine that are mounted over the view's own.
-    pub lent: Vec<ViewPath>,
-    /// See [`crate::cores`].
-    pub core: Option<usize>,
-    pub tracing: Tracing,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Report {
-    pub exit: Exit,
-    pub peak_memory: u64,
-    pub leaves_no_trace: bool,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Refusal {
-    pub cause: String,
-    pub cure: String,
-}
-
-/// Explains a step that failed.
-fn unavailable<E: Into<io::Error>>(step: &str, cure: &str) -> impl FnOnce(E) -> Refusal {
+/// Makes a function that turns the error of a failed `step` into a message with the hint `cure`.
+fn unavailable<E: Into<io::Error>>(step: &str, cure: &str) -> impl FnOnce(E) -> SetupError {
     move |error| {
         let error = error.into();
-        // That is what `unshare` says of too many namespaces, too.
+        // `unshare` also says ENOSPC when there are too many namespaces, which is no full disk.
         let is_full = forge_cache::is_out_of_space(&error) && !step.contains("namespaces");
         let cure = if is_full { forge_cache::SPACE_CURE } else { cure };
-        Refusal { cause: format!("cannot {step}: {error}"), cure: cure.to_owned() }
+        SetupError { cause: format!("cannot {step}: {error}"), cure: cure.to_owned() }
     }
 }
 
+/// The `main` of a process whose `argv[0]` is [`crate::HELPER_NAME`].
 pub fn helper_main() -> ! {
-    system_calls::forget_the_caller();
+    system_calls::drop_inherited_state();
     if let Ok(socket) = io::stdin().as_fd().try_clone_to_owned().map(UnixStream::from) {
-        // forge learns of any trouble by the silence. The room may be a mount of this process that it has yet to read.
+        // An error needs no message, since forge notices that no answer comes.
         serve(&socket).ok();
         first_process::end_all_descendants();
+        // The helper stays until forge hangs up: the write folder may be a mount of this process that forge has yet to
+        // read.
         socket.shutdown(Shutdown::Write).and_then(|()| io::copy(&mut &socket, &mut io::sink())).ok();
     }
     process::exit(0)
 }
 
+/// Sets this process up as forge asks, and then runs commands until forge hangs up or one leaves the helper unusable.
 fn serve(socket: &UnixStream) -> io::Result<()> {
+    if set_up(socket)?.is_break() {
+        return Ok(());
+    }
+    let uses_pid_namespace = may_mount_proc()?;
+    // If a first process is killed and has no PID namespace to take with it, its orphans come here.
+    prctl::set_child_subreaper(true)?;
+    let mut runner = CommandRunner { socket, uses_pid_namespace, unreaped: None };
+    while runner.run_next()?.is_continue() {}
+    Ok(())
+}
+
+/// Receives the [`Setup`], makes the namespaces and mounts that all commands share, and tells forge how that went.
+fn set_up(socket: &UnixStream) -> io::Result<ControlFlow<()>> {
     let setup: Setup = channel::receive(socket)?;
-    // First, since a user namespace keeps the limit on processes that its maker had.
+    // The limits come first, since a user namespace keeps the limit on processes that its maker had.
     limits::apply_usual()?;
     let (ready, device) = match enter_namespaces(&setup).and_then(|()| mounts::prepare(&setup)) {
         Ok(prepared) => prepared,
-        Err(refusal) => return channel::send(socket, &Err::<Ready, _>(refusal)),
+        Err(error) => {
+            channel::send(socket, &Err::<Ready, _>(error))?;
+            return Ok(ControlFlow::Break(()));
+        }
     };
-    channel::send(socket, &Ok::<_, Refusal>(ready))?;
-    device.map(|device| channel::send_descriptor(socket, Some(device.as_fd()))).transpose()?;
-    let numbers_processes = may_mount_proc()?;
-    // If process 1 is killed and has no namespace to take with it, its orphans come here.
-    prctl::set_child_subreaper(true)?;
-    let mut ending = None;
-    loop {
-        let (command, floor): (Command, Floor) = channel::receive(socket)?;
-        cores::stay_on(floor.core);
-        let output = channel::receive_descriptor(socket)?.ok_or(io::ErrorKind::UnexpectedEof)?;
-        let (input, (ours, theirs)) = (channel::receive_descriptor(socket)?, UnixStream::pair()?);
-        let first = match system_calls::fork_first_process(numbers_processes)
-            .map_err(unavailable("enter namespaces", NAMESPACE_CURE))
-        {
+    channel::send(socket, &Ok::<_, SetupError>(ready))?;
+    if let Some(device) = device {
+        channel::send_descriptor(socket, Some(device.as_fd()))?;
+    }
+    Ok(ControlFlow::Continue(()))
+}
+
+/// Runs the commands that forge sends, one at a time.
+struct CommandRunner<'a> {
+    socket: &'a UnixStream,
+    uses_pid_namespace: bool,
+    /// The first process of the previous command, which has reported but may still be unmounting.
+    unreaped: Option<Pid>,
+}
+
+impl CommandRunner<'_> {
+    /// Receives a command, forks its first process, and passes that one's report on to forge. Says whether the helper
+    /// can take another command.
+    fn run_next(&mut self) -> io::Result<ControlFlow<()>> {
+        let (command, plan): (Command, LaunchPlan) = channel::receive(self.socket)?;
+        cores::pin_this_thread(plan.core);
+        let output = channel::receive_descriptor(self.socket)?.ok_or(io::ErrorKind::UnexpectedEof)?;
+        let input = channel::receive_descriptor(self.socket)?;
+        let (ours, theirs) = UnixStream::pair()?;
+        let forked = system_calls::fork_first_process(self.uses_pid_namespace);
+        let first = match forked.map_err(unavailable("enter namespaces", NAMESPACE_CURE)) {
             Ok(Some(first)) => first,
             Ok(None) => {
                 drop(ours);
-                first_process::main(&theirs, &command, &floor, input, output)
+                first_process::main(&theirs, &command, &plan, input, output)
             }
-            Err(refusal) => return channel::send(socket, &Err::<Report, _>(refusal)),
+            Err(error) => {
+                channel::send(self.socket, &Err::<Report, _>(error))?;
+                return Ok(ControlFlow::Break(()));
+            }
         };
-        drop((input, output, theirs));
-        // It has ended all the others before it reports, so forge need not wait for its mounts to go.
-        let was_sent =
-            attend(socket, &ours, first, &floor).is_some_and(|report| channel::send(socket, &report).is_ok());
-        if !was_sent {
-            kill(first, Signal::SIGKILL)?;
-        } else if numbers_processes {
-            // Nor need the next command: unmounting waits for every core to pass a quiet point.
-            ending.replace(first).map(|earlier| waitpid(earlier, None)).transpose()?;
-            continue;
+        drop(input);
+        drop(output);
+        drop(theirs);
+        // The first process ends all the others before it reports, so forge need not wait for its mounts to go.
+        if let Some(report) = wait_for_report(self.socket, &ours, first, &plan)
+            && channel::send(self.socket, &report).is_ok()
+        {
+            self.reap(first)?;
+            return Ok(ControlFlow::Continue(()));
         }
+        self.kill_and_report(first)?;
+        Ok(ControlFlow::Break(()))
+    }
+
+    /// Cleans up after a first process whose report has gone to forge.
+    fn reap(&mut self, first: Pid) -> io::Result<()> {
+        if self.uses_pid_namespace {
+            // Unmounting waits for every core to pass a quiet point. So that the next command need not wait for that,
+            // each first process is reaped one command later.
+            if let Some(earlier) = self.unreaped.replace(first) {
+                waitpid(earlier, None)?;
+            }
+        } else {
+            waitpid(first, None)?;
+            first_process::end_all_descendants();
+        }
+        Ok(())
+    }
+
+    /// Ends a command for which forge has no report. If a signal ended its first process, reports that signal.
+    fn kill_and_report(&self, first: Pid) -> io::Result<()> {
+        kill(first, Signal::SIGKILL)?;
         let status = waitpid(first, None)?;
         first_process::end_all_descendants();
-        match status {
-            _ if was_sent => {}
-            WaitStatus::Signaled(_, signal, _) => {
-                let report = Report { exit: Exit::Signal(signal as i32), peak_memory: 0, leaves_no_trace: false };
-                return channel::send(socket, &Ok::<_, Refusal>(report));
-            }
-            _ => return Ok(()),
+        if let WaitStatus::Signaled(_, signal, _) = status {
+            let report = Report { exit: Exit::Signal(signal as i32), peak_memory: 0, is_reusable: false };
+            channel::send(self.socket, &Ok::<_, SetupError>(report))?;
         }
+        Ok(())
     }
 }
 
+/// Tries whether a new `/proc` can be mounted, and so whether commands can have a PID namespace.
+///
 /// Docker and Kubernetes mask parts of `/proc`, and then the kernel mounts no other. A command's process ids must
 /// match the `/proc` that it has, so it gets no PID namespace there.
 fn may_mount_proc() -> io::Result<bool> {
@@ -196,27 +177,35 @@ fn may_mount_proc() -> io::Result<bool> {
     }
 }
 
-/// Waits for the report of process 1. There is none if that was killed, or if forge speaks or hangs up first.
-fn attend(forge: &UnixStream, own: &UnixStream, first: Pid, floor: &Floor) -> Option<Result<Report, Refusal>> {
-    if floor.tracing.is_on() {
-        channel::send(forge, &Ok::<_, Refusal>(first.as_raw())).ok()?;
-        channel::receive::<()>(forge).and_then(|()| channel::send(own, &())).ok()?;
+/// Waits for the report of the first process, to which `child` is the socket. There is no report if that process was
+/// killed, or if forge speaks or hangs up first.
+fn wait_for_report(
+    forge: &UnixStream,
+    child: &UnixStream,
+    first: Pid,
+    plan: &LaunchPlan,
+) -> Option<Result<Report, SetupError>> {
+    if plan.tracing.is_on() {
+        // The first process must not start the command before the tracer has attached.
+        channel::send(forge, &Ok::<_, SetupError>(first.as_raw())).ok()?;
+        channel::receive::<()>(forge).and_then(|()| channel::send(child, &())).ok()?;
     }
-    let mut both = [own.as_fd(), forge.as_fd()].map(|socket| PollFd::new(socket, PollFlags::POLLIN));
+    let mut both = [child.as_fd(), forge.as_fd()].map(|socket| PollFd::new(socket, PollFlags::POLLIN));
     poll(&mut both, PollTimeout::NONE).ok()?;
-    if both[1].any() == Some(true) { None } else { channel::receive(own).ok() }
+    if both[1].any() == Some(true) { None } else { channel::receive(child).ok() }
 }
 
 /// Enters new user and mount namespaces, and the `others`, in which this process has the given ids.
 fn unshare_as(others: CloneFlags, user: u32, group: u32) -> io::Result<()> {
-    let (real_user, real_group) = (unistd::geteuid(), unistd::getegid());
+    let real_user = unistd::geteuid();
+    let real_group = unistd::getegid();
     unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS | others)?;
     fs_err::write("/proc/self/setgroups", "deny")?;
     fs_err::write("/proc/self/uid_map", format!("{user} {real_user} 1"))?;
     fs_err::write("/proc/self/gid_map", format!("{group} {real_group} 1"))
 }
 
-fn enter_namespaces(setup: &Setup) -> Result<(), Refusal> {
+fn enter_namespaces(setup: &Setup) -> Result<(), SetupError> {
     let mut namespaces = CloneFlags::CLONE_NEWUTS;
     namespaces.set(CloneFlags::CLONE_NEWNET, !setup.network);
     let enter = || -> io::Result<()> {

@@ -11,17 +11,14 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{chdir, chroot, pivot_root};
 
-use super::{
-    Floor, MEMORY_ROOM, NAMESPACE_CURE, ROOT_UPPER, Ready, Refusal, Setup, TMP, UPPER, Whereabouts, system_calls,
-    unavailable,
-};
-use crate::{Command, Furnishing, PinnedRoot, ViewPath};
+use super::{NAMESPACE_CURE, unavailable};
+use crate::protocol::{LaunchPlan, MEMORY_FOLDER, ROOT_UPPER, Ready, Setup, SetupError, TMP, UPPER, ViewLocation};
+use crate::{Command, Mount, PinnedRoot, ViewPath, system_calls};
 
 const FUSE_CURE: &str = "forge needs to read and write /dev/fuse. Load the `fuse` module and `chmod 666 /dev/fuse`; \
     in Docker, add `--device /dev/fuse`. Or use `--sandbox trace`, which does without it";
 const OVERLAY_CURE: &str = "forge needs Linux 5.12 or later, with the `overlay` module";
-const FURNISHING_CURE: &str =
-    "choose another path for it in `mounts` or `caches`, or check that the machine still has it";
+const MOUNT_CURE: &str = "choose another path for it in `mounts` or `caches`, or check that the machine still has it";
 
 pub(super) fn mount_new(kind: &str, at: impl AsRef<Path>, flags: MsFlags, options: &str) -> nix::Result<()> {
     mount(Some(kind), at.as_ref(), Some(kind), flags | MsFlags::MS_NOSUID, Some(options))
@@ -31,7 +28,8 @@ pub(super) fn bind(source: impl AsRef<Path>, at: impl AsRef<Path>) -> nix::Resul
     mount(Some(source.as_ref()), at.as_ref(), None::<&str>, MsFlags::MS_BIND | MsFlags::MS_REC, None::<&str>)
 }
 
-/// When forge runs as root, the sandbox's user owns the machine's devices and kernel settings.
+/// Binds `source` read-only. Permissions would not protect it: when forge runs as root, the sandbox's user owns the
+/// machine's devices and kernel settings.
 pub(super) fn bind_read_only(source: impl AsRef<Path>, at: impl AsRef<Path>) -> io::Result<()> {
     bind(source, &at)?;
     system_calls::make_read_only(at.as_ref())
@@ -44,7 +42,8 @@ pub(super) fn mount_point(source: &Path, at: &Path) -> io::Result<()> {
     } else if source.is_dir() {
         fs_err::create_dir_all(at)
     } else {
-        fs_err::create_dir_all(at.parent().unwrap_or(at)).and_then(|()| fs_err::write(at, ""))
+        fs_err::create_dir_all(at.parent().unwrap_or(at))?;
+        fs_err::write(at, "")
     }
 }
 
@@ -60,21 +59,22 @@ pub(super) fn change_root(new: &Path) -> nix::Result<()> {
 }
 
 /// Mounts what lasts as long as the helper. Also gives the FUSE device, if there is one.
-pub(super) fn prepare(setup: &Setup) -> Result<(Ready, Option<File>), Refusal> {
+pub(super) fn prepare(setup: &Setup) -> Result<(Ready, Option<File>), SetupError> {
     umask(Mode::from_bits_truncate(0o022));
     keep_mounts_private().map_err(unavailable("mount in a user namespace", NAMESPACE_CURE))?;
-    let device = setup.mounts_fuse.then(|| mount_fuse(setup.user)).transpose()?;
+    let device = if setup.mounts_fuse { Some(mount_fuse(setup.user)?) } else { None };
     let needs_overlay = setup.mounts_fuse || setup.changes_root;
     // An overlay's upper folder cannot be on another overlay, which is a container's usual root, nor on NFS.
     let may_use_the_disk =
         !needs_overlay || try_overlay().err().is_none_or(|error| forge_cache::is_out_of_space(&error));
-    mount_new("tmpfs", MEMORY_ROOM, MsFlags::MS_NODEV, "mode=755")
+    mount_new("tmpfs", MEMORY_FOLDER, MsFlags::MS_NODEV, "mode=755")
         .map_err(unavailable("mount a tmpfs", NAMESPACE_CURE))?;
     Ok((Ready { may_use_the_disk }, device))
 }
 
-/// The kernel takes only a device that was opened in the user namespace of the mount.
-fn mount_fuse(user: u32) -> Result<File, Refusal> {
+/// Mounts a FUSE filesystem at `view`, and gives its device for forge to serve. The helper opens the device, since the
+/// kernel takes only one that was opened in the user namespace of the mount.
+fn mount_fuse(user: u32) -> Result<File, SetupError> {
     let device =
         File::options().read(true).write(true).open("/dev/fuse").map_err(unavailable("open /dev/fuse", FUSE_CURE))?;
     let options = format!("fd={},rootmode=40000,user_id={user},group_id={user}", device.as_raw_fd());
@@ -83,6 +83,7 @@ fn mount_fuse(user: u32) -> Result<File, Refusal> {
     Ok(device)
 }
 
+/// Tests whether the scratch folder's filesystem can hold the upper folder of an overlay.
 fn try_overlay() -> io::Result<()> {
     fs_err::create_dir("trial")?;
     mount_overlay(Path::new("root"), Path::new("trial"), "root")?;
@@ -93,38 +94,40 @@ fn try_overlay() -> io::Result<()> {
 }
 
 /// Mounts one command's files at `root`, and makes that the root.
-pub(super) fn enter_view(command: &Command, floor: &Floor) -> Result<(), Refusal> {
-    let view = match &floor.view {
-        Whereabouts::Served(folder) => Path::new("view").join(folder),
-        Whereabouts::Copied { toolchain } => toolchain.as_path().to_owned(),
+pub(super) fn enter_view(command: &Command, plan: &LaunchPlan) -> Result<(), SetupError> {
+    let view = match &plan.view {
+        ViewLocation::Served(folder) => Path::new("view").join(folder),
+        ViewLocation::Copied { toolchain } => toolchain.as_path().to_owned(),
     };
-    // Whatever is mounted from the view is read-only, and these with it.
-    for path in &floor.lent {
+    // These need not be made read-only here: whatever is mounted from the view is read-only, and these with it.
+    for path in &plan.host_mounts {
         bind(path.as_path(), under(&view, path)).map_err(unavailable(&format!("mount {path}"), NAMESPACE_CURE))?;
     }
-    let room = Path::new(&floor.room);
-    mount_root(command, &view, room).map_err(unavailable("mount the toolchain", OVERLAY_CURE))?;
-    let project = match floor.view {
-        Whereabouts::Served(_) => mount_overlay(&view.join("forge"), &room.join(UPPER), "root/forge"),
-        Whereabouts::Copied { .. } => bind(room.join(UPPER), "root/forge").map_err(io::Error::from),
+    let write_folder = Path::new(&plan.write_folder);
+    mount_root(command, &view, write_folder).map_err(unavailable("mount the toolchain", OVERLAY_CURE))?;
+    let project = match plan.view {
+        ViewLocation::Served(_) => mount_overlay(&view.join("forge"), &write_folder.join(UPPER), "root/forge"),
+        ViewLocation::Copied { .. } => bind(write_folder.join(UPPER), "root/forge").map_err(io::Error::from),
     };
     project.map_err(unavailable("mount /forge", OVERLAY_CURE))?;
     mount_tmp(command).map_err(unavailable("mount /tmp", NAMESPACE_CURE))?;
     mount_dev().map_err(unavailable("mount /dev", OVERLAY_CURE))?;
     mount_proc(command.sees_drivers).map_err(unavailable("mount /proc", NAMESPACE_CURE))?;
     mount_sys().map_err(unavailable("mount /sys", NAMESPACE_CURE))?;
-    if command.changes_root() || command.furnishings.iter().any(|(path, _)| path.under("/run").is_some()) {
+    if command.changes_root() || command.mounts.iter().any(|(path, _)| path.under("/run").is_some()) {
         mount_new("tmpfs", "root/run", MsFlags::empty(), "mode=755")
             .map_err(unavailable("mount /run", NAMESPACE_CURE))?;
     }
-    for (path, furnishing) in &command.furnishings {
-        furnish(&view, path, furnishing).map_err(unavailable(&format!("provide {path}"), FURNISHING_CURE))?;
+    for (path, wanted) in &command.mounts {
+        provide(&view, path, wanted).map_err(unavailable(&format!("provide {path}"), MOUNT_CURE))?;
     }
     let changed = if command.changes_root() { change_root(Path::new("root")) } else { cover_root("root") };
     changed.map_err(unavailable("change the root folder", NAMESPACE_CURE))
 }
 
-/// Unlike [`change_root`] it unmounts nothing, and so need not wait for the other cores. What lies below can be
+/// Makes `new` the root by mounting it over the old one.
+///
+/// Unlike [`change_root`] this unmounts nothing, and so need not wait for the other cores. The old root can be
 /// uncovered only with this namespace's capabilities, which any user but root loses when it starts a program.
 fn cover_root(new: &str) -> nix::Result<()> {
     chdir(new)?;
@@ -133,21 +136,23 @@ fn cover_root(new: &str) -> nix::Result<()> {
 }
 
 fn mount_overlay(lower: &Path, upper: &Path, at: &str) -> io::Result<()> {
-    let (lower, upper) = (lower.display(), upper.display());
+    let lower = lower.display();
+    let upper = upper.display();
     fs_err::create_dir(format!("{upper}-work"))?;
     // `volatile` skips the sync at unmount, which would take longer than all the rest together.
     let options = format!("lowerdir={lower},upperdir={upper},workdir={upper}-work,userxattr,volatile");
     Ok(mount_new("overlay", at, MsFlags::MS_NODEV, &options)?)
 }
 
-fn mount_root(command: &Command, view: &Path, room: &Path) -> io::Result<()> {
+fn mount_root(command: &Command, view: &Path, write_folder: &Path) -> io::Result<()> {
     match &command.root {
         None => bind_read_only(view, "root"),
         Some(PinnedRoot { folder, writable: false }) => bind_read_only(folder.as_path(), "root"),
         Some(PinnedRoot { folder, writable: true }) => {
-            fs_err::create_dir("root-lower").and_then(|()| fs_err::create_dir(room.join(ROOT_UPPER)))?;
+            fs_err::create_dir("root-lower")?;
+            fs_err::create_dir(write_folder.join(ROOT_UPPER))?;
             bind_read_only(folder.as_path(), "root-lower")?;
-            mount_overlay(Path::new("root-lower"), &room.join(ROOT_UPPER), "root")
+            mount_overlay(Path::new("root-lower"), &write_folder.join(ROOT_UPPER), "root")
         }
     }
 }
@@ -156,25 +161,27 @@ fn under(top: impl AsRef<Path>, path: &ViewPath) -> PathBuf {
     top.as_ref().join(path.as_path().strip_prefix("/").unwrap_or(path.as_path()))
 }
 
-fn furnish(view: &Path, path: &ViewPath, furnishing: &Furnishing) -> io::Result<()> {
-    let (at, in_view) = (under("root", path), under(view, path));
+/// Puts one entry of [`Command::mounts`] in place.
+fn provide(view: &Path, path: &ViewPath, wanted: &Mount) -> io::Result<()> {
+    let at = under("root", path);
+    let in_view = under(view, path);
     // The root has not changed yet, so a link would lead to the machine's own files.
     if at.ancestors().any(Path::is_symlink) {
         return Err(io::Error::other("a link is in its way"));
     }
     let link = |target: &Path| fs_err::create_dir_all(at.parent().unwrap_or(&at)).and_then(|()| symlink(target, &at));
-    let (source, writable) = match furnishing {
-        Furnishing::Link(target) => return link(target.as_path()),
-        Furnishing::FromView if in_view.is_symlink() => return link(&in_view.read_link()?),
-        Furnishing::FromView => (in_view, false),
-        Furnishing::Bind { real, writable } => (real.as_path().to_owned(), *writable),
+    let (source, writable) = match wanted {
+        Mount::Link(target) => return link(target.as_path()),
+        Mount::FromView if in_view.is_symlink() => return link(&in_view.read_link()?),
+        Mount::FromView => (in_view, false),
+        Mount::Bind { real, writable } => (real.as_path().to_owned(), *writable),
     };
     mount_point(&source, &at)?;
     if writable { Ok(bind(source, at)?) } else { bind_read_only(source, at) }
 }
 
 fn mount_tmp(command: &Command) -> io::Result<()> {
-    let tmp = Path::new(if command.writes_little { MEMORY_ROOM } else { "." }).join(TMP);
+    let tmp = Path::new(if command.writes_little { MEMORY_FOLDER } else { "." }).join(TMP);
     std::fs::create_dir(&tmp)?;
     std::fs::create_dir(tmp.join("home"))?;
     std::fs::set_permissions(&tmp, Permissions::from_mode(0o1777))?;
@@ -202,9 +209,11 @@ fn mount_dev() -> io::Result<()> {
     Ok(mount_new("devpts", "root/dev/pts", MsFlags::MS_NOEXEC, "ptmxmode=666")?)
 }
 
-/// Only the processors and their memory. Without those hwloc fails, and with it PoCL and Open MPI.
+/// Mounts the part of `/sys` that describes the processors and their memory. Without it hwloc fails, and with that PoCL
+/// and Open MPI.
 fn mount_sys() -> io::Result<()> {
-    let (processors, at) = (Path::new("/sys/devices/system"), Path::new("root/sys/devices/system"));
+    let processors = Path::new("/sys/devices/system");
+    let at = Path::new("root/sys/devices/system");
     if processors.is_dir() {
         mount_new("tmpfs", "root/sys", MsFlags::empty(), "mode=755")?;
         mount_point(processors, at)?;
@@ -218,13 +227,18 @@ pub(super) fn mount_new_proc(at: &str) -> nix::Result<()> {
 }
 
 fn mount_proc(sees_drivers: bool) -> io::Result<()> {
-    if std::process::id() == 1 { mount_new_proc("root/proc") } else { bind("/proc", "root/proc") }?;
+    let has_pid_namespace = std::process::id() == 1;
+    if has_pid_namespace {
+        mount_new_proc("root/proc")?;
+    } else {
+        bind("/proc", "root/proc")?;
+    }
     for settings in ["root/proc/sys", "root/proc/sysrq-trigger", "root/proc/irq", "root/proc/bus"] {
         if Path::new(settings).exists() {
             bind_read_only(settings, settings)?;
         }
     }
-    // NVIDIA's driver lists its cards there, and configure scripts look.
+    // NVIDIA's driver lists its GPUs in `/proc/driver`, and configure scripts look there.
     if !sees_drivers && Path::new("root/proc/driver/nvidia").exists() {
         mount_new("tmpfs", "root/proc/driver", MsFlags::MS_RDONLY, "mode=555")?;
     }

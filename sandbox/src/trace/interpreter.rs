@@ -8,11 +8,12 @@ use bstr::ByteSlice;
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{Endianness, ReadCache, elf};
 
-/// `BINPRM_BUF_SIZE`.
+/// How much of a `#!` line the kernel reads: its `BINPRM_BUF_SIZE`.
 const MOST_OF_FIRST_LINE: u64 = 256;
 
+/// The path in a script's `#!` line, or that of an ELF program's dynamic loader.
 pub(super) fn of(program: &Path) -> Option<Vec<u8>> {
-    // O_NONBLOCK: it may be a FIFO.
+    // Without O_NONBLOCK, opening would hang if the program is a FIFO.
     let file = std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(program).ok()?;
     let mut start = Vec::new();
     (&file).take(MOST_OF_FIRST_LINE).read_to_end(&mut start).ok()?;

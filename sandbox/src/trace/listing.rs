@@ -9,16 +9,18 @@ use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
 
-/// Of `struct linux_dirent64`, before the name.
+/// The length of a `struct linux_dirent64` before the name.
 const HEADER_LENGTH: usize = 19;
 
+/// The state of one command's listings.
 #[derive(Default)]
 pub(super) struct Listings {
-    /// The name at index `n` has the position `n + 1`.
+    /// Every name that has been given to the command. The one at index `n` has the position `n + 1`.
     names: Vec<Vec<u8>>,
     positions: FxHashMap<Vec<u8>, u64>,
-    /// A long listing takes several calls.
-    last: (PathBuf, Vec<Entry>),
+    /// The folder that was read last, and its entries. They are kept since a long listing takes several calls.
+    last_folder: PathBuf,
+    last_entries: Vec<Entry>,
 }
 
 struct Entry {
@@ -27,7 +29,7 @@ struct Entry {
     kind: u8,
 }
 
-/// `.` and `..` come first.
+/// The key by which names are sorted. `.` and `..` come first.
 fn order(name: &[u8]) -> (bool, &[u8]) {
     (!matches!(name, b"." | b".."), name)
 }
@@ -51,20 +53,22 @@ fn read(folder: &Path) -> io::Result<Vec<Entry>> {
 }
 
 impl Listings {
-    /// The entries after `position` that fit in `room` bytes, and the position after them.
-    pub fn next(&mut self, folder: PathBuf, mut position: u64, room: usize) -> io::Result<(Vec<u8>, u64)> {
-        if position == 0 || self.last.0 != folder {
-            self.last = (folder.clone(), read(&folder)?);
+    /// The entries after `position` that fit in `capacity` bytes, and the position after them.
+    pub fn next(&mut self, folder: PathBuf, mut position: u64, capacity: usize) -> io::Result<(Vec<u8>, u64)> {
+        if position == 0 || self.last_folder != folder {
+            self.last_entries = read(&folder)?;
+            self.last_folder = folder;
         }
-        let (entries, mut bytes) = (&self.last.1, Vec::new());
+        let entries = &self.last_entries;
+        let mut bytes = Vec::new();
         let given = position.checked_sub(1).and_then(|index| self.names.get(index as usize));
         let start = given.map_or(0, |given| entries.partition_point(|entry| order(&entry.name) <= order(given)));
         for Entry { name, inode, kind } in &entries[start..] {
             let length = (HEADER_LENGTH + name.len() + 1).next_multiple_of(8);
             let end = bytes.len() + length;
-            if end > room && bytes.is_empty() {
+            if end > capacity && bytes.is_empty() {
                 return Err(io::ErrorKind::InvalidInput.into());
-            } else if end > room {
+            } else if end > capacity {
                 break;
             }
             position = *self.positions.entry(name.clone()).or_insert_with(|| {

@@ -3,16 +3,11 @@
 //! A seccomp filter stops each call that names a path. The tracer walks that path, notes each step, and copies what
 //! the view has there to disk before the call goes on. So a run costs what it looks at, however large its view.
 
-mod calls;
-mod faults;
-mod filter;
+mod interceptor;
 mod interpreter;
 mod listing;
 mod mirror;
-pub(crate) mod session;
 mod stage;
-mod system_calls;
-mod tracer;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -21,25 +16,22 @@ use forge_cache::{Key, Store};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-pub(crate) use self::filter::install as install_filter;
+use self::interceptor::Interceptor;
 use self::mirror::Mirror;
-use self::session::Traced;
-pub(crate) use self::session::Tracing;
 use self::stage::Stage;
-use crate::cell::{Cell, Idle};
-use crate::helper::{Setup, Whereabouts};
+use crate::protocol::{Setup, Tracing, ViewLocation};
+use crate::ptrace::calls::UntraceableReason;
+use crate::ptrace::session::{Outcome, run_with_tracer};
 use crate::recorder::Recorder;
+use crate::worker::{Worker, WorkerPool};
 use crate::{Command, Console, Error, Observer, Run, Sandbox, View, ViewPath, upper};
 
 #[derive(Default)]
 pub(crate) struct TraceSandbox {
-    idle: Idle<Cell>,
-    /// Commands share the copy of a toolchain, which they cannot write.
+    idle: WorkerPool<Worker>,
+    /// The copy on disk of each toolchain, by its identity. Commands share it, since they cannot write to it.
     toolchains: Mutex<FxHashMap<Key, Arc<Mutex<Mirror>>>>,
 }
-
-/// What a command did that a tracer would break, or could not follow.
-pub(crate) type Obstacle = &'static str;
 
 impl Sandbox for TraceSandbox {
     fn run(&self, command: &Command, view: Arc<dyn View>, store: &Store, stop: &AtomicBool) -> Result<Run, Error> {
@@ -47,13 +39,15 @@ impl Sandbox for TraceSandbox {
             let cause = "the `trace` sandbox knows only x86-64".into();
             return Err(Error::Unavailable { cause, cure: "give forge /dev/fuse".into() });
         }
-        // A person may start a debugger at any moment, and would not want their session to start over.
-        let (mut is_traced, mut notes) = (command.console != Console::Attached, Vec::new());
+        // A command with the console is never traced: a person may start a debugger at any moment, and would not want
+        // their shell to start over.
+        let mut is_traced = command.console != Console::Attached;
+        let mut notes = Vec::new();
         loop {
             match self.attempt(command, &Recorder::new(view.clone()), is_traced, store, stop)? {
                 Ok(run) => return Ok(Run { notes, ..run }),
-                Err(obstacle) => {
-                    notes.push(format!("{obstacle}, so it ran again unobserved: its whole view counts as read"))
+                Err(reason) => {
+                    notes.push(format!("{reason}, so it ran again unobserved: its whole view counts as read"))
                 }
             }
             is_traced = false;
@@ -62,6 +56,7 @@ impl Sandbox for TraceSandbox {
 }
 
 impl TraceSandbox {
+    /// Runs `command` once. The inner error says why it has to run again without a tracer.
     fn attempt(
         &self,
         command: &Command,
@@ -69,38 +64,38 @@ impl TraceSandbox {
         is_traced: bool,
         store: &Store,
         stop: &AtomicBool,
-    ) -> Result<Result<Run, Obstacle>, Error> {
+    ) -> Result<Result<Run, UntraceableReason>, Error> {
         let setup = Setup::of(command, false);
-        let cell = match self.idle.take(Key::of(&setup)) {
-            Some(cell) => cell,
-            None => Cell::start(&setup, store)?.0,
+        let worker = match self.idle.take(Key::of(&setup)) {
+            Some(worker) => worker,
+            None => Worker::start(&setup, store)?.0,
         };
         let toolchain = self.toolchain(&*recorder.view, store)?;
-        let mut stage = Stage::new(command, recorder, &toolchain, cell.upper(command))?;
-        let lent = if is_traced { stage.make_room_for_tools()? } else { stage.copy_everything(stop)? };
-        let view = Whereabouts::Copied { toolchain: toolchain.lock().folder.as_path().into() };
+        let mut stage = Stage::new(command, recorder, &toolchain, worker.upper(command))?;
+        let host_mounts = if is_traced { stage.stage_large_tools()? } else { stage.copy_everything(stop)? };
+        let view = ViewLocation::Copied { toolchain: toolchain.lock().folder.as_path().into() };
         let tracing = Tracing { paths: is_traced, faults: is_traced && command.watches_faults };
-        let floor = cell.floor(command, view, lent, tracing);
-        let ended = match session::run(&cell, command, &floor, Some(&mut stage), recorder, stop)? {
-            Traced::Ended(ended) => ended,
-            Traced::Untraceable(obstacle) => return Ok(Err(obstacle)),
+        let plan = worker.launch_plan(command, view, host_mounts, tracing);
+        let outcome =
+            run_with_tracer(&worker, command, &plan, Some(&mut Interceptor::new(&mut stage)), recorder, stop)?;
+        let finished = match outcome {
+            Outcome::Finished(finished) => finished,
+            Outcome::Untraceable(reason) => return Ok(Err(reason)),
         };
-        let may_serve_again = ended.leaves_no_trace();
-        let run = ended.into_run(
-            command,
-            recorder,
-            if is_traced { Observer::Trace } else { Observer::Unobserved },
-            || {
-                let mut layer = stage.project.collect(recorder, command, store)?;
-                upper::collect_root(&cell.room(command), command, &mut layer, store).map(|()| layer)
-            },
-        )?;
-        if may_serve_again && cell.clear(command).is_ok() {
-            self.idle.put(Key::of(&setup), cell);
+        let is_reusable = finished.is_worker_reusable();
+        let observer = if is_traced { Observer::Trace } else { Observer::Unobserved };
+        let run = finished.into_run(command, recorder, observer, || {
+            let mut layer = stage.project.collect(recorder, command, store)?;
+            upper::collect_root(&worker.write_folder(command), command, &mut layer, store)?;
+            Ok(layer)
+        })?;
+        if is_reusable && worker.clear(command).is_ok() {
+            self.idle.put(Key::of(&setup), worker);
         }
         Ok(Ok(run))
     }
 
+    /// The shared copy of the view's toolchain, which starts empty.
     fn toolchain(&self, view: &dyn View, store: &Store) -> Result<Arc<Mutex<Mirror>>, Error> {
         let mut toolchains = self.toolchains.lock();
         if let Some(toolchain) = toolchains.get(&view.toolchain_identity()) {

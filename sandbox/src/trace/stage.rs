@@ -1,4 +1,5 @@
-//! One command's files on disk: each path is noted and made real just before the kernel would walk it.
+//! Stages one command's files on disk: just before the kernel walks a path, each step of it is noted in the footprint
+//! and copied from the view.
 
 use std::io;
 use std::os::unix::ffi::OsStringExt;
@@ -10,41 +11,45 @@ use forge_cache::MOST_LINKS;
 use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 
-use super::calls::Use;
 use super::mirror::Mirror;
+use crate::ptrace::calls::PathUse;
 use crate::recorder::Recorder;
-use crate::{Ask, Command, Error, Furnishing, Item, Kind, ViewPath, upper};
+use crate::{Ask, Command, Error, Item, Kind, Mount, ViewPath, upper};
 
-/// What is mounted over the toolchain's folders of these names, beside `/forge`.
-const FRESH: [&str; 5] = ["/dev", "/proc", "/run", "/sys", "/tmp"];
+/// The folders that the sandbox mounts over the toolchain's own, besides `/forge`.
+const SANDBOX_MOUNTS: [&str; 5] = ["/dev", "/proc", "/run", "/sys", "/tmp"];
 
+/// One command's files on disk: a mirror of `/forge` that is its own, and a shared mirror of the toolchain.
 pub(super) struct Stage<'a> {
     command: &'a Command,
     recorder: &'a Recorder,
     toolchain: &'a Mutex<Mirror>,
     pub project: Mirror,
-    /// Those that have been walked to, with no link on the way, and that no call has tried to remove or move.
+    /// The folders that need no second look: they were reached with no link on the way, and no call has tried to remove
+    /// or move them.
     known_folders: FxHashSet<ViewPath>,
-    /// A call is seen before it is made, so nothing says when such a one is over.
+    /// The folders that a call has tried to remove or move. They never count as known again, since a call is seen
+    /// before it is made, and nothing says when it is over.
     unsteady_folders: FxHashSet<ViewPath>,
 }
 
+/// Which mirror holds a path.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Owner {
     Project,
     Toolchain,
-    /// It is not observed, but a link there may lead to what is.
+    /// The path is in no mirror and is not observed, but a link there may lead to a path that is.
     Nobody,
 }
 
 /// A path with no link above it, and what is there now.
-pub(super) struct Place {
+pub(super) struct ResolvedPath {
     pub path: ViewPath,
     pub kind: Option<Kind>,
 }
 
 /// Where forge finds what `thread` has at `path`, which has no link above it.
-pub(super) fn from_outside(thread: i32, path: &ViewPath) -> PathBuf {
+pub(super) fn path_through_proc(thread: i32, path: &ViewPath) -> PathBuf {
     let (start, rest) = match path.under("/proc/self").or_else(|| path.under("/proc/thread-self")) {
         Some(rest) => (format!("/proc/{thread}/"), rest.as_bytes()),
         None => (format!("/proc/{thread}/root"), path.as_bytes()),
@@ -52,13 +57,21 @@ pub(super) fn from_outside(thread: i32, path: &ViewPath) -> PathBuf {
     std::ffi::OsString::from_vec([start.as_bytes(), rest].concat()).into()
 }
 
-/// With the target of a link.
+/// The kind of what is on disk at `path`, with its target if it is a link.
 fn examine(path: &Path) -> io::Result<(Kind, BString)> {
     let found = path.symlink_metadata()?;
-    Ok(match found.is_symlink() {
-        true => (Kind::Link, path.read_link()?.into_os_string().into_vec().into()),
-        false => (if found.is_dir() { Kind::Folder } else { Kind::File }, BString::default()),
-    })
+    if found.is_symlink() {
+        return Ok((Kind::Link, path.read_link()?.into_os_string().into_vec().into()));
+    }
+    let kind = if found.is_dir() { Kind::Folder } else { Kind::File };
+    Ok((kind, BString::default()))
+}
+
+/// The root, each folder on the way to `path`, and then `path` itself.
+fn path_from_root(path: &ViewPath) -> Vec<ViewPath> {
+    let mut steps = Vec::from_iter(std::iter::successors(Some(path.clone()), ViewPath::parent));
+    steps.reverse();
+    steps
 }
 
 impl<'a> Stage<'a> {
@@ -69,47 +82,72 @@ impl<'a> Stage<'a> {
         toolchain: &'a Mutex<Mirror>,
         folder: PathBuf,
     ) -> Result<Self, Error> {
-        let (project, known_folders) =
-            (Mirror::new(ViewPath::forge(), folder)?, [ViewPath::root()].into_iter().collect());
-        let mut stage =
-            Self { command, recorder, toolchain, project, known_folders, unsteady_folders: FxHashSet::default() };
-        let folders = upper::first_folders(command).into_iter().map(|folder| (folder, true));
-        for (path, is_folder) in folders.chain(command.files.iter().map(|(path, _)| (path.clone(), false))) {
-            stage.decide(Owner::Project, &path)?;
-            if !(is_folder && stage.project.shows_the_view_in(&path)) {
-                stage.project.displace(&path)?;
+        let mut stage = Self {
+            command,
+            recorder,
+            toolchain,
+            project: Mirror::new(ViewPath::forge(), folder)?,
+            known_folders: FxHashSet::from_iter([ViewPath::root()]),
+            unsteady_folders: FxHashSet::default(),
+        };
+        stage.make_initial_files()?;
+        if command.root.is_none() {
+            for mount_point in SANDBOX_MOUNTS.into_iter().chain(["/forge"]) {
+                stage.stage_mount_point(&ViewPath::new(mount_point))?;
             }
         }
-        upper::prepare(&stage.project.folder, command)?;
-
-        let fresh = FRESH.into_iter().chain(["/forge"]).map(ViewPath::new).filter(|_| command.root.is_none());
-        for mount_point in fresh.chain(command.furnishings.iter().map(|(path, _)| path.clone())) {
-            let way = Vec::from_iter(std::iter::successors(Some(mount_point), ViewPath::parent));
-            for path in way.iter().rev().skip(1) {
-                let is_inside = path.under_forge().is_some_and(|rest| !rest.is_empty());
-                if is_inside || command.root.is_none() {
-                    stage.decide(if is_inside { Owner::Project } else { Owner::Toolchain }, path)?;
-                }
-            }
+        for (mount_point, _) in &command.mounts {
+            stage.stage_mount_point(mount_point)?;
         }
         Ok(stage)
     }
 
-    /// Gives the files that must be mounted, since they will not be copied.
-    pub fn make_room_for_tools(&self) -> Result<Vec<ViewPath>, Error> {
+    /// Writes the command's own folders and files, in the place of whatever else the view has at their paths.
+    fn make_initial_files(&mut self) -> Result<(), Error> {
+        let command = self.command;
+        for folder in upper::initial_folders(command) {
+            self.materialise(Owner::Project, &folder)?;
+            if !self.project.shows_the_view_in(&folder) {
+                self.project.displace(&folder)?;
+            }
+        }
+        for (file, _) in &command.files {
+            self.materialise(Owner::Project, file)?;
+            self.project.displace(file)?;
+        }
+        Ok(upper::prepare(&self.project.folder, command)?)
+    }
+
+    /// Copies what the view has at `mount_point` and on the way there, so that the helper can mount on it.
+    fn stage_mount_point(&mut self, mount_point: &ViewPath) -> Result<(), Error> {
+        for path in path_from_root(mount_point).iter().skip(1) {
+            if path.under_forge().is_some_and(|rest| !rest.is_empty()) {
+                self.materialise(Owner::Project, path)?;
+            } else if self.command.root.is_none() {
+                self.materialise(Owner::Toolchain, path)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a mount point for each of [`Command::large_tools`], which are mounted and not copied. Gives their paths.
+    pub fn stage_large_tools(&self) -> Result<Vec<ViewPath>, Error> {
         for tool in &self.command.large_tools {
-            let way = Vec::from_iter(std::iter::successors(Some(tool.clone()), ViewPath::parent));
-            way.iter().rev().try_for_each(|path| self.toolchain.lock().decide(&*self.recorder.view, path).map(drop))?;
+            for path in path_from_root(tool) {
+                self.toolchain.lock().materialise(&*self.recorder.view, &path)?;
+            }
         }
         Ok(self.command.large_tools.clone())
     }
 
     fn owner(&self, path: &ViewPath) -> Owner {
-        match self.command.furnishings.iter().rfind(|(at, _)| path.under(at).is_some()) {
-            Some((_, Furnishing::FromView)) => Owner::Toolchain,
+        match self.command.mounts.iter().rfind(|(at, _)| path.under(at).is_some()) {
+            Some((_, Mount::FromView)) => Owner::Toolchain,
             Some(_) => Owner::Nobody,
             None if path.under_forge().is_some() => Owner::Project,
-            None if self.command.root.is_some() || FRESH.iter().any(|it| path.under(it).is_some()) => Owner::Nobody,
+            None if self.command.root.is_some() || SANDBOX_MOUNTS.iter().any(|it| path.under(it).is_some()) => {
+                Owner::Nobody
+            }
             None => Owner::Toolchain,
         }
     }
@@ -121,26 +159,28 @@ impl<'a> Stage<'a> {
         }
     }
 
-    fn decide(&mut self, owner: Owner, path: &ViewPath) -> Result<Option<Item>, Error> {
+    /// Makes on disk what the view has at `path`, notes the lookup in the footprint, and gives the view's item.
+    fn materialise(&mut self, owner: Owner, path: &ViewPath) -> Result<Option<Item>, Error> {
         self.in_mirror(owner, |mirror, recorder| {
-            if mirror.decide(&*recorder.view, path)? {
+            if mirror.materialise(&*recorder.view, path)? {
                 recorder.note(path, Ask::Kind);
             }
             Ok(mirror.item(path).cloned())
         })
     }
 
+    /// One step of a walk: as [`Self::find`], but remembers the folders that cannot change.
     fn step(&mut self, thread: i32, path: &ViewPath) -> Result<Option<(Kind, BString)>, Error> {
         if self.known_folders.contains(path) {
             return Ok(Some((Kind::Folder, BString::default())));
         }
         let found = self.find(thread, path)?;
-        // Others than the command change what is in `/proc`, and in what is mounted from the machine.
+        // Other programs may change what is in `/proc` and in what is mounted from the machine.
         let is_steady = || {
             path.parent().is_some_and(|parent| self.known_folders.contains(&parent))
                 && !self.unsteady_folders.contains(path)
                 && path.under("/proc").is_none()
-                && !self.command.furnishings.iter().any(|(at, _)| path.under(at).is_some())
+                && !self.command.mounts.iter().any(|(at, _)| path.under(at).is_some())
         };
         if matches!(found, Some((Kind::Folder, _))) && is_steady() {
             self.known_folders.insert(path.clone());
@@ -148,15 +188,16 @@ impl<'a> Stage<'a> {
         Ok(found)
     }
 
+    /// The kind of what `thread` finds at `path` now, with its target if it is a link.
     fn find(&mut self, thread: i32, path: &ViewPath) -> Result<Option<(Kind, BString)>, Error> {
         Ok(match self.owner(path) {
-            Owner::Nobody => examine(&from_outside(thread, path)).ok(),
-            Owner::Toolchain => self.decide(Owner::Toolchain, path)?.map(|item| match item {
+            Owner::Nobody => examine(&path_through_proc(thread, path)).ok(),
+            Owner::Toolchain => self.materialise(Owner::Toolchain, path)?.map(|item| match item {
                 Item::Link(target) => (Kind::Link, target),
                 other => (other.kind(), BString::default()),
             }),
             Owner::Project => {
-                self.decide(Owner::Project, path)?;
+                self.materialise(Owner::Project, path)?;
                 let found = examine(&self.project.on_disk(path));
                 if found.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
                     self.project.touch(path);
@@ -167,17 +208,31 @@ impl<'a> Stage<'a> {
     }
 
     /// Walks `path` from the folder `start`, as the kernel is about to. `None` if it fails before its last name.
-    pub fn walk(&mut self, thread: i32, start: ViewPath, path: &[u8], follows: bool) -> Result<Option<Place>, Error> {
-        let (mut here, mut rest, mut position, mut links) = (start, path.to_vec(), 0, 0);
-        if let Some(slash) = path.trim_end_with(|c| c == '/').rfind_byte(b'/').filter(|_| !path.contains_str("..")) {
+    pub fn walk(
+        &mut self,
+        thread: i32,
+        start: ViewPath,
+        path: &[u8],
+        follows: bool,
+    ) -> Result<Option<ResolvedPath>, Error> {
+        let mut here = start;
+        let mut rest = path.to_vec();
+        let mut position = 0;
+        let mut links = 0;
+        // Most paths lie in a folder that is known already, and then only the last name has to be walked.
+        if let Some(slash) = path.trim_end_with(|c| c == '/').rfind_byte(b'/')
+            && !path.contains_str("..")
+        {
             let folder = here.join(&path[..=slash]);
             if self.known_folders.contains(&folder) {
-                (here, position) = (folder, slash + 1);
+                here = folder;
+                position = slash + 1;
             }
         }
         loop {
             let end = rest[position..].find_byte(b'/').map_or(rest.len(), |length| position + length);
-            let (name, is_last) = (&rest[position..end], rest[end..].iter().all(|&byte| byte == b'/'));
+            let name = &rest[position..end];
+            let is_last = rest[end..].iter().all(|&byte| byte == b'/');
             let next = if name.is_empty() && position == 0 { ViewPath::root() } else { here.join(name) };
             let is_known = matches!(name, b"" | b"." | b"..");
             let found = if is_known { Some((Kind::Folder, BString::default())) } else { self.step(thread, &next)? };
@@ -189,48 +244,64 @@ impl<'a> Stage<'a> {
                     if links == MOST_LINKS || is_made_up {
                         return Ok(None);
                     }
-                    (rest, position, links) = ([target.as_slice(), &rest[end..]].concat(), 0, links + 1);
+                    rest = [target.as_slice(), &rest[end..]].concat();
+                    position = 0;
+                    links += 1;
                 }
-                _ if is_last => return Ok(Some(Place { path: next, kind: found.map(|(kind, _)| kind) })),
-                Some((Kind::Folder, _)) => (here, position) = (next, end + 1),
+                _ if is_last => return Ok(Some(ResolvedPath { path: next, kind: found.map(|(kind, _)| kind) })),
+                Some((Kind::Folder, _)) => {
+                    here = next;
+                    position = end + 1;
+                }
                 _ => return Ok(None),
             }
         }
     }
 
-    /// Notes and copies what a call that does this to `place` learns and needs.
-    pub fn serve(&mut self, place: &Place, purpose: Use) -> Result<(), Error> {
-        let (path, owner) = (&place.path, self.owner(&place.path));
-        if place.kind == Some(Kind::Folder) && matches!(purpose, Use::Remove | Use::Replace | Use::Move) {
+    /// Before a call uses `resolved` for `purpose`: notes what the call will learn, and copies what it will need.
+    pub fn serve(&mut self, resolved: &ResolvedPath, purpose: PathUse) -> Result<(), Error> {
+        let path = &resolved.path;
+        let owner = self.owner(path);
+        if resolved.kind == Some(Kind::Folder) && matches!(purpose, PathUse::Remove | PathUse::Replace | PathUse::Move)
+        {
             self.unsteady_folders.insert(path.clone());
             // A folder that holds others cannot be removed, so what is known of those still holds.
             self.known_folders.remove(path);
-            if purpose == Use::Move {
+            if purpose == PathUse::Move {
                 self.known_folders.retain(|known| known.under(path).is_none());
             }
         }
-        let Some(kind) = place.kind.filter(|_| owner != Owner::Nobody) else { return Ok(()) };
-        if kind == Kind::Folder && purpose == Use::Move && owner == Owner::Project {
+        let Some(kind) = resolved.kind else { return Ok(()) };
+        if owner == Owner::Nobody {
+            return Ok(());
+        }
+        if kind == Kind::Folder && purpose == PathUse::Move && owner == Owner::Project {
             return self.copy_all_under(path, owner, None).map(drop);
-        } else if !matches!(purpose, Use::Probe | Use::Stat) && self.command.large_tools.contains(path) {
+        }
+        if !matches!(purpose, PathUse::Probe | PathUse::Stat) && self.command.large_tools.contains(path) {
             return self.recorder.open(path).map(drop);
         }
         self.in_mirror(owner, |mirror, recorder| {
             match (kind, purpose) {
-                (Kind::File, Use::Stat) if mirror.item(path).is_some() => recorder.note(path, Ask::Size),
-                (Kind::File, Use::Read | Use::Run | Use::Change | Use::Move) => {
+                (Kind::File, PathUse::Stat) if mirror.item(path).is_some() => recorder.note(path, Ask::Size),
+                (Kind::File, PathUse::Read | PathUse::Run | PathUse::Change | PathUse::Move) => {
                     mirror.fill(path, || recorder.open(path))?
                 }
-                (Kind::Folder, Use::Stat) => unless_disputed(mirror.count_folders(&*recorder.view, path))?,
+                (Kind::Folder, PathUse::Stat) => ignore_ambiguity(mirror.populate_subfolders(&*recorder.view, path))?,
                 // A folder that gained its entries only when they were read would change under `tar`.
-                (Kind::Folder, Use::Read | Use::Change) => unless_disputed(mirror.populate(&*recorder.view, path))?,
-                (Kind::Folder, Use::List | Use::Remove | Use::Replace) if mirror.shows_the_view_in(path) => {
+                (Kind::Folder, PathUse::Read | PathUse::Change) => {
+                    ignore_ambiguity(mirror.populate(&*recorder.view, path))?
+                }
+                (Kind::Folder, PathUse::List | PathUse::Remove | PathUse::Replace)
+                    if mirror.shows_the_view_in(path) =>
+                {
                     mirror.populate(&*recorder.view, path)?;
                     recorder.note(path, Ask::Content);
                 }
                 _ => {}
             }
-            if kind != Kind::Folder && owner == Owner::Project && matches!(purpose, Use::Change | Use::Replace) {
+            if kind != Kind::Folder && owner == Owner::Project && matches!(purpose, PathUse::Change | PathUse::Replace)
+            {
                 mirror.touch(path);
             }
             Ok(())
@@ -240,10 +311,14 @@ impl<'a> Stage<'a> {
     /// Where forge can list a folder that is observed.
     pub fn observed_folder(&mut self, folder: &ViewPath) -> Option<PathBuf> {
         let owner = self.owner(folder);
-        (owner != Owner::Nobody).then(|| self.in_mirror(owner, |mirror, _| mirror.on_disk(folder)))
+        if owner == Owner::Nobody {
+            return None;
+        }
+        Some(self.in_mirror(owner, |mirror, _| mirror.on_disk(folder)))
     }
 
-    /// Makes the whole view real, and notes it as read. Gives the parts of the machine that must be mounted for that.
+    /// Copies the whole view and notes it as read, for a command that is not traced. Gives the parts of the machine
+    /// that must be mounted in place of a copy.
     pub fn copy_everything(&mut self, stop: &AtomicBool) -> Result<Vec<ViewPath>, Error> {
         self.copy_all_under(&ViewPath::forge(), Owner::Project, Some(stop))?;
         self.project.settle();
@@ -253,22 +328,28 @@ impl<'a> Stage<'a> {
         }
     }
 
-    /// With `stop`, it is for a command that nothing will watch.
+    /// Copies all at and under `top`, and notes it as read. Gives the parts of the machine to mount in place of a copy.
+    ///
+    /// `stop` is given only for a command that is not traced. Then a file that cannot be read is no error yet.
     fn copy_all_under(
         &mut self,
         top: &ViewPath,
         owner: Owner,
         stop: Option<&AtomicBool>,
     ) -> Result<Vec<ViewPath>, Error> {
-        let (mut to_copy, mut lent, recorder) = (vec![top.clone()], Vec::new(), self.recorder);
+        let recorder = self.recorder;
+        let mut to_copy = vec![top.clone()];
+        let mut host_mounts = Vec::new();
         while let Some(path) = to_copy.pop() {
             if stop.is_some_and(|stop| stop.load(Ordering::Relaxed)) {
                 return Err(Error::Stopped);
-            } else if self.decide(owner, &path)?.is_none() || (owner == Owner::Toolchain && path == ViewPath::forge()) {
+            }
+            if self.materialise(owner, &path)?.is_none() || (owner == Owner::Toolchain && path == ViewPath::forge()) {
                 continue;
-            } else if owner == Owner::Toolchain && recorder.view.lends(&path)? {
+            }
+            if owner == Owner::Toolchain && recorder.view.lends(&path)? {
                 recorder.note(&path, Ask::Everything);
-                lent.push(path);
+                host_mounts.push(path);
                 continue;
             }
             self.in_mirror(owner, |mirror, _| {
@@ -287,12 +368,13 @@ impl<'a> Stage<'a> {
                 }
             })?;
         }
-        Ok(lent)
+        Ok(host_mounts)
     }
 }
 
-/// For what is copied ahead of need. The error comes again if the command gets as far as that entry.
-fn unless_disputed(copied: Result<(), Error>) -> Result<(), Error> {
+/// Ignores [`Error::Ambiguous`] in what is copied ahead of need. The error comes again if the command gets as far as
+/// that entry.
+fn ignore_ambiguity(copied: Result<(), Error>) -> Result<(), Error> {
     if let Err(Error::Ambiguous { .. }) = copied { Ok(()) } else { copied }
 }
 

@@ -8,14 +8,14 @@ use super::*;
 
 fn with_store<T>(work: impl FnOnce(&Store) -> T) -> T {
     let folder = tempfile::tempdir().unwrap();
-    work(&Store::open(folder.path(), forge_cache::Function::Blake3).unwrap())
+    work(&Store::open(folder.path(), forge_cache::DigestFunction::Blake3).unwrap())
 }
 
 fn unpack_bytes(bytes: &[u8]) -> Result<Tree> {
     with_store(|store| unpack(store, &store.add_bytes(bytes).unwrap(), "a.tar"))
 }
 
-fn refusal(bytes: &[u8]) -> String {
+fn error_of(bytes: &[u8]) -> String {
     unpack_bytes(bytes).unwrap_err().to_string()
 }
 
@@ -55,7 +55,7 @@ fn paths(tree: &Tree) -> Vec<String> {
 fn paths_stay_inside_the_tree() {
     let tree = unpack_bytes(&file_header(b"/./a//b", 0)).unwrap();
     assert!(matches!(tree.get(b"a/b"), Some(Entry::File { executable: true, .. })));
-    assert_eq!(refusal(&file_header(b"a/../../b", 0)), "cannot unpack a.tar: the path a/../../b leads out of it");
+    assert_eq!(error_of(&file_header(b"a/../../b", 0)), "cannot unpack a.tar: the path a/../../b leads out of it");
 }
 
 #[test]
@@ -76,9 +76,9 @@ fn a_sparse_file_whose_map_does_not_fit_its_data_is_refused() {
     let with_map = |map| with_records(&[("GNU.sparse.size", "10"), ("GNU.sparse.map", map)], b"data");
     assert!(unpack_bytes(&with_map("1,2,6,2")).is_ok());
     for map in ["6,2,1,2", "1,2,2,2", "8,4", "0,3", "0,5", "0,4,6", "x,4", "18446744073709551615,4"] {
-        assert!(refusal(&with_map(map)).contains("wrong map"), "{map}");
+        assert!(error_of(&with_map(map)).contains("wrong map"), "{map}");
     }
-    assert!(refusal(&with_records(&[("GNU.sparse.major", "2")], b"")).contains("unknown format"));
+    assert!(error_of(&with_records(&[("GNU.sparse.major", "2")], b"")).contains("unknown format"));
 }
 
 #[test]
@@ -106,9 +106,9 @@ fn a_plain_member_whose_name_ends_in_a_slash_is_a_folder() {
 fn a_member_is_refused_by_its_header_if_too_large_and_by_its_end_if_cut_short() {
     let with_holes = with_records(&[("GNU.sparse.size", &(129u64 << 30).to_string())], b"");
     for archive in [file_header(b"a", 129 << 30), with_holes] {
-        assert_eq!(refusal(&archive), "a.tar holds more than 128 GiB");
+        assert_eq!(error_of(&archive), "a.tar holds more than 128 GiB");
     }
-    assert!(refusal(&file_header(b"a", 100 << 30)).contains("cut short"));
+    assert!(error_of(&file_header(b"a", 100 << 30)).contains("cut short"));
 }
 
 #[test]
@@ -121,7 +121,7 @@ fn a_zip_file_is_refused_by_its_list_before_any_member_is_read() {
     for entry in bytes.find_iter(b"PK\x01\x02").collect::<Vec<_>>() {
         bytes[entry + 24..entry + 28].copy_from_slice(&4_000_000_000u32.to_le_bytes());
     }
-    assert_eq!(refusal(&bytes), "a.tar holds more than 128 GiB");
+    assert_eq!(error_of(&bytes), "a.tar holds more than 128 GiB");
 }
 
 #[test]
@@ -145,9 +145,9 @@ fn entries_and_names_are_limited_and_each_folder_counts_once_listed_or_not() {
 fn a_path_is_limited_in_depth_and_length() {
     let named = |parts: &[&str]| with_records(&[("path", &parts.join("/"))], b"");
     assert_eq!(paths(&unpack_bytes(&named(&["a"; 256])).unwrap()).len(), 256);
-    assert!(refusal(&named(&["a"; 257])).contains("more than 256 parts"));
-    assert!(refusal(&named(&[&"a".repeat(256)])).contains("longer than Linux allows"));
-    assert!(refusal(&named(&["a".repeat(200).as_str(); 21])).contains("longer than Linux allows"));
+    assert!(error_of(&named(&["a"; 257])).contains("more than 256 parts"));
+    assert!(error_of(&named(&[&"a".repeat(256)])).contains("longer than Linux allows"));
+    assert!(error_of(&named(&["a".repeat(200).as_str(); 21])).contains("longer than Linux allows"));
 }
 
 #[test]

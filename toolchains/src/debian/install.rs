@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::alternatives;
 use crate::archive::{self, Content, Exclude, Member};
-use crate::{Fault, Result, layers};
+use crate::merge::merge;
+use crate::{Fault, Result};
 
 const STATUS: &[u8] = b"var/lib/dpkg/status";
 
@@ -95,7 +96,7 @@ pub(crate) fn install(root: &mut Root, store: &Store, packages: Vec<Package>) ->
             package.control_file(ending).into_iter().for_each(|entry| root.insert(&record(ending), entry.clone()));
         }
         scripts.push(text_of(package.control_file("postinst"), store)?);
-        layers::merge(root, &package.file_name, package.data)?;
+        merge(root, &package.file_name, package.data)?;
         fields.set("Status", "install ok installed");
         installed.insert(name, fields);
     }

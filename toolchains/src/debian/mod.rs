@@ -13,35 +13,35 @@ pub(crate) use self::repository::Repository;
 use self::resolve::Catalogue;
 use crate::archive::{self, Exclude};
 use crate::source_tree::{only_folder, within};
-use crate::{Fault, File, Outside, Result};
+use crate::{Fault, FetchContext, File, Result};
 
 /// The suite first, then a rule's `repositories`.
 fn repositories(
-    outside: &Outside<'_>,
+    context: &FetchContext<'_>,
     suite: &str,
     components: &[String],
     lines: &[String],
 ) -> Result<Vec<Repository>> {
-    let extra = lines.iter().map(|line| Repository::parse(line, &outside.folder));
-    [Repository::distribution(outside.client, suite, components)].into_iter().chain(extra).collect()
+    let extra = lines.iter().map(|line| Repository::parse(line, &context.folder));
+    [Repository::distribution(context.client, suite, components)].into_iter().chain(extra).collect()
 }
 
 pub(crate) fn pin_packages(
-    outside: &Outside<'_>,
+    context: &FetchContext<'_>,
     suite: &str,
     architecture: &str,
     components: &[String],
     packages: &[String],
     lines: &[String],
 ) -> Result<Vec<File>> {
-    outside.observer.note(format!("reading the package lists for {}", outside.label));
+    context.observer.note(format!("reading the package lists for {}", context.label));
     let mut catalogue = Catalogue::default();
-    for (number, repository) in repositories(outside, suite, components, lines)?.iter().enumerate() {
-        let release = repository.release(outside)?;
+    for (number, repository) in repositories(context, suite, components, lines)?.iter().enumerate() {
+        let release = repository.release(context)?;
         for component in repository.folders() {
             let folder =
                 if component.is_empty() { String::new() } else { format!("{component}/binary-{architecture}/") };
-            release.read_index(outside, &format!("{folder}Packages"), |fields| {
+            release.read_index(context, &format!("{folder}Packages"), |fields| {
                 catalogue.add(&fields, number, architecture)
             })?;
         }
@@ -49,10 +49,10 @@ pub(crate) fn pin_packages(
     catalogue.closure(packages, suite)
 }
 
-pub(crate) fn root(outside: &Outside<'_>, files: &[File], lines: &[String], exclude: &Exclude) -> Result<Root> {
-    let packages = outside.in_parallel(files, |file| {
-        outside.store.remember(&("package", archive::VERSION, &file.sha256, &exclude.patterns), || {
-            Package::read(outside.store, &download(outside, file, lines)?, file.shown_name(), exclude)
+pub(crate) fn root(context: &FetchContext<'_>, files: &[File], lines: &[String], exclude: &Exclude) -> Result<Root> {
+    let packages = context.in_parallel(files, |file| {
+        context.store.remember(&("package", archive::VERSION, &file.sha256, &exclude.patterns), || {
+            Package::read(context.store, &download(context, file, lines)?, file.shown_name(), exclude)
         })
     })?;
     let mut root = Root::default();
@@ -61,37 +61,37 @@ pub(crate) fn root(outside: &Outside<'_>, files: &[File], lines: &[String], excl
         root.insert(format!("usr/{name}").as_bytes(), Entry::Folder);
         root.insert(name.as_bytes(), Entry::Link(format!("usr/{name}").into()));
     }
-    install(&mut root, outside.store, packages).map(|()| root)
+    install(&mut root, context.store, packages).map(|()| root)
 }
 
-fn download(outside: &Outside<'_>, file: &File, lines: &[String]) -> Result<Digest> {
+fn download(context: &FetchContext<'_>, file: &File, lines: &[String]) -> Result<Digest> {
     let locate = || {
         let repository = match file.repository.and_then(|number| lines.get(number.checked_sub(1)?)) {
-            Some(line) => Repository::parse(line, &outside.folder)?,
-            None => Repository::distribution(outside.client, "", &[])?,
+            Some(line) => Repository::parse(line, &context.folder)?,
+            None => Repository::distribution(context.client, "", &[])?,
         };
         Ok(repository.requests(&file.path))
     };
     let gone = || {
         let hint =
-            format!("{}; or add a mirror that keeps old files to `debian` under `[mirrors]`", outside.update_hint());
+            format!("{}; or add a mirror that keeps old files to `debian` under `[mirrors]`", context.update_hint());
         Fault::Request.error(format!("forge.lock pins {}, which the mirror no longer has", file.shown_name()), hint)
     };
-    outside.pinned(file, locate).map_err(|error| error.if_missing(gone))
+    context.pinned(file, locate).map_err(|error| error.if_missing(gone))
 }
 
 /// `version` may be empty, Debian's full one, or upstream's.
 pub(crate) fn pin_source(
-    outside: &Outside<'_>,
+    context: &FetchContext<'_>,
     suite: &str,
     package: &str,
     version: &str,
     components: &[String],
 ) -> Result<Vec<File>> {
-    let release = Repository::distribution(outside.client, suite, &[])?.release(outside)?;
+    let release = Repository::distribution(context.client, suite, &[])?.release(context)?;
     let mut found = Vec::new();
     for component in release.components() {
-        release.read_index(outside, &format!("{component}/source/Sources"), |fields| {
+        release.read_index(context, &format!("{component}/source/Sources"), |fields| {
             let its_version = fields.get("Version").filter(|_| fields.get("Package") == Some(package));
             found.extend(
                 its_version.and_then(|text| text.parse::<debversion::Version>().ok()).map(|version| (version, fields)),
@@ -146,10 +146,10 @@ fn component_of(file: &File) -> &str {
 }
 
 /// Upstream's files as `dpkg-source` lays them out, without Debian's own folder and patches.
-pub(crate) fn source_tree(outside: &Outside<'_>, files: &[File]) -> Result<Tree> {
-    let unpack = |file: &File| archive::unpack(outside.store, &download(outside, file, &[])?, file.shown_name());
+pub(crate) fn source_tree(context: &FetchContext<'_>, files: &[File]) -> Result<Tree> {
+    let unpack = |file: &File| archive::unpack(context.store, &download(context, file, &[])?, file.shown_name());
     let mut tree = Tree::default();
-    for (file, part) in files.iter().zip(outside.in_parallel(files, unpack)?) {
+    for (file, part) in files.iter().zip(context.in_parallel(files, unpack)?) {
         let folder = Some(component_of(file)).filter(|name| !matches!(*name, "" | "." | "..") && !name.contains('/'));
         let prefix = folder.map(|folder| format!("{folder}/")).unwrap_or_default();
         for (path, entry) in within(&part, &only_folder(&part).unwrap_or_default()) {

@@ -13,7 +13,7 @@ use super::signature;
 use crate::download::{Request, below, first_success, parse_url};
 use crate::settings::USER_SETTINGS;
 use crate::source::is_hex;
-use crate::{Client, Error, Fault, File, Outside, Result, archive};
+use crate::{Client, Error, Fault, FetchContext, File, Result, archive};
 
 pub(crate) struct Repository {
     /// Tried in order.
@@ -123,31 +123,31 @@ impl Repository {
         self.mirrors.iter().map(|mirror| below(mirror, path).into()).collect()
     }
 
-    pub(super) fn release(&self, outside: &Outside<'_>) -> Result<Release> {
+    pub(super) fn release(&self, context: &FetchContext<'_>) -> Result<Release> {
         let unknown = || {
-            let hosts: Vec<_> = self.mirrors.iter().map(crate::outside::host_of).collect();
+            let hosts: Vec<_> = self.mirrors.iter().map(crate::context::host_of).collect();
             let message = format!("there is no suite `{}` at {}", self.suite, hosts.join(" or "));
             Fault::Request.error(
                 message,
                 format!("check its name; for another distribution than this machine's, {}", mirror_hint()),
             )
         };
-        first_success(&self.mirrors, |mirror| self.release_at(outside, mirror))
+        first_success(&self.mirrors, |mirror| self.release_at(context, mirror))
             .map_err(|error| error.if_missing(unknown))
     }
 
-    fn release_at(&self, outside: &Outside<'_>, mirror: &Url) -> Result<Release> {
+    fn release_at(&self, context: &FetchContext<'_>, mirror: &Url) -> Result<Release> {
         let is_flat = self.suite.ends_with('/');
         let folder = below(mirror, &if is_flat { self.suite.clone() } else { format!("dists/{}", self.suite) });
-        let name = format!("the index of {} at {}", self.suite, crate::outside::host_of(mirror));
-        let get = |file: &str| match outside.page(&name, &below(&folder, file).into()) {
+        let name = format!("the index of {} at {}", self.suite, crate::context::host_of(mirror));
+        let get = |file: &str| match context.page(&name, &below(&folder, file).into()) {
             Err(error) if error.is(Fault::Missing) => Ok(None),
             page => page.map(|(bytes, _)| Some(bytes)),
         };
         let missing = || Fault::Missing.error("", "");
         let text = match (&self.trust, if let Trust::Unsigned = self.trust { None } else { get("InRelease")? }) {
             (Trust::Unsigned, _) => get("Release")?.ok_or_else(missing)?,
-            (trust, Some(signed)) => signature::verify(outside.store, &name, trust, &signed, None)?,
+            (trust, Some(signed)) => signature::verify(context.store, &name, trust, &signed, None)?,
             (trust, None) => {
                 let text = get("Release")?.ok_or_else(missing)?;
                 let unsigned = || {
@@ -156,7 +156,7 @@ impl Repository {
                         "if you trust the way to it, add `[trusted=yes]` to its line",
                     )
                 };
-                signature::verify(outside.store, &name, trust, &text, Some(&get("Release.gpg")?.ok_or_else(unsigned)?))?
+                signature::verify(context.store, &name, trust, &text, Some(&get("Release.gpg")?.ok_or_else(unsigned)?))?
             }
         };
         let fields: Paragraph = String::from_utf8_lossy(&text).parse().map_err(|error| unreadable(&name, error))?;
@@ -174,7 +174,7 @@ impl Repository {
         if let Some(Ok(expiry)) = expiry
             && expiry < chrono::Utc::now()
         {
-            outside
+            context
                 .observer
                 .warn(format!("{name} expired on {}, so it may lack security updates", expiry.date_naive()));
         }
@@ -192,7 +192,7 @@ impl Release {
     }
 
     /// Calls `take` for each entry of the index at `path`, in the smallest form that the server has.
-    pub fn read_index(&self, outside: &Outside<'_>, path: &str, mut take: impl FnMut(Paragraph)) -> Result<()> {
+    pub fn read_index(&self, context: &FetchContext<'_>, path: &str, mut take: impl FnMut(Paragraph)) -> Result<()> {
         let listed = |ending| {
             let path = format!("{path}{ending}");
             let (_, sha256) =
@@ -207,14 +207,14 @@ impl Release {
         let blob = first_success(&forms, |file| {
             // While a mirror is updated, the file under its name may be newer than the Release file.
             let by_hash = format!("{}by-hash/SHA256/{}", path.trim_end_matches(|c| c != '/'), file.sha256);
-            outside.pinned(file, || Ok([&file.path, &by_hash].map(|path| below(&self.folder, path).into()).into()))
+            context.pinned(file, || Ok([&file.path, &by_hash].map(|path| below(&self.folder, path).into()).into()))
         });
         let blob = blob.map_err(|error| match error {
             Error::Other { fault: Fault::Content, message, .. } => unreadable(&self.name, message),
             other => other,
         })?;
         for fields in
-            Deb822::iter_paragraphs_from_reader(BufReader::new(archive::decompressed(outside.store.open_blob(&blob)?)?))
+            Deb822::iter_paragraphs_from_reader(BufReader::new(archive::decompressed(context.store.open_blob(&blob)?)?))
         {
             take(fields.map_err(|error| unreadable(path, error))?);
         }

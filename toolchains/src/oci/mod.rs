@@ -13,9 +13,8 @@ use forge_cache::{Digest, Root, Store};
 pub use self::local::local_image;
 use self::manifest::{Config, Manifest};
 use self::registry::Registry;
-pub(crate) use self::registry::split_registry;
 use crate::archive::{self, Exclude, Member};
-use crate::{Fault, File, Outside, Result, layers};
+use crate::{Fault, FetchContext, File, Result, merge};
 
 pub struct Image {
     pub root: Root,
@@ -23,8 +22,8 @@ pub struct Image {
 }
 
 /// The manifest, the configuration, and then each layer.
-pub(crate) fn pin(outside: &Outside<'_>, image: &str, architecture: &str) -> Result<Vec<File>> {
-    let registry = Registry::of(outside, image)?;
+pub(crate) fn pin(context: &FetchContext<'_>, image: &str, architecture: &str) -> Result<Vec<File>> {
+    let registry = Registry::of(context, image)?;
     let (sha256, manifest) =
         manifest::choose(registry.reference(), architecture, image, |reference| registry.manifest(reference))?;
     let Manifest { config, layers, .. } = manifest;
@@ -37,14 +36,14 @@ pub(crate) fn pin(outside: &Outside<'_>, image: &str, architecture: &str) -> Res
     Ok(files)
 }
 
-pub(crate) fn pull(outside: &Outside<'_>, image: &str, files: &[File], exclude: &Exclude) -> Result<Image> {
-    let registry = Registry::of(outside, image)?;
+pub(crate) fn pull(context: &FetchContext<'_>, image: &str, files: &[File], exclude: &Exclude) -> Result<Image> {
+    let registry = Registry::of(context, image)?;
     let [_, config, layers @ ..] = files else {
-        return Err(Fault::Request.error(format!("the pin of {image} is incomplete"), outside.update_hint()));
+        return Err(Fault::Request.error(format!("the pin of {image} is incomplete"), context.update_hint()));
     };
-    let config = Config::parse(&outside.store.read_blob(&registry.blob(config)?)?, image)?;
+    let config = Config::parse(&context.store.read_blob(&registry.blob(config)?)?, image)?;
     let layers =
-        outside.in_parallel(layers, |layer| read_layer(outside.store, &registry.blob(layer)?, image, exclude))?;
+        context.in_parallel(layers, |layer| read_layer(context.store, &registry.blob(layer)?, image, exclude))?;
     assemble(config, layers, image)
 }
 
@@ -72,7 +71,7 @@ fn assemble(config: Config, layers: Vec<Vec<Member>>, image: &str) -> Result<Ima
                 Some(hidden) => root.remove(&[folder, b"/", hidden].concat()),
             }
         }
-        kept.into_iter().try_for_each(|member| layers::put(&mut root, image, member))?;
+        kept.into_iter().try_for_each(|member| merge::put(&mut root, image, member))?;
     }
     Ok(Image { root, environment: config.environment() })
 }

@@ -5,14 +5,16 @@ use std::time::{Duration, Instant};
 use forge_cache::Digest;
 use parking_lot::Mutex;
 use serde::Deserialize;
+use ureq::Body;
+use ureq::http::Response;
 use url::Url;
 
 use super::credentials;
 use crate::download::{Request, below, parse_url};
 use crate::logins::is_this_machine;
 use crate::settings::USER_SETTINGS;
-use crate::source::is_hex;
-use crate::{Credentials, Error, Fault, File, Outside, Result};
+use crate::source::{is_hex, split_registry};
+use crate::{Credentials, Error, Fault, FetchContext, File, Result, request_log};
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
@@ -21,7 +23,7 @@ const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, applicati
 const TOKEN_LIFETIME: Duration = Duration::from_secs(45);
 
 pub(super) struct Registry<'a> {
-    outside: &'a Outside<'a>,
+    context: &'a FetchContext<'a>,
     image: &'a str,
     host: Option<&'a str>,
     repository: String,
@@ -36,16 +38,8 @@ struct Token {
     access_token: Option<String>,
 }
 
-/// As for Docker, the first part of a name is a registry only if it looks like a host.
-pub(crate) fn split_registry(image: &str) -> (Option<&str>, &str) {
-    match image.split_once('/') {
-        Some((first, rest)) if first.contains(['.', ':']) || first == "localhost" => (Some(first), rest),
-        _ => (None, image),
-    }
-}
-
 impl<'a> Registry<'a> {
-    pub fn of(outside: &'a Outside<'a>, image: &'a str) -> Result<Self> {
+    pub fn of(context: &'a FetchContext<'a>, image: &'a str) -> Result<Self> {
         let (host, name) = split_registry(image);
         let (name, digest) = name.split_once('@').map_or((name, None), |(name, digest)| (name, Some(digest)));
         let (repository, tag) = name.split_once(':').unwrap_or((name, "latest"));
@@ -63,7 +57,7 @@ impl<'a> Registry<'a> {
         }
         let namespace = if host.is_none() && !repository.contains('/') { "library/" } else { "" };
         let (repository, reference) = (format!("{namespace}{repository}"), digest.unwrap_or(tag));
-        Ok(Self { outside, image, host, repository, reference, authorization: Mutex::default() })
+        Ok(Self { context, image, host, repository, reference, authorization: Mutex::default() })
     }
 
     pub fn reference(&self) -> &str {
@@ -75,7 +69,7 @@ impl<'a> Registry<'a> {
         let request = Request { url, accept: MANIFEST_TYPES, authorise: Some(&|| self.authorization()) };
         let unknown =
             || Fault::Request.error(format!("the registry has no image {}", self.image), "check its name and tag");
-        let page = self.outside.page(self.image, &request);
+        let page = self.context.page(self.image, &request);
         let (json, _) = page.map_err(|error| error.if_missing(|| self.no_registry().unwrap_or_else(unknown)))?;
         if json.trim_ascii_start().starts_with(b"{") { Ok(json) } else { self.no_registry().map_or(Ok(json), Err) }
     }
@@ -90,23 +84,29 @@ impl<'a> Registry<'a> {
         let gone = || {
             Fault::Request.error(
                 format!("forge.lock pins {}, which the registry no longer has", file.name),
-                self.outside.update_hint(),
+                self.context.update_hint(),
             )
         };
-        self.outside.pinned(&file, locate).map_err(|error| {
+        self.context.pinned(&file, locate).map_err(|error| {
             let may_be_a_web_site = error.is(Fault::Missing) || error.is(Fault::Content);
             may_be_a_web_site.then(|| self.no_registry()).flatten().unwrap_or_else(|| error.if_missing(gone))
         })
     }
 
+    /// Requests the root of the API, whose answer shows whether `base` is a registry and how to log in to it.
+    fn probe(&self, base: &Url) -> Result<Response<Body>, ureq::Error> {
+        let url = below(base, "v2/");
+        request_log::http(&url, "the registry's API", || self.context.client.agent().get(url.as_str()).call())
+    }
+
     /// The cause of a failure, if the host is a web site. Docker knows some registries by such a host's name.
     fn no_registry(&self) -> Option<Error> {
         let base = self.base().ok()?;
-        let answer = self.outside.client.agent().get(below(&base, "v2/").as_str()).call().ok()?;
+        let answer = self.probe(&base).ok()?;
         let is_page = answer.status().is_success() && answer.body().mime_type() == Some("text/html");
         let says_so = answer.headers().contains_key("Docker-Distribution-API-Version");
         ((is_page || answer.status() == 404) && !says_so).then(|| {
-            let host = crate::outside::host_of(&base);
+            let host = crate::context::host_of(&base);
             let message = format!("cannot pull {}: {host} does not speak the registry API", self.image);
             let setting = format!("`oci` under `[mirrors]` in {USER_SETTINGS}");
             let hint = match self.host {
@@ -119,7 +119,7 @@ impl<'a> Registry<'a> {
 
     fn base(&self) -> Result<Url> {
         let Some(host) = self.host else {
-            let mirror = self.outside.client.mirrors.oci.as_ref().ok_or_else(|| {
+            let mirror = self.context.client.mirrors.oci.as_ref().ok_or_else(|| {
                 let hint = format!(
                     "put the registry in front of its name, or set `oci = \"URL\"` under `[mirrors]` in {USER_SETTINGS}"
                 );
@@ -142,7 +142,7 @@ impl<'a> Registry<'a> {
         }
         let base = self.base()?;
         // If the registry cannot be reached, the request itself will say so.
-        let Ok(answer) = self.outside.client.agent().get(below(&base, "v2/").as_str()).call() else { return Ok(None) };
+        let Ok(answer) = self.probe(&base) else { return Ok(None) };
         let challenge = answer.headers().get("WWW-Authenticate").and_then(|header| header.to_str().ok());
         let header = challenge.map(|challenge| self.answer(challenge, &base)).transpose()?.flatten();
         *known = (!answer.status().is_server_error()).then(|| (Instant::now(), header.clone()));
@@ -150,11 +150,11 @@ impl<'a> Registry<'a> {
     }
 
     fn answer(&self, challenge: &str, base: &Url) -> Result<Option<String>> {
-        let client = self.outside.client;
+        let client = self.context.client;
         let own = client.credentials_for(base);
         let mut credentials = own.map(Credentials::header);
         if credentials.is_none() && client.may_send_login(base) {
-            credentials = credentials::from_docker(crate::outside::host_of(base));
+            credentials = credentials::from_docker(crate::context::host_of(base));
         }
         let challenges = http_auth::parse_challenges(challenge).unwrap_or_default();
         let bearer = challenges.iter().find(|challenge| challenge.scheme.eq_ignore_ascii_case("Bearer"));
@@ -177,7 +177,7 @@ impl<'a> Registry<'a> {
             .extend_pairs(parameter("service").map(|service| ("service", service)).into_iter().chain([scope]));
         let request = Request { authorise: Some(&|| Ok(credentials.clone())), ..url.into() };
         let (json, _) =
-            self.outside.page(&format!("a token for {}", self.image), &request).map_err(|error| match error {
+            self.context.page(&format!("a token for {}", self.image), &request).map_err(|error| match error {
                 Error::Other { fault: Fault::Machine, message, .. } => {
                     Fault::Machine.error(message, format!("run `docker login`, or {}", client.login_hint(&refuser)))
                 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bstr::ByteSlice;
 use forge_cache::Entry;
 use forge_engine::{
-    Action, Blame, Expanded, Expansion, Info, Layer, Link, NodeId, Problem, Show, View, ViewPath, Work,
+    Action, Blame, Dependency, Expanded, Expansion, Info, Layer, NodeId, Problem, Show, View, ViewPath, Work,
 };
 
 pub use self::gcov::{Coverage, FileCoverage};
@@ -35,13 +35,13 @@ pub(crate) type Reports = Rc<RefCell<Vec<NodeId>>>;
 
 /// Without builds it does nothing, which is how it is outside `forge coverage`.
 #[derive(Clone, Default)]
-pub(crate) struct Counting {
+pub(crate) struct CoverageCollector {
     /// Each project that the test uses, with the nodes that see its build folder.
     pub builds: Vec<(Rc<Project>, Vec<NodeId>)>,
     pub reports: Reports,
 }
 
-impl Counting {
+impl CoverageCollector {
     pub(super) fn add_reports(
         &self,
         context: &mut Expansion<'_>,
@@ -58,13 +58,14 @@ impl Counting {
                 }
                 let info = Info { target: label.to_owned(), kind: "coverage".into(), name: context.name_of(run) };
                 let mut action = Action::new(info, ["/bin/sh", "-ec", SCRIPT, &compiler].map(Into::into).into());
-                project.lend_toolchain(&mut action);
+                action.conventions = &crate::TOOL_CONVENTIONS;
+                project.apply_toolchain(&mut action);
                 action.files.push((ViewPath::new(LIST), bstr::join("\0", files.iter().map(ViewPath::as_bytes)).into()));
                 (action.inputs, action.outputs, action.show) = (files, vec![ViewPath::new(REPORT)], Show::Never);
                 let name = action.info.to_string();
                 let counters = context.graph.add(Work::expand(|_, _| Ok(Expanded::Layer { name, layer })));
-                let sees = built.iter().copied().chain([counters]);
-                added.push(context.graph.add_with(Work::Run(Arc::new(action)), Link::Sees, sees));
+                let inputs = built.iter().copied().chain([counters]);
+                added.push(context.graph.add_with(Work::Run(Arc::new(action)), Dependency::Input, inputs));
             }
         }
         self.reports.borrow_mut().extend(&added);

@@ -6,8 +6,8 @@ use forge_engine::{RunError, Verdict};
 use super::listing::Test;
 use super::single::Single;
 use super::{apply, pattern};
-use crate::testing::gtest::{ask_for_a_report, run_cases};
-use crate::testing::{Ending, Framework, Name, Round, Selection, Starter};
+use crate::testing::gtest::{request_xml_report, run_cases};
+use crate::testing::{CaseSelection, Framework, Name, ProcessEnd, ProcessSpawner, Round};
 
 const SKIP_EXPRESSION: &str = r"\[  SKIPPED \]";
 const MOST_IN_A_FILTER: usize = 5;
@@ -50,7 +50,7 @@ impl Framework for Batch {
         Key::of(&("ctest batch", &self.members))
     }
 
-    fn known(&self) -> &[Name] {
+    fn known_cases(&self) -> &[Name] {
         &self.names
     }
 
@@ -58,28 +58,28 @@ impl Framework for Batch {
         true
     }
 
-    fn run(&self, starter: &mut Starter<'_, '_>, selection: &Selection) -> Result<Round, RunError> {
+    fn run(&self, spawner: &mut ProcessSpawner<'_>, selection: &CaseSelection) -> Result<Round, RunError> {
         let members = self.members.iter().filter(|(single, _)| selection.covers(&single.name));
         let (singles, cases): (Vec<_>, Vec<_>) = members.map(|(single, case)| (single, case)).unzip();
-        let mut round = run_cases(starter, &cases, false, |command| {
+        let mut round = run_cases(spawner, &cases, false, |command| {
             apply(&singles[0].unset, command);
-            ask_for_a_report(&mut command.environment);
+            request_xml_report(&mut command.environment);
         })?;
         // The limit is each test's, so that many together have passed it says nothing.
-        let was_cut_off = round.ending == Ending::TimedOut;
+        let was_cut_off = round.end == ProcessEnd::TimedOut;
         let is_unexplained =
-            round.complaint.take().is_some() && (round.ending == Ending::Orderly || !round.has(Verdict::NotRun));
+            round.failure_reason.take().is_some() && (round.end == ProcessEnd::Normal || !round.has(Verdict::NotRun));
         let first_unrun = round.cases.iter().position(|case| case.verdict == Verdict::NotRun);
-        let needs_a_start = round.ending != Ending::Orderly && !round.has(Verdict::Failed);
-        round.ending = if was_cut_off { Ending::Crashed } else { round.ending };
-        let in_doubt = std::mem::take(&mut round.in_doubt);
+        let needs_a_start = round.end != ProcessEnd::Normal && !round.has(Verdict::Failed);
+        round.end = if was_cut_off { ProcessEnd::Crashed } else { round.end };
+        let unconfirmed = std::mem::take(&mut round.unconfirmed);
         for (index, (case, single)) in round.cases.iter_mut().zip(singles).enumerate() {
-            let (has_failed, is_in_doubt) = (case.verdict == Verdict::Failed, in_doubt.contains(cases[index]));
+            let (has_failed, is_unconfirmed) = (case.verdict == Verdict::Failed, unconfirmed.contains(cases[index]));
             // Together they would only be cut off again.
-            let is_too_slow = was_cut_off && is_in_doubt;
+            let is_too_slow = was_cut_off && is_unconfirmed;
             if has_failed || is_unexplained || is_too_slow || (needs_a_start && first_unrun == Some(index)) {
-                starter.bench().log(&format!("{} alone", single.name));
-                let alone = single.judge(starter)?;
+                spawner.processes().log(&format!("{} alone", single.name));
+                let alone = single.run_alone(spawner)?;
                 *case = match alone.verdict {
                     Verdict::Passed if has_failed && !was_cut_off => {
                         let message = format!("it passed alone, and failed in a batch: {}", case.message);
@@ -89,7 +89,7 @@ impl Framework for Batch {
                 };
             } else {
                 (case.suite, case.name) = (single.name.suite.clone(), single.name.case.clone());
-                round.in_doubt.extend(is_in_doubt.then(|| single.name.clone()));
+                round.unconfirmed.extend(is_unconfirmed.then(|| single.name.clone()));
             }
         }
         Ok(round)

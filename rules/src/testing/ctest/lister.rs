@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::listing::{self, Properties, Variables};
 use super::{apply, variable};
-use crate::testing::Starter;
+use crate::testing::ProcessSpawner;
 
 pub(super) const LISTING: &str = "/forge/test/listing.json";
 /// Prints the one that belongs to the project's CMake. Another may be too old for the scripts that it has to run.
@@ -38,16 +38,16 @@ impl Lister {
     }
 
     /// Empty if the program is still missing.
-    pub fn command(&self, starter: &mut Starter<'_, '_>, name: &str) -> Result<Vec<String>, RunError> {
-        let folder = starter.bench().action.working_folder.clone();
-        let run = starter.bench().run(|command| {
+    pub fn command(&self, spawner: &mut ProcessSpawner<'_>, name: &str) -> Result<Vec<String>, RunError> {
+        let folder = spawner.processes().action().working_folder.clone();
+        let run = spawner.processes().run_process(Box::new(|command| {
             apply(&self.variables, command);
             (command.arguments, command.working_folder) = (self.arguments.clone(), ViewPath::build());
             command.discard.push(ViewPath::build().join(CTESTS_LOG));
-        })?;
+        }))?;
         let mut printed = Vec::new();
         if let Some(Entry::File { digest, .. }) = run.layer.get(&ViewPath::new(LISTING)) {
-            starter.store().open_blob(digest)?.read_to_end(&mut printed)?;
+            spawner.store().open_blob(digest)?.read_to_end(&mut printed)?;
         }
         // Tests of different folders may have one name.
         let mut tests = listing::parse(&printed).unwrap_or_default();

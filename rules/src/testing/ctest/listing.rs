@@ -61,7 +61,7 @@ pub(super) struct Properties {
 pub(super) type Variables = BTreeMap<String, Option<String>>;
 
 pub(super) fn parse(printed: &[u8]) -> serde_json::Result<Vec<Test>> {
-    // The project's scripts and CTest's own complaints come first. Within the JSON every other `{` is indented.
+    // The project's scripts and CTest's own warnings come first. Within the JSON every other `{` is indented.
     let json = &printed[printed.rfind("\n{\n").unwrap_or(0)..];
     let test = |Listed { name, command, properties }| {
         let properties =

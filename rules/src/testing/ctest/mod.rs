@@ -12,13 +12,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forge_cache::Key;
-use forge_engine::{Action, Blame, Command, Expanded, Expansion, Link, NodeId, Pool, Problem, Sources, ViewPath, Work};
+use forge_engine::{
+    Action, Blame, Command, Dependency, Expanded, Expansion, NodeId, Pool, Problem, Sources, ViewPath, Work,
+};
 use rustc_hash::FxHashMap;
 
 use self::batch::Batch;
 use self::lister::{LISTING, Lister};
 use self::listing::{Properties, Test, Variables};
 use self::single::Single;
+use super::tester::Predecessor;
 use super::{Name, Shard, Tester, bucket, gtest, set_variable, shard_name};
 
 /// Where the tests that depend on each other have their `TMPDIR`, since `/tmp` is each action's own.
@@ -34,11 +37,11 @@ pub(crate) fn run(mut tester: Tester, context: &mut Expansion<'_>, node: NodeId,
     let mut list = tester.template.clone();
     list.arguments = lister::arguments(&tester.template);
     (list.info.kind, list.info.name) = ("list".into(), "ctest".into());
-    // Only `DISCOVERY_MODE PRE_TEST` would start a test's program here, and it is worth trying without the card.
+    // Only `DISCOVERY_MODE PRE_TEST` would start a test's program here, and it is worth trying without the GPU.
     list.resources = Default::default();
-    list.judge = Some(Arc::new(gtest::ListingJudge));
-    let list = context.graph.add_with(Work::Run(Arc::new(list)), Link::Sees, [tester.ready]);
-    context.graph.depend(node, Link::After, list);
+    list.test_runner = Some(Arc::new(gtest::ListingRunner));
+    let list = context.graph.add_with(Work::Run(Arc::new(list)), Dependency::Input, [tester.ready]);
+    context.graph.depend(node, Dependency::OrderOnly, list);
 
     Expanded::Then(Work::expand(move |context, node| {
         let failure = |why: String| Problem::new(Blame::Test, format!("{}: {why}", tester.label()));
@@ -46,9 +49,8 @@ pub(crate) fn run(mut tester: Tester, context: &mut Expansion<'_>, node: NodeId,
         let tests = listing::parse(&json.unwrap_or_default());
         let mut tests = tests.map_err(|error| failure(format!("CTest's listing cannot be read: {error}")))?;
         if tests.iter().all(|test| test.properties.disabled) {
-            return Err(
-                tester.holds_no_case("check its `filter` and `labels`, and that the project calls `enable_testing()`")
-            );
+            return Err(tester
+                .no_cases_problem("check its `filter` and `labels`, and that the project calls `enable_testing()`"));
         }
         if let Some(filter) = &tester.options.filter {
             // It may have been meant for a test of another kind.
@@ -66,7 +68,7 @@ pub(crate) fn run(mut tester: Tester, context: &mut Expansion<'_>, node: NodeId,
 }
 
 /// Tests that differ only in their case of GoogleTest.
-struct Alike<'a> {
+struct BatchGroup<'a> {
     command: Vec<String>,
     members: Vec<(&'a Test, Name)>,
 }
@@ -76,7 +78,7 @@ fn split(tester: &Tester, tests: &[Test], batches: Option<usize>) -> Result<Vec<
         .map_err(|test| format!("the test {} waits for itself, through DEPENDS or fixtures", test.name))?;
     let mut sizes = vec![0; tests.len()];
     order.group.iter().for_each(|group| sizes[*group] += 1);
-    let (mut alike, mut singles) = (BTreeMap::<_, Alike<'_>>::new(), Vec::new());
+    let (mut batch_groups, mut singles) = (BTreeMap::<_, BatchGroup<'_>>::new(), Vec::new());
     for &number in &order.sorted {
         let test = &tests[number];
         let is_free = batches.is_some() && sizes[order.group[number]] == 1 && tester.options.run_under.is_none();
@@ -84,32 +86,37 @@ fn split(tester: &Tester, tests: &[Test], batches: Option<usize>) -> Result<Vec<
             singles.push((test, Some(number)));
             continue;
         };
-        let kind = alike.entry((command.clone(), Key::of(&test.properties)));
-        kind.or_insert(Alike { command, members: Vec::new() }).members.push((test, case));
+        let kind = batch_groups.entry((command.clone(), Key::of(&test.properties)));
+        kind.or_insert(BatchGroup { command, members: Vec::new() }).members.push((test, case));
     }
-    let (many, few): (Vec<_>, Vec<_>) = alike.into_values().partition(|alike| alike.members.len() >= SMALLEST_BATCH);
-    singles.extend(few.into_iter().flat_map(|alike| alike.members).map(|(test, _)| (test, None)));
+    let (many, few): (Vec<_>, Vec<_>) =
+        batch_groups.into_values().partition(|batch_group| batch_group.members.len() >= SMALLEST_BATCH);
+    singles.extend(few.into_iter().flat_map(|batch_group| batch_group.members).map(|(test, _)| (test, None)));
 
-    let (mut shards, mut places, mut shares) = (Vec::new(), FxHashMap::default(), FxHashMap::default());
+    let (mut shards, mut shard_indices, mut partition_groups) =
+        (Vec::new(), FxHashMap::default(), FxHashMap::default());
     for (test, number) in singles {
         let group = number.map(|number| order.group[number]).filter(|group| sizes[*group] > 1);
         let mut shard = single(tester, test, group.is_some());
-        shard.share = group.map_or(shards.len(), |group| *shares.entry(group).or_insert(shards.len()));
+        shard.partition_group =
+            group.map_or(shards.len(), |group| *partition_groups.entry(group).or_insert(shards.len()));
         let after = number.into_iter().flat_map(|number| &order.after[number]);
-        shard.after = after.map(|(earlier, has_to_pass)| (places[earlier], *has_to_pass)).collect();
-        places.extend(number.map(|number| (number, shards.len())));
+        shard.predecessors = after
+            .map(|(earlier, must_pass)| Predecessor { shard: shard_indices[earlier], must_pass: *must_pass })
+            .collect();
+        shard_indices.extend(number.map(|number| (number, shards.len())));
         shards.push(shard);
     }
-    for alike in many {
-        add_batches(tester, alike, batches.unwrap_or(0), &mut shards)?;
+    for batch_group in many {
+        add_batches(tester, batch_group, batches.unwrap_or(0), &mut shards)?;
     }
     Ok(shards)
 }
 
-fn single(tester: &Tester, test: &Test, is_tied: bool) -> Shard {
+fn single(tester: &Tester, test: &Test, is_ordered: bool) -> Shard {
     let mut template = tester.template.clone();
     template.info.name.clone_from(&test.name);
-    if is_tied {
+    if is_ordered {
         template.folders.push(ViewPath::new(SHARED_TMP));
         set_variable(&mut template, "TMPDIR", SHARED_TMP);
     }
@@ -117,25 +124,30 @@ fn single(tester: &Tester, test: &Test, is_tied: bool) -> Shard {
         Ok((action, unset)) => (action, Single::new(test, unset)),
         Err(why) => {
             let mut single = Single::new(test, Variables::new());
-            single.defect = Some(why);
+            single.setup_error = Some(why);
             return Shard::new(template, 0, single);
         }
     };
-    single.lister = (is_tied && test.command.is_empty()).then(|| Lister::new(&template, &test.properties));
+    single.lister = (is_ordered && test.command.is_empty()).then(|| Lister::new(&template, &test.properties));
     Shard::new(action, 0, single)
 }
 
-fn add_batches(tester: &Tester, alike: Alike<'_>, wanted: usize, shards: &mut Vec<Shard>) -> Result<(), String> {
-    let (first, _) = alike.members[0];
-    let (action, unset) = action_of(&tester.template, &alike.command, &first.properties)
+fn add_batches(
+    tester: &Tester,
+    batch_group: BatchGroup<'_>,
+    wanted: usize,
+    shards: &mut Vec<Shard>,
+) -> Result<(), String> {
+    let (first, _) = batch_group.members[0];
+    let (action, unset) = action_of(&tester.template, &batch_group.command, &first.properties)
         .map_err(|why| format!("{} {why}", first.name))?;
-    let total = if wanted > 0 { wanted } else { alike.members.len().div_ceil(LARGEST_BATCH).next_power_of_two() };
+    let total = if wanted > 0 { wanted } else { batch_group.members.len().div_ceil(LARGEST_BATCH).next_power_of_two() };
     let mut batches = BTreeMap::<_, Batch>::new();
-    for (test, case) in alike.members {
+    for (test, case) in batch_group.members {
         let batch = batches.entry(bucket(test.name.as_bytes(), total)).or_default();
         batch.add(Single::new(test, unset.clone()), case);
     }
-    let program = ViewPath::new(&alike.command[0]).name().to_string();
+    let program = ViewPath::new(&batch_group.command[0]).name().to_string();
     for (index, batch) in batches {
         let mut action = action.clone();
         action.info.name = format!("{program}, {}", shard_name(index, total));

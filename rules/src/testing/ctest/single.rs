@@ -1,4 +1,4 @@
-//! One test, judged as CTest does.
+//! Runs one CTest test in a process of its own, and gives it the verdict that CTest would.
 
 use bstr::ByteSlice;
 use forge_cache::Key;
@@ -8,8 +8,8 @@ use serde::Serialize;
 use super::lister::Lister;
 use super::listing::{Properties, Test, Variables};
 use super::{apply, pattern};
-use crate::testing::script::last_words;
-use crate::testing::{Framework, Name, Round, Selection, Starter};
+use crate::testing::script::output_tail;
+use crate::testing::{CaseSelection, Framework, Name, ProcessSpawner, Round};
 
 #[derive(Serialize)]
 pub(super) struct Single {
@@ -19,7 +19,7 @@ pub(super) struct Single {
     /// An action can only add to the environment. A wrapper that unsets would hide a program that cannot start.
     pub unset: Variables,
     /// Why it cannot start.
-    pub defect: Option<String>,
+    pub setup_error: Option<String>,
     pub lister: Option<Lister>,
 }
 
@@ -28,7 +28,7 @@ impl Framework for Single {
         Key::of(&("ctest", self))
     }
 
-    fn known(&self) -> &[Name] {
+    fn known_cases(&self) -> &[Name] {
         std::slice::from_ref(&self.name)
     }
 
@@ -36,8 +36,8 @@ impl Framework for Single {
         false
     }
 
-    fn run(&self, starter: &mut Starter<'_, '_>, _: &Selection) -> Result<Round, RunError> {
-        Ok(Round { cases: vec![self.judge(starter)?], ..Round::default() })
+    fn run(&self, spawner: &mut ProcessSpawner<'_>, _: &CaseSelection) -> Result<Round, RunError> {
+        Ok(Round { cases: vec![self.run_alone(spawner)?], ..Round::default() })
     }
 
     fn filter_for(&self, _: &[Name]) -> Option<String> {
@@ -50,44 +50,46 @@ impl Single {
         // The limit is in no key, and the order is in the view.
         let properties = Properties { timeout: None, ..test.properties.clone() };
         let (name, command) = (Name::alone(&test.name), test.command.clone());
-        Self { name, command, properties, unset, defect: None, lister: None }
+        Self { name, command, properties, unset, setup_error: None, lister: None }
     }
 
-    pub fn judge(&self, starter: &mut Starter<'_, '_>) -> Result<Case, RunError> {
+    pub fn run_alone(&self, spawner: &mut ProcessSpawner<'_>) -> Result<Case, RunError> {
         let words = match &self.lister {
-            Some(lister) => lister.command(starter, &self.name.case)?,
+            Some(lister) => lister.command(spawner, &self.name.case)?,
             None => self.command.clone(),
         };
         let mut seconds = 0.0;
-        let case = match self.obstacle(starter)? {
-            Some(obstacle) => self.name.with(Verdict::Failed, &obstacle),
+        let case = match self.start_failure(spawner)? {
+            Some(start_failure) => self.name.with(Verdict::Failed, &start_failure),
             None if words.is_empty() => {
                 self.name.with(Verdict::Failed, "has no program: is what makes it among `targets`?")
             }
             None => {
-                let run = starter.run(|command| {
+                let run = spawner.run(|command| {
                     apply(&self.unset, command);
                     command.arguments = words.into_iter().map(Into::into).collect();
                 })?;
                 seconds = run.time.as_secs_f64();
                 match self.verdict(&run) {
                     Ok(verdict) => self.name.with(verdict, ""),
-                    Err(why) => self.name.with(Verdict::Failed, &format!("{why}\n{}", last_words(&run.output))),
+                    Err(why) => self.name.with(Verdict::Failed, &format!("{why}\n{}", output_tail(&run.output))),
                 }
             }
         };
         Ok(Case { seconds, ..case })
     }
 
-    fn obstacle(&self, starter: &mut Starter<'_, '_>) -> Result<Option<String>, RunError> {
-        for file in self.properties.required_files.iter().filter(|_| self.defect.is_none()) {
+    fn start_failure(&self, spawner: &mut ProcessSpawner<'_>) -> Result<Option<String>, RunError> {
+        for file in self.properties.required_files.iter().filter(|_| self.setup_error.is_none()) {
             // In the sandbox, so that the answer is in the footprint.
             let check = ["/bin/sh", "-c", "test -e \"$0\"", file].map(Into::into);
-            if starter.bench().run(|command| command.arguments = check.into())?.exit != Exit::SUCCESS {
+            if spawner.processes().run_process(Box::new(|command| command.arguments = check.into()))?.exit
+                != Exit::SUCCESS
+            {
                 return Ok(Some(format!("requires the file {file}, which is missing")));
             }
         }
-        Ok(self.defect.clone())
+        Ok(self.setup_error.clone())
     }
 
     fn verdict(&self, run: &Run) -> Result<Verdict, String> {

@@ -2,14 +2,14 @@
 
 use bstr::ByteSlice;
 use forge_cache::Key;
-use forge_engine::{Bench, Case, Exit, Judge, Judgement, RunError, Verdict};
+use forge_engine::{Case, Exit, ProcessRunner, RunError, TestOutcome, TestRunner, Verdict};
 
 use crate::testing::Name;
 use crate::testing::junit::{self, Reported};
 
-pub(in crate::testing) struct ListingJudge;
+pub(in crate::testing) struct ListingRunner;
 
-impl Judge for ListingJudge {
+impl TestRunner for ListingRunner {
     fn test_identity(&self) -> Option<Key> {
         None
     }
@@ -18,18 +18,21 @@ impl Judge for ListingJudge {
         Key::of(&"gtest listing 1")
     }
 
-    fn judge(&self, bench: &mut Bench<'_>) -> Result<Judgement, RunError> {
-        let run = bench.run(|_| {})?;
-        let complaint = match (run.exit, junit::read(&run.layer, bench.store())?) {
+    fn run_test(&self, processes: &mut dyn ProcessRunner) -> Result<TestOutcome, RunError> {
+        let run = processes.run_process(Box::new(|_| {}))?;
+        let failure_reason = match (run.exit, junit::read(&run.layer, processes.store())?) {
             (Exit::SUCCESS, Some(report)) => report.err(),
             (Exit::SUCCESS, None) => (!run.is_output_whole).then(|| "printed too long a list of cases".to_owned()),
             (exit, _) => Some(format!("{exit} while listing its cases")),
         };
-        let cases = complaint.iter().map(|complaint| Name::alone("listing").with(Verdict::Failed, complaint)).collect();
-        Ok(Judgement { cases, complaint, ..Judgement::default() })
+        let cases = failure_reason
+            .iter()
+            .map(|failure_reason| Name::alone("listing").with(Verdict::Failed, failure_reason))
+            .collect();
+        Ok(TestOutcome { cases, failure_reason, ..TestOutcome::default() })
     }
 
-    fn unrun(&self, _: &str) -> Vec<Case> {
+    fn cases_not_run(&self, _: &str) -> Vec<Case> {
         Vec::new()
     }
 }

@@ -13,11 +13,11 @@ use rustc_hash::FxHashMap;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::script::last_words;
-use super::{Ending, Framework, Name, Round, Selection, Shard, Starter, Tester, bucket, shard_name};
+use super::script::output_tail;
+use super::{CaseSelection, Framework, Name, ProcessEnd, ProcessSpawner, Round, Shard, Tester, bucket, shard_name};
 
 const DRIVER: &str = "/forge/test/forge_pytest.py";
-const ORDERS: &str = "/forge/test/orders";
+const SELECTION_FILE: &str = "/forge/test/orders";
 const EVENTS: &str = "/forge/test/events";
 const LARGEST_EVENTS: u64 = 256 << 20;
 const NOTHING_COLLECTED: Exit = Exit::Status(5);
@@ -44,7 +44,7 @@ pub(crate) fn run(
         buckets.entry(bucket(file.as_bytes(), total)).or_default().push(file.to_string());
     }
     if buckets.is_empty() {
-        return Err(tester.holds_no_case("its `srcs` hold no test file"));
+        return Err(tester.no_cases_problem("its `srcs` hold no test file"));
     }
     let template = &mut tester.template;
     // A fetched project has its own settings, and the names of its cases start there.
@@ -56,7 +56,7 @@ pub(crate) fn run(
     }
     template.arguments.splice(..0, ["python3", DRIVER].map(Into::into));
     template.files.push((ViewPath::new(DRIVER), include_str!("driver.py").into()));
-    template.discard.extend([DRIVER, ORDERS].map(ViewPath::new));
+    template.discard.extend([DRIVER, SELECTION_FILE].map(ViewPath::new));
     template.exact_sizes = true;
     let (id, keywords) = match tester.options.filter.clone() {
         Some(id) if id.contains("::") || id.ends_with(".py") => (Some(id), None),
@@ -105,7 +105,7 @@ struct Pytest {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Told {
+enum DriverEvent {
     Collected(Vec<[String; 2]>),
     Started([String; 2]),
     Ended(Case),
@@ -121,23 +121,23 @@ impl Framework for Pytest {
         true
     }
 
-    fn run(&self, starter: &mut Starter<'_, '_>, selection: &Selection) -> Result<Round, RunError> {
+    fn run(&self, spawner: &mut ProcessSpawner<'_>, selection: &CaseSelection) -> Result<Round, RunError> {
         let (only, names) = match selection {
-            Selection::All => (false, None),
-            Selection::Only(names) => (true, Some(names)),
-            Selection::Except(names) => (false, Some(names)),
+            CaseSelection::All => (false, None),
+            CaseSelection::Only(names) => (true, Some(names)),
+            CaseSelection::Except(names) => (false, Some(names)),
         };
         let names = Vec::from_iter(names.into_iter().flatten().map(|name| [&name.suite, &name.case]));
-        let orders = json!({"files": self.files, "id": self.id, "only": only, "names": names}).to_string();
-        let run = starter.run(|command| command.files.push((ViewPath::new(ORDERS), orders.into())))?;
+        let selection_json = json!({"files": self.files, "id": self.id, "only": only, "names": names}).to_string();
+        let run = spawner.run(|command| command.files.push((ViewPath::new(SELECTION_FILE), selection_json.into())))?;
         let events = match run.layer.get(&ViewPath::new(EVENTS)) {
             Some(Entry::File { digest, .. }) if digest.size <= LARGEST_EVENTS => {
-                Some(starter.store().open_blob(digest)?)
+                Some(spawner.store().open_blob(digest)?)
             }
             _ => None,
         };
         let lines = events.into_iter().flat_map(|file| BufReader::new(file).split(b'\n').map_while(Result::ok));
-        let mut round = follow(lines.map_while(|line| serde_json::from_slice(&line).ok()), &run);
+        let mut round = round_from_events(lines.map_while(|line| serde_json::from_slice(&line).ok()), &run);
         round.cases.retain(|case| selection.covers(&Name::of(case)));
         Ok(round)
     }
@@ -147,28 +147,28 @@ impl Framework for Pytest {
     }
 }
 
-fn follow(events: impl Iterator<Item = Told>, run: &Run) -> Round {
+fn round_from_events(events: impl Iterator<Item = DriverEvent>, run: &Run) -> Round {
     let named = |[suite, case]: [String; 2]| Name { suite, case };
     let (mut round, mut waiting) = (Round::default(), FxHashMap::<Name, Vec<usize>>::default());
     let (mut running, mut status) = (None, None);
     let mut settle = |round: &mut Round, case: Case, is_final: bool| {
-        let places = waiting.entry(Name::of(&case)).or_default();
-        match places.pop_if(|_| is_final) {
-            Some(place) => round.cases[place] = case,
+        let indices = waiting.entry(Name::of(&case)).or_default();
+        match indices.pop_if(|_| is_final) {
+            Some(index) => round.cases[index] = case,
             None => {
-                places.extend((!is_final).then_some(round.cases.len()));
+                indices.extend((!is_final).then_some(round.cases.len()));
                 round.cases.push(case);
             }
         }
     };
     for event in events {
         match event {
-            Told::Collected(names) => {
+            DriverEvent::Collected(names) => {
                 let unrun = names.into_iter().map(|name| named(name).with(Verdict::NotRun, "pytest ended before it"));
                 unrun.for_each(|case| settle(&mut round, case, false));
             }
-            Told::Started(name) => running = Some(named(name)),
-            Told::Ended(case) => {
+            DriverEvent::Started(name) => running = Some(named(name)),
+            DriverEvent::Ended(case) => {
                 running = None;
                 settle(
                     &mut round,
@@ -176,24 +176,24 @@ fn follow(events: impl Iterator<Item = Told>, run: &Run) -> Round {
                     true,
                 );
             }
-            Told::Finished(told) => status = Some(Exit::Status(told)),
+            DriverEvent::Finished(reported) => status = Some(Exit::Status(reported)),
         }
     }
     match (status, running) {
         (None, Some(name)) => {
-            let message = format!("its process {}\n{}", run.exit, last_words(&run.output));
+            let message = format!("its process {}\n{}", run.exit, output_tail(&run.output));
             settle(&mut round, name.with(Verdict::Failed, &message), true);
         }
-        (None, None) => round.complaint = Some(format!("{} before pytest had finished", run.exit)),
-        (Some(told), _) if told == run.exit && [Exit::SUCCESS, NOTHING_COLLECTED].contains(&told) => {}
-        (Some(told), _) if told == run.exit && round.has(Verdict::Failed) => {}
-        (Some(told), _) => {
-            round.complaint = Some(format!(
+        (None, None) => round.failure_reason = Some(format!("{} before pytest had finished", run.exit)),
+        (Some(reported), _) if reported == run.exit && [Exit::SUCCESS, NOTHING_COLLECTED].contains(&reported) => {}
+        (Some(reported), _) if reported == run.exit && round.has(Verdict::Failed) => {}
+        (Some(reported), _) => {
+            round.failure_reason = Some(format!(
                 "{} although no case explains it",
-                if run.exit == Exit::SUCCESS { told } else { run.exit }
+                if run.exit == Exit::SUCCESS { reported } else { run.exit }
             ))
         }
     }
-    round.ending = if status.is_some() { Ending::Orderly } else { Ending::cut_short_by(run.exit) };
+    round.end = if status.is_some() { ProcessEnd::Normal } else { ProcessEnd::cut_short_by(run.exit) };
     round
 }

@@ -1,0 +1,83 @@
+//! Gives the engine's [`Build`] what it needs from this machine: a sandbox, a farm, limits, and Ctrl-C.
+
+use std::sync::Arc;
+
+use forge_engine::{
+    Action, ActionCache, Build, Builds, Debugging, Event, Executor, Expansion, Graph, Limits, NodeId, Policy, Problem,
+    RecentHits, Work, World,
+};
+use forge_farm::RemoteExecutor;
+use forge_remote::Farm;
+use forge_sandbox::Sandbox;
+
+use crate::interrupt::INTERRUPTED;
+use crate::origin;
+use crate::settings::Settings;
+
+/// Every command that looks up or runs an action does so through this.
+pub struct Driver<'a> {
+    pub world: &'a Arc<World>,
+    policy: Policy,
+    pub cache: ActionCache,
+    pub sandbox: Box<dyn Sandbox>,
+    pub farm: Option<&'a Farm>,
+    pub limits: Limits,
+    pub watches_memory: bool,
+    pub debugging: Debugging<'a>,
+}
+
+impl<'a> Driver<'a> {
+    /// A driver that runs everything on this machine, and stops at the first failure.
+    pub fn new(world: &'a Arc<World>, settings: &Settings, policy: Policy) -> Self {
+        Self {
+            world,
+            policy,
+            cache: ActionCache::new(world.store.clone(), RecentHits::default()),
+            sandbox: settings.sandbox_choice().sandbox(),
+            farm: None,
+            limits: Limits::of_this_machine(&world.store, settings.jobs, false),
+            watches_memory: false,
+            debugging: Debugging::None,
+        }
+    }
+
+    /// See [`Build::run`].
+    pub fn run(&self, graph: &mut Graph, roots: &[NodeId], events: &mut dyn FnMut(Event)) -> Result<(), Problem> {
+        let Self { world, watches_memory, debugging, .. } = *self;
+        let remote = self.farm.map(|farm| RemoteExecutor::new(world, farm));
+        let mut limits = self.limits.clone();
+        if let Some(farm) = self.farm {
+            limits.remote_jobs = farm.options.jobs;
+        }
+        let build = Build {
+            world,
+            cache: &self.cache,
+            sandbox: &*self.sandbox,
+            remote: remote.as_ref().map(|remote| remote as &dyn Executor),
+            policy: self.policy.clone(),
+            limits,
+            watches_memory,
+            debugging,
+            origin: &|| origin::of_this_build(world.workspace.root.as_path()),
+            interrupted: &INTERRUPTED,
+        };
+        build.run(graph, roots, events)
+    }
+}
+
+/// Runs one action. If it succeeds, gives what `read` makes of that.
+pub fn run_alone<T>(
+    world: &Arc<World>,
+    action: Action,
+    settings: &Settings,
+    events: &mut dyn FnMut(Event),
+    read: impl FnOnce(&Expansion<'_>, NodeId) -> Result<T, Problem>,
+) -> Result<Option<T>, Problem> {
+    let mut graph = Graph::default();
+    let node = graph.add(Work::Run(Arc::new(action)));
+    Driver::new(world, settings, Policy::without_tests(Builds::Run)).run(&mut graph, &[node], events)?;
+    if !graph.is_done(node) {
+        return Ok(None);
+    }
+    read(&Expansion { graph: &mut graph, world, events }, node).map(Some)
+}

@@ -1,0 +1,223 @@
+//! The phases of one attempt at a build.
+
+use std::sync::Arc;
+use std::thread::ScopedJoinHandle;
+
+use bstr::BString;
+use forge_cache::{Key, Signature, Store, Tree, Verification};
+use forge_engine::{
+    ActionCache, Debugging, DeterminismCheck, Event, Expansion, OutputFolder, Problem, Replay, Snapshot, Tests, World,
+};
+use forge_rules::{Plan, Request};
+use tracing::debug_span;
+
+use super::{Goal, Product, Session, affected, objects};
+use crate::driver::Driver;
+use crate::history::{BuildRecord, History};
+use crate::report::Report;
+use crate::secrets;
+use crate::settings::Settings;
+use crate::tested::Tested;
+
+/// What each folder of `forge-out` should hold.
+type Folders = Vec<(BString, Option<Tree>)>;
+
+impl Session<'_> {
+    /// Builds once. The caller does so again if the cache has lost something, or a source has changed meanwhile.
+    pub fn attempt(&self, store: &Arc<Store>, report: &mut Report) -> Result<Product, Problem> {
+        let request = self.request()?;
+        let snapshot_key = self.snapshot_key(&request, store)?;
+        let mut snapshot = debug_span!("check the snapshot").in_scope(|| Snapshot::load(store, &snapshot_key));
+        if store.verification != Verification::None {
+            snapshot = None;
+        }
+
+        // If no file has changed since this command last ran, all there is to do is to say the same again.
+        if self.may_replay()
+            && let Some(Replay { events, program }) = snapshot.as_mut().and_then(Snapshot::take_replay)
+        {
+            tracing::debug!("nothing has changed since the last build");
+            store.repeat_uses(&snapshot_key);
+            for event in events {
+                report.take(event);
+            }
+            return Ok(Product { program, ..Product::default() });
+        }
+
+        let world = match &snapshot {
+            Some(snapshot) => snapshot.world(store.clone(), self.settings.workspace()),
+            None => World::new(store.clone(), self.settings.workspace()),
+        };
+        let mut outputs = OutputFolder::create(&world)?;
+        let (plan, recent_hits) = std::thread::scope(|scope| {
+            let recent_hits = scope.spawn(move || snapshot.as_ref().map(Snapshot::recent_hits).unwrap_or_default());
+            let plan = debug_span!("load and analyse").in_scope(|| Plan::new(&world, &request));
+            (plan, join(recent_hits))
+        });
+        let mut plan = plan?;
+        self.keep_only_the_affected(&mut plan, store, report)?;
+        if !self.options.files.is_empty() {
+            objects::compile_alone(self, &mut plan, &world, &mut outputs, report)?;
+            return Ok(Product::default());
+        }
+        if self.goal == Goal::Run {
+            self.prepare_to_run(&mut plan)?;
+        }
+
+        let determinism_check = self.options.check_determinism.clone().map(DeterminismCheck::new);
+        let mut driver = self.driver(&world);
+        driver.cache = ActionCache::new(store.clone(), recent_hits);
+        driver.debugging = determinism_check.as_ref().map_or(Debugging::None, Debugging::Determinism);
+        let mut record = BuildRecord::begin();
+        let executed = self.execute(&mut plan, &driver, &mut outputs, &mut record, report);
+        if self.options.tests.partition.is_some() {
+            report.tested = Some(Tested::of(&world, &request.parameters));
+        }
+
+        let Driver { sandbox, cache, .. } = driver;
+        let record = record.end(report);
+        let settings = self.settings;
+        let product = std::thread::scope(|scope| {
+            // The kernel takes some milliseconds to remove a sandbox's namespaces.
+            scope.spawn(move || drop(sandbox));
+            let history = scope.spawn(|| History::add(record, store, settings));
+            executed?;
+            let product = self.write_outputs(&mut plan, &world, &mut outputs, report)?;
+            if self.goal != Goal::Export {
+                let _phase = debug_span!("save the snapshot").entered();
+                let replay = self.replay_of(&product, report);
+                Snapshot::save(&snapshot_key, &world, &cache, &outputs, replay, &request.tests.secrets)?;
+            }
+            join(history).map(|()| product)
+        })?;
+        // Freeing a large graph takes as long as a small compile, and the process is about to end.
+        std::mem::forget((plan, cache, world));
+        Ok(product)
+    }
+
+    /// A hash of all that decides the build and is not a file.
+    fn snapshot_key(&self, request: &Request, store: &Store) -> Result<Key, Problem> {
+        let Settings { root, folder, outputs, excluded, .. } = self.settings;
+        let Request { parameters, tags, tests, .. } = request;
+        let forge = Signature::of(&fs_err::metadata("/proc/self/exe")?);
+        // Machines may share a home folder and differ in what no file shows, such as their processor.
+        let boot = fs_err::read("/proc/sys/kernel/random/boot_id")?;
+        let caches = (self.options.common.cache_namespace.clone().unwrap_or_default(), store.may_lack_blobs());
+        Ok(Key::of(&(
+            self.goal,
+            self.patterns,
+            (root, folder, outputs),
+            excluded,
+            parameters,
+            tags,
+            tests,
+            caches,
+            forge,
+            boot,
+        )))
+    }
+
+    /// Whether this command builds less, or does more, than the build that a snapshot stands for.
+    fn is_partial(&self) -> bool {
+        let options = self.options;
+        options.affected_since.is_some() || !options.files.is_empty() || options.check_determinism.is_some()
+    }
+
+    /// A replay looks at no result, so it cannot serve a command that has to upload, rerun or read them.
+    fn may_replay(&self) -> bool {
+        !self.options.common.remote_upload
+            && self.policy().tests == Tests::RunOnMiss
+            && !self.is_partial()
+            && self.options.rerun.is_none()
+            && self.options.tests.partition.is_none()
+            && self.goal != Goal::Coverage
+    }
+
+    /// What this command would say if it were run again with nothing changed.
+    fn replay_of(&self, product: &Product, report: &Report) -> Option<Replay> {
+        if self.is_partial() {
+            return None;
+        }
+        Some(Replay { events: report.tally.events_of_a_rerun()?, program: product.program.clone() })
+    }
+
+    /// Applies `--affected-since`.
+    fn keep_only_the_affected(&self, plan: &mut Plan, store: &Arc<Store>, report: &mut Report) -> Result<(), Problem> {
+        let Some(since) = &self.options.affected_since else { return Ok(()) };
+        if self.goal == Goal::Run {
+            return Ok(());
+        }
+        let affected = affected::since(since, self, store)?;
+        if plan.tests.is_empty() && matches!(self.goal, Goal::Test | Goal::Coverage) {
+            return Err(self.no_test_matches());
+        }
+        plan.targets.retain(|target| affected.contains(&target.label.to_string()));
+        plan.tests.retain(|test| affected.contains(&test.label));
+        if plan.targets.is_empty() {
+            report.take(Event::Note(format!("nothing is affected since {since}")));
+        }
+        Ok(())
+    }
+
+    /// Checks a plan for `forge run`, and leaves in it only the tests that a `command` waits for.
+    fn prepare_to_run(&self, plan: &mut Plan) -> Result<(), Problem> {
+        let [target] = &plan.targets[..] else {
+            return Err(Problem::input("`forge run` needs exactly one target")
+                .hint("name it, as in `forge run //tools:viewer`"));
+        };
+        secrets::of_command(target.secrets())?;
+        plan.tests = target.gates();
+        let flags = &self.options.tests;
+        if !plan.tests.is_empty()
+            && (flags.test_filter.is_some() || flags.partition.is_some() || flags.run_under.is_some())
+        {
+            return Err(Problem::input(format!("{} waits for whole tests", target.label))
+                .hint("leave out `--test-filter`, `--partition` and `--run-under`"));
+        }
+        Ok(())
+    }
+
+    fn write_outputs(
+        &self,
+        plan: &mut Plan,
+        world: &Arc<World>,
+        outputs: &mut OutputFolder,
+        report: &mut Report,
+    ) -> Result<Product, Problem> {
+        if self.goal == Goal::Export {
+            return Ok(Product::default());
+        }
+        let _phase = debug_span!("write forge-out").entered();
+        let (folders, product) = self.gather(plan, world, report)?;
+        outputs.publish(&folders)?;
+        for warning in outputs.warnings.drain(..) {
+            world.forbid_replay();
+            report.take(Event::Warning(warning));
+        }
+        Ok(product)
+    }
+
+    fn gather(&self, plan: &mut Plan, world: &Arc<World>, report: &mut Report) -> Result<(Folders, Product), Problem> {
+        let context = Expansion { graph: &mut plan.graph, world, events: &mut |event| report.take(event) };
+        let mut folders = Vec::new();
+        let mut product = Product::default();
+        // Programs that count their lines must not take the place of the real ones.
+        if self.goal == Goal::Coverage {
+            product.coverage = plan.coverage.merge(&context)?;
+            return Ok((folders, product));
+        }
+        for target in &plan.targets {
+            let is_built = target.nodes().all(|node| context.graph.is_done(node));
+            let tree = if is_built { Some(target.outputs(&context)?) } else { None };
+            folders.push((target.label.path().into(), tree.filter(|tree| tree.iter().next().is_some())));
+            if is_built && self.goal == Goal::Run {
+                product.program = Some(target.program(&context)?);
+            }
+        }
+        Ok((folders, product))
+    }
+}
+
+fn join<T>(thread: ScopedJoinHandle<'_, T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}

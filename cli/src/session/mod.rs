@@ -1,0 +1,127 @@
+//! One build, from the patterns of a command line to `forge-out`. [`Session::attempt`] lists its phases.
+
+pub mod affected;
+mod attempt;
+mod execution;
+pub mod objects;
+mod test_logs;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use forge_engine::{Blame, Builds, Event, Graph, NodeId, OUTPUT_FOLDER, Policy, Problem, Program, Tests, World};
+use forge_rules::{Coverage, Request};
+use serde::Serialize;
+
+use crate::arguments::Options;
+use crate::caches::Caches;
+use crate::driver::Driver;
+use crate::report::Report;
+use crate::request::{request, test_options};
+use crate::settings::Settings;
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+pub enum Goal {
+    Build,
+    Test,
+    Coverage,
+    Run,
+    /// Builds, and looks the tests up without running any.
+    Export,
+}
+
+pub struct Session<'a> {
+    pub goal: Goal,
+    pub patterns: &'a [String],
+    pub options: &'a Options,
+    pub settings: &'a Settings,
+    pub caches: Caches<'a>,
+}
+
+/// What a build gives beside its events and `forge-out`.
+#[derive(Default)]
+pub struct Product {
+    pub program: Option<Program>,
+    /// The folder of the program's toolchain, if that is pinned.
+    pub root: Option<PathBuf>,
+    pub coverage: Coverage,
+}
+
+impl<'a> Session<'a> {
+    pub fn new(
+        goal: Goal,
+        patterns: &'a [String],
+        options: &'a Options,
+        settings: &'a Settings,
+    ) -> Result<Self, Problem> {
+        Ok(Self { goal, patterns, options, settings, caches: Caches::new(settings, &options.common)? })
+    }
+
+    pub fn run(&self, report: &mut Report) -> Result<Product, Problem> {
+        let Settings { root, outputs, .. } = self.settings;
+        if *outputs != root.join(OUTPUT_FOLDER) {
+            report.take(Event::Note(format!("the checkout cannot be written, so the outputs are in {outputs}")));
+        }
+        self.caches.with_store(report, |store, report| {
+            let mut product = self.attempt(store, report)?;
+            if let Some(root) = product.program.as_ref().and_then(|program| program.toolchain.root) {
+                product.root = Some(store.root_folder(root)?);
+                store.hold_roots_for_good()?;
+            }
+            Ok(product)
+        })
+    }
+
+    pub fn request(&self) -> Result<Request, Problem> {
+        Ok(Request {
+            tags: self.options.tags.clone().unwrap_or_default(),
+            tests: test_options(&self.options.tests, self.settings, self.goal == Goal::Coverage),
+            ..request(self.settings, &self.options.common, self.patterns)?
+        })
+    }
+
+    fn runs_tests(&self) -> bool {
+        matches!(self.goal, Goal::Test | Goal::Coverage | Goal::Run)
+    }
+
+    fn policy(&self) -> Policy {
+        let flags = &self.options.tests;
+        let tests = match self.goal {
+            Goal::Export => Tests::RunNever,
+            _ if flags.no_cache_tests || flags.runs_per_test.get() > 1 => Tests::RunAlways,
+            _ => Tests::RunOnMiss,
+        };
+        let builds = if self.options.no_build { Builds::Fail } else { Builds::Run };
+        Policy { builds, tests, rerun: self.options.rerun.clone() }
+    }
+
+    /// A driver that does as the command line says.
+    pub fn driver<'b>(&'b self, world: &'b Arc<World>) -> Driver<'b> {
+        let mut driver = Driver::new(world, self.settings, self.policy());
+        driver.farm = self.caches.farm.as_deref();
+        driver.watches_memory = self.options.reports.memory_svg.is_some();
+        driver.limits.keep_going = self.options.keep_going;
+        if let Some(jobs) = self.options.jobs {
+            driver.limits.cores = jobs.get();
+        }
+        driver
+    }
+
+    /// Brings some nodes up to date, with no snapshot, no tests and no history. Says whether all are done.
+    pub fn build_nodes(
+        &self,
+        graph: &mut Graph,
+        world: &Arc<World>,
+        roots: &[NodeId],
+        report: &mut Report,
+    ) -> Result<bool, Problem> {
+        self.driver(world).run(graph, roots, &mut |event| report.take(event))?;
+        Ok(roots.iter().all(|root| graph.is_done(*root)))
+    }
+
+    fn no_test_matches(&self) -> Problem {
+        let with_tags = if self.options.tags.is_some() { " with those tags" } else { "" };
+        Problem::new(Blame::NoTests, format!("no test matches {}{with_tags}", self.patterns.join(" ")))
+            .hint("`forge build` builds targets that are not tests")
+    }
+}

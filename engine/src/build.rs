@@ -1,0 +1,77 @@
+//! The driver: a graph goes in, and results and events come out. Every command that runs an action does so here.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, LazyLock};
+
+use forge_sandbox::Sandbox;
+
+use crate::action_cache::ActionCache;
+use crate::exec::{
+    Builds, CachedRunner, DeterminismCheck, DeterminismRunner, DeviceCheckingRunner, Executor, LocalExecutor,
+    LocalOrRemote, Policy, Runner, Shell, ShellRunner,
+};
+use crate::graph::{Expansion, Graph};
+use crate::model::{Event, NodeId, Origin, Problem};
+use crate::scheduler::{Limits, schedule};
+use crate::view::World;
+
+/// All that is needed to bring a graph up to date.
+pub struct Build<'a> {
+    pub world: &'a Arc<World>,
+    pub cache: &'a ActionCache,
+    pub sandbox: &'a dyn Sandbox,
+    /// Runs actions on other machines. Those that it does not take run in `sandbox`.
+    pub remote: Option<&'a dyn Executor>,
+    pub policy: Policy,
+    pub limits: Limits,
+    /// Whether to sample the memory of each local command over time.
+    pub watches_memory: bool,
+    pub debugging: Debugging<'a>,
+    /// Describes this machine and its checkout, for the results that it makes. It may be slow, and is called once.
+    pub origin: &'a (dyn Fn() -> Origin + Sync),
+    /// Set when the user wants the build to stop.
+    pub interrupted: &'a AtomicBool,
+}
+
+/// What is done with the actions that a user wants to look into.
+#[derive(Clone, Copy)]
+pub enum Debugging<'a> {
+    None,
+    Shell(&'a Shell),
+    Determinism(&'a DeterminismCheck),
+}
+
+impl Build<'_> {
+    /// Brings `roots` up to date, or as many of them as it can. The failure of an action is an event. An error means
+    /// that the build was interrupted, or has to start again.
+    pub fn run(&self, graph: &mut Graph, roots: &[NodeId], events: &mut dyn FnMut(Event)) -> Result<(), Problem> {
+        let _phase = tracing::debug_span!("schedule").entered();
+        let origin = LazyLock::new(self.origin);
+        let local = LocalExecutor { sandbox: self.sandbox, watches_memory: self.watches_memory };
+        let executor = LocalOrRemote { local: &local, remote: self.remote };
+        let get_origin = || origin.clone();
+        let cached = CachedRunner::new(self.world, self.cache, &executor, &self.policy, &get_origin);
+        let debugged: &dyn Runner = match self.debugging {
+            Debugging::None => &cached,
+            Debugging::Shell(shell) => &ShellRunner { inner: &cached, executor: &local, world: self.world, shell },
+            Debugging::Determinism(check) => {
+                &DeterminismRunner { inner: &cached, executor: &executor, world: self.world, check }
+            }
+        };
+        let runner = DeviceCheckingRunner { inner: debugged };
+
+        let sandbox = self.sandbox;
+        let store = &self.world.store;
+        std::thread::scope(|scope| {
+            // Both take some milliseconds, which the first action to run would otherwise wait for.
+            if self.policy.builds == Builds::Run {
+                scope.spawn(|| {
+                    sandbox.get_ready(store);
+                    LazyLock::force(&origin);
+                });
+            }
+            let context = Expansion { graph, world: self.world, events };
+            schedule(context, roots, &runner, &self.limits, self.interrupted)
+        })
+    }
+}

@@ -1,0 +1,211 @@
+//! The runner that looks an action up, and on a miss has it executed. `conclusion.rs` then stores the result.
+
+use std::sync::Arc;
+
+use forge_cache::{Key, Tier};
+use forge_sandbox::{Ask, Error, ViewPath};
+
+use super::conclusion::FinishedRun;
+use super::steady_view::in_steady_view;
+use super::{Attempt, Destination, Executor, Failed, Job, LocalOrRemote, Lookup, RunContext, Runner, Success, secrets};
+use crate::action_cache::{ActionCache, ActionResult, Chunk, Recipe, ResultAddress, Search};
+use crate::explain::Recorder;
+use crate::model::{Action, ActionMetadata, Blame, Case, MemoryUse, Origin, Problem, Show, Verdict};
+use crate::state::Usage;
+use crate::view::{ActionView, World};
+
+/// Which actions may run, and which must.
+#[derive(Clone)]
+pub struct Policy {
+    pub builds: Builds,
+    pub tests: Tests,
+    /// The actions that [match](crate::Info::matches) this run again, and their results are replaced.
+    pub rerun: Option<String>,
+}
+
+/// What becomes of an action that is no test, and is not in the cache.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Builds {
+    Run,
+    Fail,
+    Skip,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tests {
+    RunOnMiss,
+    RunAlways,
+    RunNever,
+}
+
+impl Policy {
+    pub fn without_tests(builds: Builds) -> Self {
+        Self { builds, tests: Tests::RunNever, rerun: None }
+    }
+
+    pub(super) fn replaces_result_of(&self, action: &Action) -> bool {
+        self.rerun.as_ref().is_some_and(|part| action.info.matches(part))
+    }
+
+    /// Whether the action runs even if the cache has its result.
+    pub(super) fn forces(&self, action: &Action) -> bool {
+        let gives_verdicts = action.test_runner.as_ref().is_some_and(|runner| runner.test_identity().is_some());
+        (self.tests == Tests::RunAlways && gives_verdicts) || self.replaces_result_of(action)
+    }
+}
+
+pub(crate) struct CachedRunner<'a> {
+    world: &'a Arc<World>,
+    executor: &'a LocalOrRemote<'a>,
+    cache: &'a ActionCache,
+    policy: &'a Policy,
+    origin: &'a (dyn Fn() -> Origin + Sync),
+    recorder: Recorder,
+}
+
+impl Runner for CachedRunner<'_> {
+    fn look_up(&self, job: &Job) -> Result<Lookup, Problem> {
+        let action = &job.action;
+        let tiers = if action.shareable { self.world.store.tiers().collect() } else { vec![Tier::Local] };
+        let lookup = in_steady_view(self.world, job, |view| self.look_up_in(&tiers, action, view))?;
+        match &lookup {
+            Lookup::Hit(_) => tracing::debug!(action = %action.info, "lookup: hit"),
+            Lookup::Needs { .. } => tracing::debug!(action = %action.info, "lookup: it lacks a dependency"),
+            Lookup::Miss { recipe } => {
+                tracing::debug!(action = %action.info, %recipe, "lookup: miss");
+                if self.policy.builds == Builds::Skip || (action.is_test() && self.policy.tests == Tests::RunNever) {
+                    return Ok(Lookup::Skipped);
+                }
+            }
+            Lookup::Skipped => {}
+        }
+        Ok(lookup)
+    }
+
+    fn run(&self, job: &Job, context: &RunContext<'_>) -> Result<Attempt, Problem> {
+        let action = &job.action;
+        let may_run = self.policy.builds == Builds::Run || action.is_test();
+        let mut failed_in_void_runs = Vec::new();
+        let attempt = in_steady_view(self.world, job, |view| {
+            // A twin in another variant, or another process, may have stored the result while this action waited.
+            match self.look_up_in(&[Tier::Local], action, view)? {
+                Lookup::Hit(success) => Ok(Some(Attempt::Succeeded(success))),
+                Lookup::Needs { recipe, .. } | Lookup::Miss { recipe } if may_run => {
+                    self.execute(action, view, recipe, context, &mut failed_in_void_runs).map(Some)
+                }
+                _ => Ok(None),
+            }
+        })?;
+        attempt.ok_or_else(|| {
+            Problem::new(Blame::Action, "it is not in the cache, and `--no-build` forbids running it")
+                .hint("build the same commit with `--remote-upload` first, in this namespace or the trusted one")
+        })
+    }
+
+    fn destination(&self, action: &Action) -> Destination {
+        self.executor.destination(action)
+    }
+
+    fn usage(&self, action: &Action) -> Option<Usage> {
+        Usage::load(&self.world.store, action)
+    }
+
+    fn remember_needs(&self, failed: &Failed, needs: Vec<ViewPath>) -> Result<(), Problem> {
+        let Some(address) = &failed.address else { return Ok(()) };
+        let result = Arc::new(ActionResult { needs, ..ActionResult::default() });
+        Ok(self.cache.store(address, &result, self.world.store.index.batch())?)
+    }
+}
+
+impl<'a> CachedRunner<'a> {
+    pub fn new(
+        world: &'a Arc<World>,
+        cache: &'a ActionCache,
+        executor: &'a LocalOrRemote<'a>,
+        policy: &'a Policy,
+        origin: &'a (dyn Fn() -> Origin + Sync),
+    ) -> Self {
+        Self { world, executor, cache, policy, origin, recorder: Recorder::default() }
+    }
+
+    fn look_up_in(&self, tiers: &[Tier<'_>], action: &Action, view: &ActionView) -> Result<Lookup, Error> {
+        let recipe = Recipe::of(action, view)?.key();
+        if view.toolchain.root.is_none() && action.cacheable && action.shareable {
+            self.world.note_host_toolchain();
+        }
+        if !action.cacheable || self.policy.forces(action) {
+            self.world.forbid_replay();
+            return Ok(Lookup::Miss { recipe });
+        }
+        let runs_remotely = action.resources.device.is_some() && self.destination(action) == Destination::Farm;
+        let search = Search { cache: self.cache, action, view, tiers, runs_remotely };
+        let Some(hit) = search.find(recipe)? else { return Ok(Lookup::Miss { recipe }) };
+
+        let mut regenerated = Vec::new();
+        if !action.regenerated.is_empty() || !action.likely_reads.is_empty() {
+            regenerated = self.note_reads(action, view, &self.cache.footprint_of(&hit)?);
+        }
+        let result = hit.result;
+        if !result.needs.is_empty() {
+            return Ok(Lookup::Needs { recipe, paths: result.needs.clone() });
+        }
+        let output = match result.output {
+            Some(output) if action.show == Show::Always => self.world.store.read_blob(&output)?,
+            _ => Vec::new(),
+        };
+        let metadata = ActionMetadata { record: result.record, seconds_saved: result.seconds, ..action.metadata() };
+        Ok(Lookup::Hit(Success {
+            result,
+            seconds: None,
+            output: output.into(),
+            regenerated,
+            test_outputs: None,
+            memory: MemoryUse::default(),
+            metadata: Box::new(metadata),
+        }))
+    }
+
+    /// A run is void if a file changes under it, and the caller then calls this again. `failed_in_void_runs` carries the
+    /// failed cases from one call to the next, so that a pass does not hide them.
+    fn execute(
+        &self,
+        action: &Action,
+        view: &Arc<ActionView>,
+        recipe: Key,
+        context: &RunContext<'_>,
+        failed_in_void_runs: &mut Vec<Case>,
+    ) -> Result<Attempt, Error> {
+        let mut execution = match self.executor.execute(action, view, context) {
+            Err(Error::Returned(why)) => return Ok(Attempt::RunLocally(why)),
+            Err(error @ Error::Unserved { .. }) => return Ok(Attempt::CannotRun(error.into())),
+            executed => executed?,
+        };
+        secrets::mask_execution(&mut execution, action, view)?;
+        if execution.failure_reason.is_some() {
+            failed_in_void_runs.extend(execution.cases.iter().filter(|case| case.verdict == Verdict::Failed).cloned());
+        } else {
+            for failed in failed_in_void_runs.iter() {
+                // The edit may have mended the test, which only a run that nothing disturbs can show.
+                execution.is_uncacheable = true;
+                failed.clone().mark_flaky_in(&mut execution.cases);
+            }
+        }
+        let address = ResultAddress::of(action, view, recipe, execution.device.as_deref(), &execution.footprint)?;
+        view.check_opened_files()?;
+        let regenerated = self.note_reads(action, view, &address.footprint);
+
+        let Self { cache, policy, origin, recorder, .. } = self;
+        let finished = FinishedRun { action, view, context, cache, policy, recorder, origin, recipe, address };
+        finished.conclude(execution, regenerated)
+    }
+
+    /// Tells the executor what an action has read, and gives those of its [`Action::regenerated`] among that.
+    fn note_reads(&self, action: &Action, view: &ActionView, footprint: &[Arc<Chunk>]) -> Vec<ViewPath> {
+        let questions = footprint.iter().flat_map(|chunk| &chunk.questions);
+        let read = questions.filter(|question| question.ask == Ask::Content).map(|question| &question.path);
+        if !action.likely_reads.is_empty() && self.executor.remote.is_some() {
+            self.executor.note_reads(action, view, &Vec::from_iter(read.clone().cloned()));
+        }
+        read.filter(|path| action.regenerated.contains(path)).cloned().collect()
+    }
+}

@@ -1,0 +1,269 @@
+//! Runs the commands of one action, and adds up what they did. This is the one place that calls a sandbox.
+//!
+//! Most actions are one command. A test may take several, each in a sandbox of its own on the same view.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forge_cache::{FIXED_TIME, Store, Tree};
+use forge_sandbox::{
+    Ask, Command, Error, Exit, Interference, Layer, Observer, Output, Question, Run, Sandbox, ViewPath,
+};
+
+use super::memory_kills::shows_a_kill;
+use super::{RunContext, hidden_faults};
+use crate::model::{
+    Action, Case, Event, FIXED_ENVIRONMENT, JOBS_VARIABLE, MemoryUse, Placement, ProcessRunner, TestOutcome,
+};
+use crate::state::Usage;
+use crate::view::ActionView;
+
+/// In bytes. A link that wrote less than this last time writes to memory.
+const LITTLE_OUTPUT: u64 = 8 << 20;
+/// In seconds. A link that took less than this last time has no use for a second core.
+const BRIEF: f64 = 0.25;
+
+/// All that running an action has given.
+#[derive(Default)]
+pub struct Execution {
+    /// Why the action has failed, as the end of a sentence about it. `None` if it has succeeded.
+    pub failure_reason: Option<String>,
+    /// What all its commands asked of the view.
+    pub footprint: BTreeMap<ViewPath, Ask>,
+    /// What its last command wrote, with what the others wrote and that one did not.
+    pub layer: Layer,
+    /// What it printed, with its secrets masked.
+    pub output: Vec<u8>,
+    /// Whether a success says too little to be stored.
+    pub is_uncacheable: bool,
+
+    /// The next four are empty unless it is a test: see [`TestOutcome`].
+    pub cases: Vec<Case>,
+    pub filter: Option<String>,
+    pub test_outputs: Tree,
+    pub has_no_readers: bool,
+
+    /// How long it took in all, without any time in a farm's queue.
+    pub seconds: f64,
+    /// The time of its longest command, and at most the timeout: one that beat its timeout must count as having done so.
+    pub longest_command: Duration,
+    pub memory: MemoryUse,
+    pub last_exit: Option<Exit>,
+    pub observer: Option<Observer>,
+    /// The identity of the device that it had.
+    pub device: Option<String>,
+    pub placement: Option<Placement>,
+
+    /// Whether a signal seems to have ended one of its commands, or a process of one.
+    pub was_killed: bool,
+    /// Whether the kernel killed any process of the machine for memory while it ran.
+    pub memory_ran_out: bool,
+    pub interference: Interference,
+    /// See [`Run::lowered_limits`].
+    pub lowered_limits: Vec<String>,
+}
+
+/// The command of an action, without what depends on the machine that runs it: its toolchain's files and its device.
+pub fn command_for(action: &Action, view: &ActionView, cores: usize) -> Command {
+    let mut environment = BTreeMap::new();
+    for (name, value) in FIXED_ENVIRONMENT.iter().chain(action.conventions.environment) {
+        environment.insert((*name).to_owned(), (*value).to_owned());
+    }
+    environment.insert("SOURCE_DATE_EPOCH".to_owned(), FIXED_TIME.to_string());
+    environment.insert(JOBS_VARIABLE.to_owned(), cores.to_string());
+    for (name, value) in view.toolchain.environment.iter().chain(&*action.environment) {
+        environment.insert(name.clone(), value.clone());
+    }
+
+    let mut folders = Vec::from_iter(action.outputs.iter().filter_map(ViewPath::parent));
+    folders.extend_from_slice(&action.folders);
+    folders.push(ViewPath::build());
+
+    let mut command = Command {
+        arguments: action.arguments.clone(),
+        environment,
+        working_folder: action.working_folder.clone(),
+        folders,
+        files: action.files.clone(),
+        discard: action.discard.clone(),
+        exact_sizes: action.exact_sizes,
+        network: action.network,
+        timeout: action.timeout,
+        root: None,
+        mounts: Vec::new(),
+        sees_drivers: false,
+        console: action.console,
+        writes_little: action.writes_little,
+        is_serial: action.is_serial && cores == 1,
+        large_tools: Vec::new(),
+        watches_memory: false,
+        watches_faults: hidden_faults::needs_watching(action),
+        limits: action.limits.clone(),
+        secrets: action.secrets.clone(),
+    };
+    if action.ignores_times_of_tools
+        && let Some(usage) = Usage::load(&view.world.store, action)
+    {
+        tune_from_last_run(&mut command, usage, view, cores);
+    }
+    command
+}
+
+/// Makes a compile or a link quicker with what its last run has shown.
+fn tune_from_last_run(command: &mut Command, usage: Usage, view: &ActionView, cores: usize) {
+    if (1..LITTLE_OUTPUT).contains(&usage.written) {
+        // `ar` rewrites its output in place, and ext4 then waits for the disk.
+        command.writes_little = true;
+        command.is_serial |= usage.seconds < BRIEF && cores == 1;
+    }
+    command.large_tools = usage.large_tools;
+    command.large_tools.retain(|path| view.is_large_tool(path));
+}
+
+/// Runs `command` in `sandbox`: once, or for a test as its [`crate::TestRunner`] sees fit. The caller adds to the
+/// execution what only it knows: the time in all, the device and the placement.
+pub fn run_commands(
+    action: &Action,
+    command: Command,
+    view: &Arc<ActionView>,
+    sandbox: &dyn Sandbox,
+    context: &RunContext<'_>,
+) -> Result<Execution, Error> {
+    let mut processes = Processes {
+        action,
+        command,
+        view,
+        sandbox,
+        context,
+        failed_last_time: Vec::new(),
+        log: Output::default(),
+        execution: Execution::default(),
+    };
+    let outcome = match &action.test_runner {
+        Some(test_runner) => {
+            processes.failed_last_time = Usage::load(&view.world.store, action).unwrap_or_default().failed;
+            test_runner.run_test(&mut processes)?
+        }
+        None => {
+            let run = processes.run_process(Box::new(|_| {}))?;
+            TestOutcome { failure_reason: failure_reason(action, &run), ..TestOutcome::default() }
+        }
+    };
+    let TestOutcome { cases, failure_reason, filter, is_uncacheable, test_outputs, has_no_readers } = outcome;
+    let output = processes.log.finish();
+    Ok(Execution {
+        failure_reason,
+        output,
+        is_uncacheable,
+        cases,
+        filter,
+        test_outputs,
+        has_no_readers,
+        ..processes.execution
+    })
+}
+
+/// For an action that is no test.
+fn failure_reason(action: &Action, run: &Run) -> Option<String> {
+    if run.exit != Exit::SUCCESS {
+        return Some(run.exit.to_string());
+    }
+    if !action.outputs_required {
+        return None;
+    }
+    let missing = action.outputs.iter().find(|output| run.layer.get(output).is_none())?;
+    Some(format!("did not create its output {missing}"))
+}
+
+struct Processes<'a> {
+    action: &'a Action,
+    command: Command,
+    view: &'a Arc<ActionView>,
+    sandbox: &'a dyn Sandbox,
+    context: &'a RunContext<'a>,
+    failed_last_time: Vec<(String, String)>,
+    log: Output,
+    /// The sum of the commands so far.
+    execution: Execution,
+}
+
+impl ProcessRunner for Processes<'_> {
+    fn action(&self) -> &Action {
+        self.action
+    }
+
+    fn store(&self) -> &Store {
+        &self.view.world.store
+    }
+
+    fn failed_last_time(&self) -> &[(String, String)] {
+        &self.failed_last_time
+    }
+
+    fn run_process(&mut self, change: Box<dyn FnOnce(&mut Command) + '_>) -> Result<Run, Error> {
+        let mut command = self.command.clone();
+        change(&mut command);
+        self.view.start_counting_fetches(&self.action.inputs);
+        let run = self.sandbox.run(&command, self.view.clone(), self.store(), self.context.stop)?;
+        tracing::debug!(action = %self.action.info, time = ?run.time, "command {}", run.exit);
+        for note in &run.notes {
+            self.note(note);
+        }
+        self.log.push(&self.action.secrets.mask(&run.output));
+        self.execution.add_files_of(&run);
+        self.execution.add_measurements_of(&run, command.timeout);
+        self.execution.add_faults_of(&run, self.action);
+        Ok(run)
+    }
+
+    fn written(&self) -> &Layer {
+        &self.execution.layer
+    }
+
+    fn log(&mut self, line: &str) {
+        self.log.push(&self.action.secrets.mask(format!("\n[forge: {line}]\n").as_bytes()));
+    }
+
+    fn note(&self, text: &str) {
+        (self.context.events)(Event::Note(format!("{} {}", self.action.info, self.action.secrets.mask_text(text))));
+    }
+}
+
+impl Execution {
+    fn add_files_of(&mut self, run: &Run) {
+        for Question { path, ask } in &run.footprint {
+            let deepest = self.footprint.entry(path.clone()).or_insert(*ask);
+            *deepest = (*deepest).max(*ask);
+        }
+        for path in run.layer.deleted.iter().filter_map(ViewPath::under_forge) {
+            self.layer.written.remove(path);
+        }
+        for (path, entry) in run.layer.written.iter() {
+            self.layer.written.insert(path, entry.clone());
+        }
+        self.layer.deleted.clone_from(&run.layer.deleted);
+        // One command that was not observed makes the whole action so.
+        if self.observer != Some(Observer::Unobserved) {
+            self.observer = Some(run.observer);
+        }
+    }
+
+    fn add_measurements_of(&mut self, run: &Run, timeout: Option<Duration>) {
+        self.longest_command = self.longest_command.max(run.time.min(timeout.unwrap_or(Duration::MAX)));
+        self.memory.peak = self.memory.peak.max(run.peak_memory);
+        let start = self.memory.samples.last().map_or(0.0, |(seconds, _)| *seconds);
+        for &(seconds, bytes) in &run.memory {
+            self.memory.peak = self.memory.peak.max(bytes);
+            self.memory.samples.push((start + seconds, bytes));
+        }
+    }
+
+    fn add_faults_of(&mut self, run: &Run, action: &Action) {
+        self.last_exit = Some(run.exit);
+        self.was_killed |= shows_a_kill(run, action.conventions) || matches!(run.interference, Interference::Signal(_));
+        self.memory_ran_out |= run.memory_ran_out;
+        self.interference = run.interference;
+        self.lowered_limits.clone_from(&run.lowered_limits);
+    }
+}

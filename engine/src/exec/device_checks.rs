@@ -1,0 +1,44 @@
+//! The runner that keeps a broken device from being taken for a broken action.
+
+use forge_sandbox::ViewPath;
+
+use super::{Attempt, Destination, Failed, Job, Lookup, RunContext, Runner};
+use crate::model::{Action, Problem};
+use crate::state::Usage;
+
+pub(crate) struct DeviceCheckingRunner<'a> {
+    pub inner: &'a dyn Runner,
+}
+
+impl Runner for DeviceCheckingRunner<'_> {
+    fn look_up(&self, job: &Job) -> Result<Lookup, Problem> {
+        self.inner.look_up(job)
+    }
+
+    fn run(&self, job: &Job, context: &RunContext<'_>) -> Result<Attempt, Problem> {
+        let Some(lease) = &context.grant.lease else { return self.inner.run(job, context) };
+        if let Err(fault) = lease.check_health(false) {
+            return Ok(Attempt::DeviceBroke(fault));
+        }
+        let attempt = self.inner.run(job, context)?;
+        // A dying device gives wrong numbers as often as it gives a crash or a hang, so any failure calls for a probe.
+        if let Attempt::Failed(failed) = &attempt
+            && let Err(fault) = lease.check_health(true)
+        {
+            return Ok(Attempt::DeviceBroke(format!("{}, and {fault}", failed.problem)));
+        }
+        Ok(attempt)
+    }
+
+    fn destination(&self, action: &Action) -> Destination {
+        self.inner.destination(action)
+    }
+
+    fn usage(&self, action: &Action) -> Option<Usage> {
+        self.inner.usage(action)
+    }
+
+    fn remember_needs(&self, failed: &Failed, needs: Vec<ViewPath>) -> Result<(), Problem> {
+        self.inner.remember_needs(failed, needs)
+    }
+}

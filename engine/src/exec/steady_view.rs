@@ -1,0 +1,34 @@
+//! Gives an action a view whose files do not change under it.
+
+use std::sync::Arc;
+
+use forge_sandbox::Error;
+
+use super::Job;
+use crate::model::{Blame, Problem};
+use crate::view::{ActionView, World};
+
+/// How often an action is tried while its sources keep changing.
+const MOST_ATTEMPTS: usize = 4;
+
+/// Does `work` in the job's view. If a file changes under it, the work is void, and is done again on a new look at the disk.
+pub(crate) fn in_steady_view<T>(
+    world: &Arc<World>,
+    job: &Job,
+    mut work: impl FnMut(&Arc<ActionView>) -> Result<T, Error>,
+) -> Result<T, Problem> {
+    let action = &job.action;
+    let mut attempts = 0;
+    loop {
+        attempts += 1;
+        let view = ActionView::new(world, job.visible.clone(), action.sources.clone(), action.network);
+        match work(&Arc::new(view.in_toolchain(&action.toolchain))) {
+            Err(Error::Cache(forge_cache::Error::Changed(path))) if attempts == MOST_ATTEMPTS => {
+                return Err(Problem::new(Blame::Action, format!("{} keeps changing", path.display()))
+                    .hint("stop what writes to it, or list it under `exclude` in forge.toml"));
+            }
+            Err(Error::Cache(forge_cache::Error::Changed(_))) => world.replace_disk(),
+            outcome => return Ok(outcome?),
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! One command, with all that is known about it before it runs.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bstr::BString;
+use forge_cache::Key;
+use forge_sandbox::{Console, ResourceLimits, Secrets, ViewPath};
+use serde::{Deserialize, Serialize};
+
+use super::{ActionMetadata, Case, DeviceRequest, FutureToolchain, RealPath, TestRunner, ToolConventions};
+
+/// Tells a command how many cores it holds. It is in no key, unless the action sets it itself.
+pub const JOBS_VARIABLE: &str = "FORGE_JOBS";
+
+#[derive(Clone)]
+pub struct Action {
+    pub info: Info,
+    /// The program, and its arguments.
+    pub arguments: Vec<BString>,
+    pub toolchain: FutureToolchain,
+    /// Whether it runs as root, and may write to its pinned toolchain: see [`crate::Toolchain::changed_by`].
+    pub changes_root: bool,
+    /// Variables that override the fixed ones of every action, and those of its toolchain.
+    pub environment: Arc<BTreeMap<String, String>>,
+    /// The values in its environment that must reach no cache and no report.
+    pub secrets: Secrets,
+    pub conventions: &'static ToolConventions,
+    pub working_folder: ViewPath,
+    pub sources: Sources,
+    /// The files that it is known to read. Their content is in the recipe key, so that an edit to one gives a new key
+    /// and the list of footprints under each key stays short.
+    pub inputs: Vec<ViewPath>,
+    /// The sources that it and the actions after it are likely to read, beside their inputs. A farm is sent those.
+    pub likely_reads: Vec<ViewPath>,
+    /// The files that it is expected to write. Their folders exist when the command starts.
+    pub outputs: Vec<ViewPath>,
+    /// Whether it is a failure to leave one of `outputs` unwritten.
+    pub outputs_required: bool,
+    /// Sources that another action replaces with generated ones. If this action reads one, it needs that action as a
+    /// dependency, which the node's [`crate::DependencyDiscovery`] finds.
+    pub regenerated: Arc<BTreeSet<ViewPath>>,
+    /// Folders that are made before the command starts.
+    pub folders: Vec<ViewPath>,
+    /// Files that are written before the command starts.
+    pub files: Vec<(ViewPath, BString)>,
+    /// Files that are left out of its layer.
+    pub discard: Vec<ViewPath>,
+    /// See [`forge_sandbox::Command::exact_sizes`].
+    pub exact_sizes: bool,
+    /// See [`forge_sandbox::Command::writes_little`].
+    pub writes_little: bool,
+    /// See [`forge_sandbox::Command::is_serial`].
+    pub is_serial: bool,
+    /// Whether the times of the programs and libraries that it runs mean nothing to it, so that they may be
+    /// [mounted](forge_sandbox::Command::large_tools).
+    pub ignores_times_of_tools: bool,
+    /// Whether it may carry on and succeed after one of its processes has failed, as a configure does.
+    pub may_hide_faults: bool,
+    /// Whether it has the machine's network.
+    pub network: bool,
+    pub cacheable: bool,
+    /// Whether its result may come from another machine, or go to one.
+    pub shareable: bool,
+    /// Why its command must not be sent to a farm, as the end of a sentence about its target.
+    pub must_run_locally: Option<&'static str>,
+    pub timeout: Option<Duration>,
+    pub limits: ResourceLimits,
+    pub resources: Resources,
+    pub show: Show,
+    pub console: Console,
+    /// Pairs of a text and a hint. If the action fails with that text in its output, the hint is shown.
+    pub failure_hints: Vec<(String, String)>,
+    /// Makes the action a test, whose success is more than its exit status.
+    pub test_runner: Option<Arc<dyn TestRunner>>,
+}
+
+impl Action {
+    pub fn new(info: Info, arguments: Vec<BString>) -> Self {
+        Self {
+            info,
+            arguments,
+            toolchain: FutureToolchain::default(),
+            changes_root: false,
+            environment: Arc::default(),
+            secrets: Secrets::default(),
+            conventions: &ToolConventions::NONE,
+            working_folder: ViewPath::build(),
+            sources: Sources::Workspace,
+            inputs: Vec::new(),
+            likely_reads: Vec::new(),
+            outputs: Vec::new(),
+            outputs_required: false,
+            regenerated: Arc::default(),
+            folders: Vec::new(),
+            files: Vec::new(),
+            discard: Vec::new(),
+            exact_sizes: false,
+            writes_little: false,
+            is_serial: false,
+            ignores_times_of_tools: false,
+            may_hide_faults: true,
+            network: false,
+            cacheable: true,
+            shareable: true,
+            must_run_locally: None,
+            timeout: None,
+            limits: ResourceLimits::new(),
+            resources: Resources::default(),
+            show: Show::Always,
+            console: Console::Silent,
+            failure_hints: Vec::new(),
+            test_runner: None,
+        }
+    }
+
+    /// The same for each run of what people would call one action, whatever its inputs are. It is in no result's key.
+    pub fn identity(&self) -> Key {
+        Key::of(&(&self.info, self.outputs.first()))
+    }
+
+    pub(crate) fn is_test(&self) -> bool {
+        self.test_runner.is_some()
+    }
+
+    /// The metadata that is known before it runs.
+    pub(crate) fn metadata(&self) -> ActionMetadata {
+        ActionMetadata::new(self.identity(), self.cacheable)
+    }
+
+    /// The cases of a test that cannot run, each with the reason.
+    pub fn cases_not_run(&self, why: &str) -> Vec<Case> {
+        let Some(test_runner) = &self.test_runner else { return Vec::new() };
+        let mut cases = test_runner.cases_not_run(why);
+        for case in &mut cases {
+            case.mask(&self.secrets);
+        }
+        cases
+    }
+
+    /// Its command as it may be shown or stored.
+    pub(crate) fn masked_arguments(&self) -> Cow<'_, [BString]> {
+        if self.secrets.is_empty() {
+            return Cow::Borrowed(&self.arguments);
+        }
+        self.arguments.iter().map(|word| self.secrets.mask(word).into()).collect()
+    }
+}
+
+/// How people know an action. None of it is in a key.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Info {
+    pub target: String,
+    pub kind: String,
+    pub name: String,
+}
+
+impl Info {
+    /// Whether `part` is in its name as a build shows it, with its target and its kind.
+    pub fn matches(&self, part: &str) -> bool {
+        self.to_string().contains(part)
+    }
+}
+
+impl fmt::Display for Info {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} {}", self.target, self.kind, self.name)
+    }
+}
+
+/// The part of the workspace that is in a view.
+#[derive(Clone)]
+pub enum Sources {
+    Workspace,
+    /// Files and whole folders: where each appears, and where it really is.
+    Only(Arc<BTreeMap<ViewPath, RealPath>>),
+}
+
+/// What an action holds while it runs.
+#[derive(Clone, Default)]
+pub struct Resources {
+    /// The number that it has asked for.
+    pub cores: Option<usize>,
+    /// Whether it holds every core, whatever it has asked for.
+    pub is_exclusive: bool,
+    /// In bytes. Without it, the action is taken to need the peak of its last run.
+    pub memory: Option<u64>,
+    pub pools: Vec<Pool>,
+    pub device: Option<Arc<dyn DeviceRequest>>,
+}
+
+impl Resources {
+    /// How many of the `available` cores it holds while it runs.
+    pub(crate) fn cores_held(&self, available: usize) -> usize {
+        if self.is_exclusive { available } else { self.cores.unwrap_or(1).clamp(1, available) }
+    }
+}
+
+/// At most `depth` actions of a pool run at once.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Pool {
+    pub name: String,
+    pub depth: usize,
+}
+
+/// When the output of an action that succeeds is shown.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Show {
+    /// On a hit too: a warning stays until it is mended.
+    Always,
+    WhenRun,
+    Never,
+}

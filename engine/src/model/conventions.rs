@@ -1,0 +1,21 @@
+//! The habits of the tools that an action runs. The engine knows none of them by name, so the rules describe them here.
+
+/// None of it is in a key. So a change to `environment` needs a new behaviour version in `action_cache/keys.rs`.
+pub struct ToolConventions {
+    /// Variables that the tools need in order to work in a sandbox. An action and its toolchain may override them.
+    pub environment: &'static [(&'static str, &'static str)],
+    /// The names of the logs in which a configure tool keeps the output of its checks. They are searched for signs of a
+    /// fault of the machine.
+    pub logs_of_checks: &'static [&'static str],
+    /// The names of files that differ from run to run, and that nothing reads. A check of determinism passes over them.
+    pub unstable_files: &'static [&'static str],
+    /// A path that holds one of these texts is in a tool's own folder, which other actions seldom read.
+    pub private_folders: &'static [&'static str],
+    /// What a tool prints when SIGKILL has ended one of its children, whoever sent it.
+    pub signs_of_a_kill: &'static [&'static str],
+}
+
+impl ToolConventions {
+    pub const NONE: Self =
+        Self { environment: &[], logs_of_checks: &[], unstable_files: &[], private_folders: &[], signs_of_a_kill: &[] };
+}

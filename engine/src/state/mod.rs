@@ -1,0 +1,7 @@
+//! What one build leaves for the next. It only saves time: a build without it gives the same results.
+
+mod snapshot;
+mod usage;
+
+pub use self::snapshot::{Program, Replay, SideEffect, Snapshot, fuzz as fuzz_snapshot};
+pub(crate) use self::usage::Usage;

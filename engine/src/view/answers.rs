@@ -1,0 +1,68 @@
+//! A view's answer to each question of a footprint.
+
+use bstr::BString;
+use forge_cache::{Digest, Key};
+use forge_sandbox::{Ask, Error, Question, View};
+use serde::Serialize;
+
+use super::{ActionView, ViewEntry, loader_cache};
+
+/// What a key holds for one question. A part that the question did not ask for is `None`, so that a change to that
+/// part reruns nothing.
+///
+/// Answers are hashed, so the order of the variants and of their fields is part of the cache's format.
+#[derive(Serialize)]
+pub(crate) enum Answer {
+    Absent,
+    Folder {
+        listing: Option<Key>,
+    },
+    Link(BString),
+    File {
+        executable: bool,
+        size: Option<u64>,
+        content: Option<Digest>,
+    },
+    /// The entries of `/etc/ld.so.cache` that matter. See `loader_cache.rs`.
+    LoaderCache(Key),
+    /// The state of a part of this machine that a command could read unobserved. See [`ActionView::hash_lent_tree`].
+    Lent(Option<Key>),
+}
+
+impl ActionView {
+    pub(crate) fn answer(&self, question: &Question) -> Result<Answer, Error> {
+        let Question { path, ask } = question;
+        if *ask == Ask::Everything {
+            return Ok(Answer::Lent(self.hash_lent_tree(path)?));
+        }
+        let wants_size = *ask >= Ask::Size;
+        let wants_content = *ask == Ask::Content;
+        let found = if wants_content { self.find_to_open(path)? } else { self.find(path)? };
+        let Some(found) = found else { return Ok(Answer::Absent) };
+
+        let disk = &self.generation.disk;
+        let file = |executable, size, content| Answer::File { executable, size: wants_size.then_some(size), content };
+        let answer = match found {
+            ViewEntry::Folder => {
+                let listing = if wants_content { Some(Key::of(&self.list(path)?)) } else { None };
+                Answer::Folder { listing }
+            }
+            ViewEntry::Link(target) => Answer::Link(target),
+            ViewEntry::Blob { digest, executable, .. } => {
+                file(executable, digest.size, wants_content.then_some(digest))
+            }
+            ViewEntry::MadeUp(text) => {
+                let content = wants_content.then(|| self.world.store.function.digest(text.as_bytes()));
+                file(false, text.len() as u64, content)
+            }
+            ViewEntry::Disk(seen) if path.as_bytes() == loader_cache::PATH => {
+                Answer::LoaderCache(loader_cache::key(&disk.read(&seen)?))
+            }
+            ViewEntry::Disk(seen) => {
+                let content = if wants_content { Some(disk.digest(&seen)?) } else { None };
+                file(seen.signature.is_executable(), seen.signature.size, content)
+            }
+        };
+        Ok(answer)
+    }
+}

@@ -1,0 +1,198 @@
+//! One index from each path to the nodes that wrote it. A view is this index, filtered by a set of nodes.
+
+use std::sync::Arc;
+
+use bstr::BString;
+use fixedbitset::FixedBitSet;
+use forge_cache::Entry;
+use forge_sandbox::{Layer, ViewPath};
+use rustc_hash::FxHashMap;
+
+#[derive(Default)]
+pub(crate) struct Layers {
+    paths: FxHashMap<ViewPath, PathHistory>,
+    /// Each node that has a layer, by its index.
+    writers: FxHashMap<usize, Writer>,
+    /// For each folder, the nodes that deleted something under it. A layer need not hold the folders above a deletion.
+    deleters: FxHashMap<ViewPath, Vec<usize>>,
+}
+
+struct Writer {
+    name: String,
+    /// The nodes whose layers were in the writer's view.
+    visible: Arc<FixedBitSet>,
+}
+
+/// What all the layers together have done to one path.
+#[derive(Default)]
+struct PathHistory {
+    versions: Vec<Version>,
+    /// The names that any layer has in this folder.
+    names: Vec<BString>,
+}
+
+/// One of the different things that were put at a path, with all the nodes that put it there.
+struct Version {
+    /// `None` is a deletion.
+    entry: Option<Entry>,
+    writers: Vec<usize>,
+}
+
+/// What a set of layers has at one path.
+pub(crate) struct Resolved {
+    /// `None` if the path was deleted.
+    pub entry: Option<Entry>,
+    /// The names of two writers that disagree, neither of which saw the other.
+    pub rivals: Option<(String, String)>,
+}
+
+impl Layers {
+    /// Adds the layer of `node`, which saw the layers of the `visible` nodes.
+    pub fn add(&mut self, node: usize, name: String, visible: Arc<FixedBitSet>, layer: &Layer) {
+        self.writers.insert(node, Writer { name, visible });
+        let forge = ViewPath::forge();
+        for (path, entry) in layer.written.iter() {
+            self.add_version(node, &forge.join(path), Some(entry));
+        }
+        for path in &layer.deleted {
+            self.add_version(node, path, None);
+            self.add_deleter(node, path);
+        }
+    }
+
+    fn add_version(&mut self, node: usize, path: &ViewPath, entry: Option<&Entry>) {
+        let versions = &mut self.paths.entry(path.clone()).or_default().versions;
+        let is_new_path = versions.is_empty();
+        match versions.iter_mut().find(|version| version.entry.as_ref() == entry) {
+            Some(version) => version.writers.push(node),
+            None => versions.push(Version { entry: entry.cloned(), writers: vec![node] }),
+        }
+        if is_new_path && let Some(parent) = path.parent() {
+            self.paths.entry(parent).or_default().names.push(path.name().into());
+        }
+    }
+
+    fn add_deleter(&mut self, node: usize, deleted: &ViewPath) {
+        for folder in std::iter::successors(deleted.parent(), ViewPath::parent) {
+            let deleters = self.deleters.entry(folder).or_default();
+            if deleters.last() != Some(&node) {
+                deleters.push(node);
+            }
+        }
+    }
+
+    /// What the `visible` nodes left at `path`, or `None` if none of them touched it.
+    pub fn resolve(&self, path: &ViewPath, visible: &FixedBitSet) -> Option<Resolved> {
+        let versions = &self.paths.get(path)?.versions;
+        let is_visible = |version: &&Version| version.writers.iter().any(|&writer| visible.contains(writer));
+        let mut visible_versions = versions.iter().filter(is_visible);
+        let first = visible_versions.next()?;
+        if visible_versions.next().is_none() {
+            return Some(Resolved { entry: first.entry.clone(), rivals: None });
+        }
+        self.choose_version(versions, visible)
+    }
+
+    /// Chooses among several visible versions. A write replaces each different write that its writer saw.
+    fn choose_version(&self, versions: &[Version], visible: &FixedBitSet) -> Option<Resolved> {
+        let is_replaced = |entry: &Option<Entry>, writer: usize| {
+            visible_writes(versions, visible).any(|(other_entry, other_writer)| {
+                other_entry != entry && self.writers[&other_writer].visible.contains(writer)
+            })
+        };
+        let mut latest = Vec::new();
+        for (entry, writer) in visible_writes(versions, visible) {
+            if !is_replaced(entry, writer) {
+                latest.push((entry, &self.writers[&writer].name));
+            }
+        }
+        // The writes are sorted by content, so that the order in which the writers finished cannot show.
+        latest.sort_unstable();
+        latest.dedup_by_key(|(entry, _)| *entry);
+        let (entry, name) = latest.pop()?;
+        let rivals = match latest.pop() {
+            // A folder that one node emptied and removed still holds what another node put there.
+            Some((None, _)) if *entry == Some(Entry::Folder) => None,
+            Some((_, other_name)) => Some((other_name.clone(), name.clone())),
+            None => None,
+        };
+        Some(Resolved { entry: entry.clone(), rivals })
+    }
+
+    /// Whether one of the `visible` nodes changed `path`, or anything under it.
+    pub fn touches(&self, path: &ViewPath, visible: &FixedBitSet) -> bool {
+        self.resolve(path, visible).is_some()
+            || self.deleters.get(path).is_some_and(|nodes| nodes.iter().any(|&node| visible.contains(node)))
+    }
+
+    /// Every name that [`Self::resolve`] might find in `folder`, for any set of nodes.
+    pub fn names_in(&self, folder: &ViewPath) -> &[BString] {
+        self.paths.get(folder).map_or(&[], |history| &history.names)
+    }
+}
+
+/// Each write by a `visible` node: what was written, and by which node.
+fn visible_writes<'a>(
+    versions: &'a [Version],
+    visible: &FixedBitSet,
+) -> impl Iterator<Item = (&'a Option<Entry>, usize)> {
+    let writes = versions.iter().flat_map(|version| version.writers.iter().map(|&writer| (&version.entry, writer)));
+    writes.filter(|(_, writer)| visible.contains(*writer))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn link(target: &str) -> Option<Entry> {
+        Some(Entry::Link(target.into()))
+    }
+
+    /// Node `n` writes `writes[n].0` at one path, and sees the nodes `writes[n].1`.
+    fn resolve(writes: &[(Option<Entry>, &[usize])], visible: &[usize]) -> Option<Resolved> {
+        let mut layers = Layers::default();
+        let path = ViewPath::build();
+        for (node, (entry, sees)) in writes.iter().enumerate() {
+            let mut layer = Layer::default();
+            match entry {
+                Some(entry) => layer.insert(&path, entry.clone()),
+                None => layer.deleted.push(path.clone()),
+            }
+            layers.add(node, node.to_string(), Arc::new(sees.iter().copied().collect()), &layer);
+        }
+        layers.resolve(&path, &visible.iter().copied().collect())
+    }
+
+    #[test]
+    fn only_ancestors_show() {
+        assert!(resolve(&[(link("a"), &[])], &[]).is_none());
+        assert_eq!(resolve(&[(link("a"), &[]), (link("b"), &[])], &[0]).unwrap().entry, link("a"));
+    }
+
+    #[test]
+    fn a_descendant_wins_even_if_it_deletes_or_restores() {
+        let writes: [(_, &[_]); 3] = [(link("z"), &[]), (None, &[0]), (link("z"), &[0, 1])];
+        for (visible, expected) in [(&[0, 1][..], None), (&[0, 1, 2], link("z"))] {
+            let resolved = resolve(&writes, visible).unwrap();
+            assert_eq!((resolved.entry, resolved.rivals), (expected, None));
+        }
+    }
+
+    #[test]
+    fn a_deletion_touches_each_folder_above_it() {
+        let mut layers = Layers::default();
+        let folder = ViewPath::sources().join("a");
+        layers.add(0, "0".into(), Arc::default(), &Layer { deleted: vec![folder.join("b/c")], ..Layer::default() });
+        let visible = FixedBitSet::from_iter([0]);
+        assert!(layers.touches(&folder, &visible) && layers.touches(&folder.join("b"), &visible));
+        assert!(!layers.touches(&folder.join("other"), &visible) && !layers.touches(&folder, &FixedBitSet::new()));
+    }
+
+    #[test]
+    fn unordered_writers_are_rivals_only_if_they_disagree() {
+        let rivals = |first, second| resolve(&[(first, &[]), (second, &[])], &[0, 1]).unwrap().rivals;
+        assert_eq!(rivals(link("a"), link("b")), Some(("0".into(), "1".into())));
+        assert_eq!(rivals(link("a"), link("a")), None);
+        assert_eq!(rivals(None, Some(Entry::Folder)), None);
+    }
+}

@@ -1,0 +1,67 @@
+//! Runs one command in a sandbox worker, with a tracer's thread beside it if its launch plan asks for one.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::mpsc;
+
+use super::calls::UntraceableReason;
+use super::faults::FaultWatch;
+use super::system_calls;
+use super::tracer::{self, CallHandler};
+use crate::protocol::LaunchPlan;
+use crate::recorder::Recorder;
+use crate::worker::{FinishedCommand, Worker};
+use crate::{Command, Error, Interference};
+
+const PTRACE_CURE: &str = "the `trace` sandbox needs ptrace. In Docker, add `--cap-add SYS_PTRACE`; the sysctl \
+    `kernel.yama.ptrace_scope` must be below 3; and forge cannot itself be under `strace -f`";
+
+/// How a command has ended, as far as tracing goes.
+pub(crate) enum Outcome {
+    Finished(FinishedCommand),
+    /// The tracer has killed the command, which has to run again without one.
+    Untraceable(UntraceableReason),
+}
+
+/// Runs `command` to its end, traced as far as `plan` asks. A plan that traces paths needs a `handler` for them.
+pub(crate) fn run_with_tracer(
+    worker: &Worker,
+    command: &Command,
+    plan: &LaunchPlan,
+    handler: Option<&mut dyn CallHandler>,
+    recorder: &Recorder,
+    stop: &AtomicBool,
+) -> Result<Outcome, Error> {
+    let space = worker.space_gauge(command);
+    let mut watch = if plan.tracing.faults { Some(FaultWatch::new(&space)) } else { None };
+    let (finished, untraceable) = std::thread::scope(|scope| {
+        let mut tracer = None;
+        let watch = watch.as_mut();
+        let finished = worker.run(command, plan, &space, &*recorder.view, stop, |first| {
+            // Only the thread that has attached may trace, so the new thread attaches, and sends back how that went.
+            let (sender, receiver) = mpsc::channel();
+            tracer = Some(scope.spawn(move || {
+                let attached = system_calls::attach(first);
+                sender.send(attached).ok();
+                if attached.is_ok() { tracer::follow(first, handler, watch, recorder) } else { None }
+            }));
+            receiver.recv().unwrap_or(Ok(())).map_err(|errno| Error::Unavailable {
+                cause: format!("cannot trace a process: {}", std::io::Error::from(errno)),
+                cure: PTRACE_CURE.into(),
+            })
+        });
+        if finished.is_err() {
+            // The tracer returns only when the processes have ended.
+            worker.close();
+        }
+        let resume = |panic| std::panic::resume_unwind(panic);
+        (finished, tracer.and_then(|tracer| tracer.join().unwrap_or_else(resume)))
+    });
+    let mut finished = finished?;
+    if let Some(reason) = untraceable {
+        return Ok(Outcome::Untraceable(reason));
+    }
+    if let Some(watch) = watch {
+        finished.interference = watch.outside_signal.map_or(Interference::None, Interference::Signal);
+    }
+    Ok(Outcome::Finished(finished))
+}

@@ -1,0 +1,124 @@
+//! The tracer's system calls. `nix`'s `waitpid` and `cont` cannot pass on a real-time signal.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+
+use nix::errno::Errno;
+use nix::sys::ptrace::{self, Options};
+use nix::unistd::Pid;
+
+/// Why a traced thread has stopped.
+pub(super) enum Stop {
+    /// The thread is about to make a system call that the filter has picked.
+    Call,
+    /// The thread is about to get this signal, or none for 0.
+    Signal(i32),
+    /// SIGSTOP or its like has suspended the thread.
+    Suspended,
+    /// The thread has started a process or another thread.
+    Forked,
+    /// The thread has ended. `signal` is what killed it, if a signal did.
+    Ended { signal: Option<i32> },
+}
+
+/// A system call that a stopped thread is about to make.
+pub(crate) struct Request {
+    pub architecture: u32,
+    pub number: u64,
+    pub arguments: [u64; 6],
+}
+
+pub(super) fn install_filter(program: &mut [libc::sock_filter]) -> io::Result<()> {
+    let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
+    // Older kernels would otherwise take the filter for a wish to run without speculation, at half the speed.
+    let flags = libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
+    // SAFETY: `program` points to as many instructions as it says, and both outlive the call.
+    Errno::result(unsafe {
+        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
+    })?;
+    Ok(())
+}
+
+pub(super) fn attach(process: i32) -> nix::Result<()> {
+    let children = Options::PTRACE_O_TRACEFORK | Options::PTRACE_O_TRACEVFORK | Options::PTRACE_O_TRACECLONE;
+    ptrace::seize(Pid::from_raw(process), children | Options::PTRACE_O_TRACESECCOMP | Options::PTRACE_O_EXITKILL)
+}
+
+/// Waits for any thread that this one traces. `None` when none is left.
+pub(super) fn next_stop() -> Option<(i32, Stop)> {
+    let mut status = 0;
+    let thread = loop {
+        // SAFETY: `status` outlives the call.
+        match Errno::result(unsafe { libc::waitpid(-1, &raw mut status, libc::__WALL | libc::__WNOTHREAD) }) {
+            Err(Errno::EINTR) => {}
+            waited => break waited.ok()?,
+        }
+    };
+    let stop = match (status >> 16, libc::WSTOPSIG(status)) {
+        _ if !libc::WIFSTOPPED(status) => {
+            let signal = if libc::WIFSIGNALED(status) { Some(libc::WTERMSIG(status)) } else { None };
+            Stop::Ended { signal }
+        }
+        (0, signal) => Stop::Signal(signal),
+        (libc::PTRACE_EVENT_SECCOMP, _) => Stop::Call,
+        (libc::PTRACE_EVENT_STOP, signal) if signal != libc::SIGTRAP => Stop::Suspended,
+        (libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK | libc::PTRACE_EVENT_CLONE, _) => Stop::Forked,
+        _ => Stop::Signal(0),
+    };
+    Some((thread, stop))
+}
+
+/// Lets a stopped thread go on. A failure is ignored: it means that the thread has been killed meanwhile.
+pub(super) fn resume(thread: i32, stop: &Stop) {
+    let (request, signal) = match *stop {
+        Stop::Ended { .. } => return,
+        Stop::Suspended => (libc::PTRACE_LISTEN, 0),
+        Stop::Signal(signal) => (libc::PTRACE_CONT, signal),
+        Stop::Call | Stop::Forked => (libc::PTRACE_CONT, 0),
+    };
+    // SAFETY: neither request touches memory.
+    unsafe { libc::ptrace(request, thread, 0usize, signal as usize) };
+}
+
+/// The thread that `parent` has just started, at a [`Stop::Forked`].
+pub(super) fn new_thread_of(parent: i32) -> Option<i32> {
+    ptrace::getevent(Pid::from_raw(parent)).ok().map(|thread| thread as i32)
+}
+
+/// Whether a process sent the signal at which `thread` has stopped. The kernel sends some itself, as when a terminal
+/// closes.
+pub(super) fn was_sent_by_a_process(thread: i32) -> bool {
+    ptrace::getsiginfo(Pid::from_raw(thread)).is_ok_and(|info| info.si_code <= libc::SI_USER)
+}
+
+/// The call at which `thread` has stopped, at a [`Stop::Call`].
+pub(super) fn request(thread: i32) -> nix::Result<Request> {
+    // SAFETY: all zeros is a value of this struct of numbers. The kernel writes at most the size that it is told, and
+    // at a seccomp stop it fills this member of the union.
+    unsafe {
+        let mut info: libc::ptrace_syscall_info = std::mem::zeroed();
+        Errno::result(libc::ptrace(libc::PTRACE_GET_SYSCALL_INFO, thread, size_of_val(&info), &raw mut info))?;
+        Ok(Request { architecture: info.arch, number: info.u.seccomp.nr, arguments: info.u.seccomp.args })
+    }
+}
+
+/// Makes the call at which `thread` has stopped return `result` without being made.
+pub(crate) fn answer(thread: i32, result: i64) -> nix::Result<()> {
+    // The offsets of `orig_rax` and `rax` in x86-64's `struct user`.
+    let number = 15 * 8;
+    let returned = 10 * 8;
+    ptrace::write_user(Pid::from_raw(thread), std::ptr::without_provenance_mut(number), -1)?;
+    ptrace::write_user(Pid::from_raw(thread), std::ptr::without_provenance_mut(returned), result)
+}
+
+/// Duplicates a descriptor of `process`. The copy is the same open file, so the two share their position.
+pub(crate) fn borrow_file(process: i32, descriptor: i32) -> io::Result<File> {
+    let process = crate::system_calls::process_handle(process)?;
+    // SAFETY: it takes only numbers, and gives a descriptor that nothing else knows of.
+    unsafe {
+        let copy = Errno::result(libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), descriptor, 0))?;
+        Ok(File::from_raw_fd(copy as RawFd))
+    }
+}

@@ -1,0 +1,158 @@
+//! The tracer's loop, which follows every process of a command and handles each of its stops.
+
+use std::io::{self, IoSliceMut};
+
+use nix::errno::Errno;
+use nix::sys::signal::{Signal, kill};
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
+
+use super::calls::{self, UntraceableReason};
+use super::faults::FaultWatch;
+use super::filter;
+use super::system_calls::{self, Request, Stop};
+use crate::Error;
+use crate::recorder::Recorder;
+
+const CANNOT_BE_INSPECTED: UntraceableReason = "has a process that cannot be looked into";
+
+/// Does a sandbox's work for each system call that the filter stops.
+pub(crate) trait CallHandler: Send {
+    /// Called while `thread` is stopped, before the kernel sees `request`.
+    fn before_call(&mut self, thread: i32, request: Request) -> Result<(), CallError>;
+}
+
+/// Why the handling of a system call ended early.
+pub(crate) enum CallError {
+    /// There is nothing more to do for the call, as when the thread has gone or the kernel will refuse the call.
+    /// The command goes on.
+    NothingToDo,
+    /// The command is killed, and has to run again without a tracer.
+    Untraceable(UntraceableReason),
+    /// The command is killed, and the run fails.
+    Failed(Error),
+}
+
+impl From<Error> for CallError {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// Sorts the errors of reading a thread's memory or its files in `/proc`. A call that was not understood must not go
+/// on.
+impl From<io::Error> for CallError {
+    fn from(error: io::Error) -> Self {
+        match error.raw_os_error() {
+            Some(libc::ESRCH | libc::ENOENT | libc::EFAULT | libc::EBADF) => Self::NothingToDo,
+            Some(libc::EPERM | libc::EACCES) => Self::Untraceable(CANNOT_BE_INSPECTED),
+            Some(libc::ENAMETOOLONG) => Self::Failed(Error::TooDeep("a folder that it went into".into())),
+            _ => Self::Failed(error.into()),
+        }
+    }
+}
+
+impl From<Errno> for CallError {
+    fn from(errno: Errno) -> Self {
+        io::Error::from(errno).into()
+    }
+}
+
+/// Traces `first` and all that it starts, until they have ended. An error goes to `recorder`.
+///
+/// The `handler` sees their calls, and the `watch` sees their calls and their ends. If the command turns out to be
+/// untraceable, this kills it and gives the reason.
+pub(super) fn follow(
+    first: i32,
+    mut handler: Option<&mut dyn CallHandler>,
+    mut watch: Option<&mut FaultWatch<'_>>,
+    recorder: &Recorder,
+) -> Option<UntraceableReason> {
+    let mut untraceable = None;
+    let mut is_aborting = false;
+    while let Some((thread, stop)) = system_calls::next_stop() {
+        if let Some(watch) = &mut watch {
+            watch.note_stop(thread, &stop);
+        }
+        if matches!(stop, Stop::Call) && !is_aborting {
+            match handle_call(thread, handler.as_deref_mut(), watch.as_deref_mut()) {
+                Ok(()) | Err(CallError::NothingToDo) => {}
+                Err(CallError::Untraceable(reason)) => {
+                    untraceable = Some(reason);
+                    is_aborting = true;
+                }
+                Err(CallError::Failed(error)) => {
+                    recorder.fail(error);
+                    is_aborting = true;
+                }
+            }
+            if is_aborting {
+                kill(Pid::from_raw(first), Signal::SIGKILL).ok();
+            }
+        }
+        resume_or_kill(thread, &stop, is_aborting);
+    }
+    untraceable
+}
+
+/// Shows the call at which `thread` has stopped to the `watch`, and then to the `handler`.
+fn handle_call(
+    thread: i32,
+    handler: Option<&mut (dyn CallHandler + '_)>,
+    watch: Option<&mut FaultWatch<'_>>,
+) -> Result<(), CallError> {
+    let request = system_calls::request(thread)?;
+    if let Some(watch) = watch {
+        watch.note_call(&request);
+    }
+    check_stays_traced(thread, &request)?;
+    match handler {
+        Some(handler) => handler.before_call(thread, request),
+        None => Ok(()),
+    }
+}
+
+fn resume_or_kill(thread: i32, stop: &Stop, is_aborting: bool) {
+    if matches!(stop, Stop::Ended { .. }) {
+        return;
+    }
+    if is_aborting {
+        // Without a PID namespace, killing the first process does not end a thread that has stopped here.
+        kill(Pid::from_raw(thread), Signal::SIGKILL).ok();
+    } else {
+        system_calls::resume(thread, stop);
+    }
+}
+
+/// Fails at a call that cannot work under a tracer, or that would take a process out of its sight.
+fn check_stays_traced(thread: i32, request: &Request) -> Result<(), CallError> {
+    // A negative number is no call at all.
+    let is_x32 = (filter::FIRST_OF_X32..1 << 31).contains(&(request.number as u32));
+    if request.architecture != filter::ARCHITECTURE || is_x32 {
+        return Err(CallError::Untraceable("makes 32-bit system calls"));
+    }
+    let escapes = match request.number as u32 {
+        // The filter stops a `clone` only if it has CLONE_UNTRACED.
+        calls::PTRACE | calls::CLONE | calls::PIDFD_OPEN => true,
+        calls::CLONE3 => {
+            let [flags] = read_numbers(thread, request.arguments[0])?;
+            flags & libc::CLONE_UNTRACED as u64 != 0
+        }
+        _ => false,
+    };
+    if escapes { Err(CallError::Untraceable(calls::USES_PTRACE)) } else { Ok(()) }
+}
+
+/// Reads from the memory of a stopped thread.
+pub(crate) fn read_bytes(thread: i32, address: u64, length: usize) -> Result<Vec<u8>, CallError> {
+    let mut bytes = vec![0; length];
+    let there = [RemoteIoVec { base: address as usize, len: length }];
+    let read = process_vm_readv(Pid::from_raw(thread), &mut [IoSliceMut::new(&mut bytes)], &there)?;
+    if read == length { Ok(bytes) } else { Err(CallError::NothingToDo) }
+}
+
+/// Reads 64-bit numbers from the memory of a stopped thread.
+pub(crate) fn read_numbers<const COUNT: usize>(thread: i32, address: u64) -> Result<[u64; COUNT], CallError> {
+    let bytes = read_bytes(thread, address, COUNT * 8)?;
+    Ok(std::array::from_fn(|index| u64::from_ne_bytes(bytes.as_chunks().0[index])))
+}

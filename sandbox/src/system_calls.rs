@@ -1,0 +1,153 @@
+//! The system calls that have no safe wrapper, except for the tracer's, which are in `ptrace/system_calls.rs`.
+#![allow(unsafe_code)]
+
+use std::ffi::CString;
+use std::io::{self, IoSliceMut};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+use std::process::{Command, ExitStatus};
+
+use nix::errno::Errno;
+use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
+use nix::sys::socket::{AddressFamily, ControlMessageOwned, MsgFlags, SockFlag, SockType, recvmsg, socket};
+use nix::unistd::Pid;
+
+use crate::{Exit, ResourceLimits, limits};
+
+/// Drops what a process inherits through `exec`: open files, and ignored or blocked signals.
+pub(crate) fn drop_inherited_state() {
+    // SAFETY: this is the first thing that the helper does, so nothing in it owns a descriptor above 2.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, 0) };
+    for each in Signal::iterator().filter(|each| *each != Signal::SIGPIPE) {
+        // SAFETY: the default action runs no code of ours. SIGKILL and SIGSTOP refuse, and need no reset.
+        unsafe { signal(each, SigHandler::SigDfl) }.ok();
+    }
+    SigSet::empty().thread_set_mask().ok();
+}
+
+/// Forks into new mount and IPC namespaces, and a new PID namespace if asked. Gives `None` in the child.
+///
+/// It uses `clone`, since with `unshare` a process can make a PID namespace only once.
+pub(crate) fn fork_first_process(new_pid_namespace: bool) -> nix::Result<Option<Pid>> {
+    let mut flags = libc::CLONE_NEWNS | libc::CLONE_NEWIPC | libc::SIGCHLD;
+    if new_pid_namespace {
+        flags |= libc::CLONE_NEWPID;
+    }
+    // SAFETY: without a stack this is `fork`. The helper has one thread, or it could not have entered its user
+    // namespace, so no lock is held.
+    let child = Errno::result(unsafe { libc::syscall(libc::SYS_clone, libc::c_long::from(flags), 0, 0, 0, 0) })?;
+    Ok(if child > 0 { Some(Pid::from_raw(child as i32)) } else { None })
+}
+
+/// Makes `child` start with the `chosen` limits. They are set in the child alone, since the sandbox's first process
+/// might not fit in them.
+pub(crate) fn start_with_limits(child: &mut Command, chosen: ResourceLimits) {
+    // SAFETY: the closure makes only system calls, and neither allocates nor takes a lock.
+    unsafe { child.pre_exec(move || Ok(limits::apply_chosen(&chosen)?)) };
+}
+
+/// Exits without running exit handlers or flushing buffers, which a forked process shares with its parent.
+pub(crate) fn exit_at_once(status: i32) -> ! {
+    // SAFETY: it runs no code of ours.
+    unsafe { libc::_exit(status) }
+}
+
+/// Opens a pidfd for `process`.
+pub(crate) fn process_handle(process: i32) -> io::Result<OwnedFd> {
+    // SAFETY: it takes only numbers, and gives a descriptor that nothing else knows of.
+    unsafe { Ok(OwnedFd::from_raw_fd(Errno::result(libc::syscall(libc::SYS_pidfd_open, process, 0))? as RawFd)) }
+}
+
+/// Waits for any child, with these flags of `waitpid`. Says whether there was a child to wait for.
+pub(crate) fn reap_one(flags: i32) -> bool {
+    // SAFETY: with no place for the status, it touches no memory.
+    unsafe { libc::waitpid(-1, std::ptr::null_mut(), libc::__WALL | flags) >= 0 }
+}
+
+/// Reaps every child until `process` has ended. Unlike `nix`'s, it copes with death by a real-time signal.
+pub(crate) fn reap_until(process: u32) -> io::Result<Exit> {
+    loop {
+        let mut status = 0;
+        // SAFETY: `status` outlives the call.
+        if Errno::result(unsafe { libc::wait(&raw mut status) })?.cast_unsigned() == process {
+            let status = ExitStatus::from_raw(status);
+            return Ok(status.signal().map_or(Exit::Status(status.code().unwrap_or(1)), Exit::Signal));
+        }
+    }
+}
+
+/// Brings up the loopback interface. A new network namespace has it down, and tests often talk to themselves over it.
+pub(crate) fn raise_loopback() -> io::Result<()> {
+    let socket = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+    let mut name = [0; libc::IFNAMSIZ];
+    name[0] = b'l' as libc::c_char;
+    name[1] = b'o' as libc::c_char;
+    let flags = libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short };
+    let request = libc::ifreq { ifr_name: name, ifr_ifru: flags };
+    // SAFETY: SIOCSIFFLAGS reads one `ifreq`, which outlives the call.
+    Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &raw const request) })?;
+    Ok(())
+}
+
+pub(crate) fn window_size(terminal: BorrowedFd<'_>) -> io::Result<libc::winsize> {
+    let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
+    // SAFETY: TIOCGWINSZ writes one `winsize`, which outlives the call.
+    Errno::result(unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCGWINSZ, &raw mut size) })?;
+    Ok(size)
+}
+
+/// Makes `terminal` the controlling terminal of this process's session, so that Ctrl-C there becomes a signal here.
+pub(crate) fn set_controlling_terminal(terminal: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: TIOCSCTTY takes a number, and touches no memory.
+    Errno::result(unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCSCTTY, 0) })?;
+    Ok(())
+}
+
+/// Makes a mount and all below it read-only. Unlike a remount, `mount_setattr` need not repeat the flags that the user
+/// namespace has locked.
+pub(crate) fn make_read_only(mount_point: &Path) -> io::Result<()> {
+    let path = CString::new(mount_point.as_os_str().as_bytes())?;
+    let change = libc::mount_attr { attr_set: libc::MOUNT_ATTR_RDONLY, attr_clr: 0, propagation: 0, userns_fd: 0 };
+    // SAFETY: `path` ends in a NUL, the size is that of `change`, and both outlive the call.
+    Errno::result(unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            libc::AT_FDCWD,
+            path.as_ptr(),
+            libc::AT_RECURSIVE,
+            &raw const change,
+            size_of_val(&change),
+        )
+    })?;
+    Ok(())
+}
+
+/// Tunes glibc's allocator for a process that serves FUSE mounts.
+///
+/// `fuser` takes two zeroed buffers of 16 MiB for each mount, and touches little of them. Left to itself, glibc soon
+/// serves such sizes from its heap, where it must clear and keep every page. It also grows a heap page by page,
+/// unless it starts with space to spare, which must be too little for those buffers.
+pub fn tune_allocator() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only sets numbers, under the allocator's own lock.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 8 << 20);
+        libc::mallopt(libc::M_TOP_PAD, 14 << 20);
+    }
+}
+
+/// Receives what [`crate::channel::send_descriptor`] has sent.
+pub(crate) fn receive_descriptor(socket: &UnixStream) -> io::Result<Option<OwnedFd>> {
+    let mut byte = [0];
+    let mut space = nix::cmsg_space!(RawFd);
+    let mut buffers = [IoSliceMut::new(&mut byte)];
+    let message = recvmsg::<()>(socket.as_raw_fd(), &mut buffers, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
+    Ok(message.cmsgs()?.find_map(|control| match control {
+        // SAFETY: the kernel has just made this descriptor for us, and nothing else knows of it.
+        ControlMessageOwned::ScmRights(received) => received.first().map(|&raw| unsafe { OwnedFd::from_raw_fd(raw) }),
+        _ => None,
+    }))
+}

@@ -1,0 +1,95 @@
+//! Pins and fetches a [`Source`], by handing each kind to the module that knows it.
+
+use forge_cache::Tree;
+
+use crate::download::{Request, parse_url};
+use crate::source::is_hex;
+use crate::{Error, Fault, FetchContext, File, Image, Result, Source, archive, debian, git, oci, pypi};
+
+fn requests(urls: &[String]) -> Result<Vec<Request<'static>>> {
+    urls.iter().map(|url| parse_url(url, "an entry of `urls`").map(Request::from)).collect()
+}
+
+impl FetchContext<'_> {
+    /// Finds the files that `source` stands for today, for the lock file.
+    pub fn pin(&self, source: &Source) -> Result<Vec<File>> {
+        let name = source.to_string();
+        match source {
+            Source::HttpArchive { urls, sha256 } if !sha256.is_empty() => {
+                requests(urls)?;
+                if !is_hex(sha256, 64) {
+                    return Err(Fault::Request.error(
+                        format!("`{sha256}` is no SHA-256"),
+                        "that is 64 hex digits; leave it out to have forge pin it",
+                    ));
+                }
+                return Ok(vec![File { name, sha256: sha256.clone(), ..File::default() }]);
+            }
+            Source::GitRepository { .. } => {}
+            _ => self.client.check_online(&name)?,
+        }
+        match source {
+            Source::DebianSource { suite, package, version, components } => {
+                debian::pin_source(self, suite, package, version, components)
+            }
+            Source::DebianToolchain { suite, architecture, components, packages, repositories } => {
+                debian::pin_packages(self, suite, architecture, components, packages, repositories)
+            }
+            Source::GitRepository { remote, r#ref, submodules } => git::pin(self, remote, r#ref, *submodules),
+            Source::HttpArchive { urls, .. } => {
+                let sha256 = self.download_unpinned(&name, requests(urls)?)?;
+                Ok(vec![File { sha256, name, ..File::default() }])
+            }
+            Source::OciToolchain { image, architecture } => oci::pin(self, image, architecture),
+            Source::PypiSource { package, version } => pypi::pin_source(self, package, version),
+            Source::PipPackages { .. } => Err(wrong_use(source)),
+        }
+    }
+
+    /// The unpacked contents of a source that is no toolchain, given the `files` that pin it.
+    pub fn tree(&self, source: &Source, files: &[File]) -> Result<Tree> {
+        let first = files.first().cloned().unwrap_or_default();
+        if let Source::GitRepository { remote, submodules, .. } = source {
+            return git::tree(self, remote, &first.version, *submodules);
+        }
+        let is_wheels = matches!(source, Source::PipPackages { .. });
+        let key = ("source", archive::VERSION, is_wheels, files);
+        self.store.remember_everywhere(&key, || self.download_and_unpack(source, files, &first))
+    }
+
+    /// Does the work of [`Self::tree`] when no cache has the result. `first` is the first of `files`.
+    fn download_and_unpack(&self, source: &Source, files: &[File], first: &File) -> Result<Tree> {
+        self.observer.note(format!("fetching {source}"));
+        let blob = match source {
+            Source::DebianSource { .. } => return debian::source_tree(self, files),
+            Source::PipPackages { .. } => return pypi::wheels(self, files),
+            Source::PypiSource { .. } => pypi::download(self, first)?,
+            Source::HttpArchive { urls, sha256 } => match self.pinned(first, || requests(urls)) {
+                // The hash is the rule's own, so the usual hint to update the lock file would not help.
+                Err(Error::Other { fault: Fault::Content, message, .. }) if !sha256.is_empty() => {
+                    return Err(Fault::Content.error(message, "if you trust that file, put its hash in `sha256`"));
+                }
+                blob => blob?,
+            },
+            _ => return Err(wrong_use(source)),
+        };
+        archive::unpack(self.store, &blob, first.shown_name())
+    }
+
+    /// The root filesystem of a toolchain, less the paths that match `exclude`.
+    pub fn image(&self, source: &Source, files: &[File], exclude: &[String]) -> Result<Image> {
+        let exclude = archive::Exclude::new(exclude)?;
+        self.observer.note(format!("fetching {} files for {}", files.len(), self.label));
+        match source {
+            Source::DebianToolchain { repositories, .. } => {
+                Ok(Image { root: debian::root(self, files, repositories, &exclude)?, environment: Default::default() })
+            }
+            Source::OciToolchain { image, .. } => oci::pull(self, image, files, &exclude),
+            _ => Err(wrong_use(source)),
+        }
+    }
+}
+
+fn wrong_use(source: &Source) -> Error {
+    Fault::Request.error(format!("{source} cannot be used in this way"), "see `fetch` in docs/writing-rules.md")
+}

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Fails if files in different folders of one crate import each other in a circle.
 
 Rust allows such circles, but nobody can then read or change one folder without the other. A folder may still use the

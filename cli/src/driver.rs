@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use forge_engine::{
-    Action, ActionCache, Build, Builds, Debugging, Event, Executor, Expansion, Graph, Limits, NodeId, Policy, Problem,
-    RecentHits, Work, World,
+    Action, ActionCache, Build, BuildPolicy, Debugging, Event, Executor, Graph, GraphContext, Limits, LocalExecutor,
+    NodeId, Policy, Problem, RecentHits, Work, World,
 };
 use forge_farm::RemoteExecutor;
 use forge_remote::Farm;
@@ -52,11 +52,10 @@ impl<'a> Driver<'a> {
         let build = Build {
             world,
             cache: &self.cache,
-            sandbox: &*self.sandbox,
+            local: &LocalExecutor { sandbox: &*self.sandbox, watches_memory },
             remote: remote.as_ref().map(|remote| remote as &dyn Executor),
             policy: self.policy.clone(),
             limits,
-            watches_memory,
             debugging,
             origin: &|| origin::of_this_build(world.workspace.root.as_path()),
             interrupted: &INTERRUPTED,
@@ -66,18 +65,18 @@ impl<'a> Driver<'a> {
 }
 
 /// Runs one action. If it succeeds, gives what `read` makes of that.
-pub fn run_alone<T>(
+pub fn run_one_action<T>(
     world: &Arc<World>,
     action: Action,
     settings: &Settings,
     events: &mut dyn FnMut(Event),
-    read: impl FnOnce(&Expansion<'_>, NodeId) -> Result<T, Problem>,
+    read: impl FnOnce(&GraphContext<'_>, NodeId) -> Result<T, Problem>,
 ) -> Result<Option<T>, Problem> {
     let mut graph = Graph::default();
     let node = graph.add(Work::Run(Arc::new(action)));
-    Driver::new(world, settings, Policy::without_tests(Builds::Run)).run(&mut graph, &[node], events)?;
+    Driver::new(world, settings, Policy::without_tests(BuildPolicy::Run)).run(&mut graph, &[node], events)?;
     if !graph.is_done(node) {
         return Ok(None);
     }
-    read(&Expansion { graph: &mut graph, world, events }, node).map(Some)
+    read(&GraphContext { graph: &mut graph, world, events }, node).map(Some)
 }

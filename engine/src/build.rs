@@ -1,16 +1,14 @@
-//! The driver: a graph goes in, and results and events come out. Every command that runs an action does so here.
+//! A build: a graph goes in, and results and events come out. Every command that runs an action does so here.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, LazyLock};
 
-use forge_sandbox::Sandbox;
-
 use crate::action_cache::ActionCache;
 use crate::exec::{
-    Builds, CachedRunner, DeterminismCheck, DeterminismRunner, DeviceCheckingRunner, Executor, LocalExecutor,
-    LocalOrRemote, Policy, Runner, Shell, ShellRunner,
+    BuildPolicy, CachedRunner, DeterminismCheck, DeterminismRunner, DeviceCheckingRunner, Executor, LocalOrRemote,
+    Policy, Runner, Shell, ShellRunner,
 };
-use crate::graph::{Expansion, Graph};
+use crate::graph::{Graph, GraphContext};
 use crate::model::{Event, NodeId, Origin, Problem};
 use crate::scheduler::{Limits, schedule};
 use crate::view::World;
@@ -19,13 +17,12 @@ use crate::view::World;
 pub struct Build<'a> {
     pub world: &'a Arc<World>,
     pub cache: &'a ActionCache,
-    pub sandbox: &'a dyn Sandbox,
-    /// Runs actions on other machines. Those that it does not take run in `sandbox`.
+    /// Runs actions on this machine, usually a [`crate::LocalExecutor`].
+    pub local: &'a dyn Executor,
+    /// Runs actions on other machines. Those that it does not take go to `local`.
     pub remote: Option<&'a dyn Executor>,
     pub policy: Policy,
     pub limits: Limits,
-    /// Whether to sample the memory of each local command over time.
-    pub watches_memory: bool,
     pub debugging: Debugging<'a>,
     /// Describes this machine and its checkout, for the results that it makes. It may be slow, and is called once.
     pub origin: &'a (dyn Fn() -> Origin + Sync),
@@ -47,30 +44,29 @@ impl Build<'_> {
     pub fn run(&self, graph: &mut Graph, roots: &[NodeId], events: &mut dyn FnMut(Event)) -> Result<(), Problem> {
         let _phase = tracing::debug_span!("schedule").entered();
         let origin = LazyLock::new(self.origin);
-        let local = LocalExecutor { sandbox: self.sandbox, watches_memory: self.watches_memory };
-        let executor = LocalOrRemote { local: &local, remote: self.remote };
+        let local = self.local;
+        let executor = LocalOrRemote { local, remote: self.remote };
         let get_origin = || origin.clone();
         let cached = CachedRunner::new(self.world, self.cache, &executor, &self.policy, &get_origin);
         let debugged: &dyn Runner = match self.debugging {
             Debugging::None => &cached,
-            Debugging::Shell(shell) => &ShellRunner { inner: &cached, executor: &local, world: self.world, shell },
+            Debugging::Shell(shell) => &ShellRunner { inner: &cached, executor: local, world: self.world, shell },
             Debugging::Determinism(check) => {
                 &DeterminismRunner { inner: &cached, executor: &executor, world: self.world, check }
             }
         };
         let runner = DeviceCheckingRunner { inner: debugged };
 
-        let sandbox = self.sandbox;
         let store = &self.world.store;
         std::thread::scope(|scope| {
             // Both take some milliseconds, which the first action to run would otherwise wait for.
-            if self.policy.builds == Builds::Run {
+            if self.policy.builds == BuildPolicy::Run {
                 scope.spawn(|| {
-                    sandbox.get_ready(store);
+                    local.get_ready(store);
                     LazyLock::force(&origin);
                 });
             }
-            let context = Expansion { graph, world: self.world, events };
+            let context = GraphContext { graph, world: self.world, events };
             schedule(context, roots, &runner, &self.limits, self.interrupted)
         })
     }

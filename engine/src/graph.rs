@@ -28,14 +28,15 @@ pub enum Dependency {
 }
 
 /// The function of a [`Work::Expand`].
-pub(crate) type Expander = Box<dyn FnOnce(&mut Expansion<'_>, NodeId) -> Result<Expanded, Problem>>;
+pub(crate) type Expander = Box<dyn FnOnce(&mut GraphContext<'_>, NodeId) -> Result<Expanded, Problem>>;
 
 /// The function of a [`Work::Background`].
 pub(crate) type Task = Box<dyn FnOnce(&Background<'_>) -> Result<Layer, Problem> + Send>;
 
 /// Given the paths that an action looked for in vain or read too early, finds the nodes that it should have
 /// depended on.
-pub type DependencyDiscovery = Rc<dyn Fn(&mut Expansion<'_>, &[ViewPath]) -> Result<Vec<(ViewPath, NodeId)>, Problem>>;
+pub type DependencyDiscovery =
+    Rc<dyn Fn(&mut GraphContext<'_>, &[ViewPath]) -> Result<Vec<(ViewPath, NodeId)>, Problem>>;
 
 /// What a node does once its dependencies are done.
 pub enum Work {
@@ -49,7 +50,7 @@ pub enum Work {
 }
 
 impl Work {
-    pub fn expand(expander: impl FnOnce(&mut Expansion<'_>, NodeId) -> Result<Expanded, Problem> + 'static) -> Self {
+    pub fn expand(expander: impl FnOnce(&mut GraphContext<'_>, NodeId) -> Result<Expanded, Problem> + 'static) -> Self {
         Self::Expand(Box::new(expander))
     }
 
@@ -197,13 +198,13 @@ pub struct Background<'a> {
 }
 
 /// What a node may do while it expands.
-pub struct Expansion<'a> {
+pub struct GraphContext<'a> {
     pub graph: &'a mut Graph,
     pub world: &'a Arc<World>,
     pub events: &'a mut dyn FnMut(Event),
 }
 
-impl Expansion<'_> {
+impl GraphContext<'_> {
     /// The files as they are after `node`, or with no layer at all, in the `host` toolchain.
     pub fn view_after(&self, node: Option<NodeId>, sources: Sources) -> ActionView {
         let visible = node.map(|node| self.graph.nodes[node].visible.clone());

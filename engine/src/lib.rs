@@ -14,7 +14,7 @@
 //! | `exec`         | The runners, which get one action's result from the cache or by running it   |
 //! | `graph`        | The nodes of a build, and how they add more                                  |
 //! | `scheduler`    | Walks the graph, and hands each ready action to a runner                     |
-//! | `build`        | The driver, which puts the runners together and starts the scheduler         |
+//! | `build`        | [`Build`], which puts the runners together and starts the scheduler          |
 
 mod action_cache;
 mod build;
@@ -30,18 +30,18 @@ mod view;
 pub use action_cache::{ActionCache, RecentHits, is_for_this_processor};
 pub use build::{Build, Debugging};
 pub use exec::{
-    Builds, DeterminismCheck, Execution, Executor, Policy, RunContext, Shell, Tests, command_for, count_memory_kills,
-    run_commands,
+    BuildPolicy, DeterminismCheck, Execution, Executor, LocalExecutor, Policy, RunContext, Shell, TestPolicy,
+    command_for, count_memory_kills, run_commands,
 };
 pub use explain::{Change, ExecutionRecord, Knowledge, Subject};
 pub use forge_sandbox::{
     Choice as SandboxChoice, Command, Console, Error as RunError, Exit, Item, Kind, Layer, Mount, Observer, Run,
     Secrets, UNLIMITED, View, ViewPath, limit_names,
 };
-pub use graph::{Background, Dependency, DependencyDiscovery, Expanded, Expansion, Graph, Work};
+pub use graph::{Background, Dependency, DependencyDiscovery, Expanded, Graph, GraphContext, Work};
 pub use model::{
     Action, ActionMetadata, Blame, Case, DeviceRequest, Event, Failure, Finished, FutureToolchain, Info, JOBS_VARIABLE,
-    Lease, Location, MemoryUse, NodeId, Origin, Placement, Pool, Problem, ProcessRunner, ROOT_VERSION, RealPath,
+    Lease, Location, MemoryUse, NodeId, Origin, Placement, Pool, Problem, ProcessLauncher, ROOT_VERSION, RealPath,
     RemoteDeviceRequest, Resources, Show, Sources, TestOutcome, TestPlan, TestRunner, ToolConventions, Toolchain,
     Verdict,
 };

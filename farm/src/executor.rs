@@ -1,4 +1,4 @@
-//! The executor that sends actions to a farm.
+//! The executor that sends the commands of actions to a farm.
 
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
@@ -34,24 +34,24 @@ impl Executor for RemoteExecutor<'_> {
         let started = Instant::now();
         self.add_project_of(action);
         let RunContext { id, events, .. } = *context;
-        let sandbox = RemoteSandbox { executor: self, action, view, id, events, history: Mutex::default() };
+        let sandbox = RemoteSandbox { executor: self, action, view, id, events, runs: Mutex::default() };
         let command = command_for(action, view, context.grant.cores);
         let mut execution = run_commands(action, command, view, &sandbox, context)?;
 
-        let mut history = sandbox.history.into_inner();
+        let mut runs = sandbox.runs.into_inner();
         // A pass that took several kinds of device holds for none of them.
         let devices_wanted = usize::from(action.resources.device.is_some());
-        execution.is_uncacheable |= history.devices.len() != devices_wanted;
-        if let Some(message) = history.failure_on_a_sick_device
+        execution.is_uncacheable |= runs.devices.len() != devices_wanted;
+        if let Some(message) = runs.failure_on_a_sick_device
             && !execution.cases.is_empty()
         {
             let name = action.info.name.clone();
             let failed = Case { suite: String::new(), name, verdict: Verdict::Failed, seconds: 0.0, message };
             failed.mark_flaky_in(&mut execution.cases);
         }
-        execution.seconds = (started.elapsed().as_secs_f64() - history.placement.queued_seconds).max(0.0);
-        execution.device = history.devices.pop();
-        execution.placement = Some(history.placement);
+        execution.seconds = (started.elapsed().as_secs_f64() - runs.placement.queued_seconds).max(0.0);
+        execution.device = runs.devices.pop();
+        execution.placement = Some(runs.placement);
         Ok(execution)
     }
 
@@ -104,11 +104,11 @@ impl<'a> RemoteExecutor<'a> {
     }
 
     fn add_project_of(&self, action: &Action) {
-        if action.likely_reads.is_empty() {
+        if action.project_paths.is_empty() {
             return;
         }
         self.widen_input_set(|input_set| {
-            for folder in &action.likely_reads {
+            for folder in &action.project_paths {
                 input_set.add_project(folder);
             }
         });

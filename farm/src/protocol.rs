@@ -3,11 +3,11 @@
 //!
 //! | In the working folder | Holds                                                                     |
 //! |-----------------------|---------------------------------------------------------------------------|
-//! | `runner/forge`        | The program                                                               |
-//! | `order`               | A [`Request`]                                                             |
+//! | `program/forge`       | The program                                                               |
+//! | `request`             | A [`Request`]                                                             |
 //! | `toolchain/`          | The toolchain's files under `files/`, and in `root` its links and times   |
 //! | `view/`               | The files and folders under `/forge`                                      |
-//! | `report`              | Afterwards, a [`Response`]                                                |
+//! | `response`            | Afterwards, a [`Response`]                                                |
 //! | `outputs/`            | Afterwards, the files that the command wrote, each named by its hash      |
 
 use std::io::{self, Read};
@@ -20,16 +20,16 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// Started with this argument alone, forge's program is the worker's end.
-pub const WORKER_ARGUMENT: &str = "--run-the-order";
+pub const WORKER_ARGUMENT: &str = "--run-the-request";
 
-pub(crate) const PROGRAM_FOLDER: &str = "runner";
-pub(crate) const PROGRAM: &str = "runner/forge";
-pub(crate) const REQUEST: &str = "order";
+pub(crate) const PROGRAM_FOLDER: &str = "program";
+pub(crate) const PROGRAM: &str = "program/forge";
+pub(crate) const REQUEST: &str = "request";
 pub(crate) const TOOLCHAIN: &str = "toolchain";
 pub(crate) const TOOLCHAIN_ROOT: &str = "root";
 pub(crate) const TOOLCHAIN_FILES: &str = "files";
 pub(crate) const VIEW: &str = "view";
-pub(crate) const RESPONSE: &str = "report";
+pub(crate) const RESPONSE: &str = "response";
 pub(crate) const OUTPUTS: &str = "outputs";
 
 /// In bytes, once decompressed.

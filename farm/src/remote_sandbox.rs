@@ -26,7 +26,7 @@ const FARM_HINT: &str = "it is the farm's fault, and nothing is cached: run the 
 
 /// What has happened to the commands of an action so far.
 #[derive(Default)]
-pub(crate) struct History {
+pub(crate) struct RemoteRuns {
     pub placement: Placement,
     /// The identity of each different device that a command had.
     pub devices: Vec<String>,
@@ -41,7 +41,7 @@ pub(crate) struct RemoteSandbox<'a> {
     /// The action's id in `events`.
     pub id: usize,
     pub events: &'a (dyn Fn(Event) + Sync),
-    pub history: Mutex<History>,
+    pub runs: Mutex<RemoteRuns>,
 }
 
 /// Why one try has given no run.
@@ -63,7 +63,7 @@ impl Sandbox for RemoteSandbox<'_> {
             let WorkerRun { run, device } = self.try_until_it_runs(&request, store, stop)?;
             let placeholders = inputs.placeholders_used(&run.footprint, self.view)?;
             if placeholders.is_empty() {
-                let devices = &mut self.history.lock().devices;
+                let devices = &mut self.runs.lock().devices;
                 devices.extend(device.filter(|device| !devices.contains(device)));
                 return Ok(run);
             }
@@ -132,7 +132,7 @@ impl RemoteSandbox<'_> {
     fn request(&self, command: &Command, view: &InputTree, store: &Store) -> Result<ExecuteRequest<'static>, Error> {
         let toolchain = self.view.toolchain();
         let resources = &self.action.resources;
-        let root = toolchain.root.ok_or_else(|| Error::Returned("uses the `host` toolchain".into()))?;
+        let root = toolchain.root.ok_or_else(|| Error::RunLocallyInstead("uses the `host` toolchain".into()))?;
         let request = Request {
             function: store.function,
             command: Command { console: Console::Silent, ..command.clone() },
@@ -182,7 +182,7 @@ impl RemoteSandbox<'_> {
             }
         }
         let wanted = Vec::from_iter(platforms.iter().map(describe)).join(", or with ");
-        Err(Error::Unserved {
+        Err(Error::FarmFailed {
             why: format!("found no worker with {wanted} in {} s", self.executor.farm.options.wait.as_secs()),
             hint: "`--remote-wait` waits longer, and `[remote_properties]` in the settings renames properties".into(),
         })
@@ -203,7 +203,7 @@ impl RemoteSandbox<'_> {
         let executed = executed.map_err(|error| self.error_of_the_farm(error, properties))?;
         let Response { host, result } = protocol::decode(&executed.report).map_err(|error| {
             self.error_of_the_farm(
-                FarmError::Failed(format!("the runner's report cannot be read: {error}")),
+                FarmError::Failed(format!("the worker's response cannot be read: {error}")),
                 properties,
             )
         })?;
@@ -211,7 +211,7 @@ impl RemoteSandbox<'_> {
         let time_of_the_command = result.as_ref().ok().map(|worker_run| worker_run.run.time);
         let time_on_worker = executed.time_on_worker.or(time_of_the_command).unwrap_or_default();
         {
-            let placement = &mut self.history.lock().placement;
+            let placement = &mut self.runs.lock().placement;
             placement.queued_seconds += queued_since.get().elapsed().saturating_sub(time_on_worker).as_secs_f64();
             placement.worker = if executed.worker.is_empty() { farm.remote.printable(&host) } else { executed.worker };
         }
@@ -266,22 +266,22 @@ impl RemoteSandbox<'_> {
         let printable = |text: &str| self.executor.farm.remote.printable(text);
         match error {
             WorkerError::TooDeep(path) => TryError::Permanent(Error::TooDeep(printable(&path))),
-            WorkerError::CannotSandbox(cause) => TryError::Permanent(Error::Returned(format!(
+            WorkerError::CannotSandbox(cause) => TryError::Permanent(Error::RunLocallyInstead(format!(
                 "met a worker that cannot sandbox ({})",
                 printable(&cause)
             ))),
             WorkerError::NoDevice { why, hint } => {
-                let worker = format!("the worker `{}`", self.history.lock().placement.worker);
+                let worker = format!("the worker `{}`", self.runs.lock().placement.worker);
                 let why = printable(&why).replace("this machine", &worker);
                 let mut hint = printable(&hint).replace("this machine", &worker);
                 if hint.is_empty() {
                     hint = "its properties promise a card that it does not have".into();
                 }
-                TryError::Transient(Error::Unserved { why, hint })
+                TryError::Transient(Error::FarmFailed { why, hint })
             }
             WorkerError::SickDevice(why) => {
                 let why = printable(&why);
-                self.history.lock().failure_on_a_sick_device = Some(format!("it failed, and {why}"));
+                self.runs.lock().failure_on_a_sick_device = Some(format!("it failed, and {why}"));
                 TryError::Transient(self.could_not_run(&why, properties))
             }
             WorkerError::Other(why) => TryError::Transient(self.could_not_run(&printable(&why), properties)),
@@ -291,7 +291,7 @@ impl RemoteSandbox<'_> {
     fn could_not_run(&self, why: &str, properties: &Properties) -> Error {
         let address = &self.executor.farm.remote.options.address;
         let why = format!("could not run on {address} with {}: {why}", describe(properties));
-        Error::Unserved { why, hint: FARM_HINT.into() }
+        Error::FarmFailed { why, hint: FARM_HINT.into() }
     }
 }
 

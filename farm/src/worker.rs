@@ -92,7 +92,7 @@ impl Worker<'_> {
 
     /// Other runs on this worker may hold its devices.
     fn wait_for_device(&self, description: &[u8]) -> Result<Box<dyn Lease>, WorkerError> {
-        let device = (self.decode_device)(description).ok_or_else(|| other("the order names no device"))?;
+        let device = (self.decode_device)(description).ok_or_else(|| other("the request names no device"))?;
         while !self.stop.load(Ordering::Relaxed) {
             match device.try_lease() {
                 Ok(Some(lease)) if lease.check_health(false).is_ok() => return Ok(lease),
@@ -184,7 +184,7 @@ impl View for StagedView {
         Key::of(&())
     }
 
-    fn lends(&self, _: &ViewPath) -> Result<bool, Error> {
+    fn may_mount_from_host(&self, _: &ViewPath) -> Result<bool, Error> {
         Ok(false)
     }
 }

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use forge_engine::{ActionView, Dependency, Expanded, Expansion, Graph, NodeId, Problem, ViewPath, Work};
+use forge_engine::{ActionView, Dependency, Expanded, Graph, GraphContext, NodeId, Problem, ViewPath, Work};
 
 use crate::ninja::Project;
 
@@ -29,7 +29,7 @@ impl Configured {
         self.0.label()
     }
 
-    pub fn view_after(&self, context: &Expansion<'_>, node: NodeId) -> ActionView {
+    pub fn view_after(&self, context: &GraphContext<'_>, node: NodeId) -> ActionView {
         self.0.view_after(context, node)
     }
 

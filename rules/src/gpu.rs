@@ -69,7 +69,7 @@ impl Lease for GpuLease {
             let list = command.environment.entry(name.to_owned()).or_default();
             *list = format!("{list}:{folder}").trim_start_matches(':').to_owned();
         }
-        command.sees_drivers = true;
+        command.sees_device_drivers = true;
     }
 
     fn check_health(&self, after_trouble: bool) -> Result<(), String> {

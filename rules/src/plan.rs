@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use forge_cache::Tree;
-use forge_engine::{Expansion, FutureToolchain, Gatherer, Graph, Item, NodeId, Problem, Program, View, World};
+use forge_engine::{FutureToolchain, Gatherer, Graph, GraphContext, Item, NodeId, Problem, Program, View, World};
 
 use crate::analysis::{self, Analyser, Artifact, Command, gather};
 use crate::label::Selection;
@@ -26,7 +26,7 @@ pub struct CoverageReports(Reports);
 
 impl CoverageReports {
     /// Adds up the coverage of the shards that have passed.
-    pub fn merge(&self, context: &Expansion<'_>) -> Result<Coverage, Problem> {
+    pub fn merge(&self, context: &GraphContext<'_>) -> Result<Coverage, Problem> {
         coverage::merge(&self.0, context)
     }
 }
@@ -111,7 +111,7 @@ impl Requested {
     }
 
     /// The files that belong in the target's folder of `forge-out`.
-    pub fn outputs(&self, context: &Expansion<'_>) -> Result<Tree, Problem> {
+    pub fn outputs(&self, context: &GraphContext<'_>) -> Result<Tree, Problem> {
         let about_target = |problem: Problem| problem.about(&self.label);
         let mut tree = gather(self.files.iter().chain(&self.executable), context).map_err(about_target)?;
         context.world.store.fetch_lazy_blobs(&mut tree).map_err(|error| about_target(error.into()))?;
@@ -119,7 +119,7 @@ impl Requested {
     }
 
     /// What `forge run` starts for the target: its command, its executable, or its only file if that is executable.
-    pub fn program(&self, context: &Expansion<'_>) -> Result<Program, Problem> {
+    pub fn program(&self, context: &GraphContext<'_>) -> Result<Program, Problem> {
         let toolchain = (*self.toolchain.get()).clone();
         if let Some(command) = &self.command {
             let folder = context.world.workspace.outputs.join(self.label.path());

@@ -49,7 +49,7 @@ pub struct Command {
     /// What is mounted where before the command starts, in order.
     pub mounts: Vec<(ViewPath, Mount)>,
     /// Whether drivers may show themselves in `/proc`.
-    pub sees_drivers: bool,
+    pub sees_device_drivers: bool,
     pub console: Console,
     /// Whether all that the command writes may be held in memory until it ends.
     pub writes_little: bool,
@@ -207,10 +207,10 @@ pub enum Error {
     /// Remote execution did not run the command, which says nothing about the command itself. `why` and `hint` each
     /// complete a sentence about it.
     #[error("{why}")]
-    Unserved { why: String, hint: String },
-    /// As [`Self::Unserved`], but this machine may still run the command.
+    FarmFailed { why: String, hint: String },
+    /// As [`Self::FarmFailed`], but this machine may still run the command.
     #[error("{0}")]
-    Returned(String),
+    RunLocallyInstead(String),
     #[error(transparent)]
     Cache(#[from] forge_cache::Error),
 }

@@ -25,7 +25,7 @@ pub trait View: Send + Sync {
 
     /// Whether all at and under `path` is just what the machine has there, so that the machine's own may be mounted in
     /// place of a copy. If so, the answer to [`Ask::Everything`] about `path` dates from before this call returned.
-    fn lends(&self, path: &ViewPath) -> Result<bool, Error>;
+    fn may_mount_from_host(&self, path: &ViewPath) -> Result<bool, Error>;
 
     /// For how long [`Self::open`] has waited for downloads so far. That time does not count against a timeout.
     fn time_spent_fetching(&self) -> Duration {
@@ -77,7 +77,7 @@ pub enum Ask {
     Size,
     /// A file's bytes, or a folder's names and kinds.
     Content,
-    /// Anything at all, at or under a path that is mounted from the machine: see [`View::lends`].
+    /// Anything at all, at or under a path that is mounted from the machine: see [`View::may_mount_from_host`].
     Everything,
 }
 

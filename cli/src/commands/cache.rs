@@ -111,7 +111,7 @@ fn export(output: &Path, selected: &Selected, settings: &Settings, report: &mut 
     files::check_replaceable(output, Format::Bundle)?;
     let session = Session::new(Goal::Export, &selected.patterns, &selected.options, settings)?;
     session.caches.with_store(report, |store, report| {
-        session.attempt(store, report)?;
+        session.build_once(store, report)?;
         if !report.tally.blames.is_empty() {
             return Ok(());
         }

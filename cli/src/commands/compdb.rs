@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use bstr::ByteSlice;
 use forge_cache::{Store, Tree};
-use forge_engine::{ActionView, Expansion, Gatherer, OUTPUT_FOLDER, OutputFolder, Problem, RealPath, ViewPath, World};
+use forge_engine::{
+    ActionView, Gatherer, GraphContext, OUTPUT_FOLDER, OutputFolder, Problem, RealPath, ViewPath, World,
+};
 use forge_rules::{CompileCommand, Plan};
 use serde_json::{Value, json};
 
@@ -43,7 +45,7 @@ fn write(session: &Session<'_>, store: &Arc<Store>, report: &mut Report) -> Resu
     if !session.build_nodes(&mut plan.graph, world, &Vec::from_iter(all.iter().map(|it| it.node)), report)? {
         return Ok(());
     }
-    let (context, mut entries) = (Expansion { graph: &mut plan.graph, world, events: &mut |_| {} }, BTreeMap::new());
+    let (context, mut entries) = (GraphContext { graph: &mut plan.graph, world, events: &mut |_| {} }, BTreeMap::new());
     for (project, compiles) in plan.projects.iter().zip(&all) {
         let (view, folder) = (project.view_after(&context, compiles.node), folder_in(".compdb", project.label()));
         let toolchain = project

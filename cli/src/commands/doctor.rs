@@ -14,7 +14,7 @@ use indicatif::HumanBytes;
 use super::answer;
 use crate::arguments::Common;
 use crate::caches::Caches;
-use crate::driver::run_alone;
+use crate::driver::run_one_action;
 use crate::exit_status::exit_status;
 use crate::settings::Settings;
 
@@ -98,7 +98,7 @@ fn in_sandbox(store: &Arc<Store>, settings: &Settings, script: &str) -> Result<(
         ..Action::new(info, ["/bin/bash", "-eo", "pipefail", "-c", script].map(Into::into).into())
     };
     let (mut first, mut observer, world) = (None, None, World::new(store.clone(), settings.workspace()));
-    let said = run_alone(
+    let said = run_one_action(
         &world,
         action,
         settings,

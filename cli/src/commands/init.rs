@@ -8,13 +8,13 @@ use std::sync::Arc;
 use bstr::ByteSlice;
 use forge_cache::{DigestFunction, Store};
 use forge_engine::{
-    Action, ActionView, Blame, Event, Expansion, Info, Problem, RealPath, Show, Sources, View, ViewPath, Workspace,
+    Action, ActionView, Blame, Event, GraphContext, Info, Problem, RealPath, Show, Sources, View, ViewPath, Workspace,
     World,
 };
 use serde_json::Value;
 
 use crate::arguments::CacheFolderFlag;
-use crate::driver::run_alone;
+use crate::driver::run_one_action;
 use crate::report::Report;
 use crate::settings::Settings;
 
@@ -73,7 +73,7 @@ fn describe(
     if let Some(preset) = preset {
         let action = cmake(preset, &["--preset", preset, "-N"]);
         let Some(printed) =
-            run_alone(&world, action, settings, &mut |it| report.take(it), |context, node| context.output(node))?
+            run_one_action(&world, action, settings, &mut |it| report.take(it), |context, node| context.output(node))?
         else {
             return Ok(());
         };
@@ -91,9 +91,10 @@ fn describe(
     );
     action.environment = Arc::new(configuration.environment.clone());
     action.files.push((ViewPath::new(API).join("query/codemodel-v2"), "".into()));
-    let read =
-        |context: &Expansion<'_>, node| build_file(&context.view_after(Some(node), Sources::Workspace), &configuration);
-    let Some((text, has_tests)) = run_alone(&world, action, settings, &mut |it| report.take(it), read)? else {
+    let read = |context: &GraphContext<'_>, node| {
+        build_file(&context.view_after(Some(node), Sources::Workspace), &configuration)
+    };
+    let Some((text, has_tests)) = run_one_action(&world, action, settings, &mut |it| report.take(it), read)? else {
         return Err(Problem::new(Blame::Action, "the project does not configure, so nothing was written")
             .hint("pass it `-D NAME=VALUE` or `--preset NAME`"));
     };

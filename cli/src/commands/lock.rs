@@ -1,6 +1,6 @@
 //! `forge lock`.
 
-use forge_engine::{Builds, Policy, Problem, World};
+use forge_engine::{BuildPolicy, Policy, Problem, World};
 use forge_rules::LockPlan;
 
 use crate::arguments::Common;
@@ -20,7 +20,7 @@ fn pin(update: &[String], common: &Common, settings: &Settings, report: &mut Rep
     Caches::new(settings, common)?.with_store(report, |store, report| {
         let world = &World::new(store.clone(), settings.workspace());
         let mut plan = LockPlan::new(world, &request(settings, common, update)?)?;
-        let mut driver = Driver::new(world, settings, Policy::without_tests(Builds::Run));
+        let mut driver = Driver::new(world, settings, Policy::without_tests(BuildPolicy::Run));
         driver.limits.keep_going = true;
         driver.run(&mut plan.graph, &plan.pins, &mut |event| report.take(event))?;
         plan.prune()

@@ -28,7 +28,8 @@ pub fn run(label: &str, options: &Options, arguments: &[OsString], settings: &Se
     let mut report = Report::of_build(&settings.root, options);
     let patterns = [label.to_owned()];
     let outcome = Session::new(Goal::Run, &patterns, options, settings).and_then(|session| session.run(&mut report));
-    let program = outcome.as_ref().ok().and_then(|product| Some((product.program.clone()?, product.root.clone())));
+    let program =
+        outcome.as_ref().ok().and_then(|product| Some((product.program.clone()?, product.toolchain_folder.clone())));
     match (report.close(Some(&options.reports), outcome.map(drop)), program) {
         (0, Some((Program { path, toolchain, effect }, root))) => {
             let program = settings.root.join(&path);

@@ -89,7 +89,7 @@ impl GitHub {
             Event::Problem(Problem { message, location, .. }) => {
                 self.annotate("forge", location.as_ref().map(|it| (&*it.file, it.line)), message)
             }
-            Event::Unrun { info, problem, .. } => {
+            Event::CannotRun { info, problem, .. } => {
                 self.annotate(&info.target, None, &format!("{} {problem}", info.target))
             }
             _ => {}

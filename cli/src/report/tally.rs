@@ -97,7 +97,7 @@ impl Tally {
                     });
                 }
             }
-            Event::Unrun { info, cases, problem } => {
+            Event::CannotRun { info, cases, problem } => {
                 self.blames.push(problem.blame);
                 self.unrun.entry(info.target.clone()).or_insert_with(|| problem.clone());
                 if !cases.is_empty() {
@@ -111,7 +111,7 @@ impl Tally {
             Event::Blocked { target, cases } => {
                 self.tests.entry(target.clone()).or_default().cases.extend_from_slice(cases)
             }
-            Event::Started { .. } | Event::Withdrawn { .. } | Event::Note(_) | Event::RemoteTrouble(_) => {}
+            Event::Started { .. } | Event::TakenBack { .. } | Event::Note(_) | Event::RemoteTrouble(_) => {}
             Event::Transfer { .. } | Event::TransferEnded { .. } | Event::Queued { .. } | Event::Placed { .. } => {}
         }
     }

@@ -47,7 +47,7 @@ impl Terminal {
                 self.progress.get_or_insert_with(Progress::new).transfer(name, *done, *total)
             }
             Event::TransferEnded { name } => self.progress.iter_mut().for_each(|progress| progress.end_transfer(name)),
-            Event::Finished(Finished { id, .. }) | Event::Withdrawn { id } => {
+            Event::Finished(Finished { id, .. }) | Event::TakenBack { id } => {
                 self.progress.iter_mut().for_each(|progress| progress.end(*id))
             }
             _ => {}

@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use bstr::ByteSlice;
 use forge_cache::{Digest, Store};
-use forge_engine::{Builds, ExecutionRecord, Knowledge, NodeId, Policy, Problem, RealPath, ViewPath, Workspace, World};
+use forge_engine::{
+    BuildPolicy, ExecutionRecord, Knowledge, NodeId, Policy, Problem, RealPath, ViewPath, Workspace, World,
+};
 use forge_rules::{Catalogue, Plan, Request, Requested};
 
 use super::Session;
@@ -23,7 +25,7 @@ pub fn since(revision: &str, session: &Session<'_>, store: &Arc<Store>) -> Resul
     let mut plan = Plan::new(world, &request)?;
 
     let roots = Vec::from_iter(plan.targets.iter().flat_map(nodes_of));
-    let mut driver = Driver::new(world, session.settings, Policy::without_tests(Builds::Skip));
+    let mut driver = Driver::new(world, session.settings, Policy::without_tests(BuildPolicy::Skip));
     driver.limits.keep_going = true;
     // Whatever goes wrong here leaves its targets unknown, and is reported when they are built.
     driver.run(&mut plan.graph, &roots, &mut |_| {})?;

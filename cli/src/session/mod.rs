@@ -1,15 +1,17 @@
-//! One build, from the patterns of a command line to `forge-out`. [`Session::attempt`] lists its phases.
+//! One build, from the patterns of a command line to `forge-out`. [`Session::build_once`] lists its phases.
 
 pub mod affected;
-mod attempt;
 mod execution;
 pub mod objects;
+mod phases;
 mod test_logs;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use forge_engine::{Blame, Builds, Event, Graph, NodeId, OUTPUT_FOLDER, Policy, Problem, Program, Tests, World};
+use forge_engine::{
+    Blame, BuildPolicy, Event, Graph, NodeId, OUTPUT_FOLDER, Policy, Problem, Program, TestPolicy, World,
+};
 use forge_rules::{Coverage, Request};
 use serde::Serialize;
 
@@ -43,7 +45,7 @@ pub struct Session<'a> {
 pub struct Product {
     pub program: Option<Program>,
     /// The folder of the program's toolchain, if that is pinned.
-    pub root: Option<PathBuf>,
+    pub toolchain_folder: Option<PathBuf>,
     pub coverage: Coverage,
 }
 
@@ -63,9 +65,9 @@ impl<'a> Session<'a> {
             report.take(Event::Note(format!("the checkout cannot be written, so the outputs are in {outputs}")));
         }
         self.caches.with_store(report, |store, report| {
-            let mut product = self.attempt(store, report)?;
+            let mut product = self.build_once(store, report)?;
             if let Some(root) = product.program.as_ref().and_then(|program| program.toolchain.root) {
-                product.root = Some(store.root_folder(root)?);
+                product.toolchain_folder = Some(store.root_folder(root)?);
                 store.hold_roots_for_good()?;
             }
             Ok(product)
@@ -87,11 +89,11 @@ impl<'a> Session<'a> {
     fn policy(&self) -> Policy {
         let flags = &self.options.tests;
         let tests = match self.goal {
-            Goal::Export => Tests::RunNever,
-            _ if flags.no_cache_tests || flags.runs_per_test.get() > 1 => Tests::RunAlways,
-            _ => Tests::RunOnMiss,
+            Goal::Export => TestPolicy::RunNever,
+            _ if flags.no_cache_tests || flags.runs_per_test.get() > 1 => TestPolicy::RunAlways,
+            _ => TestPolicy::RunOnMiss,
         };
-        let builds = if self.options.no_build { Builds::Fail } else { Builds::Run };
+        let builds = if self.options.no_build { BuildPolicy::Fail } else { BuildPolicy::Run };
         Policy { builds, tests, rerun: self.options.rerun.clone() }
     }
 

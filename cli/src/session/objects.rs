@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use forge_engine::{Event, Expansion, Gatherer, OutputFolder, Problem, ViewPath, World};
+use forge_engine::{Event, Gatherer, GraphContext, OutputFolder, Problem, ViewPath, World};
 use forge_rules::{Compiles, Plan};
 
 use super::{Goal, Session};
@@ -35,7 +35,7 @@ pub fn compile_alone(
     }
     check_that_all_are_compiled(session, &files, &compiles_by_project)?;
 
-    let context = Expansion { graph: &mut plan.graph, world, events: &mut |_| {} };
+    let context = GraphContext { graph: &mut plan.graph, world, events: &mut |_| {} };
     for (project, compiles) in plan.projects.iter().zip(&compiles_by_project) {
         let view = project.view_after(&context, compiles.node);
         let folder = folder_in(".objects", project.label());

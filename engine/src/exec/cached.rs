@@ -7,7 +7,9 @@ use forge_sandbox::{Ask, Error, ViewPath};
 
 use super::conclusion::FinishedRun;
 use super::steady_view::in_steady_view;
-use super::{Attempt, Destination, Executor, Failed, Job, LocalOrRemote, Lookup, RunContext, Runner, Success, secrets};
+use super::{
+    Destination, Executor, Failed, Job, LocalOrRemote, Lookup, RunContext, RunOutcome, Runner, Success, secrets,
+};
 use crate::action_cache::{ActionCache, ActionResult, Chunk, Recipe, ResultAddress, Search};
 use crate::explain::Recorder;
 use crate::model::{Action, ActionMetadata, Blame, Case, MemoryUse, Origin, Problem, Show, Verdict};
@@ -17,30 +19,30 @@ use crate::view::{ActionView, World};
 /// Which actions may run, and which must.
 #[derive(Clone)]
 pub struct Policy {
-    pub builds: Builds,
-    pub tests: Tests,
+    pub builds: BuildPolicy,
+    pub tests: TestPolicy,
     /// The actions that [match](crate::Info::matches) this run again, and their results are replaced.
     pub rerun: Option<String>,
 }
 
 /// What becomes of an action that is no test, and is not in the cache.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Builds {
+pub enum BuildPolicy {
     Run,
     Fail,
     Skip,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Tests {
+pub enum TestPolicy {
     RunOnMiss,
     RunAlways,
     RunNever,
 }
 
 impl Policy {
-    pub fn without_tests(builds: Builds) -> Self {
-        Self { builds, tests: Tests::RunNever, rerun: None }
+    pub fn without_tests(builds: BuildPolicy) -> Self {
+        Self { builds, tests: TestPolicy::RunNever, rerun: None }
     }
 
     pub(super) fn replaces_result_of(&self, action: &Action) -> bool {
@@ -49,8 +51,7 @@ impl Policy {
 
     /// Whether the action runs even if the cache has its result.
     pub(super) fn forces(&self, action: &Action) -> bool {
-        let gives_verdicts = action.test_runner.as_ref().is_some_and(|runner| runner.test_identity().is_some());
-        (self.tests == Tests::RunAlways && gives_verdicts) || self.replaces_result_of(action)
+        (self.tests == TestPolicy::RunAlways && action.gives_verdicts()) || self.replaces_result_of(action)
     }
 }
 
@@ -71,9 +72,11 @@ impl Runner for CachedRunner<'_> {
         match &lookup {
             Lookup::Hit(_) => tracing::debug!(action = %action.info, "lookup: hit"),
             Lookup::Needs { .. } => tracing::debug!(action = %action.info, "lookup: it lacks a dependency"),
-            Lookup::Miss { recipe } => {
-                tracing::debug!(action = %action.info, %recipe, "lookup: miss");
-                if self.policy.builds == Builds::Skip || (action.is_test() && self.policy.tests == Tests::RunNever) {
+            Lookup::Miss { recipe_key } => {
+                tracing::debug!(action = %action.info, %recipe_key, "lookup: miss");
+                if self.policy.builds == BuildPolicy::Skip
+                    || (action.has_test_runner() && self.policy.tests == TestPolicy::RunNever)
+                {
                     return Ok(Lookup::Skipped);
                 }
             }
@@ -82,21 +85,21 @@ impl Runner for CachedRunner<'_> {
         Ok(lookup)
     }
 
-    fn run(&self, job: &Job, context: &RunContext<'_>) -> Result<Attempt, Problem> {
+    fn run(&self, job: &Job, context: &RunContext<'_>) -> Result<RunOutcome, Problem> {
         let action = &job.action;
-        let may_run = self.policy.builds == Builds::Run || action.is_test();
+        let may_run = self.policy.builds == BuildPolicy::Run || action.has_test_runner();
         let mut failed_in_void_runs = Vec::new();
-        let attempt = in_steady_view(self.world, job, |view| {
+        let outcome = in_steady_view(self.world, job, |view| {
             // A twin in another variant, or another process, may have stored the result while this action waited.
             match self.look_up_in(&[Tier::Local], action, view)? {
-                Lookup::Hit(success) => Ok(Some(Attempt::Succeeded(success))),
-                Lookup::Needs { recipe, .. } | Lookup::Miss { recipe } if may_run => {
-                    self.execute(action, view, recipe, context, &mut failed_in_void_runs).map(Some)
+                Lookup::Hit(success) => Ok(Some(RunOutcome::Succeeded(success))),
+                Lookup::Needs { recipe_key, .. } | Lookup::Miss { recipe_key } if may_run => {
+                    self.execute(action, view, recipe_key, context, &mut failed_in_void_runs).map(Some)
                 }
                 _ => Ok(None),
             }
         })?;
-        attempt.ok_or_else(|| {
+        outcome.ok_or_else(|| {
             Problem::new(Blame::Action, "it is not in the cache, and `--no-build` forbids running it")
                 .hint("build the same commit with `--remote-upload` first, in this namespace or the trusted one")
         })
@@ -129,25 +132,27 @@ impl<'a> CachedRunner<'a> {
     }
 
     fn look_up_in(&self, tiers: &[Tier<'_>], action: &Action, view: &ActionView) -> Result<Lookup, Error> {
-        let recipe = Recipe::of(action, view)?.key();
+        let recipe_key = Recipe::of(action, view)?.key();
         if view.toolchain.root.is_none() && action.cacheable && action.shareable {
             self.world.note_host_toolchain();
         }
         if !action.cacheable || self.policy.forces(action) {
             self.world.forbid_replay();
-            return Ok(Lookup::Miss { recipe });
+            return Ok(Lookup::Miss { recipe_key });
         }
         let runs_remotely = action.resources.device.is_some() && self.destination(action) == Destination::Farm;
         let search = Search { cache: self.cache, action, view, tiers, runs_remotely };
-        let Some(hit) = search.find(recipe)? else { return Ok(Lookup::Miss { recipe }) };
+        let Some(hit) = search.find(recipe_key)? else { return Ok(Lookup::Miss { recipe_key }) };
 
         let mut regenerated = Vec::new();
-        if !action.regenerated.is_empty() || !action.likely_reads.is_empty() {
-            regenerated = self.note_reads(action, view, &self.cache.footprint_of(&hit)?);
+        if !action.regenerated.is_empty() || !action.project_paths.is_empty() {
+            let footprint = self.cache.footprint_of(&hit)?;
+            self.note_reads(action, view, &footprint);
+            regenerated = regenerated_reads(action, &footprint);
         }
         let result = hit.result;
         if !result.needs.is_empty() {
-            return Ok(Lookup::Needs { recipe, paths: result.needs.clone() });
+            return Ok(Lookup::Needs { recipe_key, paths: result.needs.clone() });
         }
         let output = match result.output {
             Some(output) if action.show == Show::Always => self.world.store.read_blob(&output)?,
@@ -171,13 +176,13 @@ impl<'a> CachedRunner<'a> {
         &self,
         action: &Action,
         view: &Arc<ActionView>,
-        recipe: Key,
+        recipe_key: Key,
         context: &RunContext<'_>,
         failed_in_void_runs: &mut Vec<Case>,
-    ) -> Result<Attempt, Error> {
+    ) -> Result<RunOutcome, Error> {
         let mut execution = match self.executor.execute(action, view, context) {
-            Err(Error::Returned(why)) => return Ok(Attempt::RunLocally(why)),
-            Err(error @ Error::Unserved { .. }) => return Ok(Attempt::CannotRun(error.into())),
+            Err(Error::RunLocallyInstead(why)) => return Ok(RunOutcome::RunLocally(why)),
+            Err(error @ Error::FarmFailed { .. }) => return Ok(RunOutcome::CannotRun(error.into())),
             executed => executed?,
         };
         secrets::mask_execution(&mut execution, action, view)?;
@@ -190,22 +195,30 @@ impl<'a> CachedRunner<'a> {
                 failed.clone().mark_flaky_in(&mut execution.cases);
             }
         }
-        let address = ResultAddress::of(action, view, recipe, execution.device.as_deref(), &execution.footprint)?;
+        let address = ResultAddress::of(action, view, recipe_key, execution.device.as_deref(), &execution.footprint)?;
         view.check_opened_files()?;
-        let regenerated = self.note_reads(action, view, &address.footprint);
+        self.note_reads(action, view, &address.footprint);
+        let regenerated = regenerated_reads(action, &address.footprint);
 
         let Self { cache, policy, origin, recorder, .. } = self;
-        let finished = FinishedRun { action, view, context, cache, policy, recorder, origin, recipe, address };
+        let finished = FinishedRun { action, view, context, cache, policy, recorder, origin, recipe_key, address };
         finished.conclude(execution, regenerated)
     }
 
-    /// Tells the executor what an action has read, and gives those of its [`Action::regenerated`] among that.
-    fn note_reads(&self, action: &Action, view: &ActionView, footprint: &[Arc<Chunk>]) -> Vec<ViewPath> {
-        let questions = footprint.iter().flat_map(|chunk| &chunk.questions);
-        let read = questions.filter(|question| question.ask == Ask::Content).map(|question| &question.path);
-        if !action.likely_reads.is_empty() && self.executor.remote.is_some() {
-            self.executor.note_reads(action, view, &Vec::from_iter(read.clone().cloned()));
+    /// See [`Executor::note_reads`].
+    fn note_reads(&self, action: &Action, view: &ActionView, footprint: &[Arc<Chunk>]) {
+        if !action.project_paths.is_empty() && self.executor.remote.is_some() {
+            self.executor.note_reads(action, view, &Vec::from_iter(files_read(footprint).cloned()));
         }
-        read.filter(|path| action.regenerated.contains(path)).cloned().collect()
     }
+}
+
+fn files_read(footprint: &[Arc<Chunk>]) -> impl Iterator<Item = &ViewPath> {
+    let questions = footprint.iter().flat_map(|chunk| &chunk.questions);
+    questions.filter(|question| question.ask == Ask::Content).map(|question| &question.path)
+}
+
+/// Those of [`Action::regenerated`] that the action has read.
+fn regenerated_reads(action: &Action, footprint: &[Arc<Chunk>]) -> Vec<ViewPath> {
+    files_read(footprint).filter(|path| action.regenerated.contains(path)).cloned().collect()
 }

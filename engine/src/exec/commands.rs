@@ -1,4 +1,4 @@
-//! Runs the commands of one action, and adds up what they did. This is the one place that calls a sandbox.
+//! Runs the commands of one action, and adds up what they did. This is the one place in a build that calls a sandbox.
 //!
 //! Most actions are one command. A test may take several, each in a sandbox of its own on the same view.
 
@@ -14,7 +14,7 @@ use forge_sandbox::{
 use super::memory_kills::shows_a_kill;
 use super::{RunContext, hidden_faults};
 use crate::model::{
-    Action, Case, Event, FIXED_ENVIRONMENT, JOBS_VARIABLE, MemoryUse, Placement, ProcessRunner, TestOutcome,
+    Action, Case, Event, FIXED_ENVIRONMENT, JOBS_VARIABLE, MemoryUse, Placement, ProcessLauncher, TestOutcome,
 };
 use crate::state::Usage;
 use crate::view::ActionView;
@@ -92,7 +92,7 @@ pub fn command_for(action: &Action, view: &ActionView, cores: usize) -> Command 
         timeout: action.timeout,
         root: None,
         mounts: Vec::new(),
-        sees_drivers: false,
+        sees_device_drivers: false,
         console: action.console,
         writes_little: action.writes_little,
         is_serial: action.is_serial && cores == 1,
@@ -102,7 +102,7 @@ pub fn command_for(action: &Action, view: &ActionView, cores: usize) -> Command 
         limits: action.limits.clone(),
         secrets: action.secrets.clone(),
     };
-    if action.ignores_times_of_tools
+    if action.is_compile_or_link
         && let Some(usage) = Usage::load(&view.world.store, action)
     {
         tune_from_last_run(&mut command, usage, view, cores);
@@ -188,7 +188,7 @@ struct Processes<'a> {
     execution: Execution,
 }
 
-impl ProcessRunner for Processes<'_> {
+impl ProcessLauncher for Processes<'_> {
     fn action(&self) -> &Action {
         self.action
     }

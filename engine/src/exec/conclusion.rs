@@ -6,7 +6,7 @@ use bstr::BString;
 use forge_cache::{Batch, Entry, Key, Tree};
 use forge_sandbox::{Ask, Console, Error, Interference, View, ViewPath};
 
-use super::{Attempt, Execution, Failed, Policy, RunContext, Success, hidden_faults, hints, secrets};
+use super::{Execution, Failed, Policy, RunContext, RunOutcome, Success, hidden_faults, hints, secrets};
 use crate::action_cache::{ActionCache, ActionResult, Failures, ResultAddress};
 use crate::explain::{Recorder, clues_in};
 use crate::model::{Action, ActionMetadata, Blame, Event, Info, Origin, Problem, Show, Verdict};
@@ -26,15 +26,15 @@ pub(super) struct FinishedRun<'a> {
     pub recorder: &'a Recorder,
     pub origin: &'a (dyn Fn() -> Origin + Sync),
     /// The action's recipe key, without its device.
-    pub recipe: Key,
+    pub recipe_key: Key,
     pub address: ResultAddress,
 }
 
 impl FinishedRun<'_> {
     /// `regenerated` becomes [`Success::regenerated`].
-    pub fn conclude(mut self, mut execution: Execution, regenerated: Vec<ViewPath>) -> Result<Attempt, Error> {
-        if let Some(attempt) = self.distrust(&mut execution)? {
-            return Ok(attempt);
+    pub fn conclude(mut self, mut execution: Execution, regenerated: Vec<ViewPath>) -> Result<RunOutcome, Error> {
+        if let Some(outcome) = self.distrust(&mut execution)? {
+            return Ok(outcome);
         }
         let may_store = self.may_store(&mut execution);
         self.note_verdicts(&mut execution)?;
@@ -52,7 +52,7 @@ impl FinishedRun<'_> {
                 let is_flaky = result.cases.iter().any(|case| case.verdict == Verdict::Flaky);
                 let test_outputs = if is_flaky { self.test_outputs(&mut execution)? } else { None };
                 let is_shown = self.action.show != Show::Never && !self.was_output_shown();
-                Ok(Attempt::Succeeded(Success {
+                Ok(RunOutcome::Succeeded(Success {
                     result,
                     seconds: Some(execution.seconds),
                     output: if is_shown { execution.output.into() } else { BString::default() },
@@ -66,7 +66,7 @@ impl FinishedRun<'_> {
     }
 
     /// What to do in place of believing a success that may hide a fault of the machine.
-    fn distrust(&self, execution: &mut Execution) -> Result<Option<Attempt>, Error> {
+    fn distrust(&self, execution: &mut Execution) -> Result<Option<RunOutcome>, Error> {
         if execution.failure_reason.is_some() || !hidden_faults::needs_watching(self.action) {
             return Ok(None);
         }
@@ -74,12 +74,12 @@ impl FinishedRun<'_> {
             return Ok(None);
         };
         if !self.context.grant.is_alone {
-            return Ok(Some(Attempt::RunAgainAlone(format!("succeeded although {}", fault.what))));
+            return Ok(Some(RunOutcome::RunAgainAlone(format!("succeeded although {}", fault.what))));
         }
         if fault.is_certain {
             let Info { kind, name, .. } = &self.action.info;
             let why = format!("has no result to trust: {kind} {name} ran twice, and again {}", fault.what);
-            return Ok(Some(Attempt::CannotRun(Problem::new(Blame::Machine, why).hint(FAULT_HINT))));
+            return Ok(Some(RunOutcome::CannotRun(Problem::new(Blame::Machine, why).hint(FAULT_HINT))));
         }
         self.warn(format!("{} is not cached, since again {}", self.action.info, fault.what));
         execution.is_uncacheable = true;
@@ -115,14 +115,14 @@ impl FinishedRun<'_> {
         }
         let Some(failures) = Failures::of(self.action, self.view, self.cache) else { return Ok(()) };
         match execution.failure_reason {
-            Some(_) => failures.note_failure(self.recipe, &self.address, &execution.cases),
-            None => failures.note_pass(self.recipe, &mut execution.cases),
+            Some(_) => failures.note_failure(self.recipe_key, &self.address, &execution.cases),
+            None => failures.note_pass(self.recipe_key, &mut execution.cases),
         }
     }
 
     fn save_usage(&self, execution: &Execution, batch: &mut Batch) {
         // A compile that stops at its first error says nothing of how long it takes.
-        if execution.failure_reason.is_some() && !self.action.is_test() {
+        if execution.failure_reason.is_some() && !self.action.has_test_runner() {
             return;
         }
         let mut usage = Usage {
@@ -134,7 +134,7 @@ impl FinishedRun<'_> {
         for case in execution.cases.iter().filter(|case| case.verdict == Verdict::Failed) {
             usage.failed.push((case.suite.clone(), case.name.clone()));
         }
-        if self.action.ignores_times_of_tools {
+        if self.action.is_compile_or_link {
             let read = execution.footprint.iter().filter(|(_, ask)| **ask == Ask::Content).map(|(path, _)| path);
             usage.large_tools = read.filter(|path| self.view.is_large_tool(path)).cloned().collect();
         }
@@ -185,22 +185,24 @@ impl FinishedRun<'_> {
         self.cache.store(&self.address, result, batch)
     }
 
-    fn fail(self, mut execution: Execution, reason: &str, metadata: ActionMetadata) -> Result<Attempt, Error> {
+    fn fail(self, mut execution: Execution, reason: &str, metadata: ActionMetadata) -> Result<RunOutcome, Error> {
         let action = self.action;
         let grant = &self.context.grant;
         let was_killed = execution.was_killed || execution.memory_ran_out;
         if was_killed && !grant.is_alone && action.console != Console::Attached {
-            return Ok(Attempt::RunAgainAlone("was killed, maybe for memory".into()));
+            return Ok(RunOutcome::RunAgainAlone("was killed, maybe for memory".into()));
         }
         if was_killed && grant.is_remote {
             // Nobody can tell what else ran on the farm's workers, so the action is not blamed.
             let problem = Problem::new(Blame::Machine, "was killed twice on the farm, maybe for memory");
-            return Ok(Attempt::CannotRun(problem.hint("`resources = {\"memory\": ...}` tells a farm what it needs")));
+            return Ok(RunOutcome::CannotRun(
+                problem.hint("`resources = {\"memory\": ...}` tells a farm what it needs"),
+            ));
         }
 
         let is_absent = |path: &&ViewPath| path.under_forge().is_some() && matches!(self.view.look_up(path), Ok(None));
         let absent = Vec::from_iter(execution.footprint.keys().filter(is_absent).cloned());
-        let blame = if action.is_test() { Blame::Test } else { Blame::Action };
+        let blame = if action.has_test_runner() { Blame::Test } else { Blame::Action };
         let mut problem = Problem::new(blame, format!("{} {reason}", action.info));
         for hint in hints::for_failure(action, &self.view.world, &absent, &execution.output, execution.last_exit) {
             problem.hints.push(action.secrets.mask_name(&hint));
@@ -210,18 +212,18 @@ impl FinishedRun<'_> {
         }
 
         // A failure under a lowered limit says nothing about the action on another machine.
-        let is_telling = action.cacheable && execution.lowered_limits.is_empty();
-        if is_telling && self.policy.forces(action) {
+        let failure_holds_elsewhere = action.cacheable && execution.lowered_limits.is_empty();
+        if failure_holds_elsewhere && self.policy.forces(action) {
             self.cache.withdraw_all(&self.address, self.view)?;
         }
-        Ok(Attempt::Failed(Box::new(Failed {
+        Ok(RunOutcome::Failed(Box::new(Failed {
             problem,
             seconds: execution.seconds,
             test_outputs: self.test_outputs(&mut execution)?,
             output: if self.was_output_shown() { BString::default() } else { execution.output.into() },
             cases: execution.cases,
             absent,
-            address: is_telling.then_some(self.address),
+            address: failure_holds_elsewhere.then_some(self.address),
             filter: execution.filter,
             memory: execution.memory,
             metadata,
@@ -230,7 +232,7 @@ impl FinishedRun<'_> {
 
     /// The files that a test wrote, with its log. `None` for another action.
     fn test_outputs(&self, execution: &mut Execution) -> Result<Option<Tree>, Error> {
-        if !self.action.is_test() {
+        if !self.action.has_test_runner() {
             return Ok(None);
         }
         let mut files = std::mem::take(&mut execution.test_outputs);

@@ -2,7 +2,7 @@
 
 use forge_sandbox::ViewPath;
 
-use super::{Attempt, Destination, Failed, Job, Lookup, RunContext, Runner};
+use super::{Destination, Failed, Job, Lookup, RunContext, RunOutcome, Runner};
 use crate::model::{Action, Problem};
 use crate::state::Usage;
 
@@ -15,19 +15,19 @@ impl Runner for DeviceCheckingRunner<'_> {
         self.inner.look_up(job)
     }
 
-    fn run(&self, job: &Job, context: &RunContext<'_>) -> Result<Attempt, Problem> {
+    fn run(&self, job: &Job, context: &RunContext<'_>) -> Result<RunOutcome, Problem> {
         let Some(lease) = &context.grant.lease else { return self.inner.run(job, context) };
         if let Err(fault) = lease.check_health(false) {
-            return Ok(Attempt::DeviceBroke(fault));
+            return Ok(RunOutcome::DeviceBroke(fault));
         }
-        let attempt = self.inner.run(job, context)?;
+        let outcome = self.inner.run(job, context)?;
         // A dying device gives wrong numbers as often as it gives a crash or a hang, so any failure calls for a probe.
-        if let Attempt::Failed(failed) = &attempt
+        if let RunOutcome::Failed(failed) = &outcome
             && let Err(fault) = lease.check_health(true)
         {
-            return Ok(Attempt::DeviceBroke(format!("{}, and {fault}", failed.problem)));
+            return Ok(RunOutcome::DeviceBroke(format!("{}, and {fault}", failed.problem)));
         }
-        Ok(attempt)
+        Ok(outcome)
     }
 
     fn destination(&self, action: &Action) -> Destination {

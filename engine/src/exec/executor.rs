@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use forge_cache::Store;
 use forge_sandbox::{Error, Sandbox, ViewPath};
 
 use super::{Destination, Execution, RunContext, command_for, count_memory_kills, run_commands};
@@ -10,6 +11,11 @@ use crate::model::Action;
 use crate::view::ActionView;
 
 pub trait Executor: Sync {
+    /// Does slow set-up ahead of the first action, on a thread of its own.
+    fn get_ready(&self, _: &Store) {}
+
+    /// Runs the action's commands on `view`. A success is cached under the action's real key, so an executor that only
+    /// pretends to run them must set [`Execution::is_uncacheable`].
     fn execute(&self, action: &Action, view: &Arc<ActionView>, context: &RunContext<'_>) -> Result<Execution, Error>;
 
     /// Why this executor cannot take an action, as the end of a sentence about its target.
@@ -17,18 +23,23 @@ pub trait Executor: Sync {
         None
     }
 
-    /// Tells it of the files that an action with [`Action::likely_reads`] has read, wherever and whenever that ran. The
+    /// Tells it of the files that an action with [`Action::project_paths`] has read, wherever and whenever that ran. The
     /// actions after it are likely to read them too, so an executor that has to send files can send those.
     fn note_reads(&self, _: &Action, _: &ActionView, _: &[ViewPath]) {}
 }
 
 /// Runs commands in a sandbox on this machine.
-pub(crate) struct LocalExecutor<'a> {
+pub struct LocalExecutor<'a> {
     pub sandbox: &'a dyn Sandbox,
+    /// Whether to sample the memory of each command over time.
     pub watches_memory: bool,
 }
 
 impl Executor for LocalExecutor<'_> {
+    fn get_ready(&self, store: &Store) {
+        self.sandbox.get_ready(store);
+    }
+
     fn execute(&self, action: &Action, view: &Arc<ActionView>, context: &RunContext<'_>) -> Result<Execution, Error> {
         let started = Instant::now();
         let mut command = command_for(action, view, context.grant.cores);

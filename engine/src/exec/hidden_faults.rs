@@ -41,7 +41,7 @@ pub(crate) struct HiddenFault {
 
 /// A test's verdict speaks for itself, and an action that is never cached may not be safe to run twice.
 pub(crate) fn needs_watching(action: &Action) -> bool {
-    action.may_hide_faults && action.cacheable && !action.is_test()
+    action.may_hide_faults && action.cacheable && !action.has_test_runner()
 }
 
 pub(crate) fn find(

@@ -33,13 +33,13 @@ use forge_cache::{Key, Tree};
 use forge_sandbox::ViewPath;
 
 pub(crate) use self::cached::CachedRunner;
-pub use self::cached::{Builds, Policy, Tests};
+pub use self::cached::{BuildPolicy, Policy, TestPolicy};
 pub use self::commands::{Execution, command_for, run_commands};
 pub use self::debug::{DeterminismCheck, Shell};
 pub(crate) use self::debug::{DeterminismRunner, ShellRunner};
 pub(crate) use self::device_checks::DeviceCheckingRunner;
-pub use self::executor::Executor;
-pub(crate) use self::executor::{LocalExecutor, LocalOrRemote};
+pub(crate) use self::executor::LocalOrRemote;
+pub use self::executor::{Executor, LocalExecutor};
 pub use self::memory_kills::count_memory_kills;
 use crate::action_cache::{ActionResult, ResultAddress};
 use crate::model::{Action, ActionMetadata, Case, Event, Lease, MemoryUse, Problem};
@@ -51,7 +51,7 @@ pub(crate) trait Runner: Sync {
     fn look_up(&self, job: &Job) -> Result<Lookup, Problem>;
 
     /// Runs an action that has missed, now that it has its cores and its device.
-    fn run(&self, job: &Job, context: &RunContext<'_>) -> Result<Attempt, Problem>;
+    fn run(&self, job: &Job, context: &RunContext<'_>) -> Result<RunOutcome, Problem>;
 
     /// Where the action would run.
     fn destination(&self, action: &Action) -> Destination;
@@ -74,19 +74,19 @@ pub(crate) enum Lookup {
     Hit(Success),
     /// An earlier run in the same view failed for want of these outputs of other actions.
     Needs {
-        recipe: Key,
+        recipe_key: Key,
         paths: Vec<ViewPath>,
     },
-    /// Actions with the same `recipe` run one after another, since the result of one is likely to serve the next.
+    /// Actions with the same `recipe_key` run one after another, since the result of one is likely to serve the next.
     Miss {
-        recipe: Key,
+        recipe_key: Key,
     },
     /// A miss that is neither run nor reported.
     Skipped,
 }
 
 /// How a call of [`Runner::run`] has ended.
-pub(crate) enum Attempt {
+pub(crate) enum RunOutcome {
     Succeeded(Success),
     Failed(Box<Failed>),
     /// The action's device is broken in this way, so the run says nothing about the action. It is to run on another.

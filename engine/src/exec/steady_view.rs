@@ -9,7 +9,7 @@ use crate::model::{Blame, Problem};
 use crate::view::{ActionView, World};
 
 /// How often an action is tried while its sources keep changing.
-const MOST_ATTEMPTS: usize = 4;
+const MOST_TRIES: usize = 4;
 
 /// Does `work` in the job's view. If a file changes under it, the work is void, and is done again on a new look at the disk.
 pub(crate) fn in_steady_view<T>(
@@ -23,7 +23,7 @@ pub(crate) fn in_steady_view<T>(
         attempts += 1;
         let view = ActionView::new(world, job.visible.clone(), action.sources.clone(), action.network);
         match work(&Arc::new(view.in_toolchain(&action.toolchain))) {
-            Err(Error::Cache(forge_cache::Error::Changed(path))) if attempts == MOST_ATTEMPTS => {
+            Err(Error::Cache(forge_cache::Error::Changed(path))) if attempts == MOST_TRIES => {
                 return Err(Problem::new(Blame::Action, format!("{} keeps changing", path.display()))
                     .hint("stop what writes to it, or list it under `exclude` in forge.toml"));
             }

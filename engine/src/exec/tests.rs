@@ -1,11 +1,11 @@
-//! The driver with an executor that starts no process, which shows that nothing above an executor depends on its kind.
+//! A build with an executor that starts no process, which shows that nothing above an executor depends on its kind.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use bstr::BString;
 use forge_cache::{DigestFunction, Store};
-use forge_sandbox::{Command, Error, Run, Sandbox, View};
+use forge_sandbox::Error;
 use parking_lot::Mutex;
 
 use super::RunContext;
@@ -13,10 +13,10 @@ use crate::model::{Action, Info, Origin, RealPath};
 use crate::view::ActionView;
 use crate::{ActionCache, World};
 use crate::{
-    Build, Builds, Debugging, Dependency, Execution, Executor, Graph, Limits, Policy, RecentHits, Work, Workspace,
+    Build, BuildPolicy, Debugging, Dependency, Execution, Executor, Graph, Limits, Policy, RecentHits, Work, Workspace,
 };
 
-/// It only notes each command.
+/// It only notes each command. To test the cache it lets most results be stored, which a real one must not do.
 #[derive(Default)]
 struct Printer(Mutex<Vec<BString>>);
 
@@ -24,14 +24,6 @@ impl Executor for Printer {
     fn execute(&self, action: &Action, _: &Arc<ActionView>, _: &RunContext<'_>) -> Result<Execution, Error> {
         self.0.lock().extend_from_slice(&action.arguments);
         Ok(Execution { is_uncacheable: action.info.name == "uncacheable", ..Execution::default() })
-    }
-}
-
-struct NoSandbox;
-
-impl Sandbox for NoSandbox {
-    fn run(&self, _: &Command, _: Arc<dyn View>, _: &Store, _: &AtomicBool) -> Result<Run, Error> {
-        unreachable!("the printer takes every action")
     }
 }
 
@@ -47,11 +39,10 @@ fn commands_printed(store: &Arc<Store>) -> Vec<BString> {
     let build = Build {
         world: &World::new(store.clone(), Workspace::new(RealPath::new("/w"), vec![])),
         cache: &ActionCache::new(store.clone(), RecentHits::default()),
-        sandbox: &NoSandbox,
-        remote: Some(&printer),
-        policy: Policy::without_tests(Builds::Run),
+        local: &printer,
+        remote: None,
+        policy: Policy::without_tests(BuildPolicy::Run),
         limits: Limits::of_this_machine(store, None, false),
-        watches_memory: false,
         debugging: Debugging::None,
         origin: &Origin::default,
         interrupted: &AtomicBool::new(false),

@@ -34,8 +34,9 @@ pub struct Action {
     /// The files that it is known to read. Their content is in the recipe key, so that an edit to one gives a new key
     /// and the list of footprints under each key stays short.
     pub inputs: Vec<ViewPath>,
-    /// The sources that it and the actions after it are likely to read, beside their inputs. A farm is sent those.
-    pub likely_reads: Vec<ViewPath>,
+    /// For an action that configures a project: the project's files and folders. A farm is sent those whole, and also
+    /// whatever else this action reads, since the actions after it are likely to need the same.
+    pub project_paths: Vec<ViewPath>,
     /// The files that it is expected to write. Their folders exist when the command starts.
     pub outputs: Vec<ViewPath>,
     /// Whether it is a failure to leave one of `outputs` unwritten.
@@ -49,15 +50,16 @@ pub struct Action {
     pub files: Vec<(ViewPath, BString)>,
     /// Files that are left out of its layer.
     pub discard: Vec<ViewPath>,
-    /// See [`forge_sandbox::Command::exact_sizes`].
+    /// Whether it depends on a file's size only if it has really asked for that, and not whenever it has looked the file
+    /// up. See [`forge_sandbox::Command::exact_sizes`].
     pub exact_sizes: bool,
     /// See [`forge_sandbox::Command::writes_little`].
     pub writes_little: bool,
     /// See [`forge_sandbox::Command::is_serial`].
     pub is_serial: bool,
-    /// Whether the times of the programs and libraries that it runs mean nothing to it, so that they may be
+    /// Such an action is tuned from its last run. The times of its tools mean nothing to it, so the large ones may be
     /// [mounted](forge_sandbox::Command::large_tools).
-    pub ignores_times_of_tools: bool,
+    pub is_compile_or_link: bool,
     /// Whether it may carry on and succeed after one of its processes has failed, as a configure does.
     pub may_hide_faults: bool,
     /// Whether it has the machine's network.
@@ -74,7 +76,7 @@ pub struct Action {
     pub console: Console,
     /// Pairs of a text and a hint. If the action fails with that text in its output, the hint is shown.
     pub failure_hints: Vec<(String, String)>,
-    /// Makes the action a test, whose success is more than its exit status.
+    /// Makes the action a test's shard, or the listing of its cases. Their success is more than an exit status.
     pub test_runner: Option<Arc<dyn TestRunner>>,
 }
 
@@ -91,7 +93,7 @@ impl Action {
             working_folder: ViewPath::build(),
             sources: Sources::Workspace,
             inputs: Vec::new(),
-            likely_reads: Vec::new(),
+            project_paths: Vec::new(),
             outputs: Vec::new(),
             outputs_required: false,
             regenerated: Arc::default(),
@@ -101,7 +103,7 @@ impl Action {
             exact_sizes: false,
             writes_little: false,
             is_serial: false,
-            ignores_times_of_tools: false,
+            is_compile_or_link: false,
             may_hide_faults: true,
             network: false,
             cacheable: true,
@@ -122,8 +124,13 @@ impl Action {
         Key::of(&(&self.info, self.outputs.first()))
     }
 
-    pub(crate) fn is_test(&self) -> bool {
+    pub(crate) fn has_test_runner(&self) -> bool {
         self.test_runner.is_some()
+    }
+
+    /// Whether it is a test's shard. A listing has a test runner too, but gives no verdicts.
+    pub(crate) fn gives_verdicts(&self) -> bool {
+        self.test_runner.as_ref().is_some_and(|runner| runner.test_identity().is_some())
     }
 
     /// The metadata that is known before it runs.

@@ -1,4 +1,8 @@
-//! The habits of the tools that an action runs. The engine knows none of them by name, so the rules describe them here.
+//! The habits of the tools that an action runs. The engine knows no build system, so the rules describe those here.
+//!
+//! What the engine does know is common to all builds on Linux: the temporary names of compilers and linkers
+//! (`action_cache/footprint.rs`), `=native` (`action_cache/keys.rs`), and what in `/etc` and `/usr` belongs to a toolchain
+//! (`view/host.rs`).
 
 /// None of it is in a key. So a change to `environment` needs a new behaviour version in `action_cache/keys.rs`.
 pub struct ToolConventions {

@@ -27,12 +27,12 @@ pub enum Event {
         placement: Placement,
     },
     /// A started action was taken back, to run later or never.
-    Withdrawn {
+    TakenBack {
         id: usize,
     },
     Finished(Finished),
     /// The machine or the farm lacks what an action needs. The problem is the end of a sentence about its target.
-    Unrun {
+    CannotRun {
         info: Info,
         cases: Vec<Case>,
         problem: Problem,

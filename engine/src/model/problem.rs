@@ -112,12 +112,12 @@ impl From<forge_cache::Error> for Problem {
 
 impl From<forge_sandbox::Error> for Problem {
     fn from(error: forge_sandbox::Error) -> Self {
-        use forge_sandbox::Error::{Ambiguous, Cache, Returned, Stopped, TooDeep, Unavailable, Unserved};
+        use forge_sandbox::Error::{Ambiguous, Cache, FarmFailed, RunLocallyInstead, Stopped, TooDeep, Unavailable};
         let message = error.to_string();
         match error {
             Stopped => Self::new(Blame::Interrupt, message),
-            Returned(_) => Self::new(Blame::Machine, message),
-            Unavailable { cure, .. } | Unserved { hint: cure, .. } => Self::new(Blame::Machine, message).hint(cure),
+            RunLocallyInstead(_) => Self::new(Blame::Machine, message),
+            Unavailable { cure, .. } | FarmFailed { hint: cure, .. } => Self::new(Blame::Machine, message).hint(cure),
             Ambiguous { .. } => Self::new(Blame::Action, message)
                 .hint("give the two files different names, or make one writer depend on the other"),
             TooDeep(_) => Self::new(Blame::Action, message).hint("look for a folder that is copied into itself"),

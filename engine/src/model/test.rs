@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Action;
 
-/// Runs one shard of a test, and reads its verdicts. The rules implement it for each test framework.
+/// Runs one shard of a test and reads its verdicts, or lists its cases. The rules implement it for each test framework.
 pub trait TestRunner: Send + Sync {
     /// A hash of all that the verdicts depend on, apart from the action and what it reads. It is in the recipe key.
     fn key(&self) -> Key;
@@ -15,14 +15,14 @@ pub trait TestRunner: Send + Sync {
     fn test_identity(&self) -> Option<Key>;
 
     /// Runs the action's command through `processes`, as often as it takes to give each case a verdict.
-    fn run_test(&self, processes: &mut dyn ProcessRunner) -> Result<TestOutcome, Error>;
+    fn run_test(&self, processes: &mut dyn ProcessLauncher) -> Result<TestOutcome, Error>;
 
     /// The shard's cases, each marked as not run for the reason `why`.
     fn cases_not_run(&self, why: &str) -> Vec<Case>;
 }
 
 /// Runs the commands of one action, each in a sandbox of its own on the same view.
-pub trait ProcessRunner {
+pub trait ProcessLauncher {
     fn action(&self) -> &Action;
 
     fn store(&self) -> &Store;

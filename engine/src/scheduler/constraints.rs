@@ -6,13 +6,13 @@ use crate::model::{Pool, Resources};
 
 /// The properties of an action that limit which other actions may run beside it.
 pub(super) struct Constraints {
-    recipe: Key,
+    recipe_key: Key,
     pools: Vec<Pool>,
 }
 
 impl Constraints {
-    pub fn new(recipe: Key, resources: &Resources) -> Self {
-        Self { recipe, pools: resources.pools.clone() }
+    pub fn new(recipe_key: Key, resources: &Resources) -> Self {
+        Self { recipe_key, pools: resources.pools.clone() }
     }
 
     /// An action waits while one of its pools is full. It also waits for a running action with the same recipe, whose
@@ -24,6 +24,6 @@ impl Constraints {
                 return true;
             }
         }
-        running.any(|other| other.recipe == self.recipe)
+        running.any(|other| other.recipe_key == self.recipe_key)
     }
 }

@@ -14,13 +14,13 @@ use crate::model::{Event, NodeId};
 const MAX_WAIT_FOR_LOOKUPS: Duration = Duration::from_millis(30);
 
 impl Scheduler<'_, '_> {
-    pub(super) fn enqueue(&mut self, node: NodeId, recipe: Key) {
+    pub(super) fn enqueue(&mut self, node: NodeId, recipe_key: Key) {
         let Some(action) = self.action(node).cloned() else { return };
         let estimate = self.estimates.of(node, self.context.graph, self.runner);
         self.set_state(node, State::Queued);
         match self.runner.destination(&action) {
             Destination::Farm if !self.refused_by_farm.contains(&node) => {
-                self.farm_queue.push(node, estimate.priority, Constraints::new(recipe, &action.resources));
+                self.farm_queue.push(node, estimate.priority, Constraints::new(recipe_key, &action.resources));
                 return;
             }
             Destination::ThisMachine(Some(reason)) => self.explain_local_run(node, reason),
@@ -30,7 +30,7 @@ impl Scheduler<'_, '_> {
             self.first_miss_at = Some(Instant::now());
         }
         let memory = action.resources.memory.or(estimate.peak_memory).unwrap_or(0);
-        self.local_queue.push(node, estimate.priority, recipe, &action.resources, memory);
+        self.local_queue.push(node, estimate.priority, recipe_key, &action.resources, memory);
     }
 
     /// Says why an action does not go to the farm, once for each target and reason.

@@ -41,9 +41,9 @@ impl LocalQueue {
     }
 
     /// An action that asks for more than there is gets all there is, and so runs alone.
-    pub fn push(&mut self, node: NodeId, priority: u64, recipe: Key, resources: &Resources, memory: u64) {
+    pub fn push(&mut self, node: NodeId, priority: u64, recipe_key: Key, resources: &Resources, memory: u64) {
         let requirements = Requirements {
-            constraints: Constraints::new(recipe, resources),
+            constraints: Constraints::new(recipe_key, resources),
             cores: resources.cores_held(self.total_cores),
             memory: memory.min(self.total_memory),
             device: resources.device.clone(),

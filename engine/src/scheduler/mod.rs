@@ -36,7 +36,7 @@ use self::lookups::LookupQueue;
 use self::priority::Estimates;
 use self::threads::Threads;
 use crate::exec::{Job, Runner};
-use crate::graph::{Expansion, State, Task, Work};
+use crate::graph::{GraphContext, State, Task, Work};
 use crate::model::{Action, Blame, Event, NodeId, Problem};
 
 /// The longest wait for a message. No message announces an interrupt, a device that another process has given back,
@@ -46,7 +46,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(30);
 /// Brings `roots` up to date, or as many as it can. Failures are events; an error means that the build was
 /// interrupted, or should start again.
 pub(crate) fn schedule(
-    context: Expansion<'_>,
+    context: GraphContext<'_>,
     roots: &[NodeId],
     runner: &dyn Runner,
     limits: &Limits,
@@ -94,14 +94,14 @@ pub(crate) fn schedule(
 }
 
 struct Scheduler<'a, 'b> {
-    context: Expansion<'a>,
+    context: GraphContext<'a>,
     runner: &'b dyn Runner,
     /// See [`Limits::keep_going`].
     keep_going: bool,
     has_failures: bool,
     /// After a failure nothing new starts, but running actions may finish: their results are worth keeping.
     is_winding_down: bool,
-    /// See [`crate::exec::Attempt::EndBuild`].
+    /// See [`crate::exec::RunOutcome::EndBuild`].
     is_ended_early: bool,
 
     /// The wanted nodes that have no dependency left to wait for.
@@ -132,7 +132,7 @@ struct Scheduler<'a, 'b> {
 }
 
 impl<'a, 'b> Scheduler<'a, 'b> {
-    fn new(context: Expansion<'a>, runner: &'b dyn Runner, limits: &Limits, lookups: &'b LookupQueue) -> Self {
+    fn new(context: GraphContext<'a>, runner: &'b dyn Runner, limits: &Limits, lookups: &'b LookupQueue) -> Self {
         Self {
             context,
             runner,

@@ -4,7 +4,7 @@ use forge_sandbox::ViewPath;
 
 use super::Scheduler;
 use super::threads::Message;
-use crate::exec::{Attempt, Failed, Lookup, Success};
+use crate::exec::{Failed, Lookup, RunOutcome, Success};
 use crate::graph::{Dependency, EndedRun, State};
 use crate::model::{ActionMetadata, Blame, Event, Failure, Finished, NodeId, Problem, Show};
 
@@ -18,10 +18,10 @@ impl Scheduler<'_, '_> {
                     self.handle_error(node, problem)?;
                 }
             }
-            Message::Ran(node, attempt) => {
+            Message::Ran(node, outcome) => {
                 self.local_queue.release(node);
                 let was_remote = self.farm_queue.release(node);
-                if let Err(problem) = attempt.and_then(|attempt| self.handle_attempt(node, attempt, was_remote)) {
+                if let Err(problem) = outcome.and_then(|outcome| self.handle_attempt(node, outcome, was_remote)) {
                     self.handle_error(node, problem)?;
                 }
             }
@@ -40,45 +40,45 @@ impl Scheduler<'_, '_> {
     fn handle_lookup(&mut self, node: NodeId, lookup: Lookup) -> Result<(), Problem> {
         match lookup {
             Lookup::Hit(success) => self.handle_success(node, success)?,
-            Lookup::Miss { recipe } => self.enqueue(node, recipe),
+            Lookup::Miss { recipe_key } => self.enqueue(node, recipe_key),
             Lookup::Skipped => self.fail(node),
-            Lookup::Needs { recipe, paths } => {
+            Lookup::Needs { recipe_key, paths } => {
                 if self.discover_dependencies(node, &paths)?.is_empty() {
-                    self.enqueue(node, recipe);
+                    self.enqueue(node, recipe_key);
                 }
             }
         }
         Ok(())
     }
 
-    fn handle_attempt(&mut self, node: NodeId, attempt: Attempt, was_remote: bool) -> Result<(), Problem> {
-        match attempt {
-            Attempt::Succeeded(success) => self.handle_success(node, success)?,
-            Attempt::Failed(failed) => self.handle_failure(node, *failed)?,
-            Attempt::DeviceBroke(fault) => {
-                self.withdraw(node);
+    fn handle_attempt(&mut self, node: NodeId, outcome: RunOutcome, was_remote: bool) -> Result<(), Problem> {
+        match outcome {
+            RunOutcome::Succeeded(success) => self.handle_success(node, success)?,
+            RunOutcome::Failed(failed) => self.handle_failure(node, *failed)?,
+            RunOutcome::DeviceBroke(fault) => {
+                self.take_back(node);
                 self.emit(Event::Warning(fault));
                 self.ready.push_back(node);
             }
-            Attempt::RunAgainAlone(reason) => {
-                self.withdraw(node);
+            RunOutcome::RunAgainAlone(reason) => {
+                self.take_back(node);
                 let name = self.action(node).map(|action| action.info.to_string()).unwrap_or_default();
                 let alone = if was_remote { "" } else { " alone" };
                 self.emit(Event::Note(format!("{name} {reason}, and runs again{alone}")));
                 self.local_queue.set_run_alone(node);
                 self.ready.push_back(node);
             }
-            Attempt::CannotRun(problem) => {
-                self.withdraw(node);
+            RunOutcome::CannotRun(problem) => {
+                self.take_back(node);
                 self.cannot_run(node, problem);
             }
-            Attempt::RunLocally(reason) => {
-                self.withdraw(node);
+            RunOutcome::RunLocally(reason) => {
+                self.take_back(node);
                 self.explain_local_run(node, &reason);
                 self.refused_by_farm.insert(node);
                 self.ready.push_back(node);
             }
-            Attempt::EndBuild => self.is_ended_early = true,
+            RunOutcome::EndBuild => self.is_ended_early = true,
         }
         Ok(())
     }
@@ -143,7 +143,7 @@ impl Scheduler<'_, '_> {
 
     /// Reports a problem that kept a lookup, a run or a task from giving any result.
     fn handle_error(&mut self, node: NodeId, mut problem: Problem) -> Result<(), Problem> {
-        self.withdraw(node);
+        self.take_back(node);
         if problem.blame == Blame::Action
             && let Some(action) = self.action(node)
         {
@@ -164,7 +164,7 @@ impl Scheduler<'_, '_> {
         }
         let Some(action) = self.action(node) else { return Ok(Vec::new()) };
         let info = action.info.clone();
-        self.withdraw(node);
+        self.take_back(node);
         self.set_state(node, State::Idle);
         for (path, producer) in &found {
             self.context.graph.depend(node, Dependency::Input, *producer);
@@ -189,8 +189,8 @@ impl Scheduler<'_, '_> {
     }
 
     /// Says that `node` is no longer under way, although it has not finished.
-    fn withdraw(&mut self, node: NodeId) {
-        self.emit(Event::Withdrawn { id: node.index() });
+    fn take_back(&mut self, node: NodeId) {
+        self.emit(Event::TakenBack { id: node.index() });
     }
 
     /// Fails an action that has nowhere to run. A missing device stops nothing else: the actions that need none still
@@ -198,7 +198,7 @@ impl Scheduler<'_, '_> {
     pub(super) fn cannot_run(&mut self, node: NodeId, problem: Problem) {
         if let Some(action) = self.action(node).cloned() {
             let cases = action.cases_not_run(&format!("it {problem}"));
-            self.emit(Event::Unrun { info: action.info.clone(), cases, problem });
+            self.emit(Event::CannotRun { info: action.info.clone(), cases, problem });
         }
         self.fail(node);
     }

@@ -9,7 +9,7 @@ use forge_sandbox::ViewPath;
 use parking_lot::Mutex;
 
 use super::*;
-use crate::exec::{Attempt, Destination, Failed, Job, Lookup, RunContext, Runner, Success};
+use crate::exec::{Destination, Failed, Job, Lookup, RunContext, RunOutcome, Runner, Success};
 use crate::graph::{Dependency, Expanded, Graph};
 use crate::model::{Action, ActionMetadata, Blame, Info, Pool, Problem, RealPath};
 use crate::state::Usage;
@@ -38,10 +38,14 @@ fn success(seconds: Option<f64>) -> Success {
 impl Runner for FakeRunner {
     fn look_up(&self, job: &Job) -> Result<Lookup, Problem> {
         let name = &job.action.info.name;
-        Ok(if name.starts_with("hit") { Lookup::Hit(success(None)) } else { Lookup::Miss { recipe: Key::of(name) } })
+        Ok(if name.starts_with("hit") {
+            Lookup::Hit(success(None))
+        } else {
+            Lookup::Miss { recipe_key: Key::of(name) }
+        })
     }
 
-    fn run(&self, job: &Job, _: &RunContext) -> Result<Attempt, Problem> {
+    fn run(&self, job: &Job, _: &RunContext) -> Result<RunOutcome, Problem> {
         let name = job.action.info.name.clone();
         self.started.lock().push(name.clone());
         *self.running.lock() += 1;
@@ -52,7 +56,7 @@ impl Runner for FakeRunner {
         if name.starts_with("fail") || (name == "needy" && job.visible.count_ones(..) == 1) {
             let problem = Problem::new(Blame::Action, "failed");
             let absent = vec![ViewPath::build()];
-            return Ok(Attempt::Failed(Box::new(Failed {
+            return Ok(RunOutcome::Failed(Box::new(Failed {
                 problem,
                 seconds: 0.0,
                 output: "".into(),
@@ -65,7 +69,7 @@ impl Runner for FakeRunner {
                 metadata: ActionMetadata::new(Key::of(&0), true),
             })));
         }
-        Ok(Attempt::Succeeded(success(Some(0.0))))
+        Ok(RunOutcome::Succeeded(success(Some(0.0))))
     }
 
     fn usage(&self, action: &Action) -> Option<Usage> {
@@ -108,7 +112,7 @@ fn run(graph: &mut Graph, roots: &[NodeId], cores: usize, keep_going: bool) -> R
     );
     let runner = FakeRunner::default();
     let mut events = Vec::new();
-    let context = Expansion { graph, world: &world, events: &mut |event| events.push(event) };
+    let context = GraphContext { graph, world: &world, events: &mut |event| events.push(event) };
     let limits = Limits { cores, memory: 100, lookup_threads: 1, remote_jobs: 4, keep_going };
     schedule(context, roots, &runner, &limits, &AtomicBool::new(false)).unwrap();
     Ran { order: runner.started.into_inner(), most_at_once: runner.most_at_once.into_inner(), events }

@@ -9,7 +9,7 @@ use std::thread::Scope;
 use forge_sandbox::Layer;
 
 use super::lookups::LookupQueue;
-use crate::exec::{Attempt, Grant, Job, Lookup, RunContext, Runner};
+use crate::exec::{Grant, Job, Lookup, RunContext, RunOutcome, Runner};
 use crate::graph::{Background, Task};
 use crate::model::{Blame, Event, NodeId, Problem};
 use crate::view::World;
@@ -17,7 +17,7 @@ use crate::view::World;
 /// What another thread tells the scheduler's thread.
 pub(super) enum Message {
     LookedUp(NodeId, Result<Lookup, Problem>),
-    Ran(NodeId, Result<Attempt, Problem>),
+    Ran(NodeId, Result<RunOutcome, Problem>),
     /// A background task has ended. The text is the name of its layer.
     TaskEnded(NodeId, String, Result<Layer, Problem>),
     /// A run or a task has an event to pass on.
@@ -60,10 +60,10 @@ impl Threads<'_, '_> {
         self.scope.spawn(move || {
             let events = &|event| drop(messages.send(Message::Event(event)));
             let context = RunContext { id: node.index(), grant, stop, events };
-            let attempt = catch_panic(|| runner.run(&job, &context));
+            let outcome = catch_panic(|| runner.run(&job, &context));
             // The context holds the device's lease. The device must be free before the scheduler hears of the end.
             drop(context);
-            messages.send(Message::Ran(node, attempt)).ok();
+            messages.send(Message::Ran(node, outcome)).ok();
         });
     }
 }

@@ -25,15 +25,15 @@ pub(crate) enum Answer {
     },
     /// The entries of `/etc/ld.so.cache` that matter. See `loader_cache.rs`.
     LoaderCache(Key),
-    /// The state of a part of this machine that a command could read unobserved. See [`ActionView::hash_lent_tree`].
-    Lent(Option<Key>),
+    /// The state of a part of this machine that a command could read unobserved. See [`ActionView::hash_unobserved_tree`].
+    UnobservedTree(Option<Key>),
 }
 
 impl ActionView {
     pub(crate) fn answer(&self, question: &Question) -> Result<Answer, Error> {
         let Question { path, ask } = question;
         if *ask == Ask::Everything {
-            return Ok(Answer::Lent(self.hash_lent_tree(path)?));
+            return Ok(Answer::UnobservedTree(self.hash_unobserved_tree(path)?));
         }
         let wants_size = *ask >= Ask::Size;
         let wants_content = *ask == Ask::Content;

@@ -163,7 +163,7 @@ impl ActionView {
 
     /// A hash of what `stat` says of everything at and under `path`, or `None` if the view cannot lend that path to an
     /// unobserved command. The content is not hashed, because reading it all would take minutes.
-    pub(super) fn hash_lent_tree(&self, path: &ViewPath) -> Result<Option<Key>> {
+    pub(super) fn hash_unobserved_tree(&self, path: &ViewPath) -> Result<Option<Key>> {
         if !self.can_lend(path)? {
             return Ok(None);
         }

@@ -306,8 +306,8 @@ impl View for ActionView {
         self.fetch_time.lock().total()
     }
 
-    fn lends(&self, path: &ViewPath) -> Result<bool, Error> {
-        Ok(self.hash_lent_tree(path)?.is_some())
+    fn may_mount_from_host(&self, path: &ViewPath) -> Result<bool, Error> {
+        Ok(self.hash_unobserved_tree(path)?.is_some())
     }
 
     fn look_up(&self, path: &ViewPath) -> Result<Option<Item>, Error> {

@@ -80,7 +80,7 @@ pub(crate) struct DiskGeneration {
     /// The hash of the answers to each chunk of questions about the toolchain, by the chunk's digest and
     /// [`crate::ActionView::toolchain_settings`].
     pub toolchain_answers: RwLock<FxHashMap<(Digest, Key), Key>>,
-    /// The result of [`crate::ActionView::hash_lent_tree`] for each path that an unobserved command may have read.
+    /// The result of [`crate::ActionView::hash_unobserved_tree`] for each path that an unobserved command may have read.
     pub lent_trees: Mutex<FxHashMap<RealPath, Arc<OnceLock<Key>>>>,
 }
 

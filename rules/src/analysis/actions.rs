@@ -103,7 +103,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         }
         action.show = show(show_output)?;
         if whole_workspace {
-            action.likely_reads = inputs.iter().map(|input| input.path.clone()).collect();
+            action.project_paths = inputs.iter().map(|input| input.path.clone()).collect();
         } else {
             action.sources = only_sources(&inputs);
             action.inputs = in_recipe;

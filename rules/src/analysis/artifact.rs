@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use forge_cache::Tree;
-use forge_engine::{ActionView, Expansion, Gatherer, Item, NodeId, Problem, RealPath, Sources, View, ViewPath};
+use forge_engine::{ActionView, Gatherer, GraphContext, Item, NodeId, Problem, RealPath, Sources, View, ViewPath};
 
 use crate::Label;
 
@@ -51,14 +51,14 @@ impl Artifact {
         if let Origin::Made(node) = self.origin { Some(node) } else { None }
     }
 
-    pub fn is_file(&self, context: &Expansion<'_>) -> Result<bool, Problem> {
+    pub fn is_file(&self, context: &GraphContext<'_>) -> Result<bool, Problem> {
         let view = self.view(context);
         let found = view.resolve(&self.path)?.map(|path| view.look_up(&path)).transpose()?;
         Ok(matches!(found, Some(Some(Item::File { .. }))))
     }
 
     /// A view that holds only this.
-    pub fn view(&self, context: &Expansion<'_>) -> ActionView {
+    pub fn view(&self, context: &GraphContext<'_>) -> ActionView {
         context.view_after(self.node(), only_sources([self]))
     }
 }
@@ -74,7 +74,7 @@ pub(crate) fn only_sources<'a>(artifacts: impl IntoIterator<Item = &'a Artifact>
 /// The artifacts as they would lie in one folder of `forge-out`.
 pub(crate) fn gather<'a>(
     artifacts: impl IntoIterator<Item = &'a Artifact>,
-    context: &Expansion<'_>,
+    context: &GraphContext<'_>,
 ) -> Result<Tree, Problem> {
     let mut tree = Tree::default();
     for artifact in artifacts.into_iter().filter(|artifact| !matches!(artifact.origin, Origin::Toolchain)) {
@@ -93,7 +93,7 @@ pub(crate) fn gather<'a>(
 }
 
 /// As [`gather`], but one folder gives what is in it, and one file is at the top whatever its path.
-pub(super) fn gather_loose(artifacts: &[Artifact], context: &Expansion<'_>) -> Result<Tree, Problem> {
+pub(super) fn gather_loose(artifacts: &[Artifact], context: &GraphContext<'_>) -> Result<Tree, Problem> {
     let [only] = artifacts else { return gather(artifacts, context) };
     let view = only.view(context);
     let path = view.resolve(&only.path)?.unwrap_or_else(|| only.path.clone());

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use forge_engine::{Expansion, Gatherer, NodeId, Problem, RealPath, SideEffect, ViewPath};
+use forge_engine::{Gatherer, GraphContext, NodeId, Problem, RealPath, SideEffect, ViewPath};
 use starlark::collections::SmallMap;
 use starlark::environment::GlobalsBuilder;
 use starlark::eval::Evaluator;
@@ -63,7 +63,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
 
 impl Command {
     /// With each file's path on this machine. `folder` is the target's in `forge-out`.
-    pub fn ready_to_run(&self, context: &Expansion<'_>, folder: &RealPath) -> Result<SideEffect, Problem> {
+    pub fn ready_to_run(&self, context: &GraphContext<'_>, folder: &RealPath) -> Result<SideEffect, Problem> {
         let mut real = BTreeMap::new();
         for artifact in &self.files {
             let view = artifact.view(context);

@@ -1,7 +1,7 @@
 //! The functions of `ctx.actions` whose work is known only once the build is under way.
 
 use forge_cache::Tree;
-use forge_engine::{Dependency, Expanded, Expansion, Gatherer, Layer, NodeId, Problem, Sources, ViewPath, Work};
+use forge_engine::{Dependency, Expanded, Gatherer, GraphContext, Layer, NodeId, Problem, Sources, ViewPath, Work};
 use starlark::environment::GlobalsBuilder;
 use starlark::eval::Evaluator;
 use starlark::starlark_module;
@@ -128,7 +128,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
 }
 
 /// Each entry belongs to the innermost of the `folders` that holds it.
-fn written_under(context: &Expansion<'_>, action: NodeId, folders: &[ViewPath]) -> Result<Tree, Problem> {
+fn written_under(context: &GraphContext<'_>, action: NodeId, folders: &[ViewPath]) -> Result<Tree, Problem> {
     let (view, mut tree) = (context.view_after(Some(action), Sources::Workspace), Tree::default());
     let innermost = |path: &ViewPath| folders.iter().filter(|folder| path.under(folder).is_some()).max();
     let leads_to_a_folder = |path: &ViewPath| folders.iter().any(|folder| folder.under(path).is_some());

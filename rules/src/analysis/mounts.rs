@@ -2,7 +2,7 @@
 
 use forge_cache::Entry;
 use forge_engine::{
-    Dependency, Expanded, Expansion, FutureToolchain, Graph, Layer, Location, Problem, Sources, ViewPath, Work,
+    Dependency, Expanded, FutureToolchain, Graph, GraphContext, Layer, Location, Problem, Sources, ViewPath, Work,
 };
 
 use super::artifact::{Artifact, gather_loose};
@@ -68,7 +68,7 @@ impl Mounts {
 
     fn apply(
         &self,
-        context: &Expansion<'_>,
+        context: &GraphContext<'_>,
         base: &FutureToolchain,
         result: &FutureToolchain,
     ) -> Result<Layer, Problem> {
@@ -91,7 +91,7 @@ impl Mounts {
 }
 
 /// One file or folder appears as `at` itself, and several appear in it.
-fn mount(context: &Expansion<'_>, files: &[Artifact], at: &ViewPath, layer: &mut Layer) -> Result<(), Problem> {
+fn mount(context: &GraphContext<'_>, files: &[Artifact], at: &ViewPath, layer: &mut Layer) -> Result<(), Problem> {
     let is_one_file = matches!(files, [only] if only.is_file(context)?);
     layer.insert(at, Entry::Folder);
     for (path, entry) in gather_loose(files, context)?.iter() {

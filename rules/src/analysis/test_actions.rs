@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use forge_cache::Entry;
-use forge_engine::{Dependency, Expanded, Expansion, Item, Layer, NodeId, Problem, View, ViewPath, Work};
+use forge_engine::{Dependency, Expanded, GraphContext, Item, Layer, NodeId, Problem, View, ViewPath, Work};
 use starlark::collections::SmallMap;
 use starlark::environment::GlobalsBuilder;
 use starlark::eval::Evaluator;
@@ -201,7 +201,7 @@ impl Analysing<'_> {
     fn when_ready(
         &self,
         tester: Tester,
-        run: impl FnOnce(Tester, &mut Expansion<'_>, NodeId) -> Result<Expanded, Problem> + 'static,
+        run: impl FnOnce(Tester, &mut GraphContext<'_>, NodeId) -> Result<Expanded, Problem> + 'static,
     ) -> StepValue {
         let ready = tester.ready;
         let run = Work::expand(move |context, node| run(tester, context, node));

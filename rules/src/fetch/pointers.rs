@@ -2,7 +2,7 @@
 
 use forge_cache::{Digest, Entry, Store};
 use forge_engine::{
-    Dependency, Expanded, Expansion, Graph, Item, Layer, NodeId, Problem, Sources, View, ViewPath, Work,
+    Dependency, Expanded, Graph, GraphContext, Item, Layer, NodeId, Problem, Sources, View, ViewPath, Work,
 };
 use forge_toolchains::pointer::{self, LARGEST_POINTER, Pointer};
 use forge_toolchains::{FetchContext, Observer};
@@ -32,7 +32,7 @@ impl Pointers {
     }
 
     /// Gives the files that are data already, and each pointer with its file.
-    fn read(&self, context: &Expansion<'_>, holder: NodeId) -> Result<(Layer, Vec<(ViewPath, Pointer)>), Problem> {
+    fn read(&self, context: &GraphContext<'_>, holder: NodeId) -> Result<(Layer, Vec<(ViewPath, Pointer)>), Problem> {
         let (view, mut layer, mut found) =
             (context.view_after(Some(holder), self.sources.clone()), Layer::default(), Vec::new());
         for file in &self.files {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use bstr::ByteSlice;
-use forge_engine::{Action, Blame, DependencyDiscovery, Expansion, NodeId, Problem, ViewPath};
+use forge_engine::{Action, Blame, DependencyDiscovery, GraphContext, NodeId, Problem, ViewPath};
 
 use super::edge::without_launcher;
 use super::import::{Project, in_build_folder};
@@ -91,7 +91,7 @@ impl Project {
     /// the dependency discovery that finds what the project has not declared.
     pub(crate) fn substitute_for(
         self: &Rc<Self>,
-        context: &mut Expansion<'_>,
+        context: &mut GraphContext<'_>,
         compile: &Compile,
         action: &mut Action,
     ) -> (Vec<NodeId>, Option<DependencyDiscovery>) {
@@ -101,13 +101,13 @@ impl Project {
     }
 
     /// Adds what `compile` depends on to the graph, and returns the nodes of its direct dependencies.
-    pub(crate) fn dependencies_of(self: &Rc<Self>, context: &mut Expansion<'_>, compile: &Compile) -> Vec<NodeId> {
+    pub(crate) fn dependencies_of(self: &Rc<Self>, context: &mut GraphContext<'_>, compile: &Compile) -> Vec<NodeId> {
         let edges = Vec::from_iter(self.imported().dependencies(compile.edge));
         edges.into_iter().map(|edge| self.instantiate(context, edge)).collect()
     }
 
     /// Adds `compile` itself to the graph, and returns its node.
-    pub(crate) fn node_of(self: &Rc<Self>, context: &mut Expansion<'_>, compile: &Compile) -> NodeId {
+    pub(crate) fn node_of(self: &Rc<Self>, context: &mut GraphContext<'_>, compile: &Compile) -> NodeId {
         self.instantiate(context, compile.edge)
     }
 

@@ -133,7 +133,7 @@ fn apply_kind(action: &mut Action, kind: &'static str, rule: &[u8]) {
     // A compile's output may be held in memory: an object file is smaller than the compiler process that made it.
     action.writes_little = kind == "compile";
     action.is_serial = kind == "compile" || rule.ends_with(b"_STATIC_LIBRARY_LINKER");
-    action.ignores_times_of_tools = matches!(kind, "compile" | "link");
+    action.is_compile_or_link = matches!(kind, "compile" | "link");
     // A compiler or a linker fails when one of its processes does. A custom command may not.
     action.may_hide_faults = kind == "custom";
     action.info.kind = kind.into();

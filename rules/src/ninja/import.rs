@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use forge_engine::{
-    Action, ActionView, Dependency, Expanded, Expansion, Graph, NodeId, Problem, Sources, ViewPath, Work,
+    Action, ActionView, Dependency, Expanded, Graph, GraphContext, NodeId, Problem, Sources, ViewPath, Work,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -99,7 +99,7 @@ impl Project {
         action.environment = self.template.environment.clone();
     }
 
-    pub fn view_after(&self, context: &Expansion<'_>, node: NodeId) -> ActionView {
+    pub fn view_after(&self, context: &GraphContext<'_>, node: NodeId) -> ActionView {
         context.view_after(Some(node), Sources::Workspace).in_toolchain(&self.template.toolchain)
     }
 
@@ -118,7 +118,7 @@ impl Project {
     }
 
     /// Returns the node of the edge `wanted`, after adding it and all that it depends on to the graph if need be.
-    pub(super) fn instantiate(self: &Rc<Self>, context: &mut Expansion<'_>, wanted: usize) -> NodeId {
+    pub(super) fn instantiate(self: &Rc<Self>, context: &mut GraphContext<'_>, wanted: usize) -> NodeId {
         let imported = &mut *self.imported();
         let view = self.view_after(context, self.node);
         let mut new_edges = imported.closure(wanted, |edge| !imported.nodes.contains_key(&edge));
@@ -139,7 +139,7 @@ impl Project {
     /// Adds nodes for `edges` that nothing else shares, so that they can run with a target's attributes, from `own`.
     pub(super) fn instantiate_unshared(
         self: &Rc<Self>,
-        context: &mut Expansion<'_>,
+        context: &mut GraphContext<'_>,
         edges: &[usize],
         own: &Action,
     ) -> Vec<NodeId> {

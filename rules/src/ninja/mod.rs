@@ -1,6 +1,5 @@
 //! Ninja files: reading them, and turning their edges into actions.
 
-mod ahead;
 mod compiles;
 mod discovery;
 mod dyndep;
@@ -8,14 +7,15 @@ mod edge;
 mod import;
 mod lexer;
 mod manifest;
+mod parse_ahead;
 mod parser;
 mod target;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use ahead::Manifests;
 pub(crate) use compiles::Compile;
 pub(crate) use import::Project;
+pub(crate) use parse_ahead::Manifests;
 pub(crate) use target::{Export, build_edges, build_target};
 
 /// What follows a NUL is the text of every file that the first one includes.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use forge_engine::{Expanded, Expansion, NodeId, Problem, ViewPath};
+use forge_engine::{Expanded, GraphContext, NodeId, Problem, ViewPath};
 
 use super::script::Script;
 use super::{Name, Shard, Tester};
@@ -21,7 +21,7 @@ type CommandFor = dyn Fn(&ViewPath, &[String]) -> Result<String, Problem>;
 
 pub(crate) fn run(
     tester: Tester,
-    context: &mut Expansion<'_>,
+    context: &mut GraphContext<'_>,
     node: NodeId,
     check: &Check,
 ) -> Result<Expanded, Problem> {

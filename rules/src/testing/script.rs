@@ -1,14 +1,14 @@
 //! A program of any kind. Its exit status decides, together with the JUnit XML that it may write.
 
 use forge_cache::Key;
-use forge_engine::{Case, Exit, Expanded, Expansion, NodeId, RunError, Verdict};
+use forge_engine::{Case, Exit, Expanded, GraphContext, NodeId, RunError, Verdict};
 
 use super::{
     CaseSelection, Framework, Name, ProcessSpawner, Round, Shard, Tester, exited_early, junit, set_shard, set_variable,
     shard_name,
 };
 
-pub(crate) fn run(mut tester: Tester, context: &mut Expansion<'_>, node: NodeId, shards: usize) -> Expanded {
+pub(crate) fn run(mut tester: Tester, context: &mut GraphContext<'_>, node: NodeId, shards: usize) -> Expanded {
     if let Some(filter) = tester.options.filter.clone() {
         set_variable(&mut tester.template, "TESTBRIDGE_TEST_ONLY", filter);
     }

@@ -10,7 +10,7 @@
 use std::sync::Arc;
 
 use forge_cache::{Entry, Key, Tree};
-use forge_engine::{Case, Layer, ProcessRunner, RunError, TestOutcome, TestRunner, Verdict, ViewPath};
+use forge_engine::{Case, Layer, ProcessLauncher, RunError, TestOutcome, TestRunner, Verdict, ViewPath};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::framework::{CaseSelection, Framework, ProcessEnd, Round};
@@ -51,7 +51,7 @@ impl TestRunner for ShardRunner {
         Some(self.identity)
     }
 
-    fn run_test(&self, processes: &mut dyn ProcessRunner) -> Result<TestOutcome, RunError> {
+    fn run_test(&self, processes: &mut dyn ProcessLauncher) -> Result<TestOutcome, RunError> {
         let mut spawner = ProcessSpawner::new(processes, &self.options);
         let round = if self.options.run_under.is_some() {
             self.framework.run(&mut spawner, &CaseSelection::All)?
@@ -174,7 +174,7 @@ impl ShardRunner {
     }
 
     /// The cases that failed when the shard last ran, without the one for the whole shard, which cannot be selected.
-    fn last_failures(&self, processes: &dyn ProcessRunner) -> FxHashSet<Name> {
+    fn last_failures(&self, processes: &dyn ProcessLauncher) -> FxHashSet<Name> {
         let whole_shard = self.whole_shard();
         let mut names = FxHashSet::default();
         for (suite, case) in processes.failed_last_time() {

@@ -1,13 +1,13 @@
 //! Starts the processes of one shard, with what the command line adds to each: coverage, a run number, a wrapper.
 
 use forge_cache::Store;
-use forge_engine::{Command, ProcessRunner, Run, RunError};
+use forge_engine::{Command, ProcessLauncher, Run, RunError};
 
 use super::{TestOptions, coverage};
 
-/// The engine's [`ProcessRunner`], with the test options applied to each process.
+/// The engine's [`ProcessLauncher`], with the test options applied to each process.
 pub(super) struct ProcessSpawner<'a> {
-    processes: &'a mut dyn ProcessRunner,
+    processes: &'a mut dyn ProcessLauncher,
     options: &'a TestOptions,
     /// Which run of `--runs-per-test` this is, from 1.
     run_number: u32,
@@ -16,7 +16,7 @@ pub(super) struct ProcessSpawner<'a> {
 }
 
 impl<'a> ProcessSpawner<'a> {
-    pub fn new(processes: &'a mut dyn ProcessRunner, options: &'a TestOptions) -> Self {
+    pub fn new(processes: &'a mut dyn ProcessLauncher, options: &'a TestOptions) -> Self {
         Self { processes, options, run_number: 1, started: 0 }
     }
 
@@ -29,7 +29,7 @@ impl<'a> ProcessSpawner<'a> {
     }
 
     /// The engine's runner, for the log and for helper commands, to which the test options do not apply.
-    pub fn processes(&mut self) -> &mut dyn ProcessRunner {
+    pub fn processes(&mut self) -> &mut dyn ProcessLauncher {
         self.processes
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use forge_cache::Key;
 use forge_engine::{
-    Action, ActionView, Blame, Console, Dependency, DependencyDiscovery, Event, Expanded, Expansion, JOBS_VARIABLE,
+    Action, ActionView, Blame, Console, Dependency, DependencyDiscovery, Event, Expanded, GraphContext, JOBS_VARIABLE,
     NodeId, Problem, Resources, Show, Sources, TestPlan, TestRunner, Verdict, ViewPath, Work,
 };
 
@@ -111,7 +111,7 @@ impl Tester {
         &self.template.info.target
     }
 
-    pub fn view(&self, context: &Expansion<'_>) -> ActionView {
+    pub fn view(&self, context: &GraphContext<'_>) -> ActionView {
         context.view_after(Some(self.ready), Sources::Workspace).in_toolchain(&self.template.toolchain)
     }
 
@@ -125,7 +125,7 @@ impl Tester {
     }
 
     /// Expands `node`, which is done once the shards of this machine's partition have passed.
-    pub(super) fn run(self, context: &mut Expansion<'_>, node: NodeId, shards: Vec<Shard>) -> Expanded {
+    pub(super) fn run(self, context: &mut GraphContext<'_>, node: NodeId, shards: Vec<Shard>) -> Expanded {
         let run_nodes = RunNodes::default();
         let shard_nodes = self.add_shards(context, shards, &run_nodes);
         for &shard in &shard_nodes {
@@ -141,7 +141,7 @@ impl Tester {
     }
 
     /// Adds a node for each shard of this machine's partition, announces the plan, and returns those nodes.
-    fn add_shards(&self, context: &mut Expansion<'_>, shards: Vec<Shard>, run_nodes: &RunNodes) -> Vec<NodeId> {
+    fn add_shards(&self, context: &mut GraphContext<'_>, shards: Vec<Shard>, run_nodes: &RunNodes) -> Vec<NodeId> {
         let mut has_successor = vec![false; shards.len()];
         for predecessor in shards.iter().flat_map(|shard| &shard.predecessors) {
             has_successor[predecessor.shard] = true;
@@ -220,7 +220,7 @@ impl Tester {
     /// Decides whether the target has passed, once its shards have ended.
     fn conclude(
         &self,
-        context: &Expansion<'_>,
+        context: &GraphContext<'_>,
         shard_nodes: &[NodeId],
         passed_runs: &[NodeId],
     ) -> Result<Expanded, Problem> {
@@ -271,7 +271,7 @@ struct PredecessorNode {
 
 impl PendingShard {
     /// Adds the node that runs the shard's action.
-    fn add(self, context: &mut Expansion<'_>) -> NodeId {
+    fn add(self, context: &mut GraphContext<'_>) -> NodeId {
         let run = context.graph.add_with(Work::Run(Arc::new(self.action)), Dependency::Input, self.inputs);
         if let Some(discovery) = self.discovery {
             context.graph.set_discovery(run, discovery);
@@ -281,14 +281,19 @@ impl PendingShard {
     }
 
     /// Adds a node that runs the shard once `predecessors` have ended. It holds their files and the shard's.
-    fn add_ordered(self, context: &mut Expansion<'_>, predecessors: Vec<PredecessorNode>) -> NodeId {
+    fn add_ordered(self, context: &mut GraphContext<'_>, predecessors: Vec<PredecessorNode>) -> NodeId {
         let earlier_nodes = Vec::from_iter(predecessors.iter().map(|predecessor| predecessor.node));
         let gate = Work::expand(move |context, node| Ok(self.start_after(context, node, &predecessors)));
         context.graph.add_with(gate, Dependency::OrderOnlyEvenOnFailure, earlier_nodes)
     }
 
     /// Expands `node` now that `predecessors` have ended. The shard sees the files of those that passed.
-    fn start_after(mut self, context: &mut Expansion<'_>, node: NodeId, predecessors: &[PredecessorNode]) -> Expanded {
+    fn start_after(
+        mut self,
+        context: &mut GraphContext<'_>,
+        node: NodeId,
+        predecessors: &[PredecessorNode],
+    ) -> Expanded {
         if predecessors.iter().any(|earlier| earlier.must_pass && !context.graph.is_done(earlier.node)) {
             let cases = self.action.cases_not_run("a fixture that it needs has failed");
             (context.events)(Event::Blocked { target: self.action.info.target.clone(), cases });

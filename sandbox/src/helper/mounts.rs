@@ -112,7 +112,7 @@ pub(super) fn enter_view(command: &Command, plan: &LaunchPlan) -> Result<(), Set
     project.map_err(unavailable("mount /forge", OVERLAY_CURE))?;
     mount_tmp(command).map_err(unavailable("mount /tmp", NAMESPACE_CURE))?;
     mount_dev().map_err(unavailable("mount /dev", OVERLAY_CURE))?;
-    mount_proc(command.sees_drivers).map_err(unavailable("mount /proc", NAMESPACE_CURE))?;
+    mount_proc(command.sees_device_drivers).map_err(unavailable("mount /proc", NAMESPACE_CURE))?;
     mount_sys().map_err(unavailable("mount /sys", NAMESPACE_CURE))?;
     if command.changes_root() || command.mounts.iter().any(|(path, _)| path.under("/run").is_some()) {
         mount_new("tmpfs", "root/run", MsFlags::empty(), "mode=755")
@@ -226,7 +226,7 @@ pub(super) fn mount_new_proc(at: &str) -> nix::Result<()> {
     mount_new("proc", at, MsFlags::MS_NODEV | MsFlags::MS_NOEXEC, "")
 }
 
-fn mount_proc(sees_drivers: bool) -> io::Result<()> {
+fn mount_proc(sees_device_drivers: bool) -> io::Result<()> {
     let has_pid_namespace = std::process::id() == 1;
     if has_pid_namespace {
         mount_new_proc("root/proc")?;
@@ -239,7 +239,7 @@ fn mount_proc(sees_drivers: bool) -> io::Result<()> {
         }
     }
     // NVIDIA's driver lists its GPUs in `/proc/driver`, and configure scripts look there.
-    if !sees_drivers && Path::new("root/proc/driver/nvidia").exists() {
+    if !sees_device_drivers && Path::new("root/proc/driver/nvidia").exists() {
         mount_new("tmpfs", "root/proc/driver", MsFlags::MS_RDONLY, "mode=555")?;
     }
     Ok(())

@@ -347,7 +347,7 @@ impl<'a> Stage<'a> {
             if self.materialise(owner, &path)?.is_none() || (owner == Owner::Toolchain && path == ViewPath::forge()) {
                 continue;
             }
-            if owner == Owner::Toolchain && recorder.view.lends(&path)? {
+            if owner == Owner::Toolchain && recorder.view.may_mount_from_host(&path)? {
                 recorder.note(&path, Ask::Everything);
                 host_mounts.push(path);
                 continue;

@@ -8,7 +8,7 @@ use forge_cache::Entry;
 use forge_sandbox::{Layer, ViewPath};
 
 use crate::exec::steady_view::in_steady_view;
-use crate::exec::{Attempt, Destination, Executor, Failed, Job, Lookup, RunContext, Runner};
+use crate::exec::{Destination, Executor, Failed, Job, Lookup, RunContext, RunOutcome, Runner};
 use crate::model::{Action, Blame, Event, Problem};
 use crate::state::Usage;
 use crate::view::World;
@@ -17,7 +17,7 @@ const MOST_FILES_NAMED: usize = 10;
 
 /// A wish to check some actions, and whether any was found.
 pub struct DeterminismCheck {
-    /// The actions that [match](Info::matches) this are checked.
+    /// The actions that [match](crate::Info::matches) this are checked.
     part: String,
     has_checked_any: AtomicBool,
 }
@@ -33,7 +33,7 @@ impl DeterminismCheck {
 
     /// A test is never checked: it writes its times, and nothing reads what it leaves.
     fn covers(&self, action: &Action) -> bool {
-        !action.is_test() && action.cacheable && action.info.matches(&self.part)
+        !action.has_test_runner() && action.cacheable && action.info.matches(&self.part)
     }
 }
 
@@ -48,16 +48,16 @@ impl Runner for DeterminismRunner<'_> {
     fn look_up(&self, job: &Job) -> Result<Lookup, Problem> {
         match self.inner.look_up(job)? {
             // The second run needs a core, as a miss does.
-            Lookup::Hit(_) if self.check.covers(&job.action) => Ok(Lookup::Miss { recipe: job.action.identity() }),
+            Lookup::Hit(_) if self.check.covers(&job.action) => Ok(Lookup::Miss { recipe_key: job.action.identity() }),
             lookup => Ok(lookup),
         }
     }
 
     /// The first result stands, whatever the second run gives.
-    fn run(&self, job: &Job, context: &RunContext<'_>) -> Result<Attempt, Problem> {
+    fn run(&self, job: &Job, context: &RunContext<'_>) -> Result<RunOutcome, Problem> {
         let action = &job.action;
-        let mut attempt = self.inner.run(job, context)?;
-        if let Attempt::Succeeded(success) = &mut attempt
+        let mut outcome = self.inner.run(job, context)?;
+        if let RunOutcome::Succeeded(success) = &mut outcome
             && self.check.covers(action)
         {
             self.check.has_checked_any.store(true, Ordering::Relaxed);
@@ -73,7 +73,7 @@ impl Runner for DeterminismRunner<'_> {
                 (context.events)(Event::Problem(problem));
             }
         }
-        Ok(attempt)
+        Ok(outcome)
     }
 
     fn destination(&self, action: &Action) -> Destination {

@@ -8,7 +8,7 @@ use forge_sandbox::{Console, Exit, ViewPath};
 use parking_lot::Mutex;
 
 use crate::exec::steady_view::in_steady_view;
-use crate::exec::{Attempt, Destination, Executor, Failed, Job, Lookup, RunContext, Runner};
+use crate::exec::{Destination, Executor, Failed, Job, Lookup, RunContext, RunOutcome, Runner};
 use crate::model::{Action, Info, Problem};
 use crate::state::Usage;
 use crate::view::World;
@@ -56,12 +56,12 @@ impl ShellRunner<'_> {
 impl Runner for ShellRunner<'_> {
     fn look_up(&self, job: &Job) -> Result<Lookup, Problem> {
         if self.is_picked(&job.action) {
-            return Ok(Lookup::Miss { recipe: job.action.identity() });
+            return Ok(Lookup::Miss { recipe_key: job.action.identity() });
         }
         self.inner.look_up(job)
     }
 
-    fn run(&self, job: &Job, context: &RunContext<'_>) -> Result<Attempt, Problem> {
+    fn run(&self, job: &Job, context: &RunContext<'_>) -> Result<RunOutcome, Problem> {
         if !self.is_picked(&job.action) {
             return self.inner.run(job, context);
         }
@@ -79,7 +79,7 @@ impl Runner for ShellRunner<'_> {
             };
             *exit = in_steady_view(self.world, job, |view| self.executor.execute(&action, view, context))?.last_exit;
         }
-        Ok(Attempt::EndBuild)
+        Ok(RunOutcome::EndBuild)
     }
 
     fn destination(&self, action: &Action) -> Destination {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bstr::ByteSlice;
 use forge_cache::Entry;
 use forge_engine::{
-    Action, Blame, Dependency, Expanded, Expansion, Info, Layer, NodeId, Problem, Show, View, ViewPath, Work,
+    Action, Blame, Dependency, Expanded, GraphContext, Info, Layer, NodeId, Problem, Show, View, ViewPath, Work,
 };
 
 pub use self::gcov::{Coverage, FileCoverage};
@@ -44,7 +44,7 @@ pub(crate) struct CoverageCollector {
 impl CoverageCollector {
     pub(super) fn add_reports(
         &self,
-        context: &mut Expansion<'_>,
+        context: &mut GraphContext<'_>,
         label: &str,
         runs: &[NodeId],
     ) -> Result<Vec<NodeId>, Problem> {
@@ -75,7 +75,7 @@ impl CoverageCollector {
 
 /// The counters of a shard that belong to a project, each with a link to its notes, and the paths of those counters.
 fn beside_their_notes(
-    context: &Expansion<'_>,
+    context: &GraphContext<'_>,
     project: &Project,
     built: &[NodeId],
     run: NodeId,
@@ -96,7 +96,7 @@ fn beside_their_notes(
 }
 
 /// The sum of the reports that were made.
-pub(crate) fn merge(reports: &Reports, context: &Expansion<'_>) -> Result<Coverage, Problem> {
+pub(crate) fn merge(reports: &Reports, context: &GraphContext<'_>) -> Result<Coverage, Problem> {
     let mut coverage = BTreeMap::new();
     for node in reports.borrow().iter() {
         if let Some(Entry::File { digest, .. }) =

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use forge_cache::Key;
 use forge_engine::{
-    Action, Blame, Command, Dependency, Expanded, Expansion, NodeId, Pool, Problem, Sources, ViewPath, Work,
+    Action, Blame, Command, Dependency, Expanded, GraphContext, NodeId, Pool, Problem, Sources, ViewPath, Work,
 };
 use rustc_hash::FxHashMap;
 
@@ -32,7 +32,12 @@ const LARGEST_BATCH: usize = 250;
 
 /// The arguments of the tester's template are CTest's, and select the tests.
 /// `batches` is their number for each program, where 0 lets forge choose. With `None`, no tests share a process.
-pub(crate) fn run(mut tester: Tester, context: &mut Expansion<'_>, node: NodeId, batches: Option<usize>) -> Expanded {
+pub(crate) fn run(
+    mut tester: Tester,
+    context: &mut GraphContext<'_>,
+    node: NodeId,
+    batches: Option<usize>,
+) -> Expanded {
     tester.template.working_folder = ViewPath::build();
     let mut list = tester.template.clone();
     list.arguments = lister::arguments(&tester.template);

@@ -2,7 +2,7 @@
 
 use bstr::ByteSlice;
 use forge_cache::Key;
-use forge_engine::{Case, Exit, ProcessRunner, RunError, TestOutcome, TestRunner, Verdict};
+use forge_engine::{Case, Exit, ProcessLauncher, RunError, TestOutcome, TestRunner, Verdict};
 
 use crate::testing::Name;
 use crate::testing::junit::{self, Reported};
@@ -18,7 +18,7 @@ impl TestRunner for ListingRunner {
         Key::of(&"gtest listing 1")
     }
 
-    fn run_test(&self, processes: &mut dyn ProcessRunner) -> Result<TestOutcome, RunError> {
+    fn run_test(&self, processes: &mut dyn ProcessLauncher) -> Result<TestOutcome, RunError> {
         let run = processes.run_process(Box::new(|_| {}))?;
         let failure_reason = match (run.exit, junit::read(&run.layer, processes.store())?) {
             (Exit::SUCCESS, Some(report)) => report.err(),

@@ -9,7 +9,7 @@ pub use self::listing::fuzz;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use forge_engine::{Action, Blame, Dependency, Expanded, Expansion, NodeId, Problem, Work};
+use forge_engine::{Action, Blame, Dependency, Expanded, GraphContext, NodeId, Problem, Work};
 
 pub(super) use self::listing::ListingRunner;
 use self::listing::is_disabled;
@@ -24,7 +24,7 @@ pub(super) fn request_xml_report(environment: &mut BTreeMap<String, String>) {
 }
 
 /// Expands `node` into the listing of a binary's cases, and then its shards. `tester.template` runs the binary.
-pub(crate) fn run(mut tester: Tester, context: &mut Expansion<'_>, node: NodeId, shards: usize) -> Expanded {
+pub(crate) fn run(mut tester: Tester, context: &mut GraphContext<'_>, node: NodeId, shards: usize) -> Expanded {
     request_xml_report(Arc::make_mut(&mut tester.template.environment));
     let list_work = Work::Run(Arc::new(listing_action(&tester.template)));
     let list_node = context.graph.add_with(list_work, Dependency::Input, [tester.ready]);
@@ -48,7 +48,7 @@ fn listing_action(template: &Action) -> Action {
 }
 
 /// The cases that `list_node` has found: from its XML report if it wrote one, or else from what it printed.
-fn listed_cases(tester: &Tester, context: &Expansion<'_>, list_node: NodeId) -> Result<Vec<Name>, Problem> {
+fn listed_cases(tester: &Tester, context: &GraphContext<'_>, list_node: NodeId) -> Result<Vec<Name>, Problem> {
     let report = match context.layer(list_node) {
         Some(layer) => junit::read(layer, &context.world.store)?,
         None => None,

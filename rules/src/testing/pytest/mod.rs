@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader};
 use bstr::ByteSlice;
 use forge_cache::{Entry, Key};
 use forge_engine::{
-    ActionView, Case, Exit, Expanded, Expansion, Item, Kind, NodeId, Problem, Run, RunError, Verdict, View, ViewPath,
+    ActionView, Case, Exit, Expanded, GraphContext, Item, Kind, NodeId, Problem, Run, RunError, Verdict, View, ViewPath,
 };
 use globset::GlobSet;
 use rustc_hash::FxHashMap;
@@ -33,7 +33,7 @@ pub(crate) struct Files {
 /// The arguments of the tester's template are pytest's.
 pub(crate) fn run(
     mut tester: Tester,
-    context: &mut Expansion<'_>,
+    context: &mut GraphContext<'_>,
     node: NodeId,
     files: &Files,
     shards: usize,

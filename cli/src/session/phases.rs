@@ -6,7 +6,8 @@ use std::thread::ScopedJoinHandle;
 use bstr::BString;
 use forge_cache::{Key, Signature, Store, Tree, Verification};
 use forge_engine::{
-    ActionCache, Debugging, DeterminismCheck, Event, Expansion, OutputFolder, Problem, Replay, Snapshot, Tests, World,
+    ActionCache, Debugging, DeterminismCheck, Event, GraphContext, OutputFolder, Problem, Replay, Snapshot, TestPolicy,
+    World,
 };
 use forge_rules::{Plan, Request};
 use tracing::debug_span;
@@ -24,7 +25,7 @@ type Folders = Vec<(BString, Option<Tree>)>;
 
 impl Session<'_> {
     /// Builds once. The caller does so again if the cache has lost something, or a source has changed meanwhile.
-    pub fn attempt(&self, store: &Arc<Store>, report: &mut Report) -> Result<Product, Problem> {
+    pub fn build_once(&self, store: &Arc<Store>, report: &mut Report) -> Result<Product, Problem> {
         let request = self.request()?;
         let snapshot_key = self.snapshot_key(&request, store)?;
         let mut snapshot = debug_span!("check the snapshot").in_scope(|| Snapshot::load(store, &snapshot_key));
@@ -126,7 +127,7 @@ impl Session<'_> {
     /// A replay looks at no result, so it cannot serve a command that has to upload, rerun or read them.
     fn may_replay(&self) -> bool {
         !self.options.common.remote_upload
-            && self.policy().tests == Tests::RunOnMiss
+            && self.policy().tests == TestPolicy::RunOnMiss
             && !self.is_partial()
             && self.options.rerun.is_none()
             && self.options.tests.partition.is_none()
@@ -198,7 +199,7 @@ impl Session<'_> {
     }
 
     fn gather(&self, plan: &mut Plan, world: &Arc<World>, report: &mut Report) -> Result<(Folders, Product), Problem> {
-        let context = Expansion { graph: &mut plan.graph, world, events: &mut |event| report.take(event) };
+        let context = GraphContext { graph: &mut plan.graph, world, events: &mut |event| report.take(event) };
         let mut folders = Vec::new();
         let mut product = Product::default();
         // Programs that count their lines must not take the place of the real ones.

@@ -27,7 +27,8 @@ pub(crate) fn http(
         Err(ureq::Error::HostNotFound) => "host not found",
         Err(_) => "no answer",
     };
-    let name = without_login(name);
+    // A parameter after a `;`, such as `jsessionid`, may be a secret too.
+    let name = without_login(name).split(';').next().unwrap_or_default();
     tracing::debug!(host = host_of(url), name, outcome, time = ?started.elapsed(), "HTTP request");
     response
 }

@@ -64,7 +64,7 @@ fn open_shell(
         }
     });
     if let Some(exit) = shell.exit() {
-        return Ok(exit);
+        return exit;
     }
     outcome?;
     if !report.tally.blames.is_empty() {

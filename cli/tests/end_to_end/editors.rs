@@ -1,6 +1,9 @@
 //! What an editor and a developer's hands need: `compdb`, `shell` and `--file`.
 
-use crate::workspace::Workspace;
+use std::process::Stdio;
+
+use crate::servers::wait_until;
+use crate::workspace::{Workspace, sandboxes};
 
 fn project() -> Workspace {
     let lists = "add_custom_command(OUTPUT value.h COMMAND cp ${PROJECT_SOURCE_DIR}/value value.h)\n\
@@ -44,4 +47,25 @@ fn a_shell_sees_what_its_action_does_and_keeps_nothing() {
     workspace.forge("shell :app main.c -- sh -c 'echo broken > value.h; exit 7'").exits(7);
     workspace.forge("shell :app absent -- true").exits(2).says("no such action");
     workspace.forge("run :app").exits(0);
+}
+
+#[test]
+fn a_shell_runs_its_command_once_although_a_source_changes() {
+    let rule = "srcs = ['m'], cmd = 'cat $< > $@', caches = {'shared': '/tmp/shared'}";
+    for sandbox in sandboxes() {
+        let workspace = Workspace::genrule(rule, &[("m", "old")]);
+        let shared = "../the, cache/v1/lasting/shared";
+        let script = "ls -l m; echo run >> /tmp/shared/runs; until [ -e /tmp/shared/go ]; do sleep 0.01; done; cat m";
+        let mut command = workspace.command(&format!("shell :g --sandbox {sandbox} -- sh -c '{script}'"));
+        let forge = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        wait_until(|| workspace.path(&format!("{shared}/runs")).exists());
+        workspace.write("m", "newer");
+        workspace.write(&format!("{shared}/go"), "");
+        let outcome = workspace.outcome(forge.wait_with_output().unwrap());
+        // The other sandbox may have copied the file before the edit.
+        if sandbox == "fuse" {
+            outcome.exits(1).says("m changed while the shell was open");
+        }
+        assert_eq!(workspace.read(&format!("{shared}/runs")), "run\n");
+    }
 }

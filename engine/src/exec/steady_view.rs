@@ -11,19 +11,23 @@ use crate::view::{ActionView, World};
 /// How often an action is tried while its sources keep changing.
 const MOST_TRIES: usize = 4;
 
+pub(crate) fn view_of(world: &Arc<World>, job: &Job) -> Arc<ActionView> {
+    let action = &job.action;
+    let view = ActionView::new(world, job.visible.clone(), action.sources.clone(), action.network);
+    Arc::new(view.in_toolchain(&action.toolchain))
+}
+
 /// Does `work` in the job's view. If a file changes under it, the work is void, and is done again on a new look at the disk.
 pub(crate) fn in_steady_view<T>(
     world: &Arc<World>,
     job: &Job,
     mut work: impl FnMut(&Arc<ActionView>) -> Result<T, Error>,
 ) -> Result<T, Problem> {
-    let action = &job.action;
-    let mut attempts = 0;
+    let mut tries = 0;
     loop {
-        attempts += 1;
-        let view = ActionView::new(world, job.visible.clone(), action.sources.clone(), action.network);
-        match work(&Arc::new(view.in_toolchain(&action.toolchain))) {
-            Err(Error::Cache(forge_cache::Error::Changed(path))) if attempts == MOST_TRIES => {
+        tries += 1;
+        match work(&view_of(world, job)) {
+            Err(Error::Cache(forge_cache::Error::Changed(path))) if tries == MOST_TRIES => {
                 return Err(Problem::new(Blame::Action, format!("{} keeps changing", path.display()))
                     .hint("stop what writes to it, or list it under `exclude` in forge.toml"));
             }

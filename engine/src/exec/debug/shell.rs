@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bstr::BString;
-use forge_sandbox::{Console, Exit, ViewPath};
+use forge_sandbox::{Console, Error, Exit, ViewPath};
 use parking_lot::Mutex;
 
-use crate::exec::steady_view::in_steady_view;
+use crate::exec::steady_view::view_of;
 use crate::exec::{Destination, Executor, Failed, Job, Lookup, RunContext, RunOutcome, Runner};
-use crate::model::{Action, Info, Problem};
+use crate::model::{Action, Blame, Info, Problem};
 use crate::state::Usage;
 use crate::view::World;
 
@@ -20,7 +20,7 @@ pub struct Shell {
     command: Vec<BString>,
     has_opened: AtomicBool,
     /// It is locked while the shell runs, so that another action that matches waits and opens none.
-    exit: Mutex<Option<Exit>>,
+    exit: Mutex<Option<Result<Exit, Problem>>>,
 }
 
 impl Shell {
@@ -35,8 +35,8 @@ impl Shell {
     }
 
     /// `None` if no action was picked, or the build did not get that far.
-    pub fn exit(&self) -> Option<Exit> {
-        *self.exit.lock()
+    pub fn exit(&self) -> Option<Result<Exit, Problem>> {
+        self.exit.lock().clone()
     }
 }
 
@@ -77,7 +77,16 @@ impl Runner for ShellRunner<'_> {
                 console: Console::Attached,
                 ..(*job.action).clone()
             };
-            *exit = in_steady_view(self.world, job, |view| self.executor.execute(&action, view, context))?.last_exit;
+            // An action runs again if a file changes under it, but what a person has typed must run only once.
+            *exit = match self.executor.execute(&action, &view_of(self.world, job), context) {
+                Ok(execution) => execution.last_exit.map(Ok),
+                Err(Error::Cache(forge_cache::Error::Changed(path))) => {
+                    let message =
+                        format!("{} changed while the shell was open, and could not be read there", path.display());
+                    Some(Err(Problem::new(Blame::Action, message).hint("open the shell again")))
+                }
+                Err(error) => Some(Err(error.into())),
+            };
         }
         Ok(RunOutcome::EndBuild)
     }

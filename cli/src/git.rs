@@ -2,8 +2,8 @@
 
 use std::process::{Command, Stdio};
 
-use bstr::ByteSlice;
-use forge_engine::{Blame, Problem, RealPath};
+use bstr::{BString, ByteSlice};
+use forge_engine::{Blame, Problem, RealPath, Workspace};
 
 /// Gives what Git has printed.
 pub fn git(root: &RealPath, arguments: &[&str]) -> Result<Vec<u8>, Problem> {
@@ -15,4 +15,17 @@ pub fn git(root: &RealPath, arguments: &[&str]) -> Result<Vec<u8>, Problem> {
             .hint("in a shallow clone, fetch that commit first"));
     }
     Ok(output.stdout)
+}
+
+/// Runs a Git command that lists paths with `-z`. Gives them from the workspace's root, without the excluded ones.
+pub fn list_paths(workspace: &Workspace, arguments: &[&str]) -> Result<Vec<BString>, Problem> {
+    let mut paths = Vec::new();
+    for name in git(&workspace.root, arguments)?.split_str("\0") {
+        // `--directory` ends a folder's name with a slash.
+        let name = name.trim_end_with(|c| c == '/');
+        if !name.is_empty() && !workspace.excludes(&workspace.root.join(name)) {
+            paths.push(name.into());
+        }
+    }
+    Ok(paths)
 }

@@ -8,12 +8,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use bstr::ByteSlice;
 use forge_cache::{DigestFunction, Key};
 use forge_engine::{RealPath, Workspace, World};
 use serde::{Deserialize, Serialize};
 
-use crate::git::git;
+use crate::git::list_paths;
 
 /// A short hash under each name. It is all that a summary shows of a parameter's value or of a file.
 type Hashes = BTreeMap<String, String>;
@@ -56,9 +55,8 @@ fn hashes_of(files: impl IntoIterator<Item = RealPath>, workspace: &Workspace) -
 }
 
 fn listed_by_git(arguments: &[&str], workspace: &Workspace) -> Option<Hashes> {
-    let listing = git(&workspace.root, arguments).ok()?;
-    let names = listing.split_str("\0").filter(|name| !name.is_empty()).map(|name| name.trim_end_with(|c| c == '/'));
-    Some(hashes_of(names.map(|name| workspace.root.join(name)), workspace))
+    let names = list_paths(workspace, arguments).ok()?;
+    Some(hashes_of(names.iter().map(|name| workspace.root.join(name)), workspace))
 }
 
 fn untracked_files(workspace: &Workspace) -> Option<Hashes> {

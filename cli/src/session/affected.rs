@@ -15,7 +15,7 @@ use forge_rules::{Catalogue, Plan, Request, Requested};
 
 use super::Session;
 use crate::driver::Driver;
-use crate::git::git;
+use crate::git::{git, list_paths};
 
 /// The labels of those among the session's targets that may be affected.
 pub fn since(revision: &str, session: &Session<'_>, store: &Arc<Store>) -> Result<BTreeSet<String>, Problem> {
@@ -70,13 +70,7 @@ fn resolve(name: &str, root: &RealPath) -> Result<String, Problem> {
 }
 
 fn listed_by_git(arguments: &[&str], workspace: &Workspace) -> Result<BTreeSet<ViewPath>, Problem> {
-    let mut paths = BTreeSet::new();
-    for name in git(&workspace.root, arguments)?.split_str("\0") {
-        if !name.is_empty() && !workspace.excludes(&workspace.root.join(name)) {
-            paths.insert(ViewPath::sources().join(name));
-        }
-    }
-    Ok(paths)
+    Ok(list_paths(workspace, arguments)?.iter().map(|name| ViewPath::sources().join(name)).collect())
 }
 
 impl Changes {

@@ -189,3 +189,14 @@ pub struct Common {
 fn variable(text: &str) -> Result<String, &'static str> {
     if text.is_empty() || text.starts_with('=') { Err("it needs a name") } else { Ok(text.to_owned()) }
 }
+
+/// How `forge init` configures the project.
+#[derive(Args)]
+pub struct InitFlags {
+    /// A definition for CMake
+    #[arg(short = 'D', value_name = "NAME=VALUE", value_parser = name_and_value)]
+    pub defines: Vec<(String, String)>,
+    /// Take the variables of this configure preset
+    #[arg(long, value_name = "NAME")]
+    pub preset: Option<String>,
+}

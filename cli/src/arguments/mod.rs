@@ -10,8 +10,8 @@ use forge_cache::{Namespace, parse_size};
 use forge_rules::TagFilter;
 
 pub use self::flags::{
-    CacheFolderFlag, Common, DigestChoice, FarmFlags, Options, OutputChoice, Reports, SandboxName, Selected, Tests,
-    Watching,
+    CacheFolderFlag, Common, DigestChoice, FarmFlags, InitFlags, Options, OutputChoice, Reports, SandboxName, Selected,
+    Tests, Watching,
 };
 
 /// Takes the place of the `-` in `-//slow/...`, which the parser would take for a flag.
@@ -57,12 +57,8 @@ pub enum Command {
     },
     /// Write forge.toml and a BUILD.forge for the CMake project in this folder
     Init {
-        /// A definition for CMake
-        #[arg(short = 'D', value_name = "NAME=VALUE", value_parser = name_and_value)]
-        defines: Vec<(String, String)>,
-        /// Take the variables of this configure preset
-        #[arg(long, value_name = "NAME")]
-        preset: Option<String>,
+        #[command(flatten)]
+        configuration: InitFlags,
         #[command(flatten)]
         cache_folder: CacheFolderFlag,
         #[command(flatten)]

@@ -13,7 +13,7 @@ use forge_engine::{
 };
 use serde_json::Value;
 
-use crate::arguments::CacheFolderFlag;
+use crate::arguments::{CacheFolderFlag, InitFlags};
 use crate::driver::run_one_action;
 use crate::report::Report;
 use crate::settings::Settings;
@@ -29,14 +29,9 @@ struct Configuration {
     environment: BTreeMap<String, String>,
 }
 
-pub fn init(
-    defines: &[(String, String)],
-    preset: Option<&str>,
-    cache_folder: &CacheFolderFlag,
-    settings: &Settings,
-) -> u8 {
+pub fn init(flags: &InitFlags, cache_folder: &CacheFolderFlag, settings: &Settings) -> u8 {
     let mut report = Report::new(Some(&settings.root));
-    let outcome = describe(defines, preset, cache_folder, settings, &mut report);
+    let outcome = describe(&flags.defines, flags.preset.as_deref(), cache_folder, settings, &mut report);
     report.close(None, outcome)
 }
 

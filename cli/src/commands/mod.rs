@@ -73,9 +73,7 @@ fn execute(command: &Command, settings: &Settings) -> u8 {
         Command::Report { output, trace, common, .. } => {
             close(page::page(output.as_deref(), trace.as_deref(), common, settings))
         }
-        Command::Init { defines, preset, cache_folder, .. } => {
-            init::init(defines, preset.as_deref(), cache_folder, settings)
-        }
+        Command::Init { configuration, cache_folder, .. } => init::init(configuration, cache_folder, settings),
         Command::Explain { label, common } => close(explain::explain(label, common, settings)),
         Command::Affected { since, selected } => query::affected(since, selected, settings),
         Command::Query(asked) => close(query::query(asked, settings)),

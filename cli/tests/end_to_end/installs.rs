@@ -1,0 +1,1 @@
+//! Install trees, packages and `deps`.

@@ -61,8 +61,8 @@ impl Store {
     pub fn fetch_lazy_blobs(&self, tree: &mut Tree) -> Result<()> {
         let lazy = tree.iter().filter(|(_, entry)| entry.blob().is_some_and(|it| self.is_lazy_blob(it)));
         for (path, entry) in Vec::from_iter(lazy.map(|(path, entry)| (path.clone(), entry.clone()))) {
-            if let Entry::File { digest, executable } = entry {
-                tree.insert(&path, Entry::File { digest: self.real_digest(&digest)?, executable });
+            if let Entry::File { digest, mode } = entry {
+                tree.insert(&path, Entry::File { digest: self.real_digest(&digest)?, mode });
             }
         }
         Ok(())

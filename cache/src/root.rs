@@ -9,10 +9,12 @@ use bstr::{BString, ByteSlice};
 use serde::{Deserialize, Serialize};
 
 use crate::digest::encode;
-use crate::{Digest, Entry, Error, Result, Store, Tree};
+use crate::{Digest, Entry, Error, NANOS, Result, Store, Tree};
 
-/// 2000-01-01, in seconds since 1970: the time of every file, so that no output can depend on one.
+/// 2000-01-01, in seconds since 1970: the time of folders, links and whatever else has none of its own.
 pub const FIXED_TIME: u64 = 946_684_800;
+/// [`FIXED_TIME`] in nanoseconds.
+pub const FIXED_NANOS: i64 = FIXED_TIME.cast_signed() * NANOS;
 
 /// How many symbolic links one path may go through, as in Linux.
 pub const MOST_LINKS: usize = 40;
@@ -103,7 +105,7 @@ impl Root {
     pub fn copy(&mut self, original: &[u8], path: &[u8]) -> bool {
         let original = self.place_of(original);
         match self.tree.get(&original).cloned() {
-            None | Some(Entry::Folder) => false,
+            None | Some(Entry::Folder(_)) => false,
             Some(entry) => {
                 self.insert_dated(path, entry, self.time_of(&original));
                 true
@@ -143,8 +145,8 @@ mod tests {
         for (path, place) in
             [("lib/a", "usr/lib/a"), ("up/b", "etc/b"), ("usr/absolute/c", "usr/lib/c"), ("loop/d", "loop/d")]
         {
-            root.insert(path.as_bytes(), Entry::Folder);
-            assert_eq!(root.tree().get(place.as_bytes()), Some(&Entry::Folder), "{path}");
+            root.insert(path.as_bytes(), Entry::FOLDER);
+            assert_eq!(root.tree().get(place.as_bytes()), Some(&Entry::FOLDER), "{path}");
         }
         root.remove(b"lib");
         assert!(root.follow(b"usr/lib/a").is_some() && root.follow(b"lib/a").is_none());

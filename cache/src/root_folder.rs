@@ -23,7 +23,7 @@ use nix::sys::time::TimeSpec;
 use walkdir::WalkDir;
 
 use crate::blobs::BLOCK;
-use crate::{Digest, Entry, Key, Result, Root, RootId, Signature, Store, remove_tree};
+use crate::{Digest, Entry, Key, Mode, Result, Root, RootId, Signature, Store, remove_tree};
 
 impl Store {
     /// A folder that holds exactly that root. It must only be mounted read-only.
@@ -91,7 +91,7 @@ impl Store {
         self.fetch_blobs(&Vec::from_iter(missing.iter().filter_map(|(_, entry)| entry.blob().copied())))?;
         for (path, entry) in missing {
             match entry {
-                Entry::Folder => fs_err::create_dir(on_disk(path))?,
+                Entry::Folder(_) => fs_err::create_dir(on_disk(path))?,
                 Entry::Link(target) => fs_err::os::unix::fs::symlink(OsStr::from_bytes(target), on_disk(path))?,
                 Entry::File { digest, .. } => {
                     let shared = Key::of(&(path, entry, root.time_of(path)));
@@ -105,7 +105,7 @@ impl Store {
                 set_attributes(&on_disk(path), entry, root.time_of(path))?;
             }
         }
-        set_attributes(&on_disk(b""), &Entry::Folder, root.time_of(b""))?;
+        set_attributes(&on_disk(b""), &Entry::FOLDER, root.time_of(b""))?;
         Ok(())
     }
 
@@ -118,7 +118,7 @@ impl Store {
                     .is_ok_and(|it| it == *digest)
         };
         path.symlink_metadata().is_ok_and(|found| match entry {
-            Entry::Folder => found.is_dir(),
+            Entry::Folder(_) => found.is_dir(),
             Entry::Link(target) => {
                 path.read_link().is_ok_and(|found| found.as_os_str().as_bytes() == target.as_slice())
             }
@@ -177,8 +177,12 @@ fn stamp_of(folder: &Path) -> io::Result<Key> {
     Ok(Key::of(&(signatures, fs_err::read("/proc/sys/kernel/random/boot_id")?)))
 }
 
+/// A root keeps only the executable bit. Its files have one owner, who must be able to read and check them all.
 fn mode_of(entry: &Entry) -> u32 {
-    if let Entry::File { executable: false, .. } = entry { 0o644 } else { 0o755 }
+    match entry {
+        Entry::File { mode, .. } => Mode::usual(mode.is_executable()).bits(),
+        _ => Mode::FOLDER.bits(),
+    }
 }
 
 fn set_attributes(path: &Path, entry: &Entry, modified: u64) -> io::Result<()> {
@@ -198,7 +202,11 @@ mod tests {
         let cache = tempfile::tempdir().unwrap();
         let store = Store::open(cache.path(), crate::DigestFunction::Blake3).unwrap();
         let mut root = Root::default();
-        root.insert_dated(b"bin/tool", Entry::File { digest: store.add_bytes(b"right").unwrap(), executable: true }, 7);
+        root.insert_dated(
+            b"bin/tool",
+            Entry::File { digest: store.add_bytes(b"right").unwrap(), mode: Mode::PROGRAM },
+            7,
+        );
         root.insert(b"link", Entry::Link("bin".into()));
         let id = root.save(&store).unwrap();
         let damages = [

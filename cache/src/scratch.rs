@@ -93,7 +93,7 @@ pub fn remove_whatever(path: &Path) -> io::Result<()> {
 }
 
 /// Lets the owner read, enter and write every folder. `walkdir` would open each one before its mode could be changed.
-pub fn make_accessible(root: &Path) -> io::Result<()> {
+fn make_accessible(root: &Path) -> io::Result<()> {
     let mut folders = vec![root.to_owned()];
     while let Some(folder) = folders.pop() {
         fs_err::set_permissions(&folder, Permissions::from_mode(0o700))?;

@@ -7,7 +7,8 @@ use std::time::Duration;
 use nix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-const NANOS: i64 = 1_000_000_000;
+/// Nanoseconds in a second.
+pub const NANOS: i64 = 1_000_000_000;
 /// FAT rounds times to two seconds. A time with no fraction is taken to come from such a filesystem.
 const COARSEST_TICK: i64 = 2 * NANOS;
 /// A time further ahead than this comes from another clock, which waiting will not catch up with.
@@ -15,7 +16,7 @@ const LONGEST_WAIT: i64 = COARSEST_TICK + NANOS / 10;
 
 /// A moment by the clock from which the kernel stamps files, in nanoseconds since 1970.
 #[derive(Clone, Copy)]
-pub struct FileTime(i64);
+pub struct FileTime(pub i64);
 
 impl FileTime {
     pub fn now() -> Self {

@@ -1,11 +1,12 @@
 //! Trees of files. A tree is stored as its leaves, in order, since they imply the folders above them.
+//! Only a folder with an unusual mode is stored too.
 
 use std::collections::BTreeMap;
 
 use bstr::{BStr, BString, ByteSlice};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::Digest;
+use crate::{Digest, Mode};
 
 /// Linux's own limit on a path. Without a limit, the folders above a single leaf could fill any memory.
 const LONGEST_PATH: usize = 4095;
@@ -14,15 +15,59 @@ const MOST_PATH_BYTES: usize = 512 << 20;
 
 /// What is at one path of a [`Tree`]. It is unrelated to the entries of the cache, which [`crate::EntryId`] names.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "StoredEntry", into = "StoredEntry")]
 pub enum Entry {
-    Folder,
-    File { digest: Digest, executable: bool },
+    Folder(Mode),
+    File { digest: Digest, mode: Mode },
     Link(BString),
 }
 
 impl Entry {
+    /// A folder with the usual mode.
+    pub const FOLDER: Self = Self::Folder(Mode::FOLDER);
+
     pub fn blob(&self) -> Option<&Digest> {
         if let Self::File { digest, .. } = self { Some(digest) } else { None }
+    }
+
+    pub fn is_folder(&self) -> bool {
+        matches!(self, Self::Folder(_))
+    }
+}
+
+/// An [`Entry`] as it is stored and hashed. Nearly all entries have a usual mode, which is left out. The order of the
+/// variants is part of the format.
+#[derive(Serialize, Deserialize)]
+enum StoredEntry {
+    UsualFolder,
+    UsualFile { digest: Digest, is_executable: bool },
+    Link(BString),
+    Folder(Mode),
+    File { digest: Digest, mode: Mode },
+}
+
+impl From<Entry> for StoredEntry {
+    fn from(entry: Entry) -> Self {
+        match entry {
+            Entry::Folder(Mode::FOLDER) => Self::UsualFolder,
+            Entry::Folder(mode) => Self::Folder(mode),
+            Entry::File { digest, mode: Mode::FILE } => Self::UsualFile { digest, is_executable: false },
+            Entry::File { digest, mode: Mode::PROGRAM } => Self::UsualFile { digest, is_executable: true },
+            Entry::File { digest, mode } => Self::File { digest, mode },
+            Entry::Link(target) => Self::Link(target),
+        }
+    }
+}
+
+impl From<StoredEntry> for Entry {
+    fn from(stored: StoredEntry) -> Self {
+        match stored {
+            StoredEntry::UsualFolder => Self::FOLDER,
+            StoredEntry::UsualFile { digest, is_executable } => Self::File { digest, mode: Mode::usual(is_executable) },
+            StoredEntry::Link(target) => Self::Link(target),
+            StoredEntry::Folder(mode) => Self::Folder(mode),
+            StoredEntry::File { digest, mode } => Self::File { digest, mode },
+        }
     }
 }
 
@@ -34,11 +79,12 @@ impl Tree {
     /// Adds an entry and the folders above it. An entry in the way of those folders becomes one.
     pub fn insert(&mut self, path: &[u8], entry: Entry) {
         for slash in (0..path.len()).rev().filter(|&position| path[position] == b'/') {
-            if self.0.insert(path[..slash].into(), Entry::Folder) == Some(Entry::Folder) {
+            if self.get(&path[..slash]).is_some_and(Entry::is_folder) {
                 break;
             }
+            self.0.insert(path[..slash].into(), Entry::FOLDER);
         }
-        if entry != Entry::Folder && self.get(path) == Some(&Entry::Folder) {
+        if !entry.is_folder() && self.get(path).is_some_and(Entry::is_folder) {
             self.remove(path);
         }
         self.0.insert(path.into(), entry);
@@ -79,7 +125,7 @@ impl Serialize for Tree {
         let mut leaves = Vec::new();
         while let Some((path, entry)) = entries.next() {
             let is_inside = |next: &BString| next.strip_prefix(path.as_slice()).is_some_and(|rest| rest[0] == b'/');
-            if !entries.peek().is_some_and(|(next, _)| is_inside(next)) {
+            if *entry != Entry::FOLDER || !entries.peek().is_some_and(|(next, _)| is_inside(next)) {
                 leaves.push((path, entry));
             }
         }
@@ -112,7 +158,10 @@ mod tests {
     use crate::digest::encode;
 
     fn file(content: &str) -> Entry {
-        Entry::File { digest: DigestFunction::Blake3.digest(content.as_bytes()), executable: content.starts_with("#!") }
+        Entry::File {
+            digest: DigestFunction::Blake3.digest(content.as_bytes()),
+            mode: Mode::usual(content.starts_with("#!")),
+        }
     }
 
     #[test]
@@ -120,7 +169,9 @@ mod tests {
         let mut tree = Tree::default();
         tree.insert(b"a/b/tool", file("#!"));
         tree.insert(b"a-b", file("sorts between a and a/b"));
-        tree.insert(b"a/empty", Entry::Folder);
+        tree.insert(b"a/empty", Entry::FOLDER);
+        tree.insert(b"private", Entry::Folder(Mode::new(0o700)));
+        tree.insert(b"private/key", Entry::File { digest: DigestFunction::Blake3.digest(b""), mode: Mode::new(0o600) });
         tree.insert(b"latin1-\xe9/\xff", Entry::Link(b"../\xfe".into()));
         tree.insert("é \u{10FFE9} \u{FFFD}".as_bytes(), file(""));
         assert_eq!(postcard::from_bytes(&encode(&tree)), Ok(tree));
@@ -129,7 +180,7 @@ mod tests {
     #[test]
     fn no_stored_path_leads_out_of_its_tree() {
         for path in ["", "/a", "a/", "a/../..", "./a", "a\0", &"a/".repeat(3000)] {
-            let bytes = encode(&vec![(BString::from(path), Entry::Folder)]);
+            let bytes = encode(&vec![(BString::from(path), Entry::FOLDER)]);
             assert!(postcard::from_bytes::<Tree>(&bytes).is_err(), "{path}");
         }
     }
@@ -139,7 +190,7 @@ mod tests {
         let mut tree = Tree::default();
         tree.insert(b"a", Entry::Link("/etc".into()));
         tree.insert(b"a/passwd", file(""));
-        assert_eq!(tree.get(b"a"), Some(&Entry::Folder));
+        assert_eq!(tree.get(b"a"), Some(&Entry::FOLDER));
         tree.insert(b"a", Entry::Link("/etc".into()));
         assert_eq!(tree.get(b"a/passwd"), None);
     }

@@ -36,7 +36,7 @@ pub use exec::{
 pub use explain::{Change, ExecutionRecord, Knowledge, Subject};
 pub use forge_sandbox::{
     Choice as SandboxChoice, Command, Console, Error as RunError, Exit, Item, Kind, Layer, Mount, Observer, Run,
-    Secrets, UNLIMITED, View, ViewPath, limit_names,
+    Secrets, Stamp, UNLIMITED, View, ViewPath, limit_names,
 };
 pub use graph::{Background, Dependency, DependencyDiscovery, Expanded, Graph, GraphContext, Work};
 pub use model::{
@@ -48,4 +48,4 @@ pub use model::{
 pub use outputs::{Gatherer, Manifest, OutputFolder};
 pub use scheduler::Limits;
 pub use state::{Program, Replay, SideEffect, Snapshot, fuzz_snapshot};
-pub use view::{ActionView, Disk, OUTPUT_FOLDER, Seen, ViewEntry, Workspace, World};
+pub use view::{ActionView, Disk, OUTPUT_FOLDER, Seen, ViewEntry, Workspace, World, time_from_path};

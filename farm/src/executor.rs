@@ -166,8 +166,8 @@ fn files_of(root: &Root, function: DigestFunction) -> Arc<Folder> {
         let own = unfinished.remove(&path);
         let parent = unfinished.entry(path.parent().unwrap_or_else(ViewPath::root)).or_default();
         match entry {
-            Entry::Folder => parent.add_folder(path.name(), own.unwrap_or_default().finish(function)),
-            Entry::File { digest, executable } => parent.add_file(path.name(), *digest, *executable, Source::Stored),
+            Entry::Folder(_) => parent.add_folder(path.name(), own.unwrap_or_default().finish(function)),
+            Entry::File { digest, mode } => parent.add_file(path.name(), *digest, mode.is_executable(), Source::Stored),
             Entry::Link(_) => {}
         }
     }

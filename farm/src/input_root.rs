@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use bstr::BString;
-use forge_cache::DigestFunction;
+use forge_cache::{DigestFunction, Mode};
 use forge_engine::{ActionView, Sources, ViewEntry};
 use forge_remote::{Folder, NewFolder, Source};
 use forge_sandbox::{Ask, Error, Kind, Question, View, ViewPath};
@@ -22,6 +22,10 @@ pub(crate) struct InputTree {
     pub sources: Option<Arc<Folder>>,
     /// Symbolic links travel beside the tree, since a server may refuse absolute ones.
     pub links: Vec<(ViewPath, BString)>,
+    /// A farm keeps only the executable bit, so any other mode travels beside the tree too.
+    pub unusual_modes: Vec<(ViewPath, Mode)>,
+    /// The files that are sent with their content.
+    pub files: Vec<ViewPath>,
     placeholders: FxHashMap<ViewPath, Kind>,
 }
 
@@ -113,21 +117,31 @@ impl TreeMaker<'_> {
             }
             Err(error) => return Err(error),
         };
+        let mode = match &entry {
+            ViewEntry::Folder(mode) | ViewEntry::Blob { mode, .. } | ViewEntry::MadeUp(_, mode) => *mode,
+            ViewEntry::Disk(file) => view.mode_of(file),
+            ViewEntry::Link(_) => Mode::FILE,
+        };
+        let executable = mode.is_executable();
+        if mode != Mode::usual(executable || kind == Kind::Folder) {
+            tree.unusual_modes.push((path.clone(), mode));
+        }
         match entry {
-            ViewEntry::MadeUp(_) => {}
+            ViewEntry::MadeUp(bytes, _) => {
+                let digest = store.function.digest(&bytes);
+                tree.folder.add_file(path.name(), digest, executable, Source::Bytes(bytes));
+            }
             ViewEntry::Link(target) => tree.links.push((path, target)),
-            ViewEntry::Blob { digest, executable, .. } => {
+            ViewEntry::Blob { digest, .. } => {
                 if store.is_lazy_blob(&digest) && !input_set.contains_exactly(&path) {
                     tree.add_placeholder_file(path, executable);
                 } else {
                     tree.folder.add_file(path.name(), store.real_digest(&digest)?, executable, Source::Stored);
+                    tree.files.push(path);
                 }
             }
-            ViewEntry::Disk(file) if !is_in_input_set => {
-                tree.add_placeholder_file(path, file.signature.is_executable())
-            }
+            ViewEntry::Disk(_) if !is_in_input_set => tree.add_placeholder_file(path, executable),
             ViewEntry::Disk(file) => {
-                let executable = file.signature.is_executable();
                 let (_, disk) = view.disk();
                 match disk.digest(&file) {
                     // A file that cannot be read is an error only for a command that needs it.
@@ -137,10 +151,11 @@ impl TreeMaker<'_> {
                     digest => {
                         let source = Source::Disk(file.path.as_path().into(), file.signature);
                         tree.folder.add_file(path.name(), digest?, executable, source);
+                        tree.files.push(path);
                     }
                 }
             }
-            ViewEntry::Folder => {
+            ViewEntry::Folder(_) => {
                 if path == ViewPath::sources()
                     || is_in_input_set
                     || input_set.has_anything_under(&path)
@@ -163,6 +178,8 @@ struct NewTree {
     folder: NewFolder,
     sources: Option<Arc<Folder>>,
     links: Vec<(ViewPath, BString)>,
+    unusual_modes: Vec<(ViewPath, Mode)>,
+    files: Vec<ViewPath>,
     placeholders: FxHashMap<ViewPath, Kind>,
 }
 
@@ -173,6 +190,8 @@ impl NewTree {
             folder: NewFolder::default(),
             sources: None,
             links: Vec::new(),
+            unusual_modes: Vec::new(),
+            files: Vec::new(),
             placeholders: FxHashMap::default(),
         }
     }
@@ -192,11 +211,13 @@ impl NewTree {
             self.sources = Some(inner.folder.clone());
         }
         self.links.extend_from_slice(&inner.links);
+        self.unusual_modes.extend_from_slice(&inner.unusual_modes);
+        self.files.extend_from_slice(&inner.files);
         self.placeholders.extend(inner.placeholders.clone());
     }
 
     fn finish(self) -> Arc<InputTree> {
-        let Self { function, folder, sources, links, placeholders } = self;
-        Arc::new(InputTree { folder: folder.finish(function), sources, links, placeholders })
+        let Self { function, folder, sources, links, unusual_modes, files, placeholders } = self;
+        Arc::new(InputTree { folder: folder.finish(function), sources, links, unusual_modes, files, placeholders })
     }
 }

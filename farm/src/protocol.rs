@@ -13,7 +13,7 @@
 use std::io::{self, Read};
 
 use bstr::BString;
-use forge_cache::DigestFunction;
+use forge_cache::{DigestFunction, Mode};
 use forge_engine::Toolchain;
 use forge_sandbox::{Command, Run, ViewPath};
 use serde::de::DeserializeOwned;
@@ -43,6 +43,10 @@ pub(crate) struct Request {
     pub toolchain: Toolchain,
     /// The symbolic links under `/forge`, with their targets.
     pub links: Vec<(ViewPath, BString)>,
+    /// The modes under `/forge` that do not follow from the executable bit.
+    pub modes: Vec<(ViewPath, Mode)>,
+    /// The times under `/forge` that are not [`forge_engine::time_from_path`].
+    pub times: Vec<(ViewPath, i64)>,
     /// See [`forge_engine::RemoteDeviceRequest::description`].
     pub device: Option<Vec<u8>>,
     pub wants_every_core: bool,

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use forge_cache::Store;
-use forge_engine::{Action, ActionView, Event, JOBS_VARIABLE, Placement, Sources};
+use forge_engine::{Action, ActionView, Event, JOBS_VARIABLE, Placement, Sources, time_from_path};
 use forge_remote::{ExecuteRequest, FarmError, NewFolder, Progress, Properties, Stage};
 use forge_sandbox::{Command, Console, Error, Kind, Run, Sandbox, View, ViewPath};
 use parking_lot::Mutex;
@@ -133,11 +133,20 @@ impl RemoteSandbox<'_> {
         let toolchain = self.view.toolchain();
         let resources = &self.action.resources;
         let root = toolchain.root.ok_or_else(|| Error::RunLocallyInstead("uses the `host` toolchain".into()))?;
+        let mut times = Vec::new();
+        for file in &view.files {
+            let time = self.view.modified(file)?;
+            if time != time_from_path(file) {
+                times.push((file.clone(), time));
+            }
+        }
         let request = Request {
             function: store.function,
             command: Command { console: Console::Silent, ..command.clone() },
             toolchain: toolchain.clone(),
             links: view.links.clone(),
+            modes: view.unusual_modes.clone(),
+            times,
             device: resources.device.as_ref().map(|device| device.for_remote().description),
             wants_every_core: resources.is_exclusive && !self.action.environment.contains_key(JOBS_VARIABLE),
         };

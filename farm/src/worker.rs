@@ -10,8 +10,8 @@ use std::time::Duration;
 use std::{io, thread};
 
 use bstr::BString;
-use forge_cache::{Entry, FIXED_TIME, Key, Root, Store};
-use forge_engine::{DeviceRequest, JOBS_VARIABLE, Lease, count_memory_kills};
+use forge_cache::{Entry, Key, Mode, NANOS, Root, Store};
+use forge_engine::{DeviceRequest, JOBS_VARIABLE, Lease, count_memory_kills, time_from_path};
 use forge_remote::{escape_name, unescape_name};
 use forge_sandbox::{Choice, Content, Error, Exit, Item, Kind, Run, View, ViewPath};
 
@@ -57,13 +57,18 @@ impl Worker<'_> {
     }
 
     fn run(&self, request: Request) -> Result<WorkerRun, WorkerError> {
-        let Request { function, mut command, toolchain, links, device, wants_every_core } = request;
+        let Request { function, mut command, toolchain, links, modes, times, device, wants_every_core } = request;
         // A store of this run's own, in a scratch folder that goes away with it.
         let shared_store = Store::open(&self.scratch, function).map_err(other)?;
         let scratch = shared_store.scratch().map_err(other)?;
         let store = Store::open(scratch.path(), function).map_err(other)?;
         let root = fs_err::read(Path::new(TOOLCHAIN).join(TOOLCHAIN_ROOT)).map_err(other)?;
-        let view = Arc::new(StagedView { root: decode(&root).map_err(other)?, links: links.into_iter().collect() });
+        let view = Arc::new(StagedView {
+            root: decode(&root).map_err(other)?,
+            links: links.into_iter().collect(),
+            modes: modes.into_iter().collect(),
+            times: times.into_iter().collect(),
+        });
 
         toolchain.add_mounts(&mut command, &store).map_err(other)?;
         let lease = device.map(|description| self.wait_for_device(&description)).transpose()?;
@@ -118,6 +123,8 @@ fn write_outputs(run: &Run, store: &Store) -> Result<(), WorkerError> {
 struct StagedView {
     root: Root,
     links: BTreeMap<ViewPath, BString>,
+    modes: BTreeMap<ViewPath, Mode>,
+    times: BTreeMap<ViewPath, i64>,
 }
 
 /// Where in the working folder the farm has put a path of the view.
@@ -131,28 +138,36 @@ fn staged(path: &ViewPath) -> PathBuf {
 impl View for StagedView {
     fn look_up(&self, path: &ViewPath) -> Result<Option<Item>, Error> {
         if path.is_root() {
-            return Ok(Some(Item::Folder));
+            return Ok(Some(Item::Folder(Mode::FOLDER)));
         } else if path.under_forge().is_none() {
             let relative = &path.as_bytes()[1..];
             return Ok(self.root.tree().get(relative).cloned().map(|entry| match entry {
-                Entry::Folder => Item::Folder,
+                Entry::Folder(_) => Item::Folder(Mode::FOLDER),
                 Entry::Link(target) => Item::Link(target),
-                Entry::File { digest, executable } => {
-                    Item::File { executable, size: digest.size, modified: self.root.time_of(relative) }
+                Entry::File { digest, mode } => {
+                    Item::File { mode: Mode::usual(mode.is_executable()), size: digest.size }
                 }
             }));
         } else if let Some(target) = self.links.get(path) {
             return Ok(Some(Item::Link(target.clone())));
         }
+        let mode = |usual| self.modes.get(path).copied().unwrap_or(usual);
         match fs_err::metadata(staged(path)) {
             Err(error) if matches!(error.kind(), NotFound | NotADirectory | InvalidFilename) => Ok(None),
             Err(error) => Err(error.into()),
-            Ok(found) if found.is_dir() => Ok(Some(Item::Folder)),
+            Ok(found) if found.is_dir() => Ok(Some(Item::Folder(mode(Mode::FOLDER)))),
             Ok(found) => {
                 let executable = found.permissions().mode() & 0o111 != 0;
-                Ok(Some(Item::File { executable, size: found.len(), modified: FIXED_TIME }))
+                Ok(Some(Item::File { mode: mode(Mode::usual(executable)), size: found.len() }))
             }
         }
+    }
+
+    fn modified(&self, file: &ViewPath) -> Result<i64, Error> {
+        if file.under_forge().is_none() {
+            return Ok(self.root.time_of(&file.as_bytes()[1..]).cast_signed().saturating_mul(NANOS));
+        }
+        Ok(self.times.get(file).copied().unwrap_or_else(|| time_from_path(file)))
     }
 
     fn open(&self, file: &ViewPath) -> Result<Content, Error> {

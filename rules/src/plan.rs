@@ -133,7 +133,8 @@ impl Requested {
         if let Some(artifact) = self.executable.as_ref().or(only_file) {
             let view = artifact.view(context).in_toolchain(&self.toolchain);
             if let Some(path) = view.resolve(&artifact.path)?
-                && let Some(Item::File { executable: true, .. }) = view.look_up(&path)?
+                && let Some(Item::File { mode, .. }) = view.look_up(&path)?
+                && mode.is_executable()
             {
                 let relative = Gatherer::new(&view, artifact.root.clone()).place_of(&path);
                 let published = context.world.workspace.outputs.join(self.label.path()).join(relative);

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bstr::BString;
+use forge_cache::FileTime;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
@@ -11,13 +12,15 @@ use crate::{Ask, Content, Error, Item, Kind, Question, View, ViewPath};
 pub(crate) struct Recorder {
     /// The view itself. A question that is put to it directly does not enter the footprint.
     pub view: Arc<dyn View>,
+    /// A moment before the command started.
+    pub started: FileTime,
     asked: Mutex<FxHashMap<ViewPath, Ask>>,
     first_error: Mutex<Option<Error>>,
 }
 
 impl Recorder {
     pub fn new(view: Arc<dyn View>) -> Self {
-        Self { view, asked: Mutex::default(), first_error: Mutex::default() }
+        Self { view, started: FileTime::now(), asked: Mutex::default(), first_error: Mutex::default() }
     }
 
     /// Adds a question to the footprint. For each path only the [`Ask`] that reveals most is kept.
@@ -29,6 +32,13 @@ impl Recorder {
 
     pub fn has_asked_about(&self, path: &ViewPath) -> bool {
         self.asked.lock().contains_key(path)
+    }
+
+    /// The paths under `/forge` that have been asked about so far, sorted.
+    pub fn paths_under_forge(&self) -> Vec<ViewPath> {
+        let mut paths = Vec::from_iter(self.asked.lock().keys().filter(|path| path.under_forge().is_some()).cloned());
+        paths.sort_unstable();
+        paths
     }
 
     /// Notes only [`Ask::Kind`]. A caller that shows the command a file's size must note [`Ask::Size`] itself.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bstr::BString;
-use forge_cache::Key;
+use forge_cache::{Key, Mode};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, ViewPath};
@@ -14,6 +14,9 @@ use crate::{Error, ViewPath};
 pub trait View: Send + Sync {
     /// What is at `path`, without following a link. The caller has looked up the folder above `path` before.
     fn look_up(&self, path: &ViewPath) -> Result<Option<Item>, Error>;
+
+    /// The modification time of a file that has been looked up, in nanoseconds since 1970.
+    fn modified(&self, file: &ViewPath) -> Result<i64, Error>;
 
     fn open(&self, file: &ViewPath) -> Result<Content, Error>;
 
@@ -36,20 +39,15 @@ pub trait View: Send + Sync {
 /// What a view has at one path.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Item {
-    Folder,
-    /// `modified` is in seconds since 1970, and in no key.
-    File {
-        executable: bool,
-        size: u64,
-        modified: u64,
-    },
+    Folder(Mode),
+    File { mode: Mode, size: u64 },
     Link(BString),
 }
 
 impl Item {
     pub fn kind(&self) -> Kind {
         match self {
-            Self::Folder => Kind::Folder,
+            Self::Folder(_) => Kind::Folder,
             Self::File { .. } => Kind::File,
             Self::Link(_) => Kind::Link,
         }
@@ -72,8 +70,9 @@ pub enum Content {
 /// How much an action learnt about a path. Each step includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Ask {
-    /// Whether it exists, its kind, a file's executable bit and a link's target.
+    /// Whether it exists, its kind, its mode and a link's target.
     Kind,
+    /// All that `stat` says of a file: its size and its time.
     Size,
     /// A file's bytes, or a folder's names and kinds.
     Content,

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use bstr::{BString, ByteSlice};
-use forge_cache::{Entry, Tree};
+use forge_cache::{Entry, Mode, Tree};
 use tempfile::TempDir;
 
 use crate::{Error, Fault, FetchContext, File, Result, request_log};
@@ -155,7 +155,7 @@ impl<'a> Repository<'a> {
                 blobs.push((path, mode, id));
                 continue;
             }
-            tree.insert(path, Entry::Folder);
+            tree.insert(path, Entry::FOLDER);
             if submodules && let Some(inner) = self.submodule(commit, path, &id.to_str_lossy(), depth)? {
                 inner.iter().for_each(|(rest, entry)| tree.insert(&[path, b"/", rest].concat(), entry.clone()));
             }
@@ -178,7 +178,7 @@ impl<'a> Repository<'a> {
             answers.read_exact(&mut [0]).map_err(|_| incomplete())?;
             let entry = match mode {
                 b"120000" => Entry::Link(store.read_blob(&digest)?.into()),
-                _ => Entry::File { digest, executable: mode == b"100755" },
+                _ => Entry::File { digest, mode: Mode::usual(mode == b"100755") },
             };
             tree.insert(path, entry);
             Ok(())

@@ -11,8 +11,8 @@ pub(crate) fn merge(root: &mut Root, name: &str, members: impl IntoIterator<Item
     for Member { path, content, modified } in members {
         let resolved = root.place_of(&path);
         match (content, root.tree().get(&resolved)) {
-            (Content::Own(Entry::Folder), Some(Entry::Link(_)))
-            | (Content::Own(Entry::Link(_)), Some(Entry::Folder)) => {}
+            (Content::Own(Entry::Folder(_)), Some(Entry::Link(_)))
+            | (Content::Own(Entry::Link(_)), Some(Entry::Folder(_))) => {}
             // A link such as `/bin/x -> /usr/bin/x` is from before the two folders became one, and would now lead to
             // itself.
             (Content::Own(Entry::Link(target)), _)

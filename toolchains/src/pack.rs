@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 
-use forge_cache::{Digest, Entry, FIXED_TIME, Result, Store, Tree};
+use forge_cache::{Digest, Entry, FIXED_TIME, Mode, Result, Store, Tree};
 use serde::Serialize;
 use tar::{EntryType, Header};
 
@@ -32,15 +32,18 @@ fn write_tar<W: Write>(tree: &Tree, out: W, store: &Store) -> Result<W> {
         header.set_mtime(FIXED_TIME);
         header.set_uid(0);
         header.set_gid(0);
-        header.set_mode(if matches!(entry, Entry::File { executable: false, .. }) { 0o644 } else { 0o755 });
+        header.set_mode(match entry {
+            Entry::Folder(mode) | Entry::File { mode, .. } => mode.bits(),
+            Entry::Link(_) => Mode::PROGRAM.bits(),
+        });
         header.set_size(entry.blob().map_or(0, |blob| blob.size));
         header.set_entry_type(match entry {
-            Entry::Folder => EntryType::Directory,
+            Entry::Folder(_) => EntryType::Directory,
             Entry::File { .. } => EntryType::Regular,
             Entry::Link(_) => EntryType::Symlink,
         });
         match entry {
-            Entry::Folder => archive.append_data(&mut header, path, io::empty())?,
+            Entry::Folder(_) => archive.append_data(&mut header, path, io::empty())?,
             Entry::File { digest, .. } => archive.append_data(&mut header, path, store.open_blob(digest)?)?,
             Entry::Link(target) => archive.append_link(&mut header, path, OsStr::from_bytes(target))?,
         }

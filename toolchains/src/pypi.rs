@@ -2,7 +2,7 @@
 
 use std::process::{Command, Stdio};
 
-use forge_cache::{Digest, Entry, Tree};
+use forge_cache::{Digest, Entry, Mode, Tree};
 use serde::Deserialize;
 use url::Url;
 
@@ -68,7 +68,7 @@ pub(crate) fn download(context: &FetchContext<'_>, file: &File) -> Result<Digest
 pub(crate) fn wheels(context: &FetchContext<'_>, files: &[File]) -> Result<Tree> {
     let mut tree = Tree::default();
     for (file, digest) in files.iter().zip(context.in_parallel(files, |file| download(context, file))?) {
-        tree.insert(file.shown_name().as_bytes(), Entry::File { digest, executable: false });
+        tree.insert(file.shown_name().as_bytes(), Entry::File { digest, mode: Mode::FILE });
     }
     Ok(tree)
 }

@@ -21,7 +21,7 @@ impl Trim {
             Some(prefix) => BString::from(prefix.trim_start_matches("./").trim_matches('/')),
             None => only_folder(whole).filter(|_| is_release).unwrap_or_default(),
         };
-        if !prefix.is_empty() && whole.get(&prefix) != Some(&Entry::Folder) {
+        if !prefix.is_empty() && !whole.get(&prefix).is_some_and(Entry::is_folder) {
             let tops: Vec<_> = top_entries(whole).take(8).map(|(name, _)| format!("`{name}`")).collect();
             return Err(Fault::Request.error(
                 format!("{source} has no folder `{prefix}`"),
@@ -53,7 +53,7 @@ fn top_entries(tree: &Tree) -> impl Iterator<Item = (&BString, &Entry)> {
 /// The folder that holds all the rest, if there is one.
 pub(crate) fn only_folder(tree: &Tree) -> Option<BString> {
     match top_entries(tree).take(2).collect::<Vec<_>>().as_slice() {
-        [(name, Entry::Folder)] => Some((*name).clone()),
+        [(name, Entry::Folder(_))] => Some((*name).clone()),
         _ => None,
     }
 }

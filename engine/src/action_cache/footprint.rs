@@ -1,7 +1,7 @@
 //! A footprint, which is all that a run asked about its files, and the result key that comes from it.
 //!
-//! The result key is a hash of the recipe key, the footprint, and the answers that the view gives to it. So a stored
-//! result is found only by a view that would have told the run the very same things.
+//! The result key is a hash of the recipe key, the footprint, the answers that the view gives to it, and the order of
+//! its files' times. So a stored result is found only by a view that would have told the run the very same things.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use forge_sandbox::{Ask, Error, Question, View, ViewPath};
 
 use super::keys::{device_list_of, recipe_on_device};
 use crate::model::Action;
-use crate::view::ActionView;
+use crate::view::{ActionView, Fact};
 
 /// About this many questions go into one chunk.
 const CHUNK_LENGTH: u8 = 128;
@@ -42,11 +42,14 @@ impl Chunk {
         encode(&self.questions)
     }
 
+    fn is_about_the_project(&self) -> bool {
+        self.questions.first().is_some_and(|first| first.path.under_forge().is_some())
+    }
+
     /// A hash of the answers that `view` gives to these questions.
     pub fn answers(&self, view: &ActionView) -> Result<Key, Error> {
         let ask = || self.questions.iter().map(|question| view.answer(question)).collect::<Result<Vec<_>, _>>();
-        let is_about_the_project = self.questions.first().is_some_and(|first| first.path.under_forge().is_some());
-        if is_about_the_project {
+        if self.is_about_the_project() {
             return Ok(Key::of(&ask()?));
         }
         let known = &view.generation.toolchain_answers;
@@ -65,7 +68,10 @@ pub(super) fn result_key(recipe: &Key, footprint: &[Arc<Chunk>], view: &ActionVi
     for chunk in footprint {
         answered.push((chunk.digest, chunk.answers(view)?));
     }
-    Ok(Key::of(&(recipe, answered)))
+    let questions = footprint.iter().filter(|chunk| chunk.is_about_the_project()).flat_map(|chunk| &chunk.questions);
+    let saw_real_times = || questions.clone().any(|question| Fact::at(&question.path) == Some(Fact::RealTimes));
+    let times = view.order_of_times(questions.clone(), view.compares_times && saw_real_times())?;
+    Ok(Key::of(&(recipe, answered, times)))
 }
 
 /// Where the result of a run belongs in the cache.

@@ -6,6 +6,7 @@ use forge_cache::{Key, Tier};
 use forge_sandbox::{Ask, Error, ViewPath};
 
 use super::conclusion::FinishedRun;
+use super::second_run::execute_adjusted;
 use super::steady_view::in_steady_view;
 use super::{
     Destination, Executor, Failed, Job, LocalOrRemote, Lookup, RunContext, RunOutcome, Runner, Success, secrets,
@@ -180,7 +181,7 @@ impl<'a> CachedRunner<'a> {
         context: &RunContext<'_>,
         failed_in_void_runs: &mut Vec<Case>,
     ) -> Result<RunOutcome, Error> {
-        let mut execution = match self.executor.execute(action, view, context) {
+        let mut execution = match execute_adjusted(self.executor, action, view, context) {
             Err(Error::RunLocallyInstead(why)) => return Ok(RunOutcome::RunLocally(why)),
             Err(error @ Error::FarmFailed { .. }) => return Ok(RunOutcome::CannotRun(error.into())),
             executed => executed?,

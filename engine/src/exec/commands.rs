@@ -12,12 +12,12 @@ use forge_sandbox::{
 };
 
 use super::memory_kills::shows_a_kill;
-use super::{RunContext, hidden_faults};
+use super::{RunContext, hidden_faults, second_run};
 use crate::model::{
     Action, Case, Event, FIXED_ENVIRONMENT, JOBS_VARIABLE, MemoryUse, Placement, ProcessLauncher, TestOutcome,
 };
 use crate::state::Usage;
-use crate::view::ActionView;
+use crate::view::{ActionView, ViewEntry};
 
 /// In bytes. A link that wrote less than this last time writes to memory.
 const LITTLE_OUTPUT: u64 = 8 << 20;
@@ -70,7 +70,11 @@ pub fn command_for(action: &Action, view: &ActionView, cores: usize) -> Command 
     for (name, value) in FIXED_ENVIRONMENT.iter().chain(action.conventions.environment) {
         environment.insert((*name).to_owned(), (*value).to_owned());
     }
-    environment.insert("SOURCE_DATE_EPOCH".to_owned(), FIXED_TIME.to_string());
+    // A toolchain's set-up must give the same bytes on every machine. A project may take this variable for a wish to
+    // build as a distribution does, so its actions do not get it.
+    if action.changes_root {
+        environment.insert("SOURCE_DATE_EPOCH".to_owned(), FIXED_TIME.to_string());
+    }
     environment.insert(JOBS_VARIABLE.to_owned(), cores.to_string());
     for (name, value) in view.toolchain.environment.iter().chain(&*action.environment) {
         environment.insert(name.clone(), value.clone());
@@ -78,15 +82,17 @@ pub fn command_for(action: &Action, view: &ActionView, cores: usize) -> Command 
 
     let mut folders = Vec::from_iter(action.outputs.iter().filter_map(ViewPath::parent));
     folders.extend_from_slice(&action.folders);
+    let mut folders = Vec::from_iter(folders.iter().filter_map(|folder| through_links(folder, view)));
     folders.push(ViewPath::build());
+    let place_of = |file: &ViewPath| view.place_of(file).unwrap_or_else(|_| file.clone());
 
     let mut command = Command {
         arguments: action.arguments.clone(),
         environment,
         working_folder: action.working_folder.clone(),
         folders,
-        files: action.files.clone(),
-        discard: action.discard.clone(),
+        files: action.files.iter().map(|(path, content)| (place_of(path), content.clone())).collect(),
+        discard: action.discard.iter().map(place_of).collect(),
         exact_sizes: action.exact_sizes,
         network: action.network,
         timeout: action.timeout,
@@ -108,6 +114,13 @@ pub fn command_for(action: &Action, view: &ActionView, cores: usize) -> Command 
         tune_from_last_run(&mut command, usage, view, cores);
     }
     command
+}
+
+/// Where `mkdir -p` would make `folder`, which may lie behind a link. `None` if a link that leads nowhere is in the way.
+fn through_links(folder: &ViewPath, view: &ActionView) -> Option<ViewPath> {
+    let place = view.place_of(&folder.join("file")).ok()?.parent()?;
+    let mut on_the_way = std::iter::successors(Some(place.clone()), ViewPath::parent);
+    if on_the_way.any(|path| matches!(view.find(&path), Ok(Some(ViewEntry::Link(_))))) { None } else { Some(place) }
 }
 
 /// Makes a compile or a link quicker with what its last run has shown.
@@ -204,6 +217,7 @@ impl ProcessLauncher for Processes<'_> {
     fn run_process(&mut self, change: Box<dyn FnOnce(&mut Command) + '_>) -> Result<Run, Error> {
         let mut command = self.command.clone();
         change(&mut command);
+        second_run::make_hard_links_first(&mut command, self.view);
         self.view.start_counting_fetches(&self.action.inputs);
         let run = self.sandbox.run(&command, self.view.clone(), self.store(), self.context.stop)?;
         tracing::debug!(action = %self.action.info, time = ?run.time, "command {}", run.exit);
@@ -243,6 +257,9 @@ impl Execution {
             self.layer.written.insert(path, entry.clone());
         }
         self.layer.deleted.clone_from(&run.layer.deleted);
+        self.layer.hard_links.clone_from(&run.layer.hard_links);
+        self.layer.times.retain(|path, _| run.layer.get(path).is_none());
+        self.layer.times.extend(run.layer.times.clone());
         // One command that was not observed makes the whole action so.
         if self.observer != Some(Observer::Unobserved) {
             self.observer = Some(run.observer);

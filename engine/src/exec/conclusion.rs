@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bstr::BString;
-use forge_cache::{Batch, Entry, Key, Tree};
+use forge_cache::{Batch, Entry, Key, Mode, Tree};
 use forge_sandbox::{Ask, Console, Error, Interference, View, ViewPath};
 
 use super::{Execution, Failed, Policy, RunContext, RunOutcome, Success, hidden_faults, hints, secrets};
@@ -98,6 +98,9 @@ impl FinishedRun<'_> {
         for path in secrets::paths_with_secrets(&execution.layer, &self.action.secrets, &self.view.world.store) {
             if execution.has_no_readers {
                 execution.layer.written.remove(&path);
+                // These hold paths too, and no action will ask for them.
+                execution.layer.times.clear();
+                execution.layer.hard_links.clear();
             } else if may_store {
                 may_store = false;
                 let note = format!("{} is not cached: it wrote a secret to a file", self.action.info);
@@ -237,7 +240,7 @@ impl FinishedRun<'_> {
         }
         let mut files = std::mem::take(&mut execution.test_outputs);
         let log = self.view.world.store.add_bytes(&execution.output)?;
-        files.insert(b"test.log", Entry::File { digest: log, executable: false });
+        files.insert(b"test.log", Entry::File { digest: log, mode: Mode::FILE });
         Ok(Some(files))
     }
 

@@ -19,6 +19,7 @@ mod executor;
 mod hidden_faults;
 mod hints;
 mod memory_kills;
+mod second_run;
 mod secrets;
 mod steady_view;
 #[cfg(test)]

@@ -31,11 +31,11 @@ fn masked_copy(files: &Tree, secrets: &Secrets, store: &Store) -> Result<Tree, E
     let mut copy = Tree::default();
     for (path, entry) in files.iter() {
         let masked = match entry {
-            Entry::File { digest, executable } if store.is_private(digest) => {
+            Entry::File { digest, mode } if store.is_private(digest) => {
                 let mut file = store.temporary_file()?;
                 secrets.copy_masked(store.open_blob(digest)?, &mut file)?;
                 file.flush()?;
-                Entry::File { digest: store.add_file(file.path())?, executable: *executable }
+                Entry::File { digest: store.add_file(file.path())?, mode: *mode }
             }
             Entry::Link(target) => Entry::Link(secrets.mask(target).into()),
             other => other.clone(),
@@ -55,7 +55,7 @@ pub(crate) fn paths_with_secrets(layer: &Layer, secrets: &Secrets, store: &Store
         let holds_one = match entry {
             Entry::File { digest, .. } => store.is_private(digest),
             Entry::Link(target) => secrets.occur_in(target),
-            Entry::Folder => false,
+            Entry::Folder(_) => false,
         };
         if holds_one || secrets.occur_in(path) {
             found.push(path.clone());

@@ -13,7 +13,8 @@ const MOST_TRIES: usize = 4;
 
 pub(crate) fn view_of(world: &Arc<World>, job: &Job) -> Arc<ActionView> {
     let action = &job.action;
-    let view = ActionView::new(world, job.visible.clone(), action.sources.clone(), action.network);
+    let mut view = ActionView::new(world, job.visible.clone(), action.sources.clone(), action.network);
+    view.compares_times = action.compares_times;
     Arc::new(view.in_toolchain(&action.toolchain))
 }
 

@@ -60,6 +60,9 @@ pub struct Action {
     /// Such an action is tuned from its last run. The times of its tools mean nothing to it, so the large ones may be
     /// [mounted](forge_sandbox::Command::large_tools).
     pub is_compile_or_link: bool,
+    /// Whether it may compare the times of files, as `make` does. If not, they only follow from the paths, and are in no
+    /// key.
+    pub compares_times: bool,
     /// Whether it may carry on and succeed after one of its processes has failed, as a configure does.
     pub may_hide_faults: bool,
     /// Whether it has the machine's network.
@@ -104,6 +107,7 @@ impl Action {
             writes_little: false,
             is_serial: false,
             is_compile_or_link: false,
+            compares_times: true,
             may_hide_faults: true,
             network: false,
             cacheable: true,

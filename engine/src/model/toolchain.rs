@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
-use forge_cache::{Entry, Key, Root, RootId, Store};
+use forge_cache::{Entry, Key, Mode, Root, RootId, Store};
 use forge_sandbox::{CHANGED_ROOT, Command, Layer, Mount, NETWORK_FILES, PinnedRoot, USER_ID, ViewPath};
 use serde::{Deserialize, Serialize};
 
@@ -75,7 +75,7 @@ impl Toolchain {
     pub fn finish_root(mut root: Root, store: &Store) -> forge_cache::Result<RootId> {
         for mount_point in ["dev", "forge", "proc", "run", "sys", "tmp"] {
             root.remove(mount_point.as_bytes());
-            root.insert(mount_point.as_bytes(), Entry::Folder);
+            root.insert(mount_point.as_bytes(), Entry::FOLDER);
         }
         add_etc_files(&mut root, store)?;
         add_network_mount_points(&mut root, store)?;
@@ -253,7 +253,7 @@ fn add_network_mount_points(root: &mut Root, store: &Store) -> forge_cache::Resu
 }
 
 fn store_file(content: &[u8], store: &Store) -> forge_cache::Result<Entry> {
-    Ok(Entry::File { digest: store.add_bytes(content)?, executable: false })
+    Ok(Entry::File { digest: store.add_bytes(content)?, mode: Mode::FILE })
 }
 
 /// The content of a file in `/etc` that describes the sandbox, and not the machine.

@@ -78,7 +78,7 @@ impl<'a> Gatherer<'a> {
                         continue;
                     }
                 }
-                Entry::Folder => {
+                Entry::Folder(_) => {
                     // A folder that replaces a link is always added whole.
                     if whole_folders || !links.is_empty() {
                         for (name, _) in self.view.list(&path)? {
@@ -90,8 +90,8 @@ impl<'a> Gatherer<'a> {
                         }
                     }
                 }
-                Entry::File { executable, .. } => {
-                    if *executable || libraries::is_library_name(path.name()) {
+                Entry::File { mode, .. } => {
+                    if mode.is_executable() || libraries::is_library_name(path.name()) {
                         self.binaries.push((path, place.clone()));
                     }
                 }

@@ -6,8 +6,10 @@
 //! ends in `/`. A path is added before it is written, so a build that is killed leaves nothing unlisted.
 
 use std::collections::BTreeMap;
+use std::fs::Permissions;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use bstr::{BString, ByteSlice};
@@ -124,6 +126,10 @@ impl Manifest {
         &self.root
     }
 
+    pub(crate) fn lists(&self, path: &RealPath) -> bool {
+        path.under(&self.root).is_some_and(|relative| self.paths.contains_key(relative))
+    }
+
     pub(crate) fn add(&mut self, path: &RealPath, made: Made) {
         if let Some(relative) = path.under(&self.root).filter(|relative| !relative.is_empty()) {
             self.has_changed |= self.paths.insert(relative.to_owned(), made) != Some(made);
@@ -152,12 +158,12 @@ impl Manifest {
         match path.as_path().symlink_metadata().ok().filter(|_| is_reachable) {
             None => {}
             Some(_) if made.is_none() => return Ok(false),
-            Some(found) if found.is_dir() => match fs_err::remove_dir(path.as_path()) {
+            Some(found) if found.is_dir() => match in_writable_folder(path, || fs_err::remove_dir(path.as_path())) {
                 Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => return Ok(false),
                 removed => removed?,
             },
             Some(found) if made == Some(Made::Folder) && !found.is_symlink() => return Ok(false),
-            Some(_) => fs_err::remove_file(path.as_path())?,
+            Some(_) => in_writable_folder(path, || fs_err::remove_file(path.as_path()))?,
         }
         self.has_changed |= self.paths.remove(relative).is_some();
         Ok(true)
@@ -238,6 +244,22 @@ fn parse_path(text: &[u8]) -> Option<(BString, Made)> {
     let (path, made) = text.strip_suffix(b"/").map_or((text, Made::FileOrLink), |path| (path, Made::Folder));
     let is_plain = path.split_str("/").all(|name| !matches!(name, b"" | b"." | b".."));
     is_plain.then(|| (path.into(), made))
+}
+
+/// Does `work`, which makes or removes `path`, even if the folder above is an output that is read-only.
+pub(crate) fn in_writable_folder<T, E: From<io::Error>>(
+    path: &RealPath,
+    work: impl FnOnce() -> Result<T, E>,
+) -> Result<T, E> {
+    let folder = path.as_path().with_file_name("");
+    let permissions = fs_err::metadata(&folder)?.permissions();
+    if permissions.mode() & 0o200 != 0 {
+        return work();
+    }
+    fs_err::set_permissions(&folder, Permissions::from_mode(permissions.mode() | 0o200))?;
+    let outcome = work();
+    fs_err::set_permissions(&folder, permissions)?;
+    outcome
 }
 
 /// Gives `path` all that `fill` writes, or leaves it as it was. The caller holds the lock of a [`Manifest`].

@@ -2,16 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::fs::Permissions;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 
 use bstr::BString;
-use forge_cache::{Entry, Tree};
+use forge_cache::{Entry, Mode, Tree};
 
-use super::manifest::{GITIGNORE, Made, Manifest, has_bytes_of, write_whole};
+use super::manifest::{GITIGNORE, Made, Manifest, has_bytes_of, in_writable_folder, write_whole};
 use crate::model::{Blame, Problem, RealPath};
 use crate::view::{Disk, Observation, Seen, World};
 
@@ -71,7 +69,7 @@ impl OutputFolder {
     pub fn publish_file(&mut self, path: &str, content: &[u8]) -> Result<(), Problem> {
         let mut manifest = Manifest::open(&self.world.workspace.outputs, &self.world.store)?;
         let path = manifest.root().join(path);
-        let entry = Entry::File { digest: self.world.store.add_bytes(content)?, executable: false };
+        let entry = Entry::File { digest: self.world.store.add_bytes(content)?, mode: Mode::FILE };
         let mut wanted = Wanted::new();
         add_folders(&mut wanted, &path, manifest.root());
         wanted.insert(path, &entry);
@@ -88,9 +86,18 @@ impl OutputFolder {
         for _ in 0..MOST_PASSES {
             let disk = self.world.new_disk();
             let mut wrong = Vec::new();
+            let mut has_set_modes = false;
             for (path, &entry) in wanted {
                 let seen = disk.stat(path)?;
-                if !seen.as_ref().is_some_and(|seen| matches(&disk, seen, entry)) {
+                if let Some(seen) = &seen
+                    && let Entry::Folder(mode) = entry
+                    && seen.signature.is_folder()
+                    && !has_mode(seen, *mode)
+                    && manifest.lists(path)
+                {
+                    has_set_modes = true;
+                    fs_err::set_permissions(path.as_path(), mode.permissions())?;
+                } else if !seen.as_ref().is_some_and(|seen| matches(&disk, seen, entry)) {
                     wrong.push((path, entry, seen));
                 } else if may_have_unlisted_outputs {
                     manifest.add(path, made(entry));
@@ -113,11 +120,11 @@ impl OutputFolder {
                 manifest.add(path, made(entry));
             }
             manifest.save()?;
-            if wrong.is_empty() {
+            if wrong.is_empty() && !has_set_modes {
                 return Ok(disk);
             }
             for (path, entry, _) in wrong {
-                self.write(path, entry)?;
+                in_writable_folder(path, || self.write(path, entry))?;
             }
         }
         Err(Problem::new(Blame::Machine, format!("{} does not keep what forge writes there", manifest.root()))
@@ -142,13 +149,18 @@ impl OutputFolder {
 
     fn write(&self, path: &RealPath, entry: &Entry) -> Result<(), Problem> {
         match entry {
-            Entry::Folder => fs_err::create_dir(path.as_path())?,
+            Entry::Folder(mode) => {
+                fs_err::create_dir(path.as_path())?;
+                if *mode != Mode::FOLDER {
+                    fs_err::set_permissions(path.as_path(), mode.permissions())?;
+                }
+            }
             Entry::Link(target) => fs_err::os::unix::fs::symlink(OsStr::from_bytes(target), path.as_path())?,
-            Entry::File { digest, executable } => {
+            Entry::File { digest, mode } => {
                 let mut content = self.world.store.open_blob(digest)?;
                 write_whole(path, |file| {
                     io::copy(&mut content, file)?;
-                    file.set_permissions(Permissions::from_mode(if *executable { 0o755 } else { 0o644 }))
+                    file.set_permissions(mode.permissions())
                 })?;
             }
         }
@@ -159,12 +171,12 @@ impl OutputFolder {
 /// Adds `path` as a folder, and those between it and `root`.
 fn add_folders(wanted: &mut Wanted<'_>, path: &RealPath, root: &RealPath) {
     for folder in std::iter::successors(Some(path.clone()), RealPath::parent).take_while(|folder| folder != root) {
-        wanted.insert(folder, &Entry::Folder);
+        wanted.insert(folder, &Entry::FOLDER);
     }
 }
 
 fn made(entry: &Entry) -> Made {
-    if *entry == Entry::Folder { Made::Folder } else { Made::FileOrLink }
+    if entry.is_folder() { Made::Folder } else { Made::FileOrLink }
 }
 
 fn in_the_way(path: &RealPath) -> Problem {
@@ -172,16 +184,22 @@ fn in_the_way(path: &RealPath) -> Problem {
         .hint("move it away or remove it, or make forge-out a link to a folder of its own")
 }
 
-/// A file that cannot be read is as wrong as one with other bytes.
+/// A folder may inherit the set-group-id bit from the folder above, which is left alone.
+fn has_mode(folder: &Seen, mode: Mode) -> bool {
+    let found = Mode::new(folder.signature.mode);
+    found == mode || Mode::new(found.bits() & !0o2000) == mode
+}
+
+/// A file that cannot be read is as wrong as one with other bytes, unless its mode is meant to forbid that.
 fn matches(disk: &Disk, seen: &Seen, entry: &Entry) -> bool {
     match entry {
-        Entry::Folder => seen.signature.is_folder(),
+        Entry::Folder(_) => seen.signature.is_folder(),
         Entry::Link(target) => seen.link.as_ref() == Some(target),
-        Entry::File { digest, executable } => {
+        Entry::File { digest, mode } => {
             seen.signature.is_file()
-                && seen.signature.is_executable() == *executable
+                && Mode::new(seen.signature.mode) == *mode
                 && seen.signature.size == digest.size
-                && disk.digest(seen).is_ok_and(|found| found == *digest)
+                && disk.digest(seen).map_or(mode.bits() & 0o400 == 0, |found| found == *digest)
         }
     }
 }

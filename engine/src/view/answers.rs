@@ -1,8 +1,8 @@
 //! A view's answer to each question of a footprint.
 
 use bstr::BString;
-use forge_cache::{Digest, Key};
-use forge_sandbox::{Ask, Error, Question, View};
+use forge_cache::{Digest, Key, Mode};
+use forge_sandbox::{Ask, Error, Question, View, ViewPath};
 use serde::Serialize;
 
 use super::{ActionView, ViewEntry, loader_cache};
@@ -15,11 +15,13 @@ use super::{ActionView, ViewEntry, loader_cache};
 pub(crate) enum Answer {
     Absent,
     Folder {
+        mode: Mode,
         listing: Option<Key>,
     },
     Link(BString),
     File {
-        executable: bool,
+        mode: Mode,
+        hard_links: Vec<ViewPath>,
         size: Option<u64>,
         content: Option<Digest>,
     },
@@ -41,26 +43,29 @@ impl ActionView {
         let Some(found) = found else { return Ok(Answer::Absent) };
 
         let disk = &self.generation.disk;
-        let file = |executable, size, content| Answer::File { executable, size: wants_size.then_some(size), content };
+        let file = |mode, size, content| Answer::File {
+            mode,
+            hard_links: self.hard_links_of(path),
+            size: wants_size.then_some(size),
+            content,
+        };
         let answer = match found {
-            ViewEntry::Folder => {
+            ViewEntry::Folder(mode) => {
                 let listing = if wants_content { Some(Key::of(&self.list(path)?)) } else { None };
-                Answer::Folder { listing }
+                Answer::Folder { mode, listing }
             }
             ViewEntry::Link(target) => Answer::Link(target),
-            ViewEntry::Blob { digest, executable, .. } => {
-                file(executable, digest.size, wants_content.then_some(digest))
-            }
-            ViewEntry::MadeUp(text) => {
-                let content = wants_content.then(|| self.world.store.function.digest(text.as_bytes()));
-                file(false, text.len() as u64, content)
+            ViewEntry::Blob { digest, mode, .. } => file(mode, digest.size, wants_content.then_some(digest)),
+            ViewEntry::MadeUp(bytes, mode) => {
+                let content = wants_content.then(|| self.world.store.function.digest(&bytes));
+                file(mode, bytes.len() as u64, content)
             }
             ViewEntry::Disk(seen) if path.as_bytes() == loader_cache::PATH => {
                 Answer::LoaderCache(loader_cache::key(&disk.read(&seen)?))
             }
             ViewEntry::Disk(seen) => {
                 let content = if wants_content { Some(disk.digest(&seen)?) } else { None };
-                file(seen.signature.is_executable(), seen.signature.size, content)
+                file(self.mode_of(&seen), seen.signature.size, content)
             }
         };
         Ok(answer)

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use bstr::{BString, ByteSlice};
-use forge_cache::{FIXED_TIME, Key, Result, Signature};
+use forge_cache::{Key, Result, Signature};
 use forge_sandbox::{Kind, ViewPath};
 
-use super::{ActionView, Seen, ViewEntry, libraries};
+use super::{ActionView, ViewEntry, libraries};
 use crate::model::{generated_etc_file, is_in_a_fresh_folder};
 
 /// The top folders that a view takes from the machine.
@@ -59,7 +59,7 @@ impl ActionView {
         };
         // The folders above the toolchain's extra paths and links exist, even if nothing else in them is shown.
         if found.is_none() && self.names_added_to(path).next().is_some() {
-            return Ok(Some(ViewEntry::Folder));
+            return Ok(Some(ViewEntry::FOLDER));
         }
         Ok(found)
     }
@@ -85,13 +85,13 @@ impl ActionView {
         let mut names = path.as_bytes()[1..].split_str("/");
         let top = names.next().unwrap_or_default();
         let is_shown = match (top, names.next()) {
-            (_, None) if is_made_up_folder(path) => return Ok(Some(ViewEntry::Folder)),
+            (_, None) if is_made_up_folder(path) => return Ok(Some(ViewEntry::FOLDER)),
             (b"etc", Some(name)) if is_among(&MADE_UP_IN_ETC, name) => {
                 let is_below_the_file = names.next().is_some();
                 if is_below_the_file {
                     return Ok(None);
                 }
-                return Ok(Some(ViewEntry::MadeUp(generated_etc_file(name))));
+                return Ok(Some(ViewEntry::text(generated_etc_file(name))));
             }
             // `resolv.conf` is usually a link into /run, which is not in the view, so the link is resolved here.
             (b"etc", Some(b"resolv.conf")) if self.network => return Ok(disk.resolve(path)?.map(ViewEntry::from)),
@@ -182,7 +182,7 @@ impl ActionView {
         } else {
             match self.find_in_system(path)? {
                 Some(ViewEntry::Disk(seen)) => seen.path == *path,
-                Some(ViewEntry::Folder) => true,
+                Some(ViewEntry::Folder(_)) => true,
                 _ => false,
             }
         };
@@ -208,16 +208,4 @@ fn hash_signatures(top: &ViewPath) -> Key {
         }
     }
     Key::of(&signatures)
-}
-
-/// The time that a view gives a file of the disk: the fixed time, except for the toolchain's Python sources.
-///
-/// Python trusts a `.pyc` file only if it names the time of its source. With the fixed time, Python would compile the
-/// standard library again in every action.
-pub(super) fn modified_time(path: &ViewPath, file: &Seen) -> u64 {
-    if path.under_forge().is_none() && path.name().ends_with(b".py") {
-        (file.signature.modified / 1_000_000_000).try_into().unwrap_or(0)
-    } else {
-        FIXED_TIME
-    }
 }

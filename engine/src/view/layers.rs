@@ -4,12 +4,16 @@ use std::sync::Arc;
 
 use bstr::BString;
 use fixedbitset::FixedBitSet;
-use forge_cache::Entry;
-use forge_sandbox::{Layer, ViewPath};
+use forge_cache::{Entry, Mode};
+use forge_sandbox::{Layer, Stamp, ViewPath};
 use rustc_hash::FxHashMap;
 
-#[derive(Default)]
+use super::clock::{Clock, Span};
+
 pub(crate) struct Layers {
+    clock: Clock,
+    /// Whether any layer has hard links. Nearly none has.
+    has_hard_links: bool,
     paths: FxHashMap<ViewPath, PathHistory>,
     /// Each node that has a layer, by its index.
     writers: FxHashMap<usize, Writer>,
@@ -21,6 +25,21 @@ struct Writer {
     name: String,
     /// The nodes whose layers were in the writer's view.
     visible: Arc<FixedBitSet>,
+    span: Span,
+    /// The time of each file that does not have the start of `span`, and the path of the file that first had that time.
+    times: FxHashMap<ViewPath, (Moment, ViewPath)>,
+    hard_links: Vec<Vec<ViewPath>>,
+}
+
+/// When a file of a layer counts as modified.
+#[derive(Clone, Copy)]
+pub(super) enum Moment {
+    /// Within the span of a layer.
+    Written(i64),
+    /// At a real time that an action has set.
+    Set(i64),
+    /// When the source was modified from which the file has its time.
+    OfSource,
 }
 
 /// What all the layers together have done to one path.
@@ -47,9 +66,23 @@ pub(crate) struct Resolved {
 }
 
 impl Layers {
+    pub fn new(clock: Clock) -> Self {
+        Self {
+            clock,
+            has_hard_links: false,
+            paths: FxHashMap::default(),
+            writers: FxHashMap::default(),
+            deleters: FxHashMap::default(),
+        }
+    }
+
     /// Adds the layer of `node`, which saw the layers of the `visible` nodes.
     pub fn add(&mut self, node: usize, name: String, visible: Arc<FixedBitSet>, layer: &Layer) {
-        self.writers.insert(node, Writer { name, visible });
+        let after = visible.ones().filter_map(|seen| self.writers.get(&seen)).map(|writer| writer.span.end).max();
+        let span = self.clock.span(after, layer.written.iter().next_back().map_or(&[], |(path, _)| path));
+        let times = self.place_in_time(layer, span, &visible);
+        self.has_hard_links |= !layer.hard_links.is_empty();
+        self.writers.insert(node, Writer { name, visible, span, times, hard_links: layer.hard_links.clone() });
         let forge = ViewPath::forge();
         for (path, entry) in layer.written.iter() {
             self.add_version(node, &forge.join(path), Some(entry));
@@ -58,6 +91,52 @@ impl Layers {
             self.add_version(node, path, None);
             self.add_deleter(node, path);
         }
+    }
+
+    /// Gives [`Writer::times`] for a layer that is not in the index yet.
+    fn place_in_time(
+        &self,
+        layer: &Layer,
+        span: Span,
+        visible: &FixedBitSet,
+    ) -> FxHashMap<ViewPath, (Moment, ViewPath)> {
+        let ranks = layer.times.values().map(|stamp| if let Stamp::Written(rank) = stamp { *rank } else { 0 });
+        let step = (span.end - span.begin) / (i64::from(ranks.max().unwrap_or(0)) + 1);
+        let mut times = FxHashMap::default();
+        for (path, stamp) in &layer.times {
+            let time = match stamp {
+                Stamp::Written(rank) => (Moment::Written(span.begin + step * i64::from(*rank)), path.clone()),
+                Stamp::Set(time) => (Moment::Set(*time), path.clone()),
+                Stamp::CopiedFrom(original) => {
+                    self.time_of(original, visible).unwrap_or_else(|| (Moment::OfSource, original.clone()))
+                }
+            };
+            times.insert(path.clone(), time);
+        }
+        times
+    }
+
+    /// The `visible` node that wrote `path` last.
+    fn last_writer(&self, path: &ViewPath, visible: &FixedBitSet) -> Option<(usize, &Writer)> {
+        let writes = visible_writes(&self.paths.get(path)?.versions, visible);
+        writes.map(|(_, node)| (node, &self.writers[&node])).max_by_key(|(_, writer)| writer.span.begin)
+    }
+
+    /// The time of a file of the `visible` layers, and the path of the file that first had that time.
+    pub(super) fn time_of(&self, file: &ViewPath, visible: &FixedBitSet) -> Option<(Moment, ViewPath)> {
+        let (_, writer) = self.last_writer(file, visible)?;
+        Some(writer.times.get(file).cloned().unwrap_or_else(|| (Moment::Written(writer.span.begin), file.clone())))
+    }
+
+    /// All the names of the file at `path`, or none if it has only one.
+    pub fn hard_links_of(&self, path: &ViewPath, visible: &FixedBitSet) -> Vec<ViewPath> {
+        if !self.has_hard_links {
+            return Vec::new();
+        }
+        let Some((node, writer)) = self.last_writer(path, visible) else { return Vec::new() };
+        let mut names = writer.hard_links.iter().find(|names| names.contains(path)).cloned().unwrap_or_default();
+        names.retain(|name| self.last_writer(name, visible).is_some_and(|(last, _)| last == node));
+        if names.len() > 1 { names } else { Vec::new() }
     }
 
     fn add_version(&mut self, node: usize, path: &ViewPath, entry: Option<&Entry>) {
@@ -109,10 +188,14 @@ impl Layers {
         // The writes are sorted by content, so that the order in which the writers finished cannot show.
         latest.sort_unstable();
         latest.dedup_by_key(|(entry, _)| *entry);
+        // A layer repeats the mode of each folder that it wrote in, so only an unusual one can be a change.
+        if latest.iter().any(|(entry, _)| matches!(entry, Some(Entry::Folder(mode)) if *mode != Mode::FOLDER)) {
+            latest.retain(|(entry, _)| **entry != Some(Entry::FOLDER));
+        }
         let (entry, name) = latest.pop()?;
         let rivals = match latest.pop() {
             // A folder that one node emptied and removed still holds what another node put there.
-            Some((None, _)) if *entry == Some(Entry::Folder) => None,
+            Some((None, _)) if entry.as_ref().is_some_and(Entry::is_folder) => None,
             Some((_, other_name)) => Some((other_name.clone(), name.clone())),
             None => None,
         };
@@ -144,13 +227,17 @@ fn visible_writes<'a>(
 mod tests {
     use super::*;
 
+    fn no_layers() -> Layers {
+        Layers::new(Clock::starting_at(forge_cache::FileTime::now()))
+    }
+
     fn link(target: &str) -> Option<Entry> {
         Some(Entry::Link(target.into()))
     }
 
     /// Node `n` writes `writes[n].0` at one path, and sees the nodes `writes[n].1`.
     fn resolve(writes: &[(Option<Entry>, &[usize])], visible: &[usize]) -> Option<Resolved> {
-        let mut layers = Layers::default();
+        let mut layers = no_layers();
         let path = ViewPath::build();
         for (node, (entry, sees)) in writes.iter().enumerate() {
             let mut layer = Layer::default();
@@ -180,7 +267,7 @@ mod tests {
 
     #[test]
     fn a_deletion_touches_each_folder_above_it() {
-        let mut layers = Layers::default();
+        let mut layers = no_layers();
         let folder = ViewPath::sources().join("a");
         layers.add(0, "0".into(), Arc::default(), &Layer { deleted: vec![folder.join("b/c")], ..Layer::default() });
         let visible = FixedBitSet::from_iter([0]);
@@ -193,6 +280,6 @@ mod tests {
         let rivals = |first, second| resolve(&[(first, &[]), (second, &[])], &[0, 1]).unwrap().rivals;
         assert_eq!(rivals(link("a"), link("b")), Some(("0".into(), "1".into())));
         assert_eq!(rivals(link("a"), link("a")), None);
-        assert_eq!(rivals(None, Some(Entry::Folder)), None);
+        assert_eq!(rivals(None, Some(Entry::FOLDER)), None);
     }
 }

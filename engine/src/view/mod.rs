@@ -10,10 +10,13 @@
 //! |                  | `host.rs`    | This machine's system folders, if the toolchain has no root |
 //!
 //! Sources and system folders are read through a [`Disk`], so that all actions see the same files. `answers.rs` turns
-//! what a view has into the values that keys hold.
+//! what a view has into the values that keys hold. `times.rs` gives each file its time.
 
 mod answers;
+mod checkouts;
+mod clock;
 mod disk;
+mod facts;
 mod host;
 mod layers;
 pub(crate) mod libraries;
@@ -22,22 +25,26 @@ mod observation;
 mod pinned;
 mod read_ahead;
 mod sources;
+mod times;
 mod world;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use bstr::BString;
 use fixedbitset::FixedBitSet;
-use forge_cache::{Digest, Entry, FIXED_TIME, Key, open_unchanged};
+use forge_cache::{Digest, Entry, Key, Mode, open_unchanged};
 use forge_sandbox::{Content, Error, Item, Kind, View, ViewPath};
 use parking_lot::Mutex;
 
 pub(crate) use self::answers::Answer;
+pub use self::clock::time_from_path;
 pub(crate) use self::disk::KnownFiles;
 pub use self::disk::{Disk, Seen};
 use self::disk::{Step, follow_links};
+pub(crate) use self::facts::Fact;
 pub(crate) use self::observation::Observation;
 use self::read_ahead::{FetchTime, ReadAhead};
 use self::world::DiskGeneration;
@@ -60,32 +67,50 @@ pub struct ActionView {
     opened: Mutex<Vec<Arc<Seen>>>,
     read_ahead: Mutex<ReadAhead>,
     fetch_time: Mutex<FetchTime>,
+    /// See [`crate::Action::compares_times`].
+    pub(crate) compares_times: bool,
+    pub(crate) adjustments: Adjustments,
+}
+
+/// The costly ways to be true to a plain build, which few actions need. See `exec/second_run.rs`.
+#[derive(Default)]
+pub(crate) struct Adjustments {
+    /// Whether even the files that are as Git checked them out have their real order of times.
+    pub shows_real_times: AtomicBool,
+    /// The groups of paths that are made hard links of each other before each command.
+    pub hard_links: Mutex<Vec<Vec<ViewPath>>>,
 }
 
 /// What is at a path, and where its content comes from.
 pub enum ViewEntry {
-    Folder,
+    Folder(Mode),
     /// A symbolic link, with its target.
     Link(BString),
     /// A file in the store, from a layer or a pinned toolchain. `rivals` names two actions that wrote different things
     /// at the path, neither of which depends on the other. Such a file cannot be opened.
     Blob {
         digest: Digest,
-        executable: bool,
+        mode: Mode,
         rivals: Option<(String, String)>,
     },
     /// A file of this machine: a source, or a part of the `host` toolchain.
     Disk(Arc<Seen>),
-    /// A file that forge generates, such as `/etc/passwd`, with its text.
-    MadeUp(String),
+    /// A file that forge generates, such as `/etc/passwd`, with its content.
+    MadeUp(Arc<[u8]>, Mode),
 }
 
 impl ViewEntry {
+    const FOLDER: Self = Self::Folder(Mode::FOLDER);
+
+    fn text(text: impl AsRef<[u8]>) -> Self {
+        Self::MadeUp(text.as_ref().into(), Mode::FILE)
+    }
+
     fn kind(&self) -> Kind {
         match self {
-            Self::Folder => Kind::Folder,
+            Self::Folder(_) => Kind::Folder,
             Self::Link(_) => Kind::Link,
-            Self::Blob { .. } | Self::Disk(_) | Self::MadeUp(_) => Kind::File,
+            Self::Blob { .. } | Self::Disk(_) | Self::MadeUp(..) => Kind::File,
         }
     }
 }
@@ -94,7 +119,7 @@ impl From<Arc<Seen>> for ViewEntry {
     fn from(seen: Arc<Seen>) -> Self {
         match &seen.link {
             Some(target) => Self::Link(target.clone()),
-            None if seen.signature.is_folder() => Self::Folder,
+            None if seen.signature.is_folder() => Self::FOLDER,
             None => Self::Disk(seen),
         }
     }
@@ -112,6 +137,8 @@ impl ActionView {
             opened: Mutex::default(),
             read_ahead: Mutex::default(),
             fetch_time: Mutex::default(),
+            compares_times: true,
+            adjustments: Adjustments::default(),
         }
     }
 
@@ -145,6 +172,11 @@ impl ActionView {
     /// Whether one of the view's layers has changed `path`, or anything under it.
     pub fn is_in_a_layer(&self, path: &ViewPath) -> bool {
         self.world.layers.read().touches(path, &self.visible)
+    }
+
+    /// All the names of the file at `path`, or none if it has only one.
+    pub(crate) fn hard_links_of(&self, path: &ViewPath) -> Vec<ViewPath> {
+        self.world.layers.read().hard_links_of(path, &self.visible)
     }
 
     /// A hash of all that decides what the view has outside `/forge`, apart from the disk.
@@ -185,8 +217,8 @@ impl ActionView {
         let content = match self.find_to_open(&path)? {
             Some(ViewEntry::Blob { digest, .. }) => self.world.store.read_blob(&digest)?,
             Some(ViewEntry::Disk(file)) => self.generation.disk.read(&file)?,
-            Some(ViewEntry::MadeUp(text)) => text.into_bytes(),
-            Some(ViewEntry::Folder | ViewEntry::Link(_)) | None => return Ok(None),
+            Some(ViewEntry::MadeUp(bytes, _)) => bytes.to_vec(),
+            Some(ViewEntry::Folder(_) | ViewEntry::Link(_)) | None => return Ok(None),
         };
         Ok(Some(content))
     }
@@ -195,17 +227,11 @@ impl ActionView {
     pub fn entry(&self, path: &ViewPath) -> Result<Option<Entry>, Error> {
         let Some(found) = self.find_to_open(path)? else { return Ok(None) };
         let entry = match found {
-            ViewEntry::Folder => Entry::Folder,
+            ViewEntry::Folder(mode) => Entry::Folder(mode),
             ViewEntry::Link(target) => Entry::Link(target),
-            ViewEntry::Blob { digest, executable, .. } => Entry::File { digest, executable },
-            ViewEntry::MadeUp(text) => {
-                let digest = self.world.store.add_bytes(text.as_bytes())?;
-                Entry::File { digest, executable: false }
-            }
-            ViewEntry::Disk(file) => {
-                let digest = self.add_to_store(&file)?;
-                Entry::File { digest, executable: file.signature.is_executable() }
-            }
+            ViewEntry::Blob { digest, mode, .. } => Entry::File { digest, mode },
+            ViewEntry::MadeUp(bytes, mode) => Entry::File { digest: self.world.store.add_bytes(&bytes)?, mode },
+            ViewEntry::Disk(file) => Entry::File { digest: self.add_to_store(&file)?, mode: self.mode_of(&file) },
         };
         Ok(Some(entry))
     }
@@ -235,7 +261,7 @@ impl ActionView {
     pub fn find(&self, path: &ViewPath) -> Result<Option<ViewEntry>, Error> {
         match path.under_forge() {
             None => Ok(self.find_in_toolchain(path)?),
-            Some(relative) if relative.is_empty() => Ok(Some(ViewEntry::Folder)),
+            Some(relative) if relative.is_empty() => Ok(Some(ViewEntry::FOLDER)),
             Some(_) => self.find_under_forge(path),
         }
     }
@@ -252,11 +278,9 @@ impl ActionView {
         let Some(resolved) = resolved else { return Ok(self.find_source(path)?) };
         match (resolved.entry, resolved.rivals) {
             // Looking at a file with conflicting writers is harmless, and is how a third writer replaces it.
-            (Some(Entry::File { digest, executable }), rivals) => {
-                Ok(Some(ViewEntry::Blob { digest, executable, rivals }))
-            }
+            (Some(Entry::File { digest, mode }), rivals) => Ok(Some(ViewEntry::Blob { digest, mode, rivals })),
             (_, Some((first, second))) => Err(Error::Ambiguous { path: path.clone(), first, second }),
-            (Some(Entry::Folder), None) => Ok(Some(ViewEntry::Folder)),
+            (Some(Entry::Folder(mode)), None) => Ok(Some(ViewEntry::Folder(mode))),
             (Some(Entry::Link(target)), None) => Ok(Some(ViewEntry::Link(target))),
             // A layer has deleted the path.
             (None, None) => Ok(None),
@@ -287,7 +311,7 @@ impl ActionView {
         for name in layers.names_in(folder) {
             let Some(resolved) = layers.resolve(&folder.join(name), &self.visible) else { continue };
             match resolved.entry {
-                Some(Entry::Folder) => listing.insert(name.clone(), Kind::Folder),
+                Some(Entry::Folder(_)) => listing.insert(name.clone(), Kind::Folder),
                 Some(Entry::File { .. }) => listing.insert(name.clone(), Kind::File),
                 Some(Entry::Link(_)) => listing.insert(name.clone(), Kind::Link),
                 None => listing.remove(name),
@@ -313,25 +337,23 @@ impl View for ActionView {
     fn look_up(&self, path: &ViewPath) -> Result<Option<Item>, Error> {
         let Some(found) = self.find(path)? else { return Ok(None) };
         let item = match found {
-            ViewEntry::Folder => Item::Folder,
+            ViewEntry::Folder(mode) => Item::Folder(mode),
             ViewEntry::Link(target) => Item::Link(target),
-            ViewEntry::Blob { digest, executable, .. } => {
-                Item::File { executable, size: digest.size, modified: FIXED_TIME }
-            }
-            ViewEntry::MadeUp(text) => Item::File { executable: false, size: text.len() as u64, modified: FIXED_TIME },
-            ViewEntry::Disk(seen) => Item::File {
-                executable: seen.signature.is_executable(),
-                size: seen.signature.size,
-                modified: host::modified_time(path, &seen),
-            },
+            ViewEntry::Blob { digest, mode, .. } => Item::File { mode, size: digest.size },
+            ViewEntry::MadeUp(bytes, mode) => Item::File { mode, size: bytes.len() as u64 },
+            ViewEntry::Disk(seen) => Item::File { mode: self.mode_of(&seen), size: seen.signature.size },
         };
         Ok(Some(item))
+    }
+
+    fn modified(&self, file: &ViewPath) -> Result<i64, Error> {
+        self.shown_time(file)
     }
 
     fn open(&self, path: &ViewPath) -> Result<Content, Error> {
         match self.find_to_open(path)? {
             Some(ViewEntry::Blob { digest, .. }) => self.open_blob(&digest).map(Content::File),
-            Some(ViewEntry::MadeUp(text)) => Ok(Content::Bytes(text.into_bytes().into())),
+            Some(ViewEntry::MadeUp(bytes, _)) => Ok(Content::Bytes(bytes)),
             Some(ViewEntry::Disk(seen)) => {
                 let file = open_unchanged(seen.path.as_path(), &seen.signature)?;
                 self.opened.lock().push(seen);

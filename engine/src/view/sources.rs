@@ -5,25 +5,49 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use bstr::{BString, ByteSlice};
-use forge_cache::Result;
+use forge_cache::{Mode, Result};
 use forge_sandbox::{Kind, ViewPath};
 
-use super::{ActionView, ViewEntry};
+use super::{ActionView, Seen, ViewEntry};
 use crate::model::{RealPath, Sources};
 
 const SOURCES: &str = "/forge/src";
+const READ_AND_WRITE: u32 = 0o666;
 
 impl ActionView {
     pub(super) fn find_source(&self, path: &ViewPath) -> Result<Option<ViewEntry>> {
         let Some(real) = self.real_path(path) else {
             let is_folder = self.is_above_a_declared_source(path) || path.as_bytes() == SOURCES.as_bytes();
-            return Ok(is_folder.then_some(ViewEntry::Folder));
+            return Ok(is_folder.then_some(ViewEntry::FOLDER));
         };
         let Some(seen) = self.generation.disk.stat(&real)? else { return Ok(None) };
+        if seen.signature.is_folder() && real != self.world.workspace.root {
+            return Ok(Some(ViewEntry::Folder(self.mode_of(&seen))));
+        }
         match ViewEntry::from(seen) {
             ViewEntry::Link(target) => Ok(Some(ViewEntry::Link(self.link_target_in_view(target)))),
             found => Ok(Some(found)),
         }
+    }
+
+    /// The mode that the view gives a file or a folder of the disk.
+    ///
+    /// The umask of whoever made the checkout must not show, or two clones would share nothing. `forge.toml` tells what
+    /// that umask gave. A source with other bits, such as a private key, has been given them on purpose.
+    pub fn mode_of(&self, seen: &Seen) -> Mode {
+        let root = &self.world.workspace.root;
+        let real = seen.signature.mode & 0o777;
+        let usual = Mode::usual(seen.signature.is_executable());
+        if real == usual.bits() || seen.path.under(root).is_none() {
+            return usual;
+        }
+        let of_a_plain_file = *self.generation.usual_mode.get_or_init(|| {
+            let marker = self.generation.disk.resolve(&root.join("forge.toml")).ok().flatten();
+            marker.map_or(Mode::FILE.bits(), |marker| marker.signature.mode & READ_AND_WRITE)
+        });
+        // In a checkout that a team shares, some members' files can be written by the group.
+        let is_from_a_umask = real & READ_AND_WRITE == of_a_plain_file || real & !0o020 == usual.bits();
+        if is_from_a_umask { usual } else { Mode::new(real) }
     }
 
     fn is_above_a_declared_source(&self, path: &ViewPath) -> bool {

@@ -9,6 +9,8 @@ use forge_sandbox::ViewPath;
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::checkouts::Checkouts;
+use super::clock::Clock;
 use super::layers::Layers;
 use super::{Disk, KnownFiles};
 use crate::model::RealPath;
@@ -51,6 +53,7 @@ pub struct World {
     pub workspace: Workspace,
     pub(crate) cache_directory: RealPath,
     pub(crate) layers: RwLock<Layers>,
+    pub(crate) clock: Clock,
     /// The [`Self::notes`] of the last run of this command.
     pub earlier_notes: Vec<BString>,
     /// What this run leaves for the next run of the same command. A note may only save time, and never change a result.
@@ -82,13 +85,23 @@ pub(crate) struct DiskGeneration {
     pub toolchain_answers: RwLock<FxHashMap<(Digest, Key), Key>>,
     /// The result of [`crate::ActionView::hash_unobserved_tree`] for each path that an unobserved command may have read.
     pub lent_trees: Mutex<FxHashMap<RealPath, Arc<OnceLock<Key>>>>,
+    pub checkouts: Checkouts,
+    /// The mode that a plain file got when the checkout was made. See [`crate::ActionView::mode_of`].
+    pub usual_mode: OnceLock<u32>,
 }
 
 impl DiskGeneration {
     fn new(store: &Arc<Store>, known: &Arc<KnownFiles>, number: usize) -> Arc<Self> {
         let is_first = number == 0;
         let disk = Arc::new(Disk::new(store.clone(), known.clone(), is_first));
-        Arc::new(Self { number, disk, toolchain_answers: RwLock::default(), lent_trees: Mutex::default() })
+        Arc::new(Self {
+            number,
+            disk,
+            toolchain_answers: RwLock::default(),
+            lent_trees: Mutex::default(),
+            checkouts: Checkouts::default(),
+            usual_mode: OnceLock::new(),
+        })
     }
 }
 
@@ -124,11 +137,13 @@ impl World {
                 edited.insert(ViewPath::sources().join(relative));
             }
         }
+        let clock = Clock::starting_at(FileTime::now());
         Arc::new(Self {
             store,
             workspace,
             cache_directory,
-            layers: RwLock::default(),
+            layers: RwLock::new(Layers::new(clock)),
+            clock,
             earlier_notes: previous.notes,
             notes: Mutex::default(),
             edited,

@@ -1,12 +1,14 @@
 //! The functions of `ctx.actions` that declare files and run commands.
 
 use std::cell::RefMut;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bstr::BString;
-use forge_cache::Entry;
+use forge_cache::{Entry, Mode};
 use forge_engine::{
-    Action, Dependency, Expanded, Gatherer, Graph, Layer, NodeId, Problem, Show, Sources, View, ViewPath, Work,
+    Action, ActionView, Dependency, Expanded, Gatherer, Graph, Layer, NodeId, Problem, Show, Sources, Stamp, View,
+    ViewPath, Work,
 };
 use starlark::collections::SmallMap;
 use starlark::environment::GlobalsBuilder;
@@ -48,7 +50,10 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             let mut layer = Layer::default();
             layer.insert(
                 &path,
-                Entry::File { digest: context.world.store.add_bytes(content.as_bytes())?, executable: is_executable },
+                Entry::File {
+                    digest: context.world.store.add_bytes(content.as_bytes())?,
+                    mode: Mode::usual(is_executable),
+                },
             );
             Ok(Expanded::Layer { name, layer })
         });
@@ -159,6 +164,19 @@ fn fan_out(graph: &mut Graph, action: Action, folder: ViewPath, dependencies: im
     graph.add_with(add_each, Dependency::Input, [ready])
 }
 
+/// Gives the files of `layer` the order of times that they have in `view`, so that `make` still knows a patched file.
+fn keep_order_of_times(layer: &mut Layer, view: &ActionView) -> Result<(), Problem> {
+    let mut files_by_time: BTreeMap<i64, Vec<ViewPath>> = BTreeMap::new();
+    for (path, _) in layer.written.iter().filter(|(_, entry)| entry.blob().is_some()) {
+        let path = ViewPath::forge().join(path);
+        files_by_time.entry(view.modified(&path)?).or_default().push(path);
+    }
+    for (rank, files) in (0..).zip(files_by_time.into_values()).skip(1) {
+        layer.times.extend(files.into_iter().map(|file| (file, Stamp::Written(rank))));
+    }
+    Ok(())
+}
+
 fn show(name: &str) -> Result<Show, Problem> {
     let choices = [("always", Show::Always), ("when_run", Show::WhenRun), ("never", Show::Never)];
     let unknown = || {
@@ -223,7 +241,9 @@ impl Analysing<'_> {
             let view = context.view_after(Some(action), sources);
             let mut gatherer = Gatherer::new(&view, root.clone());
             gatherer.add(&path)?;
-            Ok(Expanded::Layer { name, layer: Layer::placing(&gatherer.finish(), &root) })
+            let mut layer = Layer::placing(&gatherer.finish(), &root);
+            keep_order_of_times(&mut layer, &view)?;
+            Ok(Expanded::Layer { name, layer })
         });
         registry.graph.add_with(lift, Dependency::OrderOnly, [action])
     }

@@ -93,7 +93,7 @@ impl Mounts {
 /// One file or folder appears as `at` itself, and several appear in it.
 fn mount(context: &GraphContext<'_>, files: &[Artifact], at: &ViewPath, layer: &mut Layer) -> Result<(), Problem> {
     let is_one_file = matches!(files, [only] if only.is_file(context)?);
-    layer.insert(at, Entry::Folder);
+    layer.insert(at, Entry::FOLDER);
     for (path, entry) in gather_loose(files, context)?.iter() {
         layer.insert(&if is_one_file { at.clone() } else { at.join(path) }, entry.clone());
     }

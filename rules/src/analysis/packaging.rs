@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use forge_cache::{Entry, Tree};
+use forge_cache::{Entry, Mode, Tree};
 use forge_engine::{Dependency, Event, Expanded, Finished, Info, Layer, Problem, ViewPath, Work};
 use forge_toolchains::{Packing, pack};
 use starlark::environment::GlobalsBuilder;
@@ -54,7 +54,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
                     pack(&tree, packing, store).inspect(|_| seconds = Some(started.elapsed().as_secs_f64()))
                 })?;
                 (background.events)(Event::Finished(Finished::quietly(node.index(), info, seconds)));
-                layer.insert(&path, Entry::File { digest, executable: false });
+                layer.insert(&path, Entry::File { digest, mode: Mode::FILE });
                 Ok(layer)
             })))
         });
@@ -65,7 +65,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
 }
 
 fn moved(tree: &Tree, from: &str, to: &str) -> Result<Tree, Problem> {
-    if !from.is_empty() && tree.get(from.as_bytes()) != Some(&Entry::Folder) {
+    if !from.is_empty() && !tree.get(from.as_bytes()).is_some_and(Entry::is_folder) {
         return Err(Problem::input(format!("its files have no folder `{from}`")).hint("check `strip_prefix`"));
     }
     let (mut moved, top) = (Tree::default(), ViewPath::new(from));

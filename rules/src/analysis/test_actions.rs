@@ -46,7 +46,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             let program = view.resolve(binary.in_place.as_ref().map_or(&binary.path, |in_place| &in_place.link))?;
             let found = program.as_ref().map(|program| view.look_up(program)).transpose()?.flatten();
             let (program, interpreter) = match (program, found) {
-                (Some(program), Some(Item::File { executable: true, .. })) => (program, None),
+                (Some(program), Some(Item::File { mode, .. })) if mode.is_executable() => (program, None),
                 (Some(program), Some(Item::File { .. })) if program.name().ends_with(b".sh") => {
                     (program, Some("/bin/bash"))
                 }

@@ -1,6 +1,6 @@
 //! Puts the data behind DVC and Git LFS pointers where the pointers say, to be fetched when it is opened.
 
-use forge_cache::{Digest, Entry, Store};
+use forge_cache::{Digest, Entry, Mode, Store};
 use forge_engine::{
     Dependency, Expanded, Graph, GraphContext, Item, Layer, NodeId, Problem, Sources, View, ViewPath, Work,
 };
@@ -37,7 +37,7 @@ impl Pointers {
             (context.view_after(Some(holder), self.sources.clone()), Layer::default(), Vec::new());
         for file in &self.files {
             let wrong = |why: String| Problem::input(format!("{} is no pointer: {why}", shown(file)));
-            let Some(Item::File { size, executable, .. }) = view.look_up(file)? else {
+            let Some(Item::File { size, mode }) = view.look_up(file)? else {
                 return Err(wrong("it is no file".into()));
             };
             let bytes = (size <= LARGEST_POINTER).then(|| view.read(file)).transpose()?.flatten().unwrap_or_default();
@@ -48,7 +48,7 @@ impl Pointers {
             if pointers.is_empty() {
                 view.entry(file)?.into_iter().for_each(|entry| layer.insert(file, entry));
             }
-            let is_executable = |pointer: &Pointer| if self.is_dvc { pointer.executable } else { executable };
+            let is_executable = |pointer: &Pointer| if self.is_dvc { pointer.executable } else { mode.is_executable() };
             found.extend(
                 pointers.into_iter().map(|it| (file.clone(), Pointer { executable: is_executable(&it), ..it })),
             );
@@ -69,10 +69,12 @@ impl Pointers {
                 true => context.members_of(&pointer, &name, &self.remote).map_err(explain)?,
                 false => vec![Pointer { path: None, ..pointer }],
             };
-            layer.insert(&destination, Entry::Folder);
+            layer.insert(&destination, Entry::FOLDER);
             for member in members {
-                let entry =
-                    Entry::File { digest: self.digest_of(context, &member, &name)?, executable: member.executable };
+                let entry = Entry::File {
+                    digest: self.digest_of(context, &member, &name)?,
+                    mode: Mode::usual(member.executable),
+                };
                 layer.insert(&destination.join(member.path.unwrap_or_default()), entry);
             }
         }

@@ -61,7 +61,7 @@ impl Imported {
             self.producers.iter().filter(|(output, _)| output.under(folder).is_some_and(|rest| !rest.is_empty()));
         outputs.clone().find(|(_, producer)| self.could_supply(**producer, failed))?;
         let mut layer = Layer::default();
-        outputs.filter_map(|(output, _)| output.parent()).for_each(|parent| layer.insert(&parent, Entry::Folder));
+        outputs.filter_map(|(output, _)| output.parent()).for_each(|parent| layer.insert(&parent, Entry::FOLDER));
         let work = Work::expand(|_, _| Ok(Expanded::Layer { name: "the folders of outputs".into(), layer }));
         Some(*self.folder_nodes.entry(folder.clone()).or_insert_with(|| graph.add(work)))
     }

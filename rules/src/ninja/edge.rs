@@ -60,6 +60,9 @@ impl Project {
         let command = reader.variable("command")?;
         action.arguments = words_to_run(&with_guarded_removal(without_launcher(&command)));
         apply_kind(&mut action, kind, rule_of(&imported.manifest, edge));
+        // CMake puts a target's `PRE_LINK` and `POST_BUILD` commands in its link step, and `:` where it has none.
+        let has_own_commands = |name: &str| edge.own_variable(name.as_bytes()).is_some_and(|value| value != ":");
+        action.compares_times = kind == "custom" || has_own_commands("PRE_LINK") || has_own_commands("POST_BUILD");
         action.info.name = match action.inputs.first() {
             Some(source) if kind == "compile" => self.compile_name(source),
             _ => reader.first_output.clone(),

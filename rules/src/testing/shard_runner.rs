@@ -9,7 +9,7 @@
 
 use std::sync::Arc;
 
-use forge_cache::{Entry, Key, Tree};
+use forge_cache::{Key, Tree};
 use forge_engine::{Case, Layer, ProcessLauncher, RunError, TestOutcome, TestRunner, Verdict, ViewPath};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -358,7 +358,7 @@ fn summarise(round: &Round, verdict: Verdict) -> Option<(&Case, String)> {
 /// sources or the build folder.
 fn test_outputs(layer: &Layer) -> Tree {
     let mut tree = Tree::default();
-    for (path, entry) in layer.written.iter().filter(|(_, entry)| **entry != Entry::Folder) {
+    for (path, entry) in layer.written.iter().filter(|(_, entry)| !entry.is_folder()) {
         let absolute = ViewPath::forge().join(path);
         match absolute.under(TEST_FOLDER) {
             Some(inside) if absolute.under(UNDECLARED_OUTPUTS).is_some() => tree.insert(inside, entry.clone()),

@@ -11,11 +11,13 @@ use forge_cache::{Key, Store};
 
 use self::server::Server;
 use crate::cores::Core;
+use crate::initial::{self, WithInitialFolders};
 use crate::protocol::{Setup, Tracing};
 use crate::ptrace::session::{Outcome, run_with_tracer};
 use crate::recorder::Recorder;
+use crate::upper::Taken;
 use crate::worker::{Worker, WorkerPool};
-use crate::{Command, Error, Item, Layer, Observer, Run, Sandbox, View, ViewPath, upper};
+use crate::{Command, Error, Item, Layer, Observer, Run, Sandbox, View, ViewPath, stamps, upper};
 
 #[derive(Default)]
 pub(crate) struct FuseSandbox {
@@ -92,10 +94,10 @@ impl FuseSandbox {
         stop: &AtomicBool,
     ) -> Result<Option<Run>, Error> {
         let FuseWorker { worker, server, .. } = &mut fuse_worker;
-        let recorder = Arc::new(Recorder::new(view));
+        let recorder = Arc::new(Recorder::new(WithInitialFolders::around(view, command)));
         let core = if command.is_serial { Core::take() } else { None };
         let core_number = core.as_ref().map(|core| core.0);
-        upper::prepare(&worker.upper(command), command)?;
+        initial::create(&worker.upper(command), command, &*recorder.view)?;
         let (location, host_mounts) = server.begin_session(recorder.clone(), command, core_number);
         let mut plan = worker.launch_plan(command, location, host_mounts, tracing);
         plan.core = core_number;
@@ -116,7 +118,9 @@ impl FuseSandbox {
 /// Turns what `command` wrote and deleted into a layer. `below` has the view that lay under the overlay.
 fn collect(worker: &Worker, command: &Command, below: &Recorder, store: &Store) -> Result<Layer, Error> {
     let mut layer = Layer::default();
-    let mut covered = upper::take_from_overlay(&worker.upper(command), &ViewPath::forge(), command, &mut layer, store)?;
+    let Taken { entries, mut covered } =
+        upper::take_from_overlay(&worker.upper(command), &ViewPath::forge(), command, &mut layer, store)?;
+    stamps::add_to(&mut layer, &entries, below)?;
     // The overlay looks a name up in the view before it lets anything take that name. Where it did not, the view has
     // no such folder, and asking now would only put random temporary names in the footprint.
     covered.retain(|path| below.has_asked_about(path));
@@ -130,7 +134,7 @@ fn deletions(mut covered: Vec<ViewPath>, layer: &Layer, below: &Recorder) -> Res
     let mut deleted = Vec::new();
     while let Some(path) = covered.pop() {
         let Some(item) = below.look_up(&path)? else { continue };
-        if item == Item::Folder {
+        if matches!(item, Item::Folder(_)) {
             covered.extend(below.list(&path)?.iter().map(|(name, _)| path.join(name)));
         }
         if layer.get(&path).is_none() {

@@ -11,7 +11,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use forge_cache::FIXED_TIME;
 use fuser::{
     AccessFlags, Config, Errno, FileAttr, FileHandle, FileType, Filesystem, Generation, INodeNo, InitFlags,
     KernelConfig, LockOwner, Notifier, OpenFlags, ReplyAttr, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry,
@@ -19,7 +18,7 @@ use fuser::{
 };
 use parking_lot::Mutex;
 
-use super::session::{FOREVER, Found, FuseSession, ReadBefore};
+use super::session::{Attributes, FOREVER, Found, FuseSession, ReadBefore};
 use crate::protocol::ViewLocation;
 use crate::recorder::Recorder;
 use crate::{Command, Item, Kind, ViewPath, cores};
@@ -120,31 +119,33 @@ impl Filesystem for Requests {
         match self
             .with_session(|session, read_before| session.look_up(request.pid(), parent, name.as_bytes(), read_before))
         {
-            Ok(Some(Found { number, item, entry_lifetime, attribute_lifetime })) => {
-                let attributes = attributes(number, &item, self.user);
+            Ok(Some(Found { number, attributes, entry_lifetime, attribute_lifetime })) => {
+                let attributes = for_the_kernel(number, &attributes, self.user);
                 reply.entry_with_ttls(&attribute_lifetime, &entry_lifetime, &attributes, Generation(0));
             }
             // Unlike ENOENT, inode 0 lets the kernel remember the absence.
-            Ok(None) => reply.entry(&FOREVER, &attributes(INodeNo(0), &Item::Folder, self.user), Generation(0)),
+            Ok(None) => {
+                reply.entry(&FOREVER, &for_the_kernel(INodeNo(0), &Attributes::USUAL_FOLDER, self.user), Generation(0))
+            }
             Err(errno) => reply.error(errno),
         }
     }
 
     fn getattr(&self, _: &Request, number: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        let item = if number == INodeNo::ROOT {
-            Ok(Item::Folder)
+        let attributes = if number == INodeNo::ROOT {
+            Ok(Attributes::USUAL_FOLDER)
         } else {
             self.with_session(|session, _| session.stat(number))
         };
-        match item {
-            Ok(item) => reply.attr(&FOREVER, &attributes(number, &item, self.user)),
+        match attributes {
+            Ok(attributes) => reply.attr(&FOREVER, &for_the_kernel(number, &attributes, self.user)),
             Err(errno) => reply.error(errno),
         }
     }
 
     fn readlink(&self, _: &Request, number: INodeNo, reply: ReplyData) {
         match self.with_session(|session, _| session.stat(number)) {
-            Ok(Item::Link(target)) => reply.data(&target),
+            Ok(Attributes { item: Item::Link(target), .. }) => reply.data(&target),
             _ => reply.error(Errno::EINVAL),
         }
     }
@@ -152,8 +153,10 @@ impl Filesystem for Requests {
     // Without an answer to `access`, the kernel takes every file for executable. The mount option `default_permissions`
     // is no way out, since with it the kernel asks for sizes all the time.
     fn access(&self, _: &Request, number: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
-        match self.with_session(|session, _| session.inode(number).map(|(_, item)| item.clone())) {
-            Ok(Item::File { executable: false, .. }) if mask.contains(AccessFlags::X_OK) => reply.error(Errno::EACCES),
+        match self.with_session(|session, _| session.inode(number).map(|(_, attributes)| attributes.item.clone())) {
+            Ok(Item::File { mode, .. }) if !mode.is_executable() && mask.contains(AccessFlags::X_OK) => {
+                reply.error(Errno::EACCES)
+            }
             _ => reply.ok(),
         }
     }
@@ -206,13 +209,13 @@ fn file_type(kind: Kind) -> FileType {
     }
 }
 
-fn attributes(number: INodeNo, item: &Item, user: u32) -> FileAttr {
-    let (perm, size, modified) = match item {
-        Item::Folder => (0o755, FOLDER_SIZE, FIXED_TIME),
-        Item::File { executable, size, modified } => (if *executable { 0o755 } else { 0o644 }, *size, *modified),
-        Item::Link(target) => (0o777, target.len() as u64, FIXED_TIME),
+fn for_the_kernel(number: INodeNo, attributes: &Attributes, user: u32) -> FileAttr {
+    let (permissions, size) = match &attributes.item {
+        Item::Folder(mode) => (mode.bits(), FOLDER_SIZE),
+        Item::File { mode, size } => (mode.bits(), *size),
+        Item::Link(target) => (0o777, target.len() as u64),
     };
-    let time = UNIX_EPOCH + Duration::from_secs(modified);
+    let time = UNIX_EPOCH + Duration::from_nanos(attributes.modified.max(0).cast_unsigned());
     FileAttr {
         ino: number,
         size,
@@ -221,8 +224,8 @@ fn attributes(number: INodeNo, item: &Item, user: u32) -> FileAttr {
         mtime: time,
         ctime: time,
         crtime: time,
-        kind: file_type(item.kind()),
-        perm,
+        kind: file_type(attributes.item.kind()),
+        perm: permissions as u16,
         nlink: 1,
         uid: user,
         gid: user,

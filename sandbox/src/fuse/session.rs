@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bstr::BString;
-use forge_cache::Key;
+use forge_cache::{FIXED_NANOS, Key, Mode};
 use fuser::{Errno, INodeNo};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -31,17 +31,29 @@ pub(super) struct FuseSession {
     /// The first process to send a request. It is forge's own and mounts `host_mounts`, so its lookups of those do not
     /// count as reads.
     first_process: Option<u32>,
-    inodes: FxHashMap<INodeNo, (ViewPath, Item)>,
+    inodes: FxHashMap<INodeNo, (ViewPath, Attributes)>,
     /// The files read last, latest first.
     open_files: Vec<(INodeNo, Content)>,
     /// The folders listed so far, kept since a long listing takes several requests.
     listings: FxHashMap<INodeNo, Vec<(BString, Kind)>>,
 }
 
+/// All that `stat` shows of an inode.
+#[derive(Clone)]
+pub(super) struct Attributes {
+    pub item: Item,
+    /// In nanoseconds since 1970.
+    pub modified: i64,
+}
+
+impl Attributes {
+    pub const USUAL_FOLDER: Self = Self { item: Item::Folder(Mode::FOLDER), modified: FIXED_NANOS };
+}
+
 /// The answer to a lookup.
 pub(super) struct Found {
     pub number: INodeNo,
-    pub item: Item,
+    pub attributes: Attributes,
     /// For how long the kernel may resolve this name without asking again.
     pub entry_lifetime: Duration,
     /// For how long the kernel may answer `stat` without asking.
@@ -70,7 +82,7 @@ impl FuseSession {
         }
     }
 
-    pub fn inode(&self, number: INodeNo) -> Result<&(ViewPath, Item), Errno> {
+    pub fn inode(&self, number: INodeNo) -> Result<&(ViewPath, Attributes), Errno> {
         self.inodes.get(&number).ok_or(Errno::ESTALE)
     }
 
@@ -83,7 +95,7 @@ impl FuseSession {
     ) -> Result<Option<Found>, Errno> {
         let is_mounting = *self.first_process.get_or_insert(process) == process;
         let (path, item) = if parent == INodeNo::ROOT {
-            (ViewPath::root(), Item::Folder)
+            (ViewPath::root(), Item::Folder(Mode::FOLDER))
         } else {
             let path = self.inode(parent)?.0.join(name);
             let Some(item) = self.recorder.look_up(&path).map_err(fail(&self.recorder))? else { return Ok(None) };
@@ -99,19 +111,22 @@ impl FuseSession {
         } else if is_file && !hides_its_size && !is_host_mount {
             self.recorder.note(&path, Ask::Size);
         }
-        self.inodes.insert(number, (path, item.clone()));
+        let modified =
+            if is_file { self.recorder.view.modified(&path).map_err(fail(&self.recorder))? } else { FIXED_NANOS };
+        let attributes = Attributes { item, modified };
+        self.inodes.insert(number, (path, attributes.clone()));
         // What the kernel must not cache is what has yet to be noted: the command's own lookup, or its `stat`.
         let entry_lifetime = if is_host_mount && is_mounting { Duration::ZERO } else { FOREVER };
         let attribute_lifetime = if hides_its_size { Duration::ZERO } else { FOREVER };
-        Ok(Some(Found { number, item, entry_lifetime, attribute_lifetime }))
+        Ok(Some(Found { number, attributes, entry_lifetime, attribute_lifetime }))
     }
 
-    pub fn stat(&self, number: INodeNo) -> Result<Item, Errno> {
-        let (path, item) = self.inode(number)?;
-        if item.kind() == Kind::File {
+    pub fn stat(&self, number: INodeNo) -> Result<Attributes, Errno> {
+        let (path, attributes) = self.inode(number)?;
+        if attributes.item.kind() == Kind::File {
             self.recorder.note(path, Ask::Size);
         }
-        Ok(item.clone())
+        Ok(attributes.clone())
     }
 
     pub fn read(

@@ -10,14 +10,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use forge_cache::{FIXED_TIME, Signature, Store};
+use forge_cache::{FIXED_NANOS, Mode, NANOS, Signature, Store};
 use nix::fcntl::AT_FDCWD;
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 use rustc_hash::FxHashMap;
 
 use crate::recorder::Recorder;
-use crate::{Command, Content, Error, Item, Kind, Layer, View, ViewPath, upper};
+use crate::{Command, Content, Error, Item, Kind, Layer, View, ViewPath, initial, stamps, upper};
 
 pub(super) struct Mirror {
     /// The path of the view that `folder` stands for.
@@ -31,6 +31,8 @@ pub(super) struct Mirror {
 /// A file, folder or link of the view that has been made on disk.
 struct MirroredEntry {
     item: Item,
+    /// In nanoseconds since 1970.
+    modified: i64,
     /// Whether a file has its bytes, or a folder all its entries.
     is_whole: bool,
     /// Whether a folder has all its subfolders, so that its count of links is right.
@@ -53,28 +55,44 @@ fn state_of(metadata: &Metadata) -> DiskState {
     DiskState { signature: Signature::of(metadata), blocks: metadata.blocks() }
 }
 
-fn set_time(path: &Path, seconds: u64) -> io::Result<()> {
-    let time = TimeSpec::new(seconds.cast_signed(), 0);
+fn set_time(path: &Path, nanoseconds: i64) -> io::Result<()> {
+    let time = TimeSpec::new(nanoseconds.div_euclid(NANOS), nanoseconds.rem_euclid(NANOS));
     Ok(utimensat(AT_FDCWD, path, &time, &time, UtimensatFlags::NoFollowSymlink)?)
 }
 
+/// Does `work`, which writes to the file or folder at `path`, even if the mode of that forbids it.
+fn despite_its_mode<T>(path: &Path, mut work: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    match work() {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            let permissions = fs_err::metadata(path)?.permissions();
+            fs_err::set_permissions(path, Permissions::from_mode(permissions.mode() | 0o700))?;
+            let outcome = work();
+            fs_err::set_permissions(path, permissions)?;
+            outcome
+        }
+        outcome => outcome,
+    }
+}
+
 /// Creates `item` at `path`: a folder without its entries, or a file without its bytes.
-fn make(path: &Path, item: Item) -> io::Result<MirroredEntry> {
+fn make(path: &Path, item: Item, modified: i64) -> io::Result<MirroredEntry> {
     match &item {
-        Item::Folder => {
-            fs_err::create_dir(path).and_then(|()| fs_err::set_permissions(path, Permissions::from_mode(0o755)))?;
+        Item::Folder(mode) => {
+            fs_err::create_dir(path)?;
+            fs_err::set_permissions(path, mode.permissions())?;
         }
         Item::Link(target) => fs_err::os::unix::fs::symlink(OsStr::from_bytes(target), path)?,
-        Item::File { executable, size, .. } => {
+        Item::File { mode, size } => {
             let file = fs_err::File::create_new(path)?;
             file.set_len(*size)?;
-            file.set_permissions(Permissions::from_mode(if *executable { 0o755 } else { 0o644 }))?;
-            close(file, path, *executable)?;
+            file.set_permissions(mode.permissions())?;
+            close(file, path, mode.is_executable())?;
         }
     }
-    set_time(path, if let Item::File { modified, .. } = item { modified } else { FIXED_TIME })?;
+    set_time(path, modified)?;
     Ok(MirroredEntry {
         item,
+        modified,
         is_whole: false,
         has_all_subfolders: false,
         is_touched: false,
@@ -98,7 +116,8 @@ fn close(file: fs_err::File, path: &Path, executable: bool) -> io::Result<()> {
 
 impl Mirror {
     pub fn new(top: ViewPath, folder: PathBuf) -> io::Result<Self> {
-        let entries = FxHashMap::from_iter([(top.clone(), Some(make(&folder, Item::Folder)?))]);
+        let entries =
+            FxHashMap::from_iter([(top.clone(), Some(make(&folder, Item::Folder(Mode::FOLDER), FIXED_NANOS)?))]);
         Ok(Self { top, folder, entries })
     }
 
@@ -121,7 +140,7 @@ impl Mirror {
 
     /// Whether the folder at `path` is the view's, and not one that the command has made.
     pub fn shows_the_view_in(&self, path: &ViewPath) -> bool {
-        self.entry(path).is_some_and(|copy| copy.item == Item::Folder && !copy.is_touched)
+        self.entry(path).is_some_and(|copy| copy.item.kind() == Kind::Folder && !copy.is_touched)
     }
 
     /// Makes on disk what the view has at `path`, unless that was done before. The folder above has been through this.
@@ -133,11 +152,15 @@ impl Mirror {
         }
         let Some(parent) = path.parent().filter(|parent| self.shows_the_view_in(parent)) else { return Ok(false) };
         let copy = match view.look_up(path)? {
-            Some(item) => Some(make(&self.on_disk(path), item)?),
+            Some(item) => {
+                let modified = if item.kind() == Kind::File { view.modified(path)? } else { FIXED_NANOS };
+                let create = || make(&self.on_disk(path), item.clone(), modified);
+                Some(despite_its_mode(&self.on_disk(&parent), create)?)
+            }
             None => None,
         };
         if copy.is_some() {
-            set_time(&self.on_disk(&parent), FIXED_TIME)?;
+            set_time(&self.on_disk(&parent), FIXED_NANOS)?;
         }
         self.entries.insert(path.clone(), copy);
         Ok(true)
@@ -194,7 +217,7 @@ impl Mirror {
     pub fn fill(&mut self, path: &ViewPath, open: impl FnOnce() -> Result<Content, Error>) -> Result<(), Error> {
         let on_disk = self.on_disk(path);
         let Some(Some(copy)) = self.entries.get_mut(path) else { return Ok(()) };
-        let Item::File { executable, modified, .. } = copy.item else { return Ok(()) };
+        let Item::File { mode, .. } = copy.item else { return Ok(()) };
         if copy.is_whole {
             return open().map(drop);
         }
@@ -202,13 +225,14 @@ impl Mirror {
             return Ok(());
         }
         let content = open()?;
-        let mut file = fs_err::OpenOptions::new().write(true).open(&on_disk)?;
+        let mut file = despite_its_mode(&on_disk, || fs_err::OpenOptions::new().write(true).open(&on_disk))?;
         let copied = match content {
             Content::File(mut source) => io::copy(&mut source, file.file_mut()).map(drop),
             Content::Bytes(bytes) => file.write_all(&bytes),
         };
-        let finished =
-            copied.and_then(|()| close(file, &on_disk, executable)).and_then(|()| set_time(&on_disk, modified));
+        let finished = copied
+            .and_then(|()| close(file, &on_disk, mode.is_executable()))
+            .and_then(|()| set_time(&on_disk, copy.modified));
         // Half a copy must not pass for the command's own file, or the next to open it would get that half.
         copy.as_made = state_of(&on_disk.symlink_metadata()?);
         copy.is_whole = finished.is_ok();
@@ -235,16 +259,22 @@ impl Mirror {
 
     /// Moves all that differs from the view into `store`, and gives it as a layer.
     pub fn collect(&mut self, recorder: &Recorder, command: &Command, store: &Store) -> Result<Layer, Error> {
+        let initial_folders = initial::folders(command);
         let mut layer = Layer::default();
         let mut stayed = rustc_hash::FxHashSet::default();
+        let mut written = Vec::new();
+        let mut unchanged_folders = Vec::new();
         for found in upper::scan(&self.folder, &self.top)? {
-            let is_the_views = self.entry(&found.path).is_some_and(|copy| match copy.item.kind() {
+            let is_the_views = self.entry(&found.path).is_some_and(|copy| match copy.item {
                 _ if copy.is_touched => false,
-                Kind::Folder => found.metadata.is_dir(),
+                Item::Folder(mode) => found.metadata.is_dir() && found.mode() == mode,
                 _ => Signature::of(&found.metadata) == copy.as_made.signature,
             });
             if is_the_views || (!found.metadata.is_dir() && command.discard.contains(&found.path)) {
-                stayed.insert(found.path);
+                stayed.insert(found.path.clone());
+                if found.metadata.is_dir() {
+                    unchanged_folders.push(found);
+                }
                 continue;
             }
             // A file may be touched and still be a hole, since the call that was to replace it may have failed.
@@ -252,7 +282,15 @@ impl Mirror {
                 self.fill(&found.path, || recorder.open(&found.path))?;
             }
             found.keep(&mut layer, &command.secrets, store)?;
+            written.push(found);
         }
+        // The layer has the folders above its files, which need their modes, and those that forge made for the command.
+        for folder in unchanged_folders {
+            if layer.get(&folder.path).is_some() || initial_folders.contains(&folder.path) {
+                folder.keep(&mut layer, &command.secrets, store)?;
+            }
+        }
+        stamps::add_to(&mut layer, &written, recorder)?;
         let copied = self.entries.iter().filter(|(path, copy)| copy.is_some() && **path != self.top);
         let is_gone = |path: &&ViewPath| !stayed.contains(*path) && layer.get(path).is_none();
         layer.deleted = Vec::from_iter(copied.map(|(path, _)| path).filter(is_gone).cloned());

@@ -19,6 +19,7 @@ use rustc_hash::FxHashMap;
 use self::interceptor::Interceptor;
 use self::mirror::Mirror;
 use self::stage::Stage;
+use crate::initial::WithInitialFolders;
 use crate::protocol::{Setup, Tracing, ViewLocation};
 use crate::ptrace::calls::UntraceableReason;
 use crate::ptrace::session::{Outcome, run_with_tracer};
@@ -42,6 +43,7 @@ impl Sandbox for TraceSandbox {
         // A command with the console is never traced: a person may start a debugger at any moment, and would not want
         // their shell to start over.
         let mut is_traced = command.console != Console::Attached;
+        let view = WithInitialFolders::around(view, command);
         let mut notes = Vec::new();
         loop {
             match self.attempt(command, &Recorder::new(view.clone()), is_traced, store, stop)? {

@@ -14,7 +14,7 @@ use rustc_hash::FxHashSet;
 use super::mirror::Mirror;
 use crate::ptrace::calls::PathUse;
 use crate::recorder::Recorder;
-use crate::{Ask, Command, Error, Item, Kind, Mount, ViewPath, upper};
+use crate::{Ask, Command, Error, Item, Kind, Mount, ViewPath, initial};
 
 /// The folders that the sandbox mounts over the toolchain's own, besides `/forge`.
 const SANDBOX_MOUNTS: [&str; 5] = ["/dev", "/proc", "/run", "/sys", "/tmp"];
@@ -105,7 +105,7 @@ impl<'a> Stage<'a> {
     /// Writes the command's own folders and files, in the place of whatever else the view has at their paths.
     fn make_initial_files(&mut self) -> Result<(), Error> {
         let command = self.command;
-        for folder in upper::initial_folders(command) {
+        for folder in initial::folders(command) {
             self.materialise(Owner::Project, &folder)?;
             if !self.project.shows_the_view_in(&folder) {
                 self.project.displace(&folder)?;
@@ -115,7 +115,7 @@ impl<'a> Stage<'a> {
             self.materialise(Owner::Project, file)?;
             self.project.displace(file)?;
         }
-        Ok(upper::prepare(&self.project.folder, command)?)
+        initial::create(&self.project.folder, command, &*self.recorder.view)
     }
 
     /// Copies what the view has at `mount_point` and on the way there, so that the helper can mount on it.

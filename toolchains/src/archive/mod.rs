@@ -9,7 +9,7 @@ use std::cell::Cell;
 use std::io::{self, BufRead, BufReader, Read, Seek};
 
 use bstr::{BString, ByteSlice};
-use forge_cache::{Digest, Entry, FIXED_TIME, References, Store, Tree, Whole};
+use forge_cache::{Digest, Entry, FIXED_TIME, Mode, References, Store, Tree, Whole};
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 use serde::{Deserialize, Serialize};
 use tar::EntryType;
@@ -187,7 +187,7 @@ impl<'a> Reading<'a> {
         self.count_target(&target)?;
         let mode = || header.mode().map_err(unreadable);
         let content = match (header.entry_type(), sparse) {
-            _ if is_folder => Content::Own(Entry::Folder),
+            _ if is_folder => Content::Own(Entry::FOLDER),
             (EntryType::Symlink, _) => self.link(&path, target)?,
             (EntryType::Link, _) => Content::HardLink(self.relative(&target)?),
             (_, Some(sparse)) => self.file(sparse.expand(member, stored).map_err(unreadable)?, size, mode()?)?,
@@ -214,7 +214,7 @@ impl<'a> Reading<'a> {
             let wanted = self.admit(member.name().map_err(unreadable)?.as_bytes(), size, is_folder)?;
             let Some(path) = wanted else { continue };
             let content = if is_folder {
-                Content::Own(Entry::Folder)
+                Content::Own(Entry::FOLDER)
             } else if member.is_symlink() {
                 let mut target = Vec::new();
                 member
@@ -274,7 +274,7 @@ impl<'a> Reading<'a> {
         use io::ErrorKind::{InvalidData, InvalidInput, Other, UnexpectedEof};
         match self.store.add_reader(content.take(size.saturating_add(1))) {
             Ok(digest) if digest.size == size => {
-                Ok(Content::Own(Entry::File { digest, executable: mode & 0o100 != 0 }))
+                Ok(Content::Own(Entry::File { digest, mode: Mode::usual(mode & 0o100 != 0) }))
             }
             Ok(_) => Err(damaged(self.name, "it is cut short")),
             Err(forge_cache::Error::Io(error))

@@ -54,7 +54,7 @@ fn paths(tree: &Tree) -> Vec<String> {
 #[test]
 fn paths_stay_inside_the_tree() {
     let tree = unpack_bytes(&file_header(b"/./a//b", 0)).unwrap();
-    assert!(matches!(tree.get(b"a/b"), Some(Entry::File { executable: true, .. })));
+    assert!(matches!(tree.get(b"a/b"), Some(Entry::File { mode: forge_cache::Mode::PROGRAM, .. })));
     assert_eq!(error_of(&file_header(b"a/../../b", 0)), "cannot unpack a.tar: the path a/../../b leads out of it");
 }
 
@@ -99,7 +99,7 @@ fn zstd_may_have_a_long_window_or_start_with_a_skippable_frame() {
 fn a_plain_member_whose_name_ends_in_a_slash_is_a_folder() {
     let tree = unpack_bytes(&[&b"d/a"[..], b"d/", b"empty/"].map(|path| file_header(path, 0)).concat()).unwrap();
     assert_eq!(paths(&tree), ["d", "d/a", "empty"]);
-    assert_eq!(tree.get(b"empty"), Some(&Entry::Folder));
+    assert_eq!(tree.get(b"empty"), Some(&Entry::FOLDER));
 }
 
 #[test]

@@ -76,7 +76,7 @@ mod tests {
         let mut root = Root::default();
         ["usr/bin/low", "opt/v1/high", "opt/v1/helper"]
             .iter()
-            .for_each(|path| root.insert(path.as_bytes(), Entry::Folder));
+            .for_each(|path| root.insert(path.as_bytes(), Entry::FOLDER));
         let scripts = [
             "HOME=/opt/v1\nif true; then\n  update-alternatives --quiet \\\n --install /usr/bin/cc cc \"$HOME/high\" 20 \\\n \
              --slave /usr/bin/helper helper ${HOME}/helper --slave /man man /gone; fi",

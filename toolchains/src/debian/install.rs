@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bstr::ByteSlice;
 use deb822_fast::{Deb822, Paragraph};
-use forge_cache::{Digest, Entry, References, Root, Store, Whole};
+use forge_cache::{Digest, Entry, Mode, References, Root, Store, Whole};
 use serde::{Deserialize, Serialize};
 
 use super::alternatives;
@@ -70,7 +70,7 @@ pub(crate) fn install(root: &mut Root, store: &Store, packages: Vec<Package>) ->
     if packages.is_empty() {
         return Ok(());
     }
-    let file = |bytes: &[u8]| store.add_bytes(bytes).map(|digest| Entry::File { digest, executable: false });
+    let file = |bytes: &[u8]| store.add_bytes(bytes).map(|digest| Entry::File { digest, mode: Mode::FILE });
     let name_of = |fields: &Paragraph| match (fields.get("Package").unwrap_or_default(), fields.get("Multi-Arch")) {
         (name, Some("same")) => format!("{name}:{}", fields.get("Architecture").unwrap_or_default()),
         (name, _) => name.to_owned(),
@@ -86,7 +86,7 @@ pub(crate) fn install(root: &mut Root, store: &Store, packages: Vec<Package>) ->
         let name = name_of(&fields);
         let record = |ending: &str| format!("var/lib/dpkg/info/{name}.{ending}").into_bytes();
         for old in text_of(root.follow(&record("list")), store)?.lines().map(str::as_bytes) {
-            if root.follow(old) != Some(&Entry::Folder) {
+            if root.follow(old) != Some(&Entry::FOLDER) {
                 root.remove(old);
             }
         }

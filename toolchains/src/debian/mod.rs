@@ -58,7 +58,7 @@ pub(crate) fn root(context: &FetchContext<'_>, files: &[File], lines: &[String],
     let mut root = Root::default();
     // Debian 13's `base-files` holds these links. Before that, and in Ubuntu, the installer made them.
     for name in ["bin", "lib", "lib64", "sbin"] {
-        root.insert(format!("usr/{name}").as_bytes(), Entry::Folder);
+        root.insert(format!("usr/{name}").as_bytes(), Entry::FOLDER);
         root.insert(name.as_bytes(), Entry::Link(format!("usr/{name}").into()));
     }
     install(&mut root, context.store, packages).map(|()| root)

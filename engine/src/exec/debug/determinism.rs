@@ -117,7 +117,7 @@ fn describe(entry: Option<&Entry>) -> String {
     match entry {
         Some(Entry::File { digest, .. }) => format!("{:.12} ({} bytes)", digest.hash.to_string(), digest.size),
         Some(Entry::Link(target)) => format!("a link to {target}"),
-        Some(Entry::Folder) => "a folder".into(),
+        Some(Entry::Folder(_)) => "a folder".into(),
         None => "absent".into(),
     }
 }

@@ -50,7 +50,7 @@ pub(crate) fn run(
     // A fetched project has its own settings, and the names of its cases start there.
     if let [only] = &files.sources[..]
         && only.under(ViewPath::sources()).is_none()
-        && view.look_up(only)? == Some(Item::Folder)
+        && matches!(view.look_up(only)?, Some(Item::Folder(_)))
     {
         template.working_folder = only.clone();
     }
@@ -77,7 +77,7 @@ impl Files {
         let mut found = BTreeSet::new();
         for top in &self.sources {
             let is_folder =
-                view.resolve(top)?.map(|top| view.look_up(&top)).transpose()?.flatten() == Some(Item::Folder);
+                matches!(view.resolve(top)?.map(|top| view.look_up(&top)).transpose()?, Some(Some(Item::Folder(_))));
             let mut folders = Vec::from_iter(is_folder.then(|| top.clone()));
             let is_a_test = top.name().ends_with(b".py") && top.name() != "conftest.py" && top.name() != "__init__.py";
             found.extend((!is_folder && is_a_test).then(|| top.clone()));

@@ -1,0 +1,152 @@
+//! The time of each file of a view, and the part of those times that goes into a key.
+//!
+//! No key holds a time, or no two checkouts would share a result. A key holds the order of times, where an action can
+//! have acted on that. A tool that compares two times either skips a file or overwrites one, so it leaves a file that it
+//! has examined and not read. The key says how each such file's time compares with the others that the action saw.
+
+use std::sync::atomic::Ordering;
+
+use forge_cache::{FIXED_NANOS, Key, NANOS};
+use forge_sandbox::{Ask, Error, Question, ViewPath};
+
+use super::clock::time_from_path;
+use super::layers::Moment;
+use super::{ActionView, Seen, ViewEntry};
+
+/// A file's time, before [`super::clock::Clock::shown`].
+#[derive(Clone, Copy)]
+struct Time {
+    real: i64,
+    /// For a file that is as Git checked it out: the time that it has in every clone.
+    in_any_clone: Option<i64>,
+}
+
+/// A file of a footprint.
+struct Examined<'a> {
+    path: &'a ViewPath,
+    time: Time,
+    is_unread: bool,
+}
+
+impl ActionView {
+    /// See [`forge_sandbox::View::modified`].
+    pub(super) fn shown_time(&self, file: &ViewPath) -> Result<i64, Error> {
+        if file.under_forge().is_none() {
+            return self.time_in_toolchain(file);
+        }
+        if !self.compares_times {
+            let layers = self.world.layers.read();
+            return Ok(match layers.time_of(file, &self.visible) {
+                Some((Moment::Set(time), _)) => time,
+                Some((_, original)) => time_from_path(&original),
+                None => time_from_path(file),
+            });
+        }
+        let Some(time) = self.time_of(file)? else { return Ok(FIXED_NANOS) };
+        let shows_real_times = self.adjustments.shows_real_times.load(Ordering::Relaxed);
+        Ok(self.world.clock.shown(time.as_compared(shows_real_times)))
+    }
+
+    /// The toolchain has one fixed time, except for its Python sources. Python trusts a `.pyc` file only if it names
+    /// the time of its source, and would otherwise compile the standard library again in every action.
+    fn time_in_toolchain(&self, file: &ViewPath) -> Result<i64, Error> {
+        if file.name().ends_with(b".py")
+            && let Some(ViewEntry::Disk(seen)) = self.find(file)?
+        {
+            return Ok(seen.signature.modified);
+        }
+        Ok(FIXED_NANOS)
+    }
+
+    /// `None` unless `path` is a source or a file of a layer.
+    fn time_of(&self, path: &ViewPath) -> Result<Option<Time>, Error> {
+        let clock = self.world.clock;
+        let in_a_layer = match self.find(path)? {
+            Some(ViewEntry::Disk(seen)) => return Ok(Some(self.time_of_source(&seen))),
+            Some(ViewEntry::Blob { .. }) => self.world.layers.read().time_of(path, &self.visible),
+            _ => None,
+        };
+        let real = match in_a_layer {
+            None => return Ok(None),
+            Some((Moment::Written(time), _)) => time,
+            Some((Moment::Set(time), _)) => clock.of_real(time),
+            Some((Moment::OfSource, source)) => match self.find_source(&source)? {
+                Some(ViewEntry::Disk(seen)) => return Ok(Some(self.time_of_source(&seen))),
+                _ => FIXED_NANOS,
+            },
+        };
+        Ok(Some(Time { real, in_any_clone: None }))
+    }
+
+    fn time_of_source(&self, file: &Seen) -> Time {
+        let clock = self.world.clock;
+        let rank = self.generation.checkouts.rank_of(file, &self.world.workspace.root);
+        Time { real: clock.of_real(file.signature.modified), in_any_clone: rank.map(|rank| clock.of_checkout(rank)) }
+    }
+
+    /// A hash of the order of times that a run with this footprint can have acted on, or `None` if there is none.
+    ///
+    /// If the times of a fresh clone would give another order than the real ones, this also makes the view show the
+    /// real ones from now on. `saw_real_times` says that the run did.
+    pub(crate) fn order_of_times<'a>(
+        &self,
+        footprint: impl Iterator<Item = &'a Question> + Clone,
+        saw_real_times: bool,
+    ) -> Result<Option<Key>, Error> {
+        let examined = footprint.filter(|question| question.ask >= Ask::Size && question.path.under_forge().is_some());
+        if !self.compares_times || !examined.clone().any(|question| question.ask == Ask::Size) {
+            return Ok(None);
+        }
+        let mut files = Vec::new();
+        for Question { path, ask } in examined {
+            if let Some(time) = self.time_of(path)? {
+                files.push(Examined { path, time, is_unread: *ask == Ask::Size });
+            }
+        }
+        if !files.iter().any(|file| file.is_unread) {
+            return Ok(None);
+        }
+        let needs_real_times = is_misordered_in_a_clone(&files);
+        if needs_real_times {
+            self.adjustments.shows_real_times.store(true, Ordering::Relaxed);
+        }
+        Ok(Some(hash_order(files, needs_real_times || saw_real_times)))
+    }
+}
+
+impl Time {
+    fn as_compared(self, is_real: bool) -> i64 {
+        if is_real { self.real } else { self.in_any_clone.unwrap_or(self.real) }
+    }
+}
+
+/// Whether some file is neither older nor newer than all of Git's, by their real times and by those of a clone alike.
+/// An object file that was made before a `git pull` is one.
+fn is_misordered_in_a_clone(files: &[Examined<'_>]) -> bool {
+    let of_git = files.iter().filter_map(|file| Some([file.time.in_any_clone?, file.time.real])).flatten();
+    let Some(oldest) = of_git.clone().min() else { return false };
+    let newest = of_git.max().unwrap_or(oldest);
+    files.iter().any(|file| file.time.in_any_clone.is_none() && (oldest..=newest).contains(&file.time.real))
+}
+
+fn hash_order(mut files: Vec<Examined<'_>>, is_real: bool) -> Key {
+    let time = |file: &Examined<'_>| file.time.as_compared(is_real);
+    let mut unread = Vec::from_iter(files.iter().filter(|file| file.is_unread).map(time));
+    unread.sort_unstable();
+    unread.dedup();
+    let places = Vec::from_iter(files.iter().map(|file| unread.binary_search(&time(file))));
+
+    // `file(COPY)` takes two files of one name for the same if they are less than a second apart.
+    files.sort_by_key(|file| (file.path.name(), time(file)));
+    let mut close_pairs = Vec::new();
+    for pair in files.windows(2) {
+        if let [older, newer] = pair
+            && older.path.name() == newer.path.name()
+            && (older.is_unread || newer.is_unread)
+            && time(newer) - time(older) < NANOS
+        {
+            close_pairs.push((older.path, newer.path));
+        }
+    }
+    Key::of(&(places, close_pairs))
+}

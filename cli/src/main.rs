@@ -20,6 +20,7 @@ mod request;
 mod secrets;
 mod session;
 mod settings;
+mod shell_variables;
 mod tested;
 mod worker;
 

@@ -8,15 +8,24 @@ use crate::secrets::{self, TestVariables};
 use crate::settings::{Settings, Typed};
 
 pub fn request(settings: &Settings, common: &Common, patterns: &[String]) -> Result<Request, Problem> {
+    let mut request = request_without_flags(settings, patterns)?;
+    request.parameters = common.parameters.iter().cloned().collect();
+    request.fetch.offline = common.offline;
+    request.fetch.locked = common.locked;
+    Ok(request)
+}
+
+pub fn request_without_flags(settings: &Settings, patterns: &[String]) -> Result<Request, Problem> {
     let (mirrors, credentials) = (settings.mirrors.clone(), settings.credentials.clone());
     Ok(Request {
         patterns: patterns.iter().map(|pattern| Pattern::parse(pattern, &settings.folder)).collect::<Result<_, _>>()?,
-        parameters: common.parameters.iter().cloned().collect(),
-        fetch: FetchOptions { mirrors, credentials, offline: common.offline, locked: common.locked },
+        parameters: Default::default(),
+        fetch: FetchOptions { mirrors, credentials, offline: false, locked: false },
         gpu: settings.gpu.clone(),
         find_commit: crate::origin::commit,
         tags: Default::default(),
         tests: TestOptions::default(),
+        drafts: Default::default(),
     })
 }
 

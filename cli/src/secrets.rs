@@ -64,7 +64,7 @@ pub fn test_variables(flags: &[String], settings: &Settings) -> TestVariables {
     TestVariables { environment, secrets: secrets.into(), stays_local }
 }
 
-fn may_be_a_secret(value: &str) -> bool {
+pub fn may_be_a_secret(value: &str) -> bool {
     let value = value.trim();
     let is_a_short_number = value.len() < SHORTEST_SECRET_NUMBER && value.bytes().all(|byte| byte.is_ascii_digit());
     let is_a_common_word = COMMON_WORDS.iter().any(|word| word.eq_ignore_ascii_case(value));

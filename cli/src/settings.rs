@@ -20,7 +20,7 @@ use serde::de::{DeserializeOwned, Error};
 
 use crate::arguments::{CacheFolderFlag, DigestChoice, SandboxName, is_a_flag_with_a_value, size};
 
-const WORKSPACE_FILE: &str = "forge.toml";
+pub const WORKSPACE_FILE: &str = "forge.toml";
 /// A shorter word is more likely a misspelt key, which an error should name.
 const SHORTEST_SECRET: usize = 16;
 const DEFAULT_CACHE_SIZE: u64 = 50 << 30;
@@ -184,6 +184,11 @@ impl Settings {
                 "run `forge init` in the top folder of a CMake project, or put an empty {WORKSPACE_FILE} there"
             ))
         })?;
+        Self::of_workspace(root, &here)
+    }
+
+    /// The settings for the working folder `here`, if `root` is the top of the workspace.
+    pub fn of_workspace(root: &Path, here: &Path) -> Result<Self, Problem> {
         let shared = read(&root.join(WORKSPACE_FILE), WORKSPACE_FILE)?;
         // A checkout is shared, and must neither hold secrets nor choose commands that run outside the sandbox.
         let personal = [
@@ -198,7 +203,7 @@ impl Settings {
         let homes = etcetera::choose_base_strategy().ok();
         let own_path = homes.as_ref().map(|homes| homes.config_dir().join("forge/config.toml"));
         let own = own_path.map(|path| read(&path, &path.to_string_lossy())).transpose()?.unwrap_or_default();
-        let folder = here.strip_prefix(root).unwrap_or(&here).to_string_lossy().into_owned();
+        let folder = here.strip_prefix(root).unwrap_or(here).to_string_lossy().into_owned();
         let root = RealPath::from(root);
         Ok(Self {
             excluded: shared

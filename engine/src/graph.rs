@@ -10,6 +10,7 @@ use forge_sandbox::{Layer, ViewPath};
 use petgraph::graph::DiGraph;
 
 use crate::action_cache::ActionResult;
+use crate::explain::{ExecutionRecord, Knowledge};
 use crate::model::{Action, Case, Event, NodeId, Problem, Sources};
 use crate::view::{ActionView, World};
 
@@ -150,6 +151,15 @@ impl Graph {
         self.nodes.add_edge(node, dependency, dependency_kind);
     }
 
+    /// Each action that the graph has so far, to be changed before the build starts.
+    pub fn actions_mut(&mut self) -> impl Iterator<Item = (NodeId, &mut Arc<Action>)> {
+        let ids = self.nodes.node_indices();
+        ids.zip(self.nodes.node_weights_mut()).filter_map(|(id, node)| match &mut node.work {
+            Work::Run(action) => Some((id, action)),
+            _ => None,
+        })
+    }
+
     pub fn set_discovery(&mut self, node: NodeId, discovery: DependencyDiscovery) {
         self.nodes[node].discovery = Some(discovery);
     }
@@ -214,6 +224,12 @@ impl GraphContext<'_> {
     /// What a finished node wrote itself.
     pub fn layer(&self, node: NodeId) -> Option<&Layer> {
         self.graph.nodes[node].result.as_ref().map(|result| &result.layer)
+    }
+
+    /// All that a finished action looked at. `None` if the cache no longer has that.
+    pub fn footprint(&self, node: NodeId) -> Option<Vec<(ViewPath, Knowledge)>> {
+        let record = self.graph.nodes[node].result.as_ref()?.record?;
+        ExecutionRecord::load(&self.world.store, &record)?.questions(&self.world.store)
     }
 
     /// The name of a node's action, without its target and its kind. Any other node has an empty name.

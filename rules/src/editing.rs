@@ -3,7 +3,9 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use forge_engine::{ActionView, Dependency, Expanded, Graph, GraphContext, NodeId, Problem, ViewPath, Work};
+use forge_engine::{
+    Action, ActionView, Dependency, Expanded, Graph, GraphContext, Info, NodeId, Problem, ViewPath, Work,
+};
 
 use crate::ninja::Project;
 
@@ -35,6 +37,19 @@ impl Configured {
 
     pub fn toolchain(&self) -> std::sync::Arc<forge_engine::Toolchain> {
         self.0.toolchain()
+    }
+
+    /// The value that its configure has for each of `names`. `None` if the build did not get as far as its toolchain.
+    pub fn variables(&self, graph: &Graph, names: &[&str]) -> Option<Vec<Option<String>>> {
+        let info = Info { target: String::new(), kind: String::new(), name: String::new() };
+        let mut action = Action::new(info, Vec::new());
+        self.0.apply_toolchain(&mut action);
+        if action.toolchain.node.is_some_and(|node| !graph.is_done(node)) {
+            return None;
+        }
+        let toolchain = action.toolchain.get();
+        let value = |name: &&str| action.environment.get(*name).map(String::as_str).or(toolchain.variable(name));
+        Some(names.iter().map(|name| value(name).map(str::to_owned)).collect())
     }
 
     /// With `only`, it compiles those sources.

@@ -1,6 +1,6 @@
 //! Pins and fetches a [`Source`], by handing each kind to the module that knows it.
 
-use forge_cache::Tree;
+use forge_cache::{Digest, Tree};
 
 use crate::download::{Request, parse_url};
 use crate::source::is_hex;
@@ -64,16 +64,29 @@ impl FetchContext<'_> {
             Source::DebianSource { .. } => return debian::source_tree(self, files),
             Source::PipPackages { .. } => return pypi::wheels(self, files),
             Source::PypiSource { .. } => pypi::download(self, first)?,
-            Source::HttpArchive { urls, sha256 } => match self.pinned(first, || requests(urls)) {
-                // The hash is the rule's own, so the usual hint to update the lock file would not help.
-                Err(Error::Other { fault: Fault::Content, message, .. }) if !sha256.is_empty() => {
-                    return Err(Fault::Content.error(message, "if you trust that file, put its hash in `sha256`"));
-                }
-                blob => blob?,
-            },
-            _ => return Err(wrong_use(source)),
+            _ => self.download(source, first)?,
         };
         archive::unpack(self.store, &blob, first.shown_name())
+    }
+
+    /// The file at a source's URLs, as it was downloaded.
+    pub fn file(&self, source: &Source, files: &[File]) -> Result<Digest> {
+        let first = files.first().cloned().unwrap_or_default();
+        self.store.remember_everywhere(&("downloaded file", &first.sha256), || {
+            self.observer.note(format!("fetching {source}"));
+            self.download(source, &first)
+        })
+    }
+
+    fn download(&self, source: &Source, pin: &File) -> Result<Digest> {
+        let Source::HttpArchive { urls, sha256 } = source else { return Err(wrong_use(source)) };
+        match self.pinned(pin, || requests(urls)) {
+            // The hash is the rule's own, so the usual hint to update the lock file would not help.
+            Err(Error::Other { fault: Fault::Content, message, .. }) if !sha256.is_empty() => {
+                Err(Fault::Content.error(message, "if you trust that file, put its hash in `sha256`"))
+            }
+            blob => blob,
+        }
     }
 
     /// The root filesystem of a toolchain, less the paths that match `exclude`.

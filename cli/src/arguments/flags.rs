@@ -199,4 +199,7 @@ pub struct InitFlags {
     /// Take the variables of this configure preset
     #[arg(long, value_name = "NAME")]
     pub preset: Option<String>,
+    /// Take the settings that were chosen for this build folder of CMake
+    #[arg(long, value_name = "BUILD_DIR", conflicts_with = "preset")]
+    pub from: Option<PathBuf>,
 }

@@ -18,6 +18,7 @@ use crate::history::{BuildRecord, History};
 use crate::report::Report;
 use crate::secrets;
 use crate::settings::Settings;
+use crate::shell_variables;
 use crate::tested::Tested;
 
 /// What each folder of `forge-out` should hold.
@@ -71,6 +72,8 @@ impl Session<'_> {
         driver.debugging = determinism_check.as_ref().map_or(Debugging::None, Debugging::Determinism);
         let mut record = BuildRecord::begin();
         let executed = self.execute(&mut plan, &driver, &mut outputs, &mut record, report);
+        let ignored_variables = shell_variables::note_the_ignored(&plan, store, self.settings, report);
+        let executed = executed.and(ignored_variables);
         if self.options.tests.partition.is_some() {
             report.tested = Some(Tested::of(&world, &request.parameters));
         }
@@ -104,6 +107,8 @@ impl Session<'_> {
         // Machines may share a home folder and differ in what no file shows, such as their processor.
         let boot = fs_err::read("/proc/sys/kernel/random/boot_id")?;
         let caches = (self.options.common.cache_namespace.clone().unwrap_or_default(), store.may_lack_blobs());
+        // These decide no result. But a replay reads no BUILD file, so it cannot say that one of them is ignored.
+        let shell = shell_variables::of_this_shell();
         Ok(Key::of(&(
             self.goal,
             self.patterns,
@@ -115,6 +120,7 @@ impl Session<'_> {
             caches,
             forge,
             boot,
+            shell,
         )))
     }
 

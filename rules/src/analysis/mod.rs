@@ -4,6 +4,7 @@
 mod actions;
 mod artifact;
 mod command;
+mod downloads;
 mod expand;
 mod expanders;
 mod mounts;
@@ -50,6 +51,7 @@ const LONGEST_CHAIN: usize = 5000;
 fn register(builder: &mut GlobalsBuilder) {
     actions::register(builder);
     command::register(builder);
+    downloads::register(builder);
     expanders::register(builder);
     packaging::register(builder);
     expand::register(builder);
@@ -354,5 +356,7 @@ impl<'a> Analyser<'a> {
 }
 
 pub(crate) fn new_loader(world: &Arc<World>, request: &Request) -> Result<Loader, Problem> {
-    Loader::new(world.clone(), request.parameters.clone(), register)
+    let mut loader = Loader::new(world.clone(), request.parameters.clone(), register)?;
+    loader.drafts = request.drafts.clone();
+    Ok(loader)
 }

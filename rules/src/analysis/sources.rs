@@ -1,5 +1,6 @@
 //! The functions of `ctx.actions` that bring in sources from outside the workspace.
 
+use forge_cache::Entry;
 use forge_engine::{Layer, NodeId, Problem, ViewPath};
 use forge_toolchains::{Source, Trim};
 use starlark::environment::GlobalsBuilder;
@@ -14,17 +15,25 @@ use super::values::{FileValue, ToolchainValue};
 use super::{Analysing, analysing};
 use crate::fetch::{ExternalSource, Pointers};
 
+/// The name of a download that is not unpacked.
+const DOWNLOADED_FILE: &str = "file";
+
 #[starlark_module]
 pub(super) fn register(builder: &mut GlobalsBuilder) {
     /// The folder of a source, which appears in the workspace at the target's label.
+    /// Without `unpack` it is the downloaded file itself, in that folder.
     fn _fetch<'v>(
         source: Value<'v>,
         #[starlark(require = named, default = NoneOr::None)] strip_prefix: NoneOr<String>,
         #[starlark(require = named, default = List::default())] exclude: List<String>,
+        #[starlark(require = named, default = true)] unpack: bool,
         eval: &mut Evaluator<'v, '_, '_>,
     ) -> anyhow::Result<FileValue> {
         let context = analysing(eval)?;
         let (external, pin) = context.pin(source)?;
+        if !unpack {
+            return Ok(context.fetch_file(&external, pin));
+        }
         Ok(context.fetch_folder(
             &external,
             pin,
@@ -81,6 +90,20 @@ impl Analysing<'_> {
         let pin = external.pin(&mut registry.graph, source);
         registry.pins.push((self.target.label.clone(), pin));
         Ok((external, pin))
+    }
+
+    fn fetch_file(&self, external: &ExternalSource, pin: NodeId) -> FileValue {
+        let registry = &mut *self.registry.borrow_mut();
+        let folder = ViewPath::sources().join(self.target.label.path());
+        let file = folder.join(DOWNLOADED_FILE);
+        let destination = file.clone();
+        let node = external.fetch(&mut registry.graph, pin, move |context, source, files| {
+            let mut layer = Layer::default();
+            layer.insert(&destination, Entry::File { digest: context.file(source, files)?, executable: false });
+            Ok(layer)
+        });
+        let short_path = file.relative_to(&ViewPath::sources()).to_string();
+        registry.add(Artifact::new(file, Origin::Made(node), folder), short_path)
     }
 
     fn fetch_folder(&self, external: &ExternalSource, pin: NodeId, trim: Trim) -> FileValue {

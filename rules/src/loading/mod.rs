@@ -48,6 +48,8 @@ pub(crate) struct Loader {
     pub world: Arc<World>,
     pub parameters: Parameters,
     pub manifests: Rc<Manifests>,
+    /// See [`crate::Request::drafts`].
+    pub drafts: BTreeMap<String, String>,
     globals: Globals,
     prelude: Vec<FrozenModule>,
     /// Never dropped before the loader, since targets point into them.
@@ -67,8 +69,9 @@ impl Loader {
         let (manifests, parameters) = (Rc::new(Manifests::start(&world)), Parameters::new(parameters));
         let standard = GlobalsBuilder::extended_by(&[StructType, Json, Print, Partial, Map, Filter]);
         let globals = standard.with(builtins::register).with(add_globals).build();
-        let (prelude, modules, being_loaded, packages) = Default::default();
-        let mut loader = Self { world, parameters, manifests, globals, prelude, modules, being_loaded, packages };
+        let (drafts, prelude, modules, being_loaded, packages) = Default::default();
+        let mut loader =
+            Self { world, parameters, manifests, drafts, globals, prelude, modules, being_loaded, packages };
         for (name, text) in PRELUDE_FILES {
             let (module, _) = loader.evaluate(&format!("{PRELUDE}{name}"), text.to_owned(), "", false)?;
             loader.prelude.push(module);
@@ -82,7 +85,10 @@ impl Loader {
             return Ok(package.clone());
         }
         let (file, workspace) = (join(name, BUILD_FILE), &self.world.workspace);
-        let text = text_file::read(&self.world, &file)?.filter(|_| !workspace.excludes(&workspace.root.join(name)));
+        let text = match self.drafts.get(name) {
+            Some(draft) => Some(draft.clone()),
+            None => text_file::read(&self.world, &file)?.filter(|_| !workspace.excludes(&workspace.root.join(name))),
+        };
         let evaluated = text.map(|text| watched(&file, || self.evaluate(&file, text, name, true))).transpose()?;
         let package = evaluated.and_then(|(_, package)| package).map(|package| Rc::new(package.finish()));
         self.packages.borrow_mut().insert(name.to_owned(), package.clone());

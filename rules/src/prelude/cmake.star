@@ -32,6 +32,9 @@ def _cmake_project(ctx):
     if ctx.attr.stamp:
         flags = [flag.replace("$(GIT_COMMIT)", ctx.expand("$(GIT_COMMIT)")) for flag in flags]
 
+    if ctx.attr.downloads != None:
+        ctx.actions.serve_downloads({address: target.files.to_list() for address, target in ctx.attr.downloads.items()})
+
     configure = ctx.actions.run(
         executable = "cmake",
         arguments = ["-G", "Ninja", "-S", ctx.file.src.path, "-B", "/forge/build"] + flags,
@@ -60,6 +63,7 @@ cmake_project = rule(_cmake_project, attrs = {
     "data": attr.label_list(allow_files = True),
     "defines": attr.scalar_dict(),
     "deps": attr.label_list(providers = [InstallInfo]),
+    "downloads": attr.string_keyed_label_dict(default = None, allow_files = True),
     "fetch": attr.string_keyed_label_dict(allow_files = True),
     "src": attr.label(default = ".", allow_single_file = True, prefer_files = True),
 })

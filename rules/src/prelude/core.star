@@ -150,6 +150,7 @@ _ACTIONS = struct(
     pytest = _pytest,
     run = _run,
     run_shell = _run_shell,
+    serve_downloads = _serve_downloads,
     take = _take,
     test = _test,
     test_each = _test_each,

@@ -62,6 +62,16 @@ http_archive = _source_rule("http_archive", {
     "urls": attr.string_list(mandatory = True),
 })
 
+def _http_file(ctx):
+    # The pin is that of an archive at the same address, since both are the same bytes.
+    source = {"rule": "http_archive", "sha256": ctx.attr.sha256.lower(), "urls": ctx.attr.urls}
+    return [files_info([ctx.actions.fetch(source, unpack = False)])]
+
+http_file = rule(_http_file, runs_actions = False, attrs = {
+    "sha256": attr.string(),
+    "urls": attr.string_list(mandatory = True),
+})
+
 pypi_source = _source_rule("pypi_source", {
     "package": attr.string(mandatory = True),
     "version": attr.string(mandatory = True),

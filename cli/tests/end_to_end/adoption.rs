@@ -1,8 +1,55 @@
 //! The first minute: `forge init`, `doctor`, `clean` and completions.
 
+mod checkouts;
+mod downloads;
+mod machine;
+mod old_builds;
+
 use std::fs;
 
-use crate::workspace::Workspace;
+use crate::workspace::{Outcome, Workspace};
+
+/// A project with no language, and none of forge's files.
+fn project(lists: &str, files: &[(&str, &str)]) -> Workspace {
+    let workspace = Workspace::new(files);
+    workspace.write("CMakeLists.txt", &cmake_lists(lists));
+    workspace.shell("rm forge.toml");
+    workspace
+}
+
+fn cmake_lists(rest: &str) -> String {
+    format!("cmake_minimum_required(VERSION 3.24)\nproject(p NONE)\n{rest}\n")
+}
+
+/// The folder of the user, which holds the checkout.
+fn home(workspace: &Workspace) -> String {
+    workspace.root.parent().unwrap().display().to_string()
+}
+
+fn forge_with(workspace: &Workspace, variables: &[(&str, &str)], arguments: &str) -> Outcome {
+    workspace.run(workspace.command(arguments).envs(variables.iter().copied()))
+}
+
+/// CMake code for a step that writes what the shell command `command` prints into `result.txt`.
+fn result_of(command: &str) -> String {
+    format!(
+        "add_custom_command(OUTPUT result.txt COMMAND {command} > result.txt VERBATIM)
+        add_custom_target(result ALL DEPENDS result.txt)"
+    )
+}
+
+/// The `result.txt` of plain CMake and Ninja.
+fn plain_result(workspace: &Workspace, variables: &[(&str, &str)], flags: &str) -> String {
+    let exports = String::from_iter(variables.iter().map(|(name, value)| format!("export {name}='{value}'; ")));
+    workspace.shell(&format!("{exports} cmake -GNinja -B ../plain {flags} >&2; ninja -C ../plain >&2"));
+    workspace.read("../plain/result.txt")
+}
+
+/// The `result.txt` of forge, in a shell that has nothing set.
+fn forge_result(workspace: &Workspace) -> String {
+    workspace.forge("build :build --offline --locked").exits(0);
+    workspace.read("forge-out/build/result.txt")
+}
 
 fn bare_project() -> Workspace {
     let lists = "add_executable(app main.c)\ninstall(TARGETS app)\n\
@@ -39,13 +86,39 @@ fn init_takes_a_preset() {
 }
 
 #[test]
-fn init_writes_nothing_for_a_project_that_does_not_configure() {
-    let workspace = bare_project();
-    workspace.append("CMakeLists.txt", "message(FATAL_ERROR \"set BACKEND\")");
-    workspace.forge("init").exits(1).says("set BACKEND").says("-D NAME=VALUE");
-    assert!(!workspace.path("forge.toml").exists() && !workspace.path("BUILD.forge").exists());
+fn init_writes_a_draft_for_a_project_that_does_not_configure() {
+    let workspace = project("if(NOT BACKEND)\nmessage(FATAL_ERROR \"set BACKEND\")\nendif()", &[]);
+    workspace.forge("init -DKEPT=1").exits(1).says("set BACKEND").says("-D NAME=VALUE");
+    let draft = workspace.read("BUILD.forge");
+    workspace.replace("BUILD.forge", "KEPT", "BACKEND");
+    workspace.forge("build").exits(0);
+    workspace.forge("init -DBACKEND=cpu").exits(2).says("already");
+
+    workspace.write("BUILD.forge", &draft);
+    workspace.forge("init -DBACKEND=cpu").exits(0);
+    workspace.forge("build").exits(0).ran(&[]);
+    workspace.shell("rm BUILD.forge");
     fs::remove_file(workspace.path("CMakeLists.txt")).unwrap();
     workspace.forge("init").exits(2).says("no CMakeLists.txt");
+}
+
+#[test]
+fn init_keeps_the_prefix_the_types_and_the_text_of_definitions() {
+    let workspace = project(
+        &format!(
+            "set(PLACE none CACHE PATH \"\")\nfile(READ \"${{NOTES}}\" notes)\n{}",
+            result_of("echo ${CMAKE_INSTALL_PREFIX} ${PLACE} ${notes} \"${TEXT}\"")
+        ),
+        &[("notes.txt", "noted")],
+    );
+    let notes = workspace.path("notes.txt");
+    let flags = format!(
+        "-DCMAKE_INSTALL_PREFIX=/opt/p -DPLACE:PATH=relative '-DNOTES={}' '-DTEXT=a \"b\" \\c é'",
+        notes.display()
+    );
+    workspace.forge(&format!("init {flags}")).exits(0);
+    assert!(workspace.read("BUILD.forge").contains("\"/forge/src/notes.txt\""));
+    assert_eq!(forge_result(&workspace), plain_result(&workspace, &[], &flags));
 }
 
 #[test]

@@ -6,6 +6,7 @@
 
 mod analysis;
 mod catalogue;
+mod comparison;
 mod conventions;
 mod editing;
 mod evaluation;
@@ -25,6 +26,7 @@ mod testing;
 pub mod text_file;
 
 pub use catalogue::{Catalogue, Declared};
+pub use comparison::{ComparedInstall, ComparedProject, ComparedTest, ComparisonPlan, STAGE, Setting};
 pub use conventions::TOOL_CONVENTIONS;
 pub use editing::{CompileCommand, Compiles, Configured};
 pub use evaluation::{STACK_SIZE, Watchdog};

@@ -53,44 +53,54 @@ impl Plan {
     pub fn new(world: &Arc<World>, request: &Request) -> Result<Self, Problem> {
         let loader = analysis::new_loader(world, request)?;
         let mut analyser = Analyser::new(&loader, request);
-        let mut labels = Vec::new();
-        for label in expand_patterns(&loader, &request.patterns)? {
-            if passes_tag_filter(&loader, &label, &request.tags)? {
-                labels.push(label);
-            }
-        }
-
-        let mut targets = Vec::new();
-        let mut tests: Vec<Test> = Vec::new();
-        // `labels` grows during the loop, since asking for a suite is asking for its tests.
-        while let Some(label) = labels.get(targets.len()).cloned() {
-            let analysed = analyser.analyse(&label, false)?;
-            check_requested_target(&loader, &label)?;
-            for (test, node) in &analysed.tests {
-                let member = Label::parse(test, "")?;
-                let is_wanted =
-                    !is_subtracted(&member, &request.patterns) && passes_tag_filter(&loader, &member, &request.tags)?;
-                if is_wanted && tests.iter().all(|known| known.node != *node) {
-                    tests.push(Test { label: test.clone(), node: *node });
-                    if !labels.contains(&member) {
-                        labels.push(member);
-                    }
-                }
-            }
-            targets.push(Requested {
-                label,
-                files: analysed.files.clone(),
-                executable: analysed.executable.clone(),
-                toolchain: analysed.toolchain.clone(),
-                command: analysed.command.clone(),
-                tests: analysed.tests.iter().map(|(_, node)| *node).collect(),
-            });
-        }
-        check_parameters(&loader)?;
+        let (targets, tests) = select(&loader, &mut analyser, request)?;
         let registry = analyser.registry.into_inner();
         let projects = registry.projects.into_iter().map(Configured).collect();
         Ok(Self { graph: registry.graph, targets, tests, projects, coverage: CoverageReports(registry.coverage) })
     }
+}
+
+/// Analyses the targets that `request` selects. Gives them, and the tests among them.
+pub(crate) fn select(
+    loader: &Loader,
+    analyser: &mut Analyser<'_>,
+    request: &Request,
+) -> Result<(Vec<Requested>, Vec<Test>), Problem> {
+    let mut labels = Vec::new();
+    for label in expand_patterns(loader, &request.patterns)? {
+        if passes_tag_filter(loader, &label, &request.tags)? {
+            labels.push(label);
+        }
+    }
+
+    let mut targets = Vec::new();
+    let mut tests: Vec<Test> = Vec::new();
+    // `labels` grows during the loop, since asking for a suite is asking for its tests.
+    while let Some(label) = labels.get(targets.len()).cloned() {
+        let analysed = analyser.analyse(&label, false)?;
+        check_requested_target(loader, &label)?;
+        for (test, node) in &analysed.tests {
+            let member = Label::parse(test, "")?;
+            let is_wanted =
+                !is_subtracted(&member, &request.patterns) && passes_tag_filter(loader, &member, &request.tags)?;
+            if is_wanted && tests.iter().all(|known| known.node != *node) {
+                tests.push(Test { label: test.clone(), node: *node });
+                if !labels.contains(&member) {
+                    labels.push(member);
+                }
+            }
+        }
+        targets.push(Requested {
+            label,
+            files: analysed.files.clone(),
+            executable: analysed.executable.clone(),
+            toolchain: analysed.toolchain.clone(),
+            command: analysed.command.clone(),
+            tests: analysed.tests.iter().map(|(_, node)| *node).collect(),
+        });
+    }
+    check_parameters(loader)?;
+    Ok((targets, tests))
 }
 
 impl Requested {

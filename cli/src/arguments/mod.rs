@@ -64,6 +64,8 @@ pub enum Command {
         #[command(flatten)]
         watching: Watching,
     },
+    /// Build a copy with plain CMake, Ninja and CTest, and list what differs from forge's result
+    Compare(Compare),
     /// Say why the actions of a target last ran
     Explain {
         /// The target
@@ -138,6 +140,18 @@ pub enum Command {
     /// Look after the cache, move results in a file, or serve a shared cache
     #[command(subcommand)]
     Cache(CacheCommand),
+}
+
+#[derive(Args)]
+pub struct Compare {
+    /// Run no tests, and compare all but their verdicts
+    #[arg(long)]
+    pub no_verdicts: bool,
+    /// Build in this new folder, and leave both sides' files there
+    #[arg(long, value_name = "DIR")]
+    pub keep: Option<PathBuf>,
+    #[command(flatten)]
+    pub selected: Selected,
 }
 
 #[derive(Args)]
@@ -254,6 +268,7 @@ impl Command {
             | Self::Test(Selected { options, .. })
             | Self::Coverage { selected: Selected { options, .. }, .. }
             | Self::Affected { selected: Selected { options, .. }, .. }
+            | Self::Compare(Compare { selected: Selected { options, .. }, .. })
             | Self::Compdb(Selected { options, .. })
             | Self::Shell { options, .. }
             | Self::Run { options, .. } => Some(options),

@@ -3,6 +3,7 @@
 mod build;
 mod cache;
 mod clean;
+mod compare;
 mod compdb;
 mod completions;
 mod coverage;
@@ -78,6 +79,7 @@ fn execute(command: &Command, settings: &Settings) -> u8 {
         Command::Affected { since, selected } => query::affected(since, selected, settings),
         Command::Query(asked) => close(query::query(asked, settings)),
         Command::Graph { format, targets } => close(query::graph(*format, targets, settings)),
+        Command::Compare(asked) => compare::compare(asked, settings),
         Command::Compdb(selected) => compdb::compdb(selected, settings),
         Command::Shell { label, action, options, command } => {
             shell::shell(label, action.as_deref(), command, options, settings)

@@ -1,5 +1,6 @@
 //! Ninja files: reading them, and turning their edges into actions.
 
+mod command_lines;
 mod compiles;
 mod discovery;
 mod dyndep;

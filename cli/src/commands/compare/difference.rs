@@ -1,0 +1,103 @@
+//! The differences that have been found, and how they are shown.
+
+use std::fmt::Write as _;
+use std::os::unix::ffi::OsStringExt;
+
+use bstr::{BString, ByteSlice};
+use forge_engine::{Blame, Problem, Secrets};
+
+/// The plain build has all of the user's variables, and may write one into a file. A variable with one of these in its
+/// name is masked.
+const SECRET_NAMES: [&str; 6] = ["TOKEN", "SECRET", "PASSW", "CREDENTIAL", "_KEY", "AUTH"];
+/// A shorter value, such as `true`, is no secret.
+const SHORTEST_SECRET: usize = 6;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Topic {
+    Build,
+    Command,
+    Generated,
+    Installed,
+    Verdict,
+}
+
+pub struct Differences {
+    found: Vec<String>,
+    /// How many things of each topic have been compared.
+    compared: [usize; 5],
+    /// The label of the project that is being compared.
+    pub project: String,
+    pub hints: Vec<String>,
+    secrets: Secrets,
+}
+
+impl Differences {
+    pub fn new() -> Self {
+        let mut secrets = Vec::new();
+        for (name, value) in std::env::vars_os() {
+            let name = name.to_string_lossy().to_uppercase().replace("AUTHOR_", "");
+            if value.len() >= SHORTEST_SECRET && SECRET_NAMES.iter().any(|part| name.contains(part)) {
+                secrets.push(BString::from(value.into_vec()));
+            }
+        }
+        Self { found: Vec::new(), compared: [0; 5], project: String::new(), hints: Vec::new(), secrets: secrets.into() }
+    }
+
+    pub fn count(&mut self, topic: Topic) {
+        self.compared[topic as usize] += 1;
+    }
+
+    /// Notes that `aspect` of `subject`, such as the mode of a file, is `plain` on one side and `forge` on the other.
+    pub fn add(&mut self, topic: Topic, subject: &str, aspect: &str, plain: &str, forge: &str) {
+        let topic = match topic {
+            Topic::Build => "build",
+            Topic::Command => "command",
+            Topic::Generated => "generated",
+            Topic::Installed => "installed",
+            Topic::Verdict => "verdict",
+        };
+        let mut text = format!("{} {topic} {subject}: {aspect}", self.project);
+        for (side, value) in [("plain", plain), ("forge", forge)] {
+            write!(text, "\n  {side}: {}", value.replace('\n', "\n         ")).ok();
+        }
+        // A file's text must not steer the terminal.
+        let text = self.secrets.mask_text(&text).replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "?");
+        self.found.push(text);
+    }
+
+    /// A part of `line` that is short enough to show, and that holds the byte at `position`.
+    pub fn excerpt(&self, line: &[u8], position: usize) -> String {
+        const MARGIN: usize = 100;
+        let line = self.secrets.mask(line);
+        let start = position.min(line.len()).saturating_sub(MARGIN);
+        let end = line.len().min(start + 2 * MARGIN);
+        let before = if start > 0 { "..." } else { "" };
+        let after = if end < line.len() { "..." } else { "" };
+        let part = line[start..end].to_str_lossy();
+        format!("{before}{}{after}", part.trim_end_matches('\n').replace('\r', "\\r"))
+    }
+
+    pub fn printed(&self) -> Vec<String> {
+        self.found.clone()
+    }
+
+    /// Says what has matched, or how much has not.
+    pub fn verdict(&self, with_tests: bool) -> Result<String, Problem> {
+        if !self.found.is_empty() {
+            let message = format!("{} from the plain build", counted(self.found.len(), "difference"));
+            return Err(Problem { hints: self.hints.clone(), ..Problem::new(Blame::Action, message) });
+        }
+        let count = |topic: Topic, noun: &str| counted(self.compared[topic as usize], noun);
+        let verdicts = if with_tests { count(Topic::Verdict, "verdict") } else { "verdicts left out".to_owned() };
+        Ok(format!(
+            "no difference: {}, {}, {}, {verdicts}",
+            count(Topic::Command, "command"),
+            count(Topic::Generated, "generated file"),
+            count(Topic::Installed, "installed file"),
+        ))
+    }
+}
+
+fn counted(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}

@@ -1,0 +1,105 @@
+//! Runs plain CTest, and compares the verdict of each test with forge's.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use forge_engine::{Problem, Verdict};
+use forge_rules::ComparedTest;
+
+use super::difference::Topic;
+use super::files::Comparer;
+use super::plain_side::Stop;
+
+/// The verdicts of the tests of each name, sorted. Tests in different folders may have one name.
+type Verdicts = BTreeMap<String, Vec<&'static str>>;
+
+/// `variables` are those of `--test-env`.
+pub fn compare(
+    comparer: &mut Comparer<'_>,
+    test: &ComparedTest,
+    variables: &BTreeMap<String, String>,
+) -> Result<(), Problem> {
+    let cases = comparer.result.cases.get(&test.label);
+    let Some(cases) = cases else {
+        comparer.differences.add(Topic::Verdict, &test.label, "no toolchain", "not started", "fails, as shown above");
+        return Ok(());
+    };
+    let mut forge = Verdicts::new();
+    for case in cases {
+        let verdict = match case.verdict {
+            Verdict::Passed => "passed",
+            // With `retries`, plain CTest tries again too, and calls that a pass.
+            Verdict::Flaky if test.arguments.iter().any(|argument| argument == "--repeat") => "passed",
+            Verdict::Flaky => "flaky",
+            Verdict::Failed => "failed",
+            Verdict::Skipped => "skipped",
+            Verdict::NotRun => "not run",
+        };
+        forge.entry(case.name.clone()).or_default().push(verdict);
+    }
+    let mut plain = match run_ctest(comparer, test, variables) {
+        Ok(plain) => plain,
+        Err(Stop::Problem(problem)) => return Err(problem),
+        Err(Stop::Failed(why)) => {
+            let forge = format!("{} verdicts", cases.len());
+            comparer.differences.add(Topic::Verdict, &test.label, "no verdicts to compare", &why, &forge);
+            return Ok(());
+        }
+    };
+    for verdicts in plain.values_mut().chain(forge.values_mut()) {
+        verdicts.sort_unstable();
+    }
+    for name in BTreeSet::from_iter(plain.keys().chain(forge.keys())) {
+        comparer.differences.count(Topic::Verdict);
+        let [plain, forge] = [&plain, &forge].map(|side| side.get(name).map_or("absent".into(), |all| all.join(", ")));
+        if plain != forge {
+            comparer.differences.add(Topic::Verdict, name, &format!("in {}", test.label), &plain, &forge);
+        }
+    }
+    Ok(())
+}
+
+fn run_ctest(
+    comparer: &Comparer<'_>,
+    test: &ComparedTest,
+    variables: &BTreeMap<String, String>,
+) -> Result<Verdicts, Stop> {
+    let plain = comparer.plain;
+    let report = comparer.result.folder.join("plain.xml");
+    fs_err::write(&report, "")?;
+    let mut ctest = plain.tool("CMAKE_CTEST_COMMAND", &test.setting)?;
+    for argument in &test.arguments {
+        ctest.arg(plain.places.for_the_plain_build(argument.as_bytes()));
+    }
+    ctest.arg("--output-on-failure").arg("--output-junit").arg(&report).envs(variables);
+    // CTest fails if a test does, and its report is then as good as ever.
+    let failure = match plain.run("ctest", &mut ctest) {
+        Ok(()) => "CTest has found no test, or is older than 3.21 and writes no report".to_owned(),
+        Err(Stop::Failed(text)) => text,
+        Err(stop) => return Err(stop),
+    };
+
+    let text = String::from_utf8_lossy(&fs_err::read(&report)?).into_owned();
+    let mut verdicts = Verdicts::new();
+    for case in roxmltree::Document::parse(&text).iter().flat_map(|document| document.descendants()) {
+        if case.has_tag_name("testcase") {
+            let name = plain.places.normalise_plain(case.attribute("name").unwrap_or_default().as_bytes());
+            verdicts.entry(name.to_string()).or_default().push(verdict_of(case));
+        }
+    }
+    if verdicts.is_empty() {
+        return Err(Stop::Failed(failure));
+    }
+    Ok(verdicts)
+}
+
+fn verdict_of(case: roxmltree::Node<'_, '_>) -> &'static str {
+    let reason = case.children().find(|child| child.has_tag_name("skipped")).and_then(|it| it.attribute("message"));
+    match (case.attribute("status"), reason.unwrap_or_default()) {
+        (Some("run"), _) => "passed",
+        (Some("disabled"), _) => "skipped",
+        (Some("notrun"), reason) if reason.starts_with("SKIP_") => "skipped",
+        (Some("notrun"), "Fixture dependency failed") => "not run",
+        // CTest counts a test that it cannot start as failed, and so does forge.
+        _ => "failed",
+    }
+}

@@ -17,6 +17,8 @@ use crate::settings::Settings;
 const VERIFICATIONS: [Verification; 4] =
     [Verification::None, Verification::Presence, Verification::Contents, Verification::Contents];
 const MOST_RESTARTS_FOR_EDITS: usize = 3;
+/// Each start finds all the missing dependencies that show, but a step that gets its input may then look for more.
+const MOST_RESTARTS_FOR_ORDER: usize = 20;
 
 /// The local cache, the remote cache and the farm that a command has chosen.
 pub struct Caches<'a> {
@@ -75,6 +77,7 @@ impl<'a> Caches<'a> {
     ) -> Result<T, Problem> {
         let mut restarts_for_the_cache = 0;
         let mut restarts_for_edits = 0;
+        let mut restarts_for_order = 0;
         loop {
             let servers = self.servers();
             let store = self.open_with(servers.clone(), VERIFICATIONS[restarts_for_the_cache])?;
@@ -97,6 +100,10 @@ impl<'a> Caches<'a> {
                 }
                 Err(problem) if problem.blame == Blame::Edited && restarts_for_edits < MOST_RESTARTS_FOR_EDITS => {
                     restarts_for_edits += 1;
+                    problem
+                }
+                Err(problem) if problem.blame == Blame::Misordered && restarts_for_order < MOST_RESTARTS_FOR_ORDER => {
+                    restarts_for_order += 1;
                     problem
                 }
                 _ => {

@@ -19,7 +19,7 @@ pub struct Driver<'a> {
     pub world: &'a Arc<World>,
     policy: Policy,
     pub cache: ActionCache,
-    pub sandbox: Box<dyn Sandbox>,
+    pub sandbox: Arc<dyn Sandbox>,
     pub farm: Option<&'a Farm>,
     pub limits: Limits,
     pub watches_memory: bool,
@@ -29,11 +29,13 @@ pub struct Driver<'a> {
 impl<'a> Driver<'a> {
     /// A driver that runs everything on this machine, and stops at the first failure.
     pub fn new(world: &'a Arc<World>, settings: &Settings, policy: Policy) -> Self {
+        let sandbox = Arc::from(settings.sandbox_choice().sandbox());
+        world.use_sandbox(&sandbox);
         Self {
             world,
             policy,
             cache: ActionCache::new(world.store.clone(), RecentHits::default()),
-            sandbox: settings.sandbox_choice().sandbox(),
+            sandbox,
             farm: None,
             limits: Limits::of_this_machine(&world.store, settings.jobs, false),
             watches_memory: false,

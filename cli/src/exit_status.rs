@@ -3,11 +3,12 @@
 use forge_engine::Blame;
 
 /// If a build has problems of several kinds, the first in this list counts.
-const EXIT_STATUSES: [(Blame, u8); 8] = [
+const EXIT_STATUSES: [(Blame, u8); 9] = [
     (Blame::Interrupt, 130),
     (Blame::Input, 2),
     (Blame::Action, 1),
     (Blame::Edited, 1),
+    (Blame::Misordered, 1),
     (Blame::Test, 3),
     (Blame::Machine, 5),
     (Blame::Transient, 5),

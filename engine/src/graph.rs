@@ -9,7 +9,7 @@ use forge_cache::Digest;
 use forge_sandbox::{Layer, ViewPath};
 use petgraph::graph::DiGraph;
 
-use crate::action_cache::ActionResult;
+use crate::action_cache::{ActionResult, Chunk};
 use crate::explain::{ExecutionRecord, Knowledge};
 use crate::model::{Action, Case, Event, NodeId, Problem, Sources};
 use crate::view::{ActionView, World};
@@ -38,6 +38,8 @@ pub(crate) type Task = Box<dyn FnOnce(&Background<'_>) -> Result<Layer, Problem>
 /// depended on.
 pub type DependencyDiscovery =
     Rc<dyn Fn(&mut GraphContext<'_>, &[ViewPath]) -> Result<Vec<(ViewPath, NodeId)>, Problem>>;
+
+type FinalCheck = Box<dyn FnOnce(&GraphContext<'_>) -> Result<(), Problem>>;
 
 /// What a node does once its dependencies are done.
 pub enum Work {
@@ -95,6 +97,8 @@ pub(crate) struct Node {
     /// This node, and the nodes whose layers it sees. The set is empty until its dependencies are done.
     pub visible: Arc<FixedBitSet>,
     pub result: Option<Arc<ActionResult>>,
+    /// That of its action, once that has succeeded or failed.
+    pub footprint: Vec<Arc<Chunk>>,
     /// The run that ended last, among this node and all that it waited for. `None` if none of them has had to run.
     pub last_run: Option<EndedRun>,
 }
@@ -111,6 +115,7 @@ pub(crate) struct EndedRun {
 pub struct Graph {
     /// An edge leads from a node to its dependency.
     pub(crate) nodes: DiGraph<Node, Dependency>,
+    pub(crate) final_checks: Vec<FinalCheck>,
 }
 
 impl Graph {
@@ -123,6 +128,7 @@ impl Graph {
             discovery: None,
             visible: Arc::default(),
             result: None,
+            footprint: Vec::new(),
             last_run: None,
         });
         if let Some(toolchain) = toolchain {
@@ -158,6 +164,11 @@ impl Graph {
             Work::Run(action) => Some((id, action)),
             _ => None,
         })
+    }
+
+    /// `check` is called when nothing is left to run, even after a failure. Its problem ends the build.
+    pub fn check_at_the_end(&mut self, check: impl FnOnce(&GraphContext<'_>) -> Result<(), Problem> + 'static) {
+        self.final_checks.push(Box::new(check));
     }
 
     pub fn set_discovery(&mut self, node: NodeId, discovery: DependencyDiscovery) {
@@ -232,9 +243,14 @@ impl GraphContext<'_> {
         ExecutionRecord::load(&self.world.store, &record)?.questions(&self.world.store)
     }
 
+    /// The action of `node`, if that is its work.
+    pub fn action_of(&self, node: NodeId) -> Option<&Action> {
+        if let Work::Run(action) = &self.graph.nodes[node].work { Some(action) } else { None }
+    }
+
     /// The name of a node's action, without its target and its kind. Any other node has an empty name.
     pub fn name_of(&self, node: NodeId) -> String {
-        if let Work::Run(action) = &self.graph.nodes[node].work { action.info.name.clone() } else { String::new() }
+        self.action_of(node).map(|action| action.info.name.clone()).unwrap_or_default()
     }
 
     /// The verdicts of a test that has passed.

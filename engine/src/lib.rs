@@ -13,6 +13,7 @@
 //! | `state`        | What one build leaves to make the next quicker                               |
 //! | `exec`         | The runners, which get one action's result from the cache or by running it   |
 //! | `graph`        | The nodes of a build, and how they add more                                  |
+//! | `unseen`       | What an action would have seen, had its view hidden nothing                  |
 //! | `scheduler`    | Walks the graph, and hands each ready action to a runner                     |
 //! | `build`        | [`Build`], which puts the runners together and starts the scheduler          |
 
@@ -25,6 +26,7 @@ mod model;
 mod outputs;
 mod scheduler;
 mod state;
+mod unseen;
 mod view;
 
 pub use action_cache::{ActionCache, RecentHits, is_for_this_processor};
@@ -43,9 +45,10 @@ pub use model::{
     Action, ActionMetadata, Blame, Case, DeviceRequest, Event, Failure, Finished, FutureToolchain, Info, JOBS_VARIABLE,
     Lease, Location, MemoryUse, NodeId, Origin, Placement, Pool, Problem, ProcessLauncher, ROOT_VERSION, RealPath,
     RemoteDeviceRequest, Resources, Show, Sources, TestOutcome, TestPlan, TestRunner, ToolConventions, Toolchain,
-    Verdict,
+    Verdict, variables,
 };
 pub use outputs::{Gatherer, Manifest, OutputFolder};
 pub use scheduler::Limits;
 pub use state::{Program, Replay, SideEffect, Snapshot, fuzz_snapshot};
-pub use view::{ActionView, Disk, OUTPUT_FOLDER, Seen, ViewEntry, Workspace, World, time_from_path};
+pub use unseen::UnseenWrite;
+pub use view::{ActionView, Disk, OUTPUT_FOLDER, Seen, ViewEntry, Workspace, World, is_about_git, time_from_path};

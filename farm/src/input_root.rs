@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bstr::BString;
 use forge_cache::{DigestFunction, Mode};
-use forge_engine::{ActionView, Sources, ViewEntry};
+use forge_engine::{ActionView, Sources, ViewEntry, is_about_git};
 use forge_remote::{Folder, NewFolder, Source};
 use forge_sandbox::{Ask, Error, Kind, Question, View, ViewPath};
 use parking_lot::Mutex;
@@ -43,6 +43,22 @@ struct Versions {
 impl InputTree {
     pub fn of(view: &ActionView, input_set: &InputSet, shared: &SharedFolders) -> Result<Arc<Self>, Error> {
         TreeMaker { view, input_set, shared }.tree_of(&ViewPath::forge())
+    }
+
+    /// Whether a run with this footprint has looked for a repository or for an answer of Git, neither of which is sent.
+    pub fn has_lacked_git(&self, footprint: &[Question], view: &ActionView) -> Result<bool, Error> {
+        for Question { path, .. } in footprint {
+            let is_a_wrapper_folder = path.under("/forge/git/bin").is_some() || path.as_bytes() == b"/forge/git";
+            if is_about_git(path) && !is_a_wrapper_folder && !self.has_sent(path) && view.look_up(path)?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// A repository that an action has made in the build folder is sent like any other files there.
+    fn has_sent(&self, path: &ViewPath) -> bool {
+        self.files.iter().any(|file| file.under(path).is_some())
     }
 
     /// The placeholders that made a difference to a run with this footprint.
@@ -157,6 +173,7 @@ impl TreeMaker<'_> {
             }
             ViewEntry::Folder(_) => {
                 if path == ViewPath::sources()
+                    || is_about_git(&path)
                     || is_in_input_set
                     || input_set.has_anything_under(&path)
                     || view.is_in_a_layer(&path)

@@ -61,6 +61,9 @@ impl Sandbox for RemoteSandbox<'_> {
             let inputs = InputTree::of(self.view, &input_set, &self.executor.shared_folders)?;
             let request = self.request(command, &inputs, store)?;
             let WorkerRun { run, device } = self.try_until_it_runs(&request, store, stop)?;
+            if inputs.has_lacked_git(&run.footprint, self.view)? {
+                return Err(Error::RunLocallyInstead("has a step that asks Git".into()));
+            }
             let placeholders = inputs.placeholders_used(&run.footprint, self.view)?;
             if placeholders.is_empty() {
                 let devices = &mut self.runs.lock().devices;

@@ -4,7 +4,8 @@ use forge_engine::ToolConventions;
 
 /// They hold for every action, since any script may run CMake.
 pub const TOOL_CONVENTIONS: ToolConventions = ToolConventions {
-    // `cmake --install` skips a file whose time has not changed, and in a sandbox no time ever does.
+    // `cmake --install` skips a file that is within a second of the installed one. The steps of a plain build take
+    // real time, and in a sandbox they may seem closer than that.
     environment: &[("CMAKE_INSTALL_ALWAYS", "1")],
     logs_of_checks: &["CMakeConfigureLog.yaml", "CMakeError.log", "config.log", "meson-log.txt"],
     unstable_files: &["CMakeConfigureLog.yaml", "CMakeOutput.log", "CMakeError.log"],

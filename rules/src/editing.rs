@@ -47,9 +47,7 @@ impl Configured {
         if action.toolchain.node.is_some_and(|node| !graph.is_done(node)) {
             return None;
         }
-        let toolchain = action.toolchain.get();
-        let value = |name: &&str| action.environment.get(*name).map(String::as_str).or(toolchain.variable(name));
-        Some(names.iter().map(|name| value(name).map(str::to_owned)).collect())
+        Some(names.iter().map(|name| action.variable(name)).collect())
     }
 
     /// With `only`, it compiles those sources.

@@ -20,6 +20,11 @@ static ALL: LazyLock<Option<CpuSet>> = LazyLock::new(|| sched_getaffinity(getpid
 /// The cores to which a command is pinned at present.
 static TAKEN: Mutex<Vec<usize>> = Mutex::new(Vec::new());
 
+/// How many cores a command may run on, which is what `nproc` tells it.
+pub fn allowed_cores() -> usize {
+    ALL.map_or(0, |all| (0..CpuSet::count()).filter(|core| all.is_set(*core) == Ok(true)).count())
+}
+
 /// A core that is reserved for one command of this process. The thread that takes it is pinned to it until the drop.
 pub(crate) struct Core(pub usize);
 

@@ -20,6 +20,7 @@ mod limits;
 mod memory;
 mod output;
 mod path;
+mod processor;
 mod protocol;
 mod ptrace;
 mod recorder;
@@ -33,12 +34,13 @@ mod view;
 mod worker;
 
 pub use choice::Choice;
-pub use cores::step_aside;
+pub use cores::{allowed_cores, step_aside};
 pub use helper::{ENTER_NAME, NETWORK_FILES, command_in_root, enter_main, helper_main};
 pub use layer::{Layer, Stamp};
 pub use limits::{ResourceLimits, UNLIMITED, limit_names};
 pub use output::Output;
 pub use path::ViewPath;
+pub use processor::{CPUINFO, ProcessorUse};
 pub use protocol::HELPER_NAME;
 pub use run::{
     CHANGED_ROOT, Command, Console, Error, Exit, Interference, Mount, Observer, PinnedRoot, Run, Sandbox, USER_ID,

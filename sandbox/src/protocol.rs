@@ -97,6 +97,7 @@ impl Tracing {
 pub(crate) struct Report {
     pub exit: Exit,
     pub peak_memory: u64,
+    pub has_read_cpuinfo: bool,
     /// Whether the helper may run another command: this one has left nothing behind that the next could notice.
     pub is_reusable: bool,
 }

@@ -11,7 +11,7 @@ use forge_cache::Store;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
-use crate::{Layer, Question, ResourceLimits, Secrets, View, ViewPath};
+use crate::{Layer, ProcessorUse, Question, ResourceLimits, Secrets, View, ViewPath};
 
 /// The user id and the group id of every action. It is fixed, so that no result depends on who runs forge.
 pub const USER_ID: u32 = 1000;
@@ -63,6 +63,10 @@ pub struct Command {
     /// Whether to trace its processes for a signal from outside, and for a disk that is full only for a moment. It is
     /// for commands that may carry on after such a fault and exit with 0. See [`Run::interference`].
     pub watches_faults: bool,
+    /// Whether to show it a `/proc/cpuinfo` without clock rates, and to note in [`Run::processor`] if it reads that.
+    pub watches_cpuinfo: bool,
+    /// Whether it is over only once all its processes have closed their output, and not as soon as the first has ended.
+    pub waits_for_output: bool,
     pub limits: ResourceLimits,
     /// Values that must not leak. They are masked in output that is shown as it comes, and a file that holds one
     /// becomes a [private blob](Store::add_private_file). [`Run::output`] is not masked, since verdicts are read from
@@ -71,6 +75,34 @@ pub struct Command {
 }
 
 impl Command {
+    /// A command with no variables, no network and nothing to watch for, whose root is its view.
+    pub fn new(arguments: Vec<BString>, working_folder: ViewPath) -> Self {
+        Self {
+            arguments,
+            environment: BTreeMap::new(),
+            working_folder,
+            folders: Vec::new(),
+            files: Vec::new(),
+            discard: Vec::new(),
+            exact_sizes: false,
+            network: false,
+            timeout: None,
+            root: None,
+            mounts: Vec::new(),
+            sees_device_drivers: false,
+            console: Console::Silent,
+            writes_little: false,
+            is_serial: false,
+            large_tools: Vec::new(),
+            watches_memory: false,
+            watches_faults: false,
+            watches_cpuinfo: false,
+            waits_for_output: false,
+            limits: ResourceLimits::new(),
+            secrets: Secrets::default(),
+        }
+    }
+
     pub(crate) fn changes_root(&self) -> bool {
         self.root.as_ref().is_some_and(|root| root.writable)
     }
@@ -138,6 +170,7 @@ pub struct Run {
     /// Samples of memory: the seconds since the command's start, and the bytes of all its processes.
     pub memory: Vec<(f64, u64)>,
     pub observer: Observer,
+    pub processor: ProcessorUse,
     /// For a command that ran on another machine: whether that machine killed any process for lack of memory meanwhile.
     pub memory_ran_out: bool,
     pub interference: Interference,
@@ -202,6 +235,9 @@ pub enum Error {
     /// The view has no single answer for a file.
     #[error("{path} was written differently by {first} and by {second}, and neither depends on the other")]
     Ambiguous { path: ViewPath, first: String, second: String },
+    /// The view cannot tell the action the truth about something that it has asked.
+    #[error("{why}")]
+    Unanswerable { why: String, hint: String },
     #[error("it wrote a path of more than {LONGEST_PATH} bytes, under {0}")]
     TooDeep(String),
     /// Remote execution did not run the command, which says nothing about the command itself. `why` and `hint` each

@@ -20,6 +20,7 @@ use crate::console::{CommandEnds, Streams};
 use crate::disk_space::SpaceGauge;
 use crate::memory::MemoryWatch;
 use crate::output::Output;
+use crate::processor::ProcessorUse;
 use crate::protocol::{self, LaunchPlan, Ready, Report, Setup, SetupError, Tracing, ViewLocation};
 use crate::recorder::Recorder;
 use crate::{Command, Error, Exit, Interference, Layer, Observer, Run, View, ViewPath, channel, cores, limits};
@@ -29,7 +30,7 @@ const CHECK_INTERVAL: u8 = 50;
 /// When more workers than this are idle and none suits the next command, the oldest is ended.
 const MOST_IDLE: usize = 8;
 
-/// WorkerPool workers, oldest first, each with the key of the [`Setup`] that it was started for.
+/// Idle workers, oldest first, each with the key of the [`Setup`] that it was started for.
 pub(crate) struct WorkerPool<T>(Mutex<Vec<(Key, T)>>);
 
 impl<T> Default for WorkerPool<T> {
@@ -73,6 +74,8 @@ pub(crate) struct FinishedCommand {
     /// The outer error means that the helper died without a report.
     report: io::Result<Result<Report, SetupError>>,
     pub interference: Interference,
+    /// As far as a tracer has seen.
+    pub processor: ProcessorUse,
 }
 
 /// What forge gathers about a command while it runs.
@@ -173,7 +176,12 @@ impl Worker {
             return Err(Error::Stopped);
         }
         space.check(&progress.output)?;
-        Ok(FinishedCommand { progress, report, interference: Interference::NotWatched })
+        Ok(FinishedCommand {
+            progress,
+            report,
+            interference: Interference::NotWatched,
+            processor: ProcessorUse::default(),
+        })
     }
 
     /// Hands a command to the helper. forge closes its copies of `ends`, or it would never see the output close.
@@ -288,7 +296,7 @@ impl FinishedCommand {
         if let Some(error) = recorder.take_error() {
             return Err(error);
         }
-        let Report { exit, peak_memory, .. } = self.report.map_err(was_killed)??;
+        let Report { exit, peak_memory, has_read_cpuinfo, .. } = self.report.map_err(was_killed)??;
         let Progress { output, memory, time, cut_short } = self.progress;
         let exit = match command.timeout {
             Some(limit) if cut_short => Exit::TimedOut(limit),
@@ -304,6 +312,7 @@ impl FinishedCommand {
             footprint: recorder.footprint(),
             peak_memory,
             observer,
+            processor: ProcessorUse { has_read_cpuinfo, ..self.processor },
             memory_ran_out: false,
             // forge's own kill at a timeout also comes from outside the command, but is no interference.
             interference: if cut_short { Interference::None } else { self.interference },

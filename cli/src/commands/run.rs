@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use forge_engine::{Blame, Problem, Program, SideEffect};
+use forge_engine::{Blame, Problem, Program, SideEffect, variables};
 use forge_sandbox::command_in_root;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -37,7 +37,7 @@ pub fn run(label: &str, options: &Options, arguments: &[OsString], settings: &Se
                 root.map_or_else(|| Command::new(program.as_path()), |root| command_in_root(&root, program.as_path()));
             // What lies under /forge exists only in a sandbox.
             let variables = toolchain.environment.iter().filter(|(_, value)| !value.contains("/forge/"));
-            command.envs(variables);
+            change_variables(&mut command, variables);
             let problem = match effect {
                 Some(effect) => match cause(command.current_dir(settings.root.as_path()), &effect, label, arguments) {
                     Ok(status) => return status,
@@ -51,10 +51,25 @@ pub fn run(label: &str, options: &Options, arguments: &[OsString], settings: &Se
     }
 }
 
+/// Applies `changes` on top of the variables that `command` has so far, or inherits.
+fn change_variables<'a>(command: &mut Command, changes: impl IntoIterator<Item = (&'a String, &'a String)>) {
+    for (name, value) in changes {
+        let earlier = match command.get_envs().find(|(set, _)| *set == name.as_str()) {
+            Some((_, own)) => own.map(|own| own.to_string_lossy().into_owned()),
+            None => std::env::var(name).ok(),
+        };
+        match variables::resolve(value, earlier.as_deref()) {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
+}
+
 /// forge stays, to mask the secrets. Gives the script's exit status.
 fn cause(shell: &mut Command, effect: &SideEffect, label: &str, arguments: &[OsString]) -> Result<u8, Problem> {
     let secrets = secrets::of_command(&effect.secrets)?;
-    shell.args(["-euo", "pipefail", "-c", &effect.script, label]).args(arguments).envs(&effect.environment);
+    shell.args(["-euo", "pipefail", "-c", &effect.script, label]).args(arguments);
+    change_variables(shell, &effect.environment);
     if !secrets.is_empty() {
         shell.stdout(Stdio::piped()).stderr(Stdio::piped());
     }

@@ -10,6 +10,7 @@ use bstr::ByteSlice;
 use forge_cache::{Digest, Store};
 use forge_engine::{
     BuildPolicy, ExecutionRecord, Knowledge, NodeId, Policy, Problem, RealPath, ViewPath, Workspace, World,
+    is_about_git,
 };
 use forge_rules::{Catalogue, Plan, Request, Requested};
 
@@ -48,6 +49,10 @@ pub fn since(revision: &str, session: &Session<'_>, store: &Arc<Store>) -> Resul
         }
     }
     Ok(affected)
+}
+
+fn asks_git(path: &ViewPath, learnt: Knowledge) -> bool {
+    is_about_git(path) && learnt == Knowledge::Content && path.under(ViewPath::build()).is_none()
 }
 
 fn nodes_of(target: &Requested) -> Vec<NodeId> {
@@ -120,6 +125,11 @@ impl Changes {
             return true;
         };
         questions.iter().any(|(path, learnt)| path.under("/forge/src").is_some() && self.touch(path, *learnt))
+            || (self.may_change_git_answers() && questions.iter().any(|(path, learnt)| asks_git(path, *learnt)))
+    }
+
+    fn may_change_git_answers(&self) -> bool {
+        !self.is_head || self.all().next().is_some()
     }
 
     /// Whether an action that has learnt this much about a path would have learnt something else at the commit.

@@ -10,7 +10,7 @@ use bstr::ByteSlice;
 use forge_cache::{Digest, DigestFunction, Key, References, encode};
 use forge_sandbox::{Ask, Error, Question, View, ViewPath};
 
-use super::keys::{device_list_of, recipe_on_device};
+use super::keys::{device_list_of, is_for_this_processor, processor_list_of, recipe_on_device};
 use crate::model::Action;
 use crate::view::{ActionView, Fact};
 
@@ -42,7 +42,7 @@ impl Chunk {
         encode(&self.questions)
     }
 
-    fn is_about_the_project(&self) -> bool {
+    pub fn is_about_the_project(&self) -> bool {
         self.questions.first().is_some_and(|first| first.path.under_forge().is_some())
     }
 
@@ -97,6 +97,11 @@ impl ResultAddress {
         if let Some(device) = device {
             references.list(device_list_of(&recipe), &device);
             recipe = recipe_on_device(&recipe, device);
+        }
+        if asked.keys().any(|path| Fact::at(path).is_some_and(|fact| fact != Fact::RealTimes))
+            || is_for_this_processor(action, &view.toolchain)
+        {
+            references.list(processor_list_of(action, view)?, &view.processor());
         }
         let mut questions = Vec::with_capacity(asked.len());
         for (path, &ask) in asked {

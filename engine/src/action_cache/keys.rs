@@ -71,7 +71,7 @@ impl<'a> Recipe<'a> {
             discard: Cow::Borrowed(&action.discard),
             network: action.network,
             test_runner: action.test_runner.as_ref().map(|test_runner| test_runner.key()),
-            processor: is_for_this_processor(action, &view.toolchain).then(|| view.world.processor()),
+            processor: is_for_this_processor(action, &view.toolchain).then(|| view.processor().features),
         })
     }
 
@@ -125,6 +125,11 @@ pub(super) fn recipe_on_device(recipe: &Key, identity: &str) -> Key {
 /// The key of the list of the devices that an action has run on.
 pub(super) fn device_list_of(recipe: &Key) -> Key {
     Key::of(&("devices", recipe))
+}
+
+/// The key of the list of the processors on which an action has run, if its result depended on that.
+pub(super) fn processor_list_of(action: &Action, view: &ActionView) -> Result<Key, Error> {
+    Ok(Key::of(&("processors", Recipe { processor: None, ..Recipe::of(action, view)? })))
 }
 
 /// Whether the action says `=native` anywhere. A compiler then asks the processor what it is, which no sandbox can see.

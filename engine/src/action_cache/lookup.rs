@@ -3,10 +3,10 @@
 use forge_cache::{Key, Tier};
 use forge_sandbox::Error;
 
-use super::keys::{device_list_of, recipe_on_device};
+use super::keys::{Recipe, device_list_of, processor_list_of, recipe_on_device};
 use super::{ActionCache, Failures, Hit};
 use crate::model::{Action, DeviceRequest};
-use crate::view::ActionView;
+use crate::view::{ActionView, Processor};
 
 /// One lookup.
 pub(crate) struct Search<'a> {
@@ -35,6 +35,22 @@ impl Search<'_> {
         {
             return Ok(None);
         }
+        Ok(hit)
+    }
+
+    /// Finds a result that holds for another machine's processor, and in every other way for this view.
+    pub fn find_for_another_processor(&self) -> Result<Option<Hit>, Error> {
+        let list = processor_list_of(self.action, self.view)?;
+        let mut hit = None;
+        for &tier in self.tiers {
+            for processor in self.view.world.store.list::<Processor>(tier, &list)? {
+                if hit.is_none() {
+                    *self.view.other_processor.lock() = Some(processor);
+                    hit = self.find(Recipe::of(self.action, self.view)?.key())?;
+                }
+            }
+        }
+        *self.view.other_processor.lock() = None;
         Ok(hit)
     }
 

@@ -254,9 +254,11 @@ impl ActionCache {
     fn result_key_today(&self, recipe: &Key, footprint: &[Digest], view: &ActionView) -> Result<Option<Key>, Error> {
         let chunks = footprint.iter().map(|digest| self.chunk(digest)).collect::<Result<Vec<_>, _>>();
         match chunks.and_then(|chunks| result_key(recipe, &chunks, view)) {
-            Err(Error::Ambiguous { .. } | Error::Cache(forge_cache::Error::Lost(_) | forge_cache::Error::Io(_))) => {
-                Ok(None)
-            }
+            Err(
+                Error::Ambiguous { .. }
+                | Error::Unanswerable { .. }
+                | Error::Cache(forge_cache::Error::Lost(_) | forge_cache::Error::Io(_)),
+            ) => Ok(None),
             key => key.map(Some),
         }
     }

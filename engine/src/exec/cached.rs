@@ -143,14 +143,17 @@ impl<'a> CachedRunner<'a> {
         }
         let runs_remotely = action.resources.device.is_some() && self.destination(action) == Destination::Farm;
         let search = Search { cache: self.cache, action, view, tiers, runs_remotely };
-        let Some(hit) = search.find(recipe_key)? else { return Ok(Lookup::Miss { recipe_key }) };
-
-        let mut regenerated = Vec::new();
-        if !action.regenerated.is_empty() || !action.project_paths.is_empty() {
-            let footprint = self.cache.footprint_of(&hit)?;
-            self.note_reads(action, view, &footprint);
-            regenerated = regenerated_reads(action, &footprint);
+        let mut hit = search.find(recipe_key)?;
+        // A machine that may not build takes what the build node has made, whatever processor that has.
+        if hit.is_none() && self.policy.builds == BuildPolicy::Fail && !action.has_test_runner() {
+            self.world.forbid_replay();
+            hit = search.find_for_another_processor()?;
         }
+        let Some(hit) = hit else { return Ok(Lookup::Miss { recipe_key }) };
+
+        let footprint = self.cache.footprint_of(&hit)?;
+        self.note_reads(action, view, &footprint);
+        let regenerated = regenerated_reads(action, &footprint);
         let result = hit.result;
         if !result.needs.is_empty() {
             return Ok(Lookup::Needs { recipe_key, paths: result.needs.clone() });
@@ -165,6 +168,7 @@ impl<'a> CachedRunner<'a> {
             seconds: None,
             output: output.into(),
             regenerated,
+            footprint,
             test_outputs: None,
             memory: MemoryUse::default(),
             metadata: Box::new(metadata),
@@ -221,5 +225,8 @@ fn files_read(footprint: &[Arc<Chunk>]) -> impl Iterator<Item = &ViewPath> {
 
 /// Those of [`Action::regenerated`] that the action has read.
 fn regenerated_reads(action: &Action, footprint: &[Arc<Chunk>]) -> Vec<ViewPath> {
+    if action.regenerated.is_empty() {
+        return Vec::new();
+    }
     files_read(footprint).filter(|path| action.regenerated.contains(path)).cloned().collect()
 }

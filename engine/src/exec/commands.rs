@@ -8,13 +8,14 @@ use std::time::Duration;
 
 use forge_cache::{FIXED_TIME, Store, Tree};
 use forge_sandbox::{
-    Ask, Command, Error, Exit, Interference, Layer, Observer, Output, Question, Run, Sandbox, ViewPath,
+    Ask, Command, Error, Exit, Interference, Layer, Observer, Output, ProcessorUse, Question, Run, Sandbox, ViewPath,
 };
 
 use super::memory_kills::shows_a_kill;
 use super::{RunContext, hidden_faults, second_run};
 use crate::model::{
-    Action, Case, Event, FIXED_ENVIRONMENT, JOBS_VARIABLE, MemoryUse, Placement, ProcessLauncher, TestOutcome,
+    Action, Case, Event, FIXED_ENVIRONMENT, JOBS_VARIABLE, MemoryUse, Placement, ProcessLauncher, Sources, TestOutcome,
+    variables,
 };
 use crate::state::Usage;
 use crate::view::{ActionView, ViewEntry};
@@ -51,6 +52,7 @@ pub struct Execution {
     pub memory: MemoryUse,
     pub last_exit: Option<Exit>,
     pub observer: Option<Observer>,
+    pub processor: ProcessorUse,
     /// The identity of the device that it had.
     pub device: Option<String>,
     pub placement: Option<Placement>,
@@ -77,7 +79,13 @@ pub fn command_for(action: &Action, view: &ActionView, cores: usize) -> Command 
     }
     environment.insert(JOBS_VARIABLE.to_owned(), cores.to_string());
     for (name, value) in view.toolchain.environment.iter().chain(&*action.environment) {
-        environment.insert(name.clone(), value.clone());
+        match variables::resolve(value, environment.get(name).map(String::as_str)) {
+            Some(value) => environment.insert(name.clone(), value),
+            None => environment.remove(name),
+        };
+    }
+    if action.runs_any_tool && matches!(action.sources, Sources::Workspace) {
+        view.route_git(&mut environment, !action.secrets.is_empty());
     }
 
     let mut folders = Vec::from_iter(action.outputs.iter().filter_map(ViewPath::parent));
@@ -87,26 +95,22 @@ pub fn command_for(action: &Action, view: &ActionView, cores: usize) -> Command 
     let place_of = |file: &ViewPath| view.place_of(file).unwrap_or_else(|_| file.clone());
 
     let mut command = Command {
-        arguments: action.arguments.clone(),
         environment,
-        working_folder: action.working_folder.clone(),
         folders,
         files: action.files.iter().map(|(path, content)| (place_of(path), content.clone())).collect(),
         discard: action.discard.iter().map(place_of).collect(),
         exact_sizes: action.exact_sizes,
         network: action.network,
         timeout: action.timeout,
-        root: None,
-        mounts: Vec::new(),
-        sees_device_drivers: false,
         console: action.console,
         writes_little: action.writes_little,
         is_serial: action.is_serial && cores == 1,
-        large_tools: Vec::new(),
-        watches_memory: false,
         watches_faults: hidden_faults::needs_watching(action),
+        watches_cpuinfo: action.runs_any_tool,
+        waits_for_output: action.waits_for_output,
         limits: action.limits.clone(),
         secrets: action.secrets.clone(),
+        ..Command::new(action.arguments.clone(), action.working_folder.clone())
     };
     if action.is_compile_or_link
         && let Some(usage) = Usage::load(&view.world.store, action)
@@ -260,6 +264,7 @@ impl Execution {
         self.layer.hard_links.clone_from(&run.layer.hard_links);
         self.layer.times.retain(|path, _| run.layer.get(path).is_none());
         self.layer.times.extend(run.layer.times.clone());
+        self.processor.add(run.processor);
         // One command that was not observed makes the whole action so.
         if self.observer != Some(Observer::Unobserved) {
             self.observer = Some(run.observer);

@@ -46,8 +46,14 @@ pub(crate) fn for_failure(
             "an action has no network: pin what it downloads as a source, or add the tag `requires-network`".into(),
         );
     }
-    if output_contains("not a git repository") || absent.iter().any(|path| path.name() == ".git") {
-        hints.push("it looked for `.git`, which no action sees: pass the version in `defines` or `env`".into());
+    if output_contains("not a git repository") && world.workspace.root.join(".git").as_path().exists() {
+        if matches!(action.sources, Sources::Only(_)) {
+            hints.push(
+                "it sees only its declared sources, and so no repository: `stamp = True` gives it the commit".into(),
+            );
+        } else if !action.sees_git {
+            hints.push("`git = False` hides the repository from it".into());
+        }
     }
     if output_contains("Too many open files") {
         hints.push("an action's resource limits are fixed: raise this one with `limits = {\"open_files\": N}`".into());

@@ -19,6 +19,7 @@ mod executor;
 mod hidden_faults;
 mod hints;
 mod memory_kills;
+mod processor;
 mod second_run;
 mod secrets;
 mod steady_view;
@@ -42,7 +43,7 @@ pub(crate) use self::device_checks::DeviceCheckingRunner;
 pub(crate) use self::executor::LocalOrRemote;
 pub use self::executor::{Executor, LocalExecutor};
 pub use self::memory_kills::count_memory_kills;
-use crate::action_cache::{ActionResult, ResultAddress};
+use crate::action_cache::{ActionResult, Chunk, ResultAddress};
 use crate::model::{Action, ActionMetadata, Case, Event, Lease, MemoryUse, Problem};
 use crate::state::Usage;
 
@@ -110,6 +111,7 @@ pub(crate) struct Success {
     pub output: BString,
     /// Those of [`Action::regenerated`] that it read.
     pub regenerated: Vec<ViewPath>,
+    pub footprint: Vec<Arc<Chunk>>,
     /// See [`crate::Finished::test_outputs`].
     pub test_outputs: Option<Tree>,
     pub memory: MemoryUse,
@@ -124,6 +126,7 @@ pub(crate) struct Failed {
     pub cases: Vec<Case>,
     /// The paths under `/forge` that it looked for in vain. One may be the output of a missing dependency.
     pub absent: Vec<ViewPath>,
+    pub footprint: Vec<Arc<Chunk>>,
     /// Where [`Runner::remember_needs`] may store what it lacked.
     pub address: Option<ResultAddress>,
     /// See [`crate::Finished::test_outputs`].

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering;
 use bstr::BString;
 use forge_sandbox::{Ask, Command, Console, Error, Question, ViewPath};
 
-use super::{Execution, Executor, RunContext};
+use super::{Execution, Executor, RunContext, processor};
 use crate::model::Action;
 use crate::view::{ActionView, Fact};
 
@@ -29,14 +29,16 @@ pub(super) fn execute_adjusted(
         let mut execution = executor.execute(action, view, context)?;
         let needs_times = !saw_real_times && turn_on_real_times(&execution, view)?;
         let needs_links = turn_on_hard_links(&execution, action, view);
+        let needs_real_git = view.turn_on_real_git(execution.footprint.keys(), &execution.layer)?;
         // A person has typed into that run, and would not want it to start over.
-        if (needs_times || needs_links) && action.console != Console::Attached {
-            tracing::debug!(action = %action.info, needs_times, needs_links, "runs again in an adjusted view");
+        if (needs_times || needs_links || needs_real_git) && action.console != Console::Attached {
+            tracing::debug!(action = %action.info, needs_times, needs_links, needs_real_git, "runs again in an adjusted view");
             continue;
         }
         if saw_real_times {
             execution.footprint.insert(Fact::RealTimes.path(), Ask::Kind);
         }
+        processor::add_to_footprint(&mut execution, action)?;
         drop_unchanged_hard_links(&mut execution, view)?;
         return Ok(execution);
     }
@@ -52,7 +54,7 @@ fn turn_on_real_times(execution: &Execution, view: &ActionView) -> Result<bool, 
 
 /// A view shows each name of a file as a file of its own. That shows if an action changes one, or examines two.
 fn turn_on_hard_links(execution: &Execution, action: &Action, view: &ActionView) -> bool {
-    if !action.compares_times {
+    if !action.runs_any_tool {
         return false;
     }
     let mut names_examined: BTreeMap<Vec<ViewPath>, usize> = BTreeMap::new();

@@ -6,7 +6,7 @@ use forge_sandbox::Error;
 
 use super::Job;
 use crate::model::{Blame, Problem};
-use crate::view::{ActionView, World};
+use crate::view::{ActionView, GitAccess, World};
 
 /// How often an action is tried while its sources keep changing.
 const MOST_TRIES: usize = 4;
@@ -14,7 +14,10 @@ const MOST_TRIES: usize = 4;
 pub(crate) fn view_of(world: &Arc<World>, job: &Job) -> Arc<ActionView> {
     let action = &job.action;
     let mut view = ActionView::new(world, job.visible.clone(), action.sources.clone(), action.network);
-    view.compares_times = action.compares_times;
+    view.compares_times = action.runs_any_tool;
+    if !action.sees_git {
+        view.git = GitAccess::Hidden;
+    }
     Arc::new(view.in_toolchain(&action.toolchain))
 }
 

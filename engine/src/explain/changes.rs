@@ -9,6 +9,7 @@ use forge_sandbox::{Ask, Question, ViewPath};
 use super::ExecutionRecord;
 use super::record::{ShortAnswer, load};
 use crate::action_cache::{LIMIT_PREFIX, Recipe, short_hash};
+use crate::view::{Fact, GitQuestion};
 
 /// One difference between two runs.
 #[derive(Clone)]
@@ -52,6 +53,10 @@ impl ExecutionRecord<'_> {
             if before.hash == now.hash || !named.insert(path.clone()) {
                 continue;
             }
+            if let Some(what) = describe_made_up(&path) {
+                changes.push(Change { subject: Subject::Action, what, clues: Vec::new() });
+                continue;
+            }
             let what = if !before.exists {
                 "appeared"
             } else if !now.exists {
@@ -85,6 +90,15 @@ impl ExecutionRecord<'_> {
         }
         found
     }
+}
+
+/// The change to the answer at `path`, if that stands for a question and is no real file.
+fn describe_made_up(path: &ViewPath) -> Option<String> {
+    if let Some(fact) = Fact::at(path) {
+        return Some(format!("{} changed", fact.name()));
+    }
+    let question = GitQuestion::at(path)?;
+    Some(format!("`{question}` has another answer (`git = False` on a `cmake_project` hides Git)"))
 }
 
 /// Names the words that only one of two commands has.

@@ -11,7 +11,7 @@ use forge_cache::Key;
 use forge_sandbox::{Console, ResourceLimits, Secrets, ViewPath};
 use serde::{Deserialize, Serialize};
 
-use super::{ActionMetadata, Case, DeviceRequest, FutureToolchain, RealPath, TestRunner, ToolConventions};
+use super::{ActionMetadata, Case, DeviceRequest, FutureToolchain, RealPath, TestRunner, ToolConventions, variables};
 
 /// Tells a command how many cores it holds. It is in no key, unless the action sets it itself.
 pub const JOBS_VARIABLE: &str = "FORGE_JOBS";
@@ -24,7 +24,7 @@ pub struct Action {
     pub toolchain: FutureToolchain,
     /// Whether it runs as root, and may write to its pinned toolchain: see [`crate::Toolchain::changed_by`].
     pub changes_root: bool,
-    /// Variables that override the fixed ones of every action, and those of its toolchain.
+    /// Variables that override the fixed ones of every action, and those of its toolchain. See [`variables`].
     pub environment: Arc<BTreeMap<String, String>>,
     /// The values in its environment that must reach no cache and no report.
     pub secrets: Secrets,
@@ -60,9 +60,13 @@ pub struct Action {
     /// Such an action is tuned from its last run. The times of its tools mean nothing to it, so the large ones may be
     /// [mounted](forge_sandbox::Command::large_tools).
     pub is_compile_or_link: bool,
-    /// Whether it may compare the times of files, as `make` does. If not, they only follow from the paths, and are in no
-    /// key.
-    pub compares_times: bool,
+    /// Whether it may run any tool, and not just a compiler or a linker. Only then may it compare the times of files, as
+    /// `make` does, or ask about Git or the processor.
+    pub runs_any_tool: bool,
+    /// Whether it finds the workspace's repositories, if it sees the whole workspace. See `view/git/mod.rs`.
+    pub sees_git: bool,
+    /// See [`forge_sandbox::Command::waits_for_output`].
+    pub waits_for_output: bool,
     /// Whether it may carry on and succeed after one of its processes has failed, as a configure does.
     pub may_hide_faults: bool,
     /// Whether it has the machine's network.
@@ -107,7 +111,9 @@ impl Action {
             writes_little: false,
             is_serial: false,
             is_compile_or_link: false,
-            compares_times: true,
+            runs_any_tool: true,
+            sees_git: true,
+            waits_for_output: false,
             may_hide_faults: true,
             network: false,
             cacheable: true,
@@ -126,6 +132,22 @@ impl Action {
     /// The same for each run of what people would call one action, whatever its inputs are. It is in no result's key.
     pub fn identity(&self) -> Key {
         Key::of(&(&self.info, self.outputs.first()))
+    }
+
+    /// The value that its command gets for the variable `name`. Its toolchain's node must be done.
+    pub fn variable(&self, name: &str) -> Option<String> {
+        let toolchain = self.toolchain.get();
+        match self.environment.get(name) {
+            Some(value) => variables::resolve(value, toolchain.variable(name)),
+            None => toolchain.variable(name).map(str::to_owned),
+        }
+    }
+
+    /// Applies `changes` on top of its variables.
+    pub fn change_variables<'a>(&mut self, changes: impl IntoIterator<Item = (&'a String, &'a String)>) {
+        for (name, value) in changes {
+            variables::change(Arc::make_mut(&mut self.environment), name, value);
+        }
     }
 
     pub(crate) fn has_test_runner(&self) -> bool {

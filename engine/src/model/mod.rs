@@ -8,6 +8,7 @@ mod metadata;
 mod problem;
 mod test;
 mod toolchain;
+pub mod variables;
 
 pub use self::action::{Action, Info, JOBS_VARIABLE, Pool, Resources, Show, Sources};
 pub use self::conventions::ToolConventions;

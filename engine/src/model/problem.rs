@@ -18,6 +18,8 @@ pub enum Blame {
     Transient,
     /// A file was saved during the build. Starting again builds what had read it, and the cache is not in doubt.
     Edited,
+    /// Two actions ran in the wrong order. The right one is now known, and starting again uses it.
+    Misordered,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -112,7 +114,9 @@ impl From<forge_cache::Error> for Problem {
 
 impl From<forge_sandbox::Error> for Problem {
     fn from(error: forge_sandbox::Error) -> Self {
-        use forge_sandbox::Error::{Ambiguous, Cache, FarmFailed, RunLocallyInstead, Stopped, TooDeep, Unavailable};
+        use forge_sandbox::Error::{
+            Ambiguous, Cache, FarmFailed, RunLocallyInstead, Stopped, TooDeep, Unanswerable, Unavailable,
+        };
         let message = error.to_string();
         match error {
             Stopped => Self::new(Blame::Interrupt, message),
@@ -120,6 +124,7 @@ impl From<forge_sandbox::Error> for Problem {
             Unavailable { cure, .. } | FarmFailed { hint: cure, .. } => Self::new(Blame::Machine, message).hint(cure),
             Ambiguous { .. } => Self::new(Blame::Action, message)
                 .hint("give the two files different names, or make one writer depend on the other"),
+            Unanswerable { hint, .. } => Self::new(Blame::Action, message).hint(hint),
             TooDeep(_) => Self::new(Blame::Action, message).hint("look for a folder that is copied into itself"),
             Cache(error) => error.into(),
         }

@@ -7,6 +7,7 @@ use forge_cache::{Entry, Key, Mode, Root, RootId, Store};
 use forge_sandbox::{CHANGED_ROOT, Command, Layer, Mount, NETWORK_FILES, PinnedRoot, USER_ID, ViewPath};
 use serde::{Deserialize, Serialize};
 
+use super::variables::{self, UNSET};
 use super::{NodeId, RealPath};
 
 /// Part of the key under which a finished root is remembered. Raise it when [`Toolchain::finish_root`] changes.
@@ -85,25 +86,15 @@ impl Toolchain {
     /// The value of the variable `name` for an action that does not set it.
     pub fn variable(&self, name: &str) -> Option<&str> {
         if let Some(value) = self.environment.get(name) {
-            return Some(value);
+            return if value == UNSET { None } else { Some(value) };
         }
         FIXED_ENVIRONMENT.iter().find(|(fixed, _)| *fixed == name).map(|(_, value)| *value)
     }
 
-    /// Sets the variable `name`. If a whole part of the `:` list in `value` is `$NAME` or `${NAME}`, for that same
-    /// variable, it stands for the earlier value.
+    /// Sets the variable `name`. See [`variables`] for what `value` may hold.
     pub fn set_variable(&mut self, name: &str, value: &str) {
-        let earlier = self.variable(name);
-        let references = [format!("${name}"), format!("${{{name}}}")];
-        let mut parts = Vec::new();
-        for part in value.split(':') {
-            if !references.iter().any(|reference| reference == part) {
-                parts.push(part);
-            } else if let Some(earlier) = earlier {
-                parts.push(earlier);
-            }
-        }
-        self.environment.insert(name.to_owned(), parts.join(":"));
+        let value = variables::resolve(value, self.variable(name));
+        self.environment.insert(name.to_owned(), value.unwrap_or_else(|| UNSET.to_owned()));
     }
 
     /// This toolchain with the changes that an action made to its root.

@@ -78,6 +78,9 @@ pub(crate) fn schedule(
             }
             if scheduler.has_ended() {
                 scheduler.report_any_cycle(roots);
+                for check in std::mem::take(&mut scheduler.context.graph.final_checks) {
+                    check(&scheduler.context).map_err(|problem| scheduler.without_a_second_chance(problem))?;
+                }
                 return scheduler.check_for_edits();
             }
             if let Ok(first) = inbox.recv_timeout(POLL_INTERVAL) {
@@ -99,6 +102,7 @@ struct Scheduler<'a, 'b> {
     /// See [`Limits::keep_going`].
     keep_going: bool,
     has_failures: bool,
+    has_failed_tests: bool,
     /// After a failure nothing new starts, but running actions may finish: their results are worth keeping.
     is_winding_down: bool,
     /// See [`crate::exec::RunOutcome::EndBuild`].
@@ -138,6 +142,7 @@ impl<'a, 'b> Scheduler<'a, 'b> {
             runner,
             keep_going: limits.keep_going,
             has_failures: false,
+            has_failed_tests: false,
             is_winding_down: false,
             is_ended_early: false,
             ready: VecDeque::new(),

@@ -92,7 +92,8 @@ impl Scheduler<'_, '_> {
         let Some(action) = self.action(node) else { return Ok(()) };
         let info = action.info.clone();
         let repeats_output = action.show == Show::Always;
-        let Success { result, seconds, output, test_outputs, memory, metadata, .. } = success;
+        let Success { result, seconds, output, test_outputs, memory, metadata, footprint, .. } = success;
+        self.context.graph.nodes[node].footprint = footprint;
         let metadata = self.record_end(node, *metadata, seconds.is_some());
         let layer_name = info.to_string();
         let cases = result.cases.clone();
@@ -121,7 +122,8 @@ impl Scheduler<'_, '_> {
             return self.runner.remember_needs(&failed, needs);
         }
         let Some(action) = self.action(node).cloned() else { return Ok(()) };
-        let Failed { problem, seconds, output, cases, test_outputs, filter, memory, metadata, .. } = failed;
+        let Failed { problem, seconds, output, cases, test_outputs, filter, memory, metadata, footprint, .. } = failed;
+        self.context.graph.nodes[node].footprint = footprint;
         let metadata = self.record_end(node, metadata, true);
         self.record_failure(node, problem.blame);
         let failure = Failure { problem, arguments: action.masked_arguments().into(), filter };
@@ -205,17 +207,26 @@ impl Scheduler<'_, '_> {
 
     /// Fails `node` with `problem`. A problem that interrupts or restarts the whole build is returned instead.
     pub(super) fn report(&mut self, node: NodeId, problem: Problem) -> Result<(), Problem> {
-        if matches!(problem.blame, Blame::Transient | Blame::Edited | Blame::Interrupt) {
-            return Err(problem);
+        if matches!(problem.blame, Blame::Transient | Blame::Edited | Blame::Misordered | Blame::Interrupt) {
+            return Err(self.without_a_second_chance(problem));
         }
         self.record_failure(node, problem.blame);
         self.emit(Event::Problem(problem));
         Ok(())
     }
 
+    /// Keeps a build from starting again in a new order once a test has failed, since that might turn the test green.
+    pub(super) fn without_a_second_chance(&self, problem: Problem) -> Problem {
+        if problem.blame == Blame::Misordered && self.has_failed_tests {
+            return Problem { blame: Blame::Action, ..problem }.hint("forge now knows the right order: build again");
+        }
+        problem
+    }
+
     fn record_failure(&mut self, node: NodeId, blame: Blame) {
         self.has_failures = true;
         let is_test_failure = matches!(blame, Blame::Test | Blame::NoTests);
+        self.has_failed_tests |= is_test_failure;
         if !self.keep_going && !is_test_failure {
             self.is_winding_down = true;
         }

@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 use crate::action_cache::{ActionCache, RecentHits};
 use crate::model::{Event, Problem, Toolchain};
 use crate::outputs::OutputFolder;
-use crate::view::{KnownFiles, Observation, PROCESSOR, PreviousBuild, Workspace, World};
+use crate::view::{KnownFiles, Observation, PreviousBuild, THIS_PROCESSOR, Workspace, World};
 
 const MAGIC: &[u8; 17] = b"forge snapshot 1\n";
 const HITS_EXTENSION: &str = "hits";
@@ -61,7 +61,7 @@ pub struct SideEffect {
 struct MainFile {
     observations: Vec<Observation>,
     replay: Option<Replay>,
-    /// The processor's model, if a key of the build held it.
+    /// A hash of the processor, if a key of the build depended on it.
     processor: Option<Key>,
     /// See [`World::notes`].
     notes: Vec<BString>,
@@ -88,7 +88,7 @@ impl Snapshot {
 
     /// The last run's outcome, if nothing that it saw has changed.
     pub fn take_replay(&mut self) -> Option<Replay> {
-        let is_same_processor = self.main_file.processor.is_none_or(|processor| processor == *PROCESSOR);
+        let is_same_processor = self.main_file.processor.is_none_or(|processor| processor == Key::of(&*THIS_PROCESSOR));
         let replay = self.main_file.replay.take()?;
         let all_hold = self.observations().all(|(observation, now)| observation.still_holds(now));
         if all_hold && is_same_processor { Some(replay) } else { None }

@@ -5,7 +5,7 @@ use forge_cache::{Digest, Key, Mode};
 use forge_sandbox::{Ask, Error, Question, View, ViewPath};
 use serde::Serialize;
 
-use super::{ActionView, ViewEntry, loader_cache};
+use super::{ActionView, Fact, ViewEntry, loader_cache};
 
 /// What a key holds for one question. A part that the question did not ask for is `None`, so that a change to that
 /// part reruns nothing.
@@ -29,6 +29,8 @@ pub(crate) enum Answer {
     LoaderCache(Key),
     /// The state of a part of this machine that a command could read unobserved. See [`ActionView::hash_unobserved_tree`].
     UnobservedTree(Option<Key>),
+    /// See `facts.rs`.
+    Fact(Option<Key>),
 }
 
 impl ActionView {
@@ -36,6 +38,14 @@ impl ActionView {
         let Question { path, ask } = question;
         if *ask == Ask::Everything {
             return Ok(Answer::UnobservedTree(self.hash_unobserved_tree(path)?));
+        }
+        if let Some(fact) = Fact::at(path) {
+            return Ok(Answer::Fact(match fact {
+                Fact::RealTimes => None,
+                Fact::Cpuinfo => Some(self.processor().cpuinfo),
+                Fact::Cores => Some(self.processor().cores),
+                Fact::Features => Some(self.processor().features),
+            }));
         }
         let wants_size = *ask >= Ask::Size;
         let wants_content = *ask == Ask::Content;
@@ -54,7 +64,10 @@ impl ActionView {
                 let listing = if wants_content { Some(Key::of(&self.list(path)?)) } else { None };
                 Answer::Folder { mode, listing }
             }
-            ViewEntry::Link(target) => Answer::Link(target),
+            ViewEntry::Link(target) => {
+                self.check_source_link(path, &target)?;
+                Answer::Link(target)
+            }
             ViewEntry::Blob { digest, mode, .. } => file(mode, digest.size, wants_content.then_some(digest)),
             ViewEntry::MadeUp(bytes, mode) => {
                 let content = wants_content.then(|| self.world.store.function.digest(&bytes));

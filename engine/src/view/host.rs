@@ -17,24 +17,66 @@ const MADE_UP_FOLDERS: [&str; 7] = ["dev", "etc", "forge", "proc", "run", "sys",
 const MADE_UP_IN_ETC: [&str; 5] = ["group", "hostname", "hosts", "nsswitch.conf", "passwd"];
 
 /// The starts of the names in `/etc` that belong to the toolchain. The rest describes the machine or its users.
-const TOOLCHAIN_IN_ETC: [&str; 13] = [
+const TOOLCHAIN_IN_ETC: [&str; 26] = [
+    "ImageMagick",
     "OpenCL",
     "alternatives",
+    "asciidoc",
     "clang",
+    "crypto-policies",
     "debian_version",
     "fonts",
+    "ghostscript",
+    "groff",
     "java",
     "ld.so.",
+    "libibverbs.d",
+    "magic",
+    "matplotlibrc",
     "mime.types",
+    "mpich",
     "openmpi",
+    "papersize",
     "perl",
     "protocols",
     "python",
     "services",
+    "sgml",
+    "texmf",
+    "xml",
 ];
-/// The folders in `/etc` that only an action with a network sees.
-const NETWORK_IN_ETC: [&str; 3] = ["ca-certificates", "pki", "ssl"];
-
+/// The tools' configuration that lies beside files which can hold a login, such as Maven's `settings.xml` or a private
+/// key. Only these paths are shown, each with all that is under it.
+const PARTS_OF_FOLDERS: [&str; 26] = [
+    "/etc/R/Makeconf",
+    "/etc/R/Renviron",
+    "/etc/R/ldpaths",
+    "/etc/ca-certificates/extracted",
+    "/etc/dpkg/origins",
+    "/etc/dpkg/shlibs.default",
+    "/etc/dpkg/shlibs.override",
+    "/etc/maven/logging",
+    "/etc/maven/m2.conf",
+    "/etc/pki/ca-trust",
+    "/etc/pki/tls/cert.pem",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/pki/tls/openssl.cnf",
+    "/etc/ssl/cert.pem",
+    "/etc/ssl/certs",
+    "/etc/ssl/openssl.cnf",
+    "/var/lib/dpkg/arch",
+    "/var/lib/dpkg/diversions",
+    "/var/lib/dpkg/info",
+    "/var/lib/dpkg/status",
+    "/var/lib/dpkg/triggers",
+    "/var/lib/dpkg/updates",
+    "/var/lib/ghostscript",
+    "/var/lib/sgml-base",
+    "/var/lib/texmf",
+    "/var/lib/xml-core",
+];
+/// A file that a tool cannot start without, and whose real text may hold a login, with the text that stands in for it.
+const STAND_INS: [(&str, &str); 1] = [("/etc/maven/settings.xml", "<settings/>\n")];
 /// In bytes. Serving a smaller file takes no longer than mounting it.
 const MIN_LARGE_TOOL_SIZE: u64 = 256 << 10;
 
@@ -45,6 +87,17 @@ fn is_among(names: &[&str], name: &[u8]) -> bool {
 /// Whether `path` is the root, or one of the top folders that every view has.
 fn is_made_up_folder(path: &ViewPath) -> bool {
     path.is_root() || is_among(&MADE_UP_FOLDERS, &path.as_bytes()[1..])
+}
+
+fn is_toolchain_in_etc(name: &[u8]) -> bool {
+    // Build systems tell distributions apart by their `-release` files.
+    name.ends_with(b"-release") || TOOLCHAIN_IN_ETC.iter().any(|start| name.starts_with_str(start))
+}
+
+/// Whether the view shows only some of what is in `folder`: see [`PARTS_OF_FOLDERS`].
+fn is_above_a_part(folder: &ViewPath) -> bool {
+    let rest_of = |part: &'static str| part.as_bytes().strip_prefix(folder.as_bytes());
+    PARTS_OF_FOLDERS.iter().any(|part| rest_of(part).is_some_and(|rest| rest.starts_with(b"/")))
 }
 
 impl ActionView {
@@ -95,7 +148,8 @@ impl ActionView {
             }
             // `resolv.conf` is usually a link into /run, which is not in the view, so the link is resolved here.
             (b"etc", Some(b"resolv.conf")) if self.network => return Ok(disk.resolve(path)?.map(ViewEntry::from)),
-            (b"etc", Some(name)) => self.is_shown_in_etc(name),
+            (b"etc", Some(name)) if is_toolchain_in_etc(name) => true,
+            (b"etc" | b"var", _) => return self.find_among_parts(path),
             _ => is_among(&SYSTEM_FOLDERS, top),
         };
         if !is_shown || self.is_private(path) {
@@ -104,18 +158,23 @@ impl ActionView {
         Ok(disk.stat(path)?.map(ViewEntry::from))
     }
 
-    fn is_shown_in_etc(&self, name: &[u8]) -> bool {
-        // Build systems tell distributions apart by their `-release` files.
-        name.ends_with(b"-release")
-            || TOOLCHAIN_IN_ETC.iter().any(|start| name.starts_with_str(start))
-            || (self.network && is_among(&NETWORK_IN_ETC, name))
+    fn find_among_parts(&self, path: &ViewPath) -> Result<Option<ViewEntry>> {
+        let disk = &self.generation.disk;
+        if let Some((_, text)) = STAND_INS.iter().find(|(file, _)| file.as_bytes() == path.as_bytes()) {
+            return Ok(disk.stat(path)?.map(|_| ViewEntry::text(text)));
+        }
+        let is_shown = is_above_a_part(path) || PARTS_OF_FOLDERS.iter().any(|part| path.under(part).is_some());
+        if !is_shown || self.is_private(path) {
+            return Ok(None);
+        }
+        Ok(disk.stat(path)?.map(ViewEntry::from))
     }
 
     pub(super) fn list_on_host(&self, folder: &ViewPath) -> Result<Vec<(BString, Kind)>> {
         let is_from_disk = if self.is_under_host_paths(folder) {
             !self.is_private(folder)
         } else {
-            !is_made_up_folder(folder) && self.find_in_system(folder)?.is_some()
+            !is_made_up_folder(folder) && !is_above_a_part(folder) && self.find_in_system(folder)?.is_some()
         };
         let mut listing = BTreeMap::new();
         // The names that the folder may have, and that `find_on_host` must confirm.
@@ -127,9 +186,10 @@ impl ActionView {
                 }
             }
         } else if folder.is_root() {
+            candidates.push("var".into());
             candidates.extend(SYSTEM_FOLDERS.map(BString::from));
             candidates.extend(MADE_UP_FOLDERS.map(BString::from));
-        } else if folder.as_bytes() == b"/etc" {
+        } else if folder.as_bytes() == b"/etc" || is_above_a_part(folder) {
             candidates.extend(self.list_on_disk(folder)?.into_iter().map(|(name, _)| name));
             candidates.extend(MADE_UP_IN_ETC.map(BString::from));
         }
@@ -177,7 +237,7 @@ impl ActionView {
     fn can_lend(&self, path: &ViewPath) -> Result<bool> {
         let is_shown = if self.is_under_host_paths(path) {
             !self.is_private(path)
-        } else if is_made_up_folder(path) {
+        } else if is_made_up_folder(path) || is_above_a_part(path) {
             false
         } else {
             match self.find_in_system(path)? {
@@ -194,9 +254,11 @@ impl ActionView {
         Ok(self.generation.disk.stat(path)?.is_some_and(|seen| seen.link.is_none()))
     }
 
-    /// A checkout or a cache under `/opt` or `/usr` is no part of the toolchain.
+    /// A checkout or a cache under `/opt` or `/usr` is no part of the toolchain, and neither is Java's file of logins.
     fn is_private(&self, path: &ViewPath) -> bool {
-        path.under(&self.world.workspace.root).is_some() || path.under(&self.world.cache_directory).is_some()
+        path.name() == "jmxremote.password"
+            || path.under(&self.world.workspace.root).is_some()
+            || path.under(&self.world.cache_directory).is_some()
     }
 }
 

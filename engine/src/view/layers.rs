@@ -208,6 +208,38 @@ impl Layers {
             || self.deleters.get(path).is_some_and(|nodes| nodes.iter().any(|&node| visible.contains(node)))
     }
 
+    /// All that the `visible` nodes have done under `folder`, as one layer.
+    pub fn changes_under(&self, folder: &ViewPath, visible: &FixedBitSet) -> Layer {
+        let mut changes = Layer::default();
+        let mut folders = vec![folder.clone()];
+        while let Some(folder) = folders.pop() {
+            for path in self.names_in(&folder).iter().map(|name| folder.join(name)) {
+                match self.resolve(&path, visible).map(|resolved| resolved.entry) {
+                    Some(Some(entry)) => changes.insert(&path, entry),
+                    Some(None) => changes.deleted.push(path.clone()),
+                    None => {}
+                }
+                folders.push(path);
+            }
+        }
+        changes.deleted.sort_unstable();
+        changes
+    }
+
+    /// The nodes that are not `visible`, and have put something else at `path` than the visible ones. Each comes with what
+    /// it put there, which is `None` for a deletion.
+    pub fn unseen_writers(&self, path: &ViewPath, visible: &FixedBitSet) -> Vec<(usize, Option<Entry>)> {
+        let mut writers = Vec::new();
+        let Some(history) = self.paths.get(path) else { return writers };
+        let seen = self.resolve(path, visible).map(|resolved| resolved.entry);
+        for version in history.versions.iter().filter(|version| seen.as_ref() != Some(&version.entry)) {
+            for &writer in version.writers.iter().filter(|&&writer| !visible.contains(writer)) {
+                writers.push((writer, version.entry.clone()));
+            }
+        }
+        writers
+    }
+
     /// Every name that [`Self::resolve`] might find in `folder`, for any set of nodes.
     pub fn names_in(&self, folder: &ViewPath) -> &[BString] {
         self.paths.get(folder).map_or(&[], |history| &history.names)

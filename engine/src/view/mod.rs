@@ -1,11 +1,12 @@
 //! An action's view: the toolchain, its part of the workspace, and the layers of its ancestors on top.
 //!
-//! [`ActionView::find`] says what is at a path, and all else is built on it. It asks one of four files:
+//! [`ActionView::find`] says what is at a path, and all else is built on it. It asks one of these files:
 //!
 //! | Path             | File         | Content                                                     |
 //! |------------------|--------------|-------------------------------------------------------------|
 //! | under `/forge`   | `layers.rs`  | What the action's ancestors wrote or deleted                |
 //! |                  | `sources.rs` | The workspace, wherever no layer has changed it             |
+//! |                  | `git/`       | The repositories, and Git's answers about them              |
 //! | outside `/forge` | `pinned.rs`  | The root of a pinned toolchain                              |
 //! |                  | `host.rs`    | This machine's system folders, if the toolchain has no root |
 //!
@@ -17,9 +18,11 @@ mod checkouts;
 mod clock;
 mod disk;
 mod facts;
+mod git;
 mod host;
 mod layers;
 pub(crate) mod libraries;
+mod links;
 mod loader_cache;
 mod observation;
 mod pinned;
@@ -37,19 +40,22 @@ use bstr::BString;
 use fixedbitset::FixedBitSet;
 use forge_cache::{Digest, Entry, Key, Mode, open_unchanged};
 use forge_sandbox::{Content, Error, Item, Kind, View, ViewPath};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 pub(crate) use self::answers::Answer;
 pub use self::clock::time_from_path;
 pub(crate) use self::disk::KnownFiles;
 pub use self::disk::{Disk, Seen};
 use self::disk::{Step, follow_links};
-pub(crate) use self::facts::Fact;
+pub(crate) use self::facts::{Fact, Processor, THIS_PROCESSOR};
+pub use self::git::is_about_git;
+pub(crate) use self::git::{GitAccess, GitQuestion};
+use self::layers::Layers;
 pub(crate) use self::observation::Observation;
 use self::read_ahead::{FetchTime, ReadAhead};
 use self::world::DiskGeneration;
+pub(crate) use self::world::PreviousBuild;
 pub use self::world::{OUTPUT_FOLDER, Workspace, World};
-pub(crate) use self::world::{PROCESSOR, PreviousBuild};
 use crate::model::{FutureToolchain, Sources, Toolchain};
 
 /// The files that one action can see.
@@ -60,6 +66,7 @@ pub struct ActionView {
     pub(crate) toolchain: Arc<Toolchain>,
     /// Whether the action may use the network, and so sees the resolver's settings and the certificates in `/etc`.
     network: bool,
+    layers: Arc<RwLock<Layers>>,
     /// The nodes whose layers are in the view.
     visible: Arc<FixedBitSet>,
     sources: Sources,
@@ -67,8 +74,11 @@ pub struct ActionView {
     opened: Mutex<Vec<Arc<Seen>>>,
     read_ahead: Mutex<ReadAhead>,
     fetch_time: Mutex<FetchTime>,
-    /// See [`crate::Action::compares_times`].
+    /// See [`crate::Action::runs_any_tool`].
     pub(crate) compares_times: bool,
+    pub(crate) git: GitAccess,
+    /// The processor that the view's answers describe, if that is not this machine's.
+    pub(crate) other_processor: Mutex<Option<Processor>>,
     pub(crate) adjustments: Adjustments,
 }
 
@@ -79,6 +89,8 @@ pub(crate) struct Adjustments {
     pub shows_real_times: AtomicBool,
     /// The groups of paths that are made hard links of each other before each command.
     pub hard_links: Mutex<Vec<Vec<ViewPath>>>,
+    /// Whether the action runs Git itself, since what it writes changes Git's answers.
+    pub runs_real_git: AtomicBool,
 }
 
 /// What is at a path, and where its content comes from.
@@ -132,12 +144,15 @@ impl ActionView {
             generation: world.generation(),
             toolchain: Arc::default(),
             network,
+            layers: world.layers.clone(),
             visible,
             sources,
             opened: Mutex::default(),
             read_ahead: Mutex::default(),
             fetch_time: Mutex::default(),
             compares_times: true,
+            git: GitAccess::Shown,
+            other_processor: Mutex::default(),
             adjustments: Adjustments::default(),
         }
     }
@@ -164,6 +179,10 @@ impl ActionView {
         (self.generation.number, &self.generation.disk)
     }
 
+    pub(crate) fn processor(&self) -> Processor {
+        self.other_processor.lock().unwrap_or_else(|| self.world.processor())
+    }
+
     /// Whether `path` is a file of the machine, and not one of a layer.
     pub fn is_on_disk(&self, path: &ViewPath) -> bool {
         matches!(self.find(path), Ok(Some(ViewEntry::Disk(_))))
@@ -171,12 +190,12 @@ impl ActionView {
 
     /// Whether one of the view's layers has changed `path`, or anything under it.
     pub fn is_in_a_layer(&self, path: &ViewPath) -> bool {
-        self.world.layers.read().touches(path, &self.visible)
+        self.layers.read().touches(path, &self.visible)
     }
 
     /// All the names of the file at `path`, or none if it has only one.
     pub(crate) fn hard_links_of(&self, path: &ViewPath) -> Vec<ViewPath> {
-        self.world.layers.read().hard_links_of(path, &self.visible)
+        self.layers.read().hard_links_of(path, &self.visible)
     }
 
     /// A hash of all that decides what the view has outside `/forge`, apart from the disk.
@@ -274,8 +293,10 @@ impl ActionView {
     }
 
     fn find_under_forge(&self, path: &ViewPath) -> Result<Option<ViewEntry>, Error> {
-        let resolved = self.world.layers.read().resolve(path, &self.visible);
-        let Some(resolved) = resolved else { return Ok(self.find_source(path)?) };
+        let resolved = self.layers.read().resolve(path, &self.visible);
+        let Some(resolved) = resolved else {
+            return if is_about_git(path) { self.find_for_git(path) } else { Ok(self.find_source(path)?) };
+        };
         match (resolved.entry, resolved.rivals) {
             // Looking at a file with conflicting writers is harmless, and is how a third writer replaces it.
             (Some(Entry::File { digest, mode }), rivals) => Ok(Some(ViewEntry::Blob { digest, mode, rivals })),
@@ -304,10 +325,12 @@ impl ActionView {
         }
     }
 
-    /// Lists the sources in `folder`, with the additions and deletions of the view's layers.
-    fn list_under_forge(&self, folder: &ViewPath) -> forge_cache::Result<Vec<(BString, Kind)>> {
-        let mut listing: BTreeMap<_, _> = self.list_sources(folder)?.into_iter().collect();
-        let layers = self.world.layers.read();
+    /// Lists the sources in `folder`, with the additions and deletions of the view's layers. A `.git` among the sources
+    /// is not listed: see `git/repository.rs`.
+    fn list_under_forge(&self, folder: &ViewPath) -> Result<Vec<(BString, Kind)>, Error> {
+        let below = if is_about_git(folder) { self.list_for_git(folder)? } else { self.list_sources(folder)? };
+        let mut listing = BTreeMap::from_iter(below);
+        let layers = self.layers.read();
         for name in layers.names_in(folder) {
             let Some(resolved) = layers.resolve(&folder.join(name), &self.visible) else { continue };
             match resolved.entry {
@@ -316,6 +339,9 @@ impl ActionView {
                 Some(Entry::Link(_)) => listing.insert(name.clone(), Kind::Link),
                 None => listing.remove(name),
             };
+        }
+        if folder.under(ViewPath::sources()).is_some() {
+            listing.remove(&BString::from(".git"));
         }
         Ok(listing.into_iter().collect())
     }
@@ -364,10 +390,6 @@ impl View for ActionView {
     }
 
     fn list(&self, folder: &ViewPath) -> Result<Vec<(BString, Kind)>, Error> {
-        if folder.under_forge().is_some() {
-            Ok(self.list_under_forge(folder)?)
-        } else {
-            Ok(self.list_in_toolchain(folder)?)
-        }
+        if folder.under_forge().is_some() { self.list_under_forge(folder) } else { Ok(self.list_in_toolchain(folder)?) }
     }
 }

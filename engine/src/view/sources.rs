@@ -1,8 +1,6 @@
 //! The part of a view at `/forge/src`.
 
 use std::collections::BTreeMap;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 
 use bstr::{BString, ByteSlice};
 use forge_cache::{Mode, Result};
@@ -25,7 +23,7 @@ impl ActionView {
             return Ok(Some(ViewEntry::Folder(self.mode_of(&seen))));
         }
         match ViewEntry::from(seen) {
-            ViewEntry::Link(target) => Ok(Some(ViewEntry::Link(self.link_target_in_view(target)))),
+            ViewEntry::Link(target) => Ok(Some(ViewEntry::Link(self.link_target_in_view(&real, target)?))),
             found => Ok(Some(found)),
         }
     }
@@ -60,7 +58,11 @@ impl ActionView {
     /// Lists `folder` without any layer. A name may come more than once.
     pub(super) fn list_sources(&self, folder: &ViewPath) -> Result<Vec<(BString, Kind)>> {
         if *folder == ViewPath::forge() {
-            return Ok(vec![("src".into(), Kind::Folder)]);
+            let mut listing = vec![("src".into(), Kind::Folder)];
+            if self.has_git_wrapper() {
+                listing.push(("git".into(), Kind::Folder));
+            }
+            return Ok(listing);
         }
         if let Some(real) = self.real_path(folder) {
             return self.list_real_folder(&real);
@@ -106,7 +108,7 @@ impl ActionView {
     }
 
     /// Where the source at `path` is on the disk, or `None` if the view can have no source there.
-    fn real_path(&self, path: &ViewPath) -> Option<RealPath> {
+    pub(super) fn real_path(&self, path: &ViewPath) -> Option<RealPath> {
         let real = match &self.sources {
             Sources::Workspace => self.world.workspace.root.join(path.under(SOURCES)?),
             Sources::Only(declared) => {
@@ -119,15 +121,6 @@ impl ActionView {
             }
         };
         if self.world.workspace.excludes(&real) { None } else { Some(real) }
-    }
-
-    /// An absolute link into the checkout must lead to the same file in every checkout, so it is redirected to
-    /// `/forge/src`.
-    fn link_target_in_view(&self, target: BString) -> BString {
-        match Path::new(std::ffi::OsStr::from_bytes(&target)).strip_prefix(self.world.workspace.root.as_path()) {
-            Ok(rest) => Path::new(SOURCES).join(rest).as_os_str().as_bytes().into(),
-            Err(_) => target,
-        }
     }
 }
 

@@ -35,7 +35,7 @@ impl ActionView {
             return self.time_in_toolchain(file);
         }
         if !self.compares_times {
-            let layers = self.world.layers.read();
+            let layers = self.layers.read();
             return Ok(match layers.time_of(file, &self.visible) {
                 Some((Moment::Set(time), _)) => time,
                 Some((_, original)) => time_from_path(&original),
@@ -63,7 +63,7 @@ impl ActionView {
         let clock = self.world.clock;
         let in_a_layer = match self.find(path)? {
             Some(ViewEntry::Disk(seen)) => return Ok(Some(self.time_of_source(&seen))),
-            Some(ViewEntry::Blob { .. }) => self.world.layers.read().time_of(path, &self.visible),
+            Some(ViewEntry::Blob { .. }) => self.layers.read().time_of(path, &self.visible),
             _ => None,
         };
         let real = match in_a_layer {

@@ -1,16 +1,18 @@
 //! What all the actions of one build share: the cache, the workspace, the disk and the layers written so far.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use bstr::BString;
 use forge_cache::{Digest, FileTime, Key, Root, RootId, Store};
-use forge_sandbox::ViewPath;
+use forge_sandbox::{Sandbox, ViewPath};
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::checkouts::Checkouts;
 use super::clock::Clock;
+use super::facts::{Processor, THIS_PROCESSOR};
+use super::git::GitState;
 use super::layers::Layers;
 use super::{Disk, KnownFiles};
 use crate::model::RealPath;
@@ -52,7 +54,7 @@ pub struct World {
     pub store: Arc<Store>,
     pub workspace: Workspace,
     pub(crate) cache_directory: RealPath,
-    pub(crate) layers: RwLock<Layers>,
+    pub(crate) layers: Arc<RwLock<Layers>>,
     pub(crate) clock: Clock,
     /// The [`Self::notes`] of the last run of this command.
     pub earlier_notes: Vec<BString>,
@@ -70,6 +72,7 @@ pub struct World {
     start: FileTime,
     /// The files of the workspace that forge itself has written during this build.
     own_writes: Mutex<Vec<RealPath>>,
+    sandbox: Mutex<Option<Weak<dyn Sandbox>>>,
     uses_processor: AtomicBool,
     can_replay: AtomicBool,
     uses_host: AtomicBool,
@@ -86,6 +89,7 @@ pub(crate) struct DiskGeneration {
     /// The result of [`crate::ActionView::hash_unobserved_tree`] for each path that an unobserved command may have read.
     pub lent_trees: Mutex<FxHashMap<RealPath, Arc<OnceLock<Key>>>>,
     pub checkouts: Checkouts,
+    pub git: GitState,
     /// The mode that a plain file got when the checkout was made. See [`crate::ActionView::mode_of`].
     pub usual_mode: OnceLock<u32>,
 }
@@ -100,6 +104,7 @@ impl DiskGeneration {
             toolchain_answers: RwLock::default(),
             lent_trees: Mutex::default(),
             checkouts: Checkouts::default(),
+            git: GitState::default(),
             usual_mode: OnceLock::new(),
         })
     }
@@ -142,7 +147,7 @@ impl World {
             store,
             workspace,
             cache_directory,
-            layers: RwLock::new(Layers::new(clock)),
+            layers: Arc::new(RwLock::new(Layers::new(clock))),
             clock,
             earlier_notes: previous.notes,
             notes: Mutex::default(),
@@ -153,6 +158,7 @@ impl World {
             earlier_disks: Mutex::default(),
             start: previous.checked_at,
             own_writes: Mutex::default(),
+            sandbox: Mutex::default(),
             uses_processor: AtomicBool::new(false),
             can_replay: AtomicBool::new(true),
             uses_host: AtomicBool::new(false),
@@ -226,14 +232,23 @@ impl World {
         self.forbid_replay();
     }
 
-    /// The model of this machine's processor. A snapshot of a build that calls this holds only for the same model.
-    pub(crate) fn processor(&self) -> Key {
+    /// A snapshot of a build that calls this holds only for the same processor.
+    pub(crate) fn processor(&self) -> Processor {
         self.uses_processor.store(true, Ordering::Relaxed);
-        *PROCESSOR
+        *THIS_PROCESSOR
     }
 
     pub(crate) fn processor_if_used(&self) -> Option<Key> {
-        self.uses_processor.load(Ordering::Relaxed).then(|| *PROCESSOR)
+        self.uses_processor.load(Ordering::Relaxed).then(|| Key::of(&*THIS_PROCESSOR))
+    }
+
+    /// Lends the sandbox in which Git is run to answer the questions of actions.
+    pub fn use_sandbox(&self, sandbox: &Arc<dyn Sandbox>) {
+        *self.sandbox.lock() = Some(Arc::downgrade(sandbox));
+    }
+
+    pub(super) fn sandbox(&self) -> Option<Arc<dyn Sandbox>> {
+        self.sandbox.lock().as_ref()?.upgrade()
     }
 
     /// Says that the same command might do more next time, even if no file changes.
@@ -254,13 +269,3 @@ impl World {
         self.can_replay.load(Ordering::Relaxed)
     }
 }
-
-/// A hash of the processor's model and features. `-march=native` depends on them, and learns them from an instruction
-/// that no sandbox can observe.
-pub(crate) static PROCESSOR: LazyLock<Key> = LazyLock::new(|| {
-    let fields = ["vendor_id", "cpu family", "model", "cache size", "flags", "Features", "CPU implementer", "CPU part"];
-    let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let first_core = cpuinfo.lines().take_while(|line| !line.is_empty());
-    let description: String = first_core.filter(|line| fields.iter().any(|field| line.starts_with(field))).collect();
-    Key::of(&description)
-});

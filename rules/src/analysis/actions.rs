@@ -81,6 +81,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         #[starlark(require = named, default = false)] every_core: bool,
         #[starlark(require = named, default = SmallMap::new())] hints: SmallMap<String, String>,
         #[starlark(require = named, default = true)] allow_sccache: bool,
+        #[starlark(require = named, default = true)] git: bool,
         #[starlark(require = named)] for_each_in: Option<&str>,
         #[starlark(require = named)] toolchain: Option<NoneOr<&'v ToolchainValue>>,
         eval: &mut Evaluator<'v, '_, '_>,
@@ -96,6 +97,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         action.folders = context.folders_among(&outputs.items);
         action.working_folder = ViewPath::new(working_folder);
         action.exact_sizes = exact_sizes;
+        action.sees_git &= git;
         action.files = files.into_iter().map(|(path, text)| (ViewPath::new(path), text.into())).collect();
         if let Some((path, _)) = action.files.iter().find(|(path, _)| path.under_forge().is_none()) {
             return Err(Problem::input(format!("nothing can be written at {path}"))
@@ -199,7 +201,7 @@ impl Analysing<'_> {
         };
         let mut action =
             Action { arguments: words.map(word).collect::<Result<_, _>>()?, ..self.template.borrow().clone() };
-        Arc::make_mut(&mut action.environment).extend(env);
+        action.change_variables(&env);
         Ok(action)
     }
 

@@ -7,10 +7,10 @@
 use std::sync::Arc;
 
 use bstr::ByteSlice;
-use forge_cache::{Entry, Key, Store};
+use forge_cache::{Entry, Key, Mode, Store};
 use forge_engine::{
     Action, Blame, Dependency, Expanded, FutureToolchain, GraphContext, Layer, NodeId, Problem, Show, Sources,
-    ViewPath, Work,
+    ViewPath, Work, is_about_git,
 };
 use starlark::collections::SmallMap;
 use starlark::environment::GlobalsBuilder;
@@ -115,9 +115,21 @@ fn place_downloads(context: &GraphContext<'_>, downloads: &[(String, Vec<Artifac
         layer.insert(&own_folder.join("address"), text_file(store, address)?);
         let content = own_folder.join("content");
         let is_one_file = matches!(&files[..], [only] if only.is_file(context)?);
-        layer.insert(&content, Entry::Folder);
+        layer.insert(&content, Entry::FOLDER);
         for (path, entry) in gather_loose(files, context)?.iter() {
             layer.insert(&if is_one_file { content.clone() } else { content.join(path) }, entry.clone());
+        }
+        // No listing of the sources shows a `.git`, so gathering has passed over those.
+        for file in files {
+            let Some(fetched) = file.node().and_then(|node| context.layer(node)) else { continue };
+            for (path, entry) in fetched.written.iter() {
+                let path = ViewPath::forge().join(path);
+                if let Some(inside) = path.under(&file.path)
+                    && is_about_git(&path)
+                {
+                    layer.insert(&content.join(inside), entry.clone());
+                }
+            }
         }
     }
     Ok(layer)
@@ -153,5 +165,5 @@ fn replace_templates(
 }
 
 fn text_file(store: &Store, text: &str) -> Result<Entry, Problem> {
-    Ok(Entry::File { digest: store.add_bytes(text.as_bytes())?, executable: false })
+    Ok(Entry::File { digest: store.add_bytes(text.as_bytes())?, mode: Mode::FILE })
 }

@@ -1,7 +1,10 @@
 //! The functions of `ctx.actions` whose work is known only once the build is under way.
 
 use forge_cache::Tree;
-use forge_engine::{Dependency, Expanded, Gatherer, GraphContext, Layer, NodeId, Problem, Sources, ViewPath, Work};
+use forge_engine::{
+    Dependency, Expanded, Gatherer, GraphContext, Layer, NodeId, Problem, Sources, ViewPath, Work, variables,
+};
+use starlark::collections::SmallMap;
 use starlark::environment::GlobalsBuilder;
 use starlark::eval::Evaluator;
 use starlark::starlark_module;
@@ -10,6 +13,7 @@ use starlark::values::list_or_tuple::UnpackListOrTuple as List;
 use starlark::values::structs::AllocStruct;
 
 use super::artifact::{Artifact, InPlace, Origin, output_folder};
+use super::relocation::relocated;
 use super::values::{FileValue, NinjaValue, StepValue};
 use super::{Registry, analysing};
 use crate::loading::glob_set;
@@ -21,8 +25,13 @@ pub(super) fn step(node: NodeId) -> StepValue {
 
 #[starlark_module]
 pub(super) fn register(builder: &mut GlobalsBuilder) {
-    /// Reads the `build.ninja` that `configure` wrote.
-    fn _import_ninja(configure: &StepValue, sources: &FileValue, eval: &mut Evaluator) -> anyhow::Result<NinjaValue> {
+    /// Reads the `build.ninja` that `configure` wrote. The project's edges and tests get `env` too.
+    fn _import_ninja(
+        configure: &StepValue,
+        sources: &FileValue,
+        #[starlark(require = named, default = SmallMap::new())] env: SmallMap<String, String>,
+        eval: &mut Evaluator,
+    ) -> anyhow::Result<NinjaValue> {
         let context = analysing(eval)?;
         let Registry { graph, projects, .. } = &mut *context.registry.borrow_mut();
         projects.push(Project::new(
@@ -31,6 +40,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             context.template.borrow().clone(),
             ViewPath::new(&sources.path),
             context.test_options.coverage,
+            env.into_iter().collect(),
             context.manifests.clone(),
         ));
         Ok(NinjaValue(projects.len() as u32 - 1))
@@ -91,20 +101,43 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             .alloc(AllocStruct([("file", eval.heap().alloc(file)), ("step", eval.heap().alloc(step(built)))])))
     }
 
-    /// Makes what an action wrote under some folders, merged, the target's output folder.
-    fn _export(action: &StepValue, folders: List<&str>, eval: &mut Evaluator) -> anyhow::Result<FileValue> {
+    /// Makes what an action wrote under some folders, merged, the target's output folder. A folder may be a link.
+    ///
+    /// With `relocate`, the files are an install tree that is going to be put there. It was staged under the last of
+    /// `folders`, and each of the others is a prefix that its files may name.
+    fn _export(
+        action: &StepValue,
+        folders: List<&str>,
+        #[starlark(require = named)] relocate: Option<String>,
+        eval: &mut Evaluator,
+    ) -> anyhow::Result<FileValue> {
         let context = analysing(eval)?;
         let (label, registry) = (&context.target.label, &mut *context.registry.borrow_mut());
         let (action, root, name) = (NodeId::from(action.0), output_folder(label), label.to_string());
         let (folders, destination): (Vec<_>, _) = (folders.items.iter().map(ViewPath::new).collect(), root.clone());
         let export = Work::expand(move |context, _| {
-            Ok(Expanded::Layer {
-                name,
-                layer: Layer::placing(&written_under(context, action, &folders)?, &destination),
-            })
+            let view = context.view_after(Some(action), Sources::Workspace);
+            let mut resolved = Vec::new();
+            for folder in folders {
+                resolved.push(view.resolve(&folder)?.unwrap_or(folder));
+            }
+            let mut tree = written_under(context, action, &resolved)?;
+            if let Some(place) = relocate
+                && let Some((stage, staged)) = resolved.split_last()
+            {
+                let prefixes =
+                    Vec::from_iter(staged.iter().filter_map(|folder| folder.under(stage).map(ViewPath::new)));
+                tree = relocated(&tree, &prefixes, &place, &context.world.store)?;
+            }
+            Ok(Expanded::Layer { name, layer: Layer::placing(&tree, &destination) })
         });
         let node = registry.graph.add_with(export, Dependency::OrderOnly, [action]);
         Ok(registry.add(Artifact::new(root.clone(), Origin::Made(node), root), label.path()))
+    }
+
+    /// Gives the value of a variable that adds `folders` before those that it lists.
+    fn _prepend(folders: &str) -> anyhow::Result<String> {
+        Ok(format!("{folders}:{}", variables::EARLIER))
     }
 
     /// A step that shows the contents of a folder at another path under `/forge`.

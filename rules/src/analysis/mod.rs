@@ -9,6 +9,7 @@ mod expand;
 mod expanders;
 mod mounts;
 mod packaging;
+mod relocation;
 mod sccache;
 mod sources;
 mod template;

@@ -1,6 +1,6 @@
 //! The functions of `ctx.actions` that bring in sources from outside the workspace.
 
-use forge_cache::Entry;
+use forge_cache::{Entry, Mode};
 use forge_engine::{Layer, NodeId, Problem, ViewPath};
 use forge_toolchains::{Source, Trim};
 use starlark::environment::GlobalsBuilder;
@@ -99,7 +99,7 @@ impl Analysing<'_> {
         let destination = file.clone();
         let node = external.fetch(&mut registry.graph, pin, move |context, source, files| {
             let mut layer = Layer::default();
-            layer.insert(&destination, Entry::File { digest: context.file(source, files)?, executable: false });
+            layer.insert(&destination, Entry::File { digest: context.file(source, files)?, mode: Mode::FILE });
             Ok(layer)
         });
         let short_path = file.relative_to(&ViewPath::sources()).to_string();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use forge_engine::{Action, Info, Problem, UNLIMITED, limit_names};
+use forge_engine::{Action, Info, Problem, UNLIMITED, limit_names, variables};
 use forge_gpu::{Gpus, Need};
 
 use super::expand::COMMIT;
@@ -21,7 +21,9 @@ pub(super) fn of(target: &Target, gpus: &Arc<Gpus>, commit: Option<&str>) -> Res
     let mut environment = BTreeMap::new();
     for (name, value) in target.entries("env") {
         match value {
-            AttributeValue::Text(text) if !name.is_empty() && !name.contains(['=', '\0']) && !text.contains('\0') => {
+            AttributeValue::Text(text)
+                if !name.is_empty() && !name.contains(['=', '\0']) && variables::is_valid(text) =>
+            {
                 environment.insert(
                     name.clone(),
                     commit.map_or_else(|| text.clone(), |it| text.replace(&format!("$({COMMIT})"), it)),
@@ -80,6 +82,7 @@ pub(super) fn of(target: &Target, gpus: &Arc<Gpus>, commit: Option<&str>) -> Res
         action.resources.device = Some(Arc::new(GpuRequest { gpus: gpus.clone(), need }));
     }
     action.resources.is_exclusive = target.has_tag("exclusive");
+    action.sees_git = !matches!(target.attributes.get("git"), Some(AttributeValue::Bool(false)));
     action.cacheable = !target.has_tag("no-cache");
     action.shareable = !target.has_tag("no-remote");
     action.network = target.has_tag("requires-network");

@@ -174,6 +174,11 @@ impl Analysing<'_> {
         Tester::prepare(&mut template, self.test_options);
         let registry = &mut *self.registry.borrow_mut();
         let (own, mut layer) = (home.as_ref().map(|(project, _)| *project), Layer::default());
+        if let Some(own) = own {
+            let project = &registry.projects[own as usize];
+            template.change_variables(&project.run_variables);
+            template.sees_git = project.sees_git();
+        }
         let mut builds = BTreeMap::from_iter(home);
         for (file, artifact) in common.data.items.iter().map(|file| (file, registry.artifact(file))) {
             nodes.extend(artifact.node());

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use forge_cache::{References, Root, RootId, Store, Tree, Whole};
 use forge_engine::{
     Action, Dependency, Expanded, FutureToolchain, Layer, NodeId, Problem, ROOT_VERSION, RealPath, Show, Sources,
-    Toolchain, ViewPath, Work,
+    Toolchain, ViewPath, Work, variables,
 };
 use forge_toolchains::{Error, Image, UNPACKING_VERSION, add_layer, local_image};
 use serde::{Deserialize, Serialize};
@@ -111,7 +111,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         let (base, env, seen) =
             (context.registry.borrow().toolchain(base), Vec::from_iter(env), artifacts(&files.items));
         let extended = context.build_toolchain(base, groups, move |mut toolchain, trees, store| {
-            env.iter().for_each(|(name, value)| toolchain.set_variable(name, value));
+            env.iter().for_each(|(name, value)| toolchain.set_variable(name, &variables::parse(name, value)));
             if !trees.is_empty() {
                 let base = toolchain.root.ok_or_else(|| needs_a_root("layers"))?;
                 let lay = || {

@@ -32,15 +32,12 @@ pub(super) fn definitions(project: &Target, fetched: &[(String, String)], commit
 }
 
 /// A target's `env`.
-pub(super) fn variables(target: &Target, commit: Option<&str>) -> Result<Vec<(String, Option<String>)>, Problem> {
+pub(super) fn variables(target: &Target, commit: Option<&str>) -> Result<Vec<(String, String)>, Problem> {
     let mut variables = Vec::new();
     for (name, value) in target.entries("env") {
-        let value = match value {
-            AttributeValue::Text(text) if target.is_test => Some(expanded(target, "env", &stamped(text, commit))?),
-            AttributeValue::Text(text) => Some(stamped(text, commit)),
-            _ => None,
-        };
-        variables.push((name.clone(), value));
+        let AttributeValue::Text(text) = value else { continue };
+        let text = stamped(text, commit);
+        variables.push((name.clone(), if target.is_test { expanded(target, "env", &text)? } else { text }));
     }
     Ok(variables)
 }

@@ -51,8 +51,8 @@ pub struct ComparedProject {
 #[derive(Clone)]
 pub struct Setting {
     pub toolchain: FutureToolchain,
-    /// The changes to make, in order. `None` unsets a variable.
-    pub variables: Vec<(String, Option<String>)>,
+    /// The changes to make, in order. See [`forge_engine::variables`].
+    pub variables: Vec<(String, String)>,
 }
 
 /// A `cmake_install`.

@@ -1,6 +1,6 @@
 //! Checks the value that a BUILD file gives an attribute against what its rule declares.
 
-use forge_engine::{Problem, World};
+use forge_engine::{Problem, World, variables};
 use starlark::values::dict::DictRef;
 use starlark::values::float::StarlarkFloat;
 use starlark::values::list::ListRef;
@@ -88,7 +88,9 @@ impl<'v> Attribute<'_, 'v> {
                 let entries = DictRef::from_value(value)
                     .ok_or_else(|| mismatch("a dict", value).hint("write it as {\"NAME\": value}"))?;
                 let entry = |(key, item): (Value<'v>, Value<'v>)| {
-                    Ok((key.unpack_str().ok_or_else(|| mismatch("strings as keys", key))?.to_owned(), self.item(item)?))
+                    let key = key.unpack_str().ok_or_else(|| mismatch("strings as keys", key))?;
+                    let value = if self.text("kind") == "variable" { variable(key, item)? } else { self.item(item)? };
+                    Ok((key.to_owned(), value))
                 };
                 entries.iter().map(entry).collect::<Result<_, _>>().map(AttributeValue::Dict)
             }
@@ -148,6 +150,15 @@ impl<'v> Attribute<'_, 'v> {
         let may_be_source = !text.starts_with([':', '/']) && (self.flag("prefer_files") || label == *self.owner);
         let path = self.world.workspace.root.join(label.path());
         Ok(Reference { is_source: may_be_source && self.world.disk().resolve(&path)?.is_some(), label })
+    }
+}
+
+/// The value of one entry of `env`.
+fn variable(name: &str, value: Value<'_>) -> Result<AttributeValue, Problem> {
+    match value.unpack_str() {
+        Some(text) => Ok(AttributeValue::Text(variables::parse(name, text))),
+        None if value.is_none() => Ok(AttributeValue::Text(variables::UNSET.to_owned())),
+        None => Err(mismatch("a string", value).hint("put it in quotes, or write None to unset the variable")),
     }
 }
 

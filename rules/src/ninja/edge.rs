@@ -21,7 +21,7 @@ impl Project {
     ) -> Result<Work, Problem> {
         let edge = &imported.manifest.edges[index];
         let reader = EdgeReader::new(&imported.manifest, edge);
-        // The configure action's footprint does the job of the edges that check globs and regenerate the Ninja file.
+        // The configure action's footprint and `globs.rs` do the job of the edges that regenerate the Ninja file.
         if !reader.variable("generator")?.is_empty() {
             return Ok(Work::Join);
         }
@@ -60,9 +60,7 @@ impl Project {
         let command = reader.variable("command")?;
         action.arguments = words_to_run(&with_guarded_removal(without_launcher(&command)));
         apply_kind(&mut action, kind, rule_of(&imported.manifest, edge));
-        // CMake puts a target's `PRE_LINK` and `POST_BUILD` commands in its link step, and `:` where it has none.
-        let has_own_commands = |name: &str| edge.own_variable(name.as_bytes()).is_some_and(|value| value != ":");
-        action.compares_times = kind == "custom" || has_own_commands("PRE_LINK") || has_own_commands("POST_BUILD");
+        action.runs_any_tool = imported.runs_any_tool(edge);
         action.info.name = match action.inputs.first() {
             Some(source) if kind == "compile" => self.compile_name(source),
             _ => reader.first_output.clone(),
@@ -71,6 +69,8 @@ impl Project {
         let response_file = reader.variable("rspfile")?;
         let depfile = reader.variable("depfile")?;
         let pool = reader.variable("pool")?;
+        // Ninja reads an edge's output to its end, unless the edge has the terminal.
+        action.waits_for_output = action.runs_any_tool && pool != "console";
         if kind == "compile" || !depfile.is_empty() {
             set_regenerated(&mut action, imported);
         }
@@ -162,6 +162,13 @@ impl Imported {
             self.producers.get(input).is_none_or(|&producer| self.manifest.edges[producer].rule.is_some())
         };
         edge.inputs.iter().map(|input| in_build_folder(input)).filter(is_a_file).collect()
+    }
+
+    /// See [`Action::runs_any_tool`].
+    pub fn runs_any_tool(&self, edge: &Edge) -> bool {
+        // CMake puts a target's `PRE_LINK` and `POST_BUILD` commands in its link step, and `:` where it has none.
+        let has_own_commands = |name: &str| edge.own_variable(name.as_bytes()).is_some_and(|value| value != ":");
+        self.kind(edge) == "custom" || has_own_commands("PRE_LINK") || has_own_commands("POST_BUILD")
     }
 
     /// What `edge` does, going by the names that CMake gives its rules.

@@ -3,7 +3,7 @@
 //! An edge is one `build` statement of a Ninja file. Here it is named by its index in [`Manifest::edges`].
 
 use std::cell::{OnceCell, RefCell, RefMut};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -12,9 +12,10 @@ use forge_engine::{
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Manifests;
 use super::dyndep::Dyndeps;
 use super::manifest::Manifest;
+use super::order::Order;
+use super::{Manifests, globs};
 
 /// A project whose configure action leaves a Ninja file in the build folder.
 pub(crate) struct Project {
@@ -25,6 +26,8 @@ pub(crate) struct Project {
     /// A compile is named by its source's path relative to this folder.
     pub source_folder: ViewPath,
     has_coverage: bool,
+    /// The variables that the project's programs need in order to run.
+    pub run_variables: BTreeMap<String, String>,
     /// `None` until [`Self::node`] is done.
     imported: RefCell<Option<Imported>>,
 }
@@ -40,12 +43,13 @@ pub(super) struct Imported {
     nodes: FxHashMap<usize, NodeId>,
     /// For each edge, the edges that make its declared inputs. An entry is filled in on first use.
     declared: Vec<OnceCell<Vec<usize>>>,
-    /// For each edge, the undeclared dependencies that dependency discovery has found after a failure.
+    /// For each edge, the undeclared dependencies that have been found after a failure, or by `order.rs`.
     pub discovered: FxHashMap<usize, Vec<usize>>,
     /// For each missing folder, the node that dependency discovery has added to create it.
     pub folder_nodes: FxHashMap<ViewPath, NodeId>,
     pub dyndep_files: BTreeSet<ViewPath>,
     pub dyndeps: Dyndeps,
+    pub order: Order,
 }
 
 /// Resolves a path of the Ninja file, which is absolute or relative to the build folder.
@@ -61,25 +65,26 @@ impl Project {
         mut template: Action,
         source_folder: ViewPath,
         has_coverage: bool,
+        run_variables: BTreeMap<String, String>,
         manifests: Rc<Manifests>,
     ) -> Rc<Self> {
+        template.change_variables(&run_variables);
         if has_coverage {
             // A generator that the build runs writes coverage counters too. They are no test's, so they go to /tmp.
             Arc::make_mut(&mut template.environment).insert("GCOV_PREFIX".into(), "/tmp".into());
         }
         Rc::new_cyclic(|project: &std::rc::Weak<Self>| {
             let project = project.clone();
-            let import = Work::expand(move |context, _| {
-                if let Some(project) = project.upgrade() {
-                    project.import(&project.view_after(context, configure), &manifests)?;
-                }
-                Ok(Expanded::Then(Work::Join))
+            let import = Work::expand(move |context, node| match project.upgrade() {
+                Some(project) => project.import_after(context, configure, node, manifests),
+                None => Ok(Expanded::Then(Work::Join)),
             });
             Self {
                 node: graph.add_with(import, Dependency::Input, [configure]),
                 template,
                 source_folder,
                 has_coverage,
+                run_variables,
                 imported: RefCell::default(),
             }
         })
@@ -97,20 +102,47 @@ impl Project {
     pub fn apply_toolchain(&self, action: &mut Action) {
         action.toolchain = self.template.toolchain.clone();
         action.environment = self.template.environment.clone();
+        action.sees_git = self.template.sees_git;
     }
 
     pub fn view_after(&self, context: &GraphContext<'_>, node: NodeId) -> ActionView {
         context.view_after(Some(node), Sources::Workspace).in_toolchain(&self.template.toolchain)
     }
 
-    fn import(&self, view: &ActionView, manifests: &Manifests) -> Result<(), Problem> {
-        let mut manifest = manifests.take(view).map_err(|problem| problem.about(self.label()))?;
-        if self.has_coverage {
-            super::compiles::instrument(&mut manifest);
+    pub fn sees_git(&self) -> bool {
+        self.template.sees_git
+    }
+
+    pub(super) fn is_shareable(&self) -> bool {
+        self.template.shareable
+    }
+
+    /// Expands the project's `node`, once `configure` is done.
+    fn import_after(
+        self: Rc<Self>,
+        context: &mut GraphContext<'_>,
+        configure: NodeId,
+        node: NodeId,
+        manifests: Rc<Manifests>,
+    ) -> Result<Expanded, Problem> {
+        if let Some(action) = context.action_of(configure)
+            && let Some(written) = context.layer(configure)
+            && let Some(check) = globs::check_after(action, written, &self.view_after(context, configure))?
+        {
+            let check = context.graph.add_with(Work::Run(Arc::new(check)), Dependency::Input, [configure]);
+            context.graph.depend(node, Dependency::Input, check);
         }
-        let imported = Imported::new(manifest, view)?;
-        self.imported.replace(Some(imported));
-        Ok(())
+        Ok(Expanded::Then(Work::expand(move |context, node| {
+            let view = self.view_after(context, node);
+            let mut manifest = manifests.take(&view).map_err(|problem| problem.about(self.label()))?;
+            if self.has_coverage {
+                super::compiles::instrument(&mut manifest);
+            }
+            let order = Order::load(&context.world.store, &self.key_of_lessons())?;
+            self.imported.replace(Some(Imported::new(manifest, order, &view)?));
+            context.graph.check_at_the_end(move |context| self.check_order(context));
+            Ok(Expanded::Then(Work::Join))
+        })))
     }
 
     pub(super) fn imported(&self) -> RefMut<'_, Imported> {
@@ -143,18 +175,18 @@ impl Project {
         edges: &[usize],
         own: &Action,
     ) -> Vec<NodeId> {
-        let mut environment = (*self.template.environment).clone();
-        environment.extend((*own.environment).clone());
-        let template = Action {
-            environment: Arc::new(environment),
+        let mut template = Action {
+            environment: self.template.environment.clone(),
+            sees_git: self.template.sees_git,
             timeout: own.timeout.or(self.template.timeout),
             network: own.network || self.template.network,
             cacheable: own.cacheable && self.template.cacheable,
             shareable: own.shareable && self.template.shareable,
             ..own.clone()
         };
+        template.change_variables(&*own.environment);
         let view = self.view_after(context, self.node);
-        let add = |&edge| self.add_node(context.graph, &self.imported(), edge, &template, &view);
+        let add = |&edge| self.add_node(context.graph, &mut self.imported(), edge, &template, &view);
         let nodes: Vec<_> = edges.iter().map(add).collect();
         for (&edge, &node) in edges.iter().zip(&nodes) {
             let dependencies: Vec<_> = self.imported().dependencies(edge).collect();
@@ -173,7 +205,7 @@ impl Project {
     fn add_node(
         self: &Rc<Self>,
         graph: &mut Graph,
-        imported: &Imported,
+        imported: &mut Imported,
         edge: usize,
         template: &Action,
         view: &ActionView,
@@ -182,7 +214,9 @@ impl Project {
             let problem = problem.about(self.label());
             Work::expand(|_, _| Err(problem))
         });
-        let node = graph.add_with(work, Dependency::Input, [self.node]);
+        let folders = imported.order.folders_for(edge, graph);
+        let node = graph.add_with(work, Dependency::Input, [self.node].into_iter().chain(folders));
+        imported.order.edges.insert(node, edge);
         graph.set_discovery(node, self.discovery(edge));
         node
     }
@@ -209,7 +243,7 @@ fn dyndep_files(manifest: &Manifest) -> BTreeSet<ViewPath> {
 }
 
 impl Imported {
-    fn new(manifest: Manifest, view: &ActionView) -> Result<Self, Problem> {
+    fn new(manifest: Manifest, order: Order, view: &ActionView) -> Result<Self, Problem> {
         let mut imported = Self {
             producers: index_producers(&manifest),
             regenerated: Arc::default(),
@@ -219,6 +253,7 @@ impl Imported {
             folder_nodes: FxHashMap::default(),
             dyndep_files: dyndep_files(&manifest),
             dyndeps: Dyndeps::default(),
+            order,
             manifest,
         };
         imported.regenerated = Arc::new(imported.existing_outputs(view)?);
@@ -227,11 +262,13 @@ impl Imported {
 
     /// The edges that the edge `index` depends on directly: the declared ones, and then the discovered ones.
     pub fn dependencies(&self, index: usize) -> impl Iterator<Item = usize> {
+        self.declared_dependencies(index).chain(self.discovered.get(&index).into_iter().flatten().copied())
+    }
+
+    pub fn declared_dependencies(&self, index: usize) -> impl Iterator<Item = usize> {
         let inputs = self.manifest.edges[index].all_inputs();
         let find = || inputs.filter_map(|input| self.producers.get(&in_build_folder(input)).copied()).collect();
-        let declared = self.declared[index].get_or_init(find).iter().copied();
-        let discovered = self.discovered.get(&index).into_iter().flatten().copied();
-        declared.filter(move |&other| other != index).chain(discovered)
+        self.declared[index].get_or_init(find).iter().copied().filter(move |&other| other != index)
     }
 
     /// The edge `start` and all that it depends on. The walk stops at each edge that `enter` refuses.

@@ -5,8 +5,8 @@ use std::rc::Rc;
 use bstr::ByteSlice;
 use forge_cache::Entry;
 use forge_engine::{
-    Action, ActionView, Blame, Dependency, Expanded, Gatherer, Graph, Kind, Layer, Location, NodeId, Problem, View,
-    ViewPath, Work,
+    Action, ActionView, Blame, Dependency, Expanded, Gatherer, Graph, GraphContext, Kind, Layer, Location, NodeId,
+    Problem, View, ViewPath, Work,
 };
 use globset::GlobSet;
 
@@ -36,24 +36,43 @@ pub(crate) fn build_edges(
     location: Location,
 ) -> NodeId {
     let owner = project.clone();
-    let add_edges = Work::expand(move |context, node| {
+    let announce = Work::expand(move |_, _| {
         let edge = find_edge(&owner, &target).map_err(|problem| problem.at(&location))?;
-        let built = match own_attributes {
-            Some(own) => {
-                let edges = last_steps(&owner.imported(), edge);
-                owner.instantiate_unshared(context, &edges, &own)[0]
-            }
-            None => owner.instantiate(context, edge),
-        };
-        context.graph.depend(node, Dependency::Input, built);
-        let validations = validations(&owner.imported(), edge);
-        for validation in validations {
-            let validation = owner.instantiate(context, validation);
-            context.graph.depend(node, Dependency::OrderOnly, validation);
-        }
-        Ok(Expanded::Then(Work::Join))
+        // Adding the edges waits for its next turn. By then the project knows of all the targets that are wanted.
+        owner.imported().order.want(edge);
+        Ok(Expanded::Then(Work::expand(move |context, node| {
+            add_edges(context, &owner, edge, own_attributes, node);
+            Ok(Expanded::Then(Work::expand(move |context, _| {
+                owner.check_order(context)?;
+                Ok(Expanded::Then(Work::Join))
+            })))
+        })))
     });
-    graph.add_with(add_edges, Dependency::Input, [project.node])
+    graph.add_with(announce, Dependency::Input, [project.node])
+}
+
+/// Adds a target's `edge` to the graph with all that it needs, and makes `node` depend on it.
+fn add_edges(
+    context: &mut GraphContext<'_>,
+    project: &Rc<Project>,
+    edge: usize,
+    own_attributes: Option<Action>,
+    node: NodeId,
+) {
+    project.imported().apply_lessons();
+    let built = match own_attributes {
+        Some(own) => {
+            let edges = last_steps(&project.imported(), edge);
+            project.instantiate_unshared(context, &edges, &own)[0]
+        }
+        None => project.instantiate(context, edge),
+    };
+    context.graph.depend(node, Dependency::Input, built);
+    let validations = validations(&project.imported(), edge);
+    for validation in validations {
+        let validation = project.instantiate(context, validation);
+        context.graph.depend(node, Dependency::OrderOnly, validation);
+    }
 }
 
 /// Adds two nodes: one as [`build_edges`] does, with [`Export::link_in_place`], and one with only the exported files.

@@ -1,12 +1,23 @@
 """CMake projects, unchanged."""
 
-CMakeInfo = provider("A configured project.", ["ninja", "all", "installs", "prefix"])
-InstallInfo = provider("Install trees: a target's own, and those that it was built against.", ["trees", "prefix"])
+CMakeInfo = provider("A configured project.", ["ninja", "all", "installs", "prefix", "git"])
+InstallInfo = provider("Install trees, ready for `/forge/deps`: a target's own, and those that it was built against.", ["trees", "prefix"])
 
 _DEPS = "/forge/deps"
 
-# The one that configured the project, which need not be the first on this target's PATH.
-_OWN_CMAKE = 'exec "$(sed -n s/^CMAKE_COMMAND:INTERNAL=//p CMakeCache.txt)" "$@"'
+_STAGE = "/forge/stage"
+
+# A link to the staged folder of the project's own prefix, which only its install script knows.
+_OWN_PREFIX = "/forge/own prefix"
+
+# It runs the CMake that configured the project, which need not be the first on this target's PATH.
+_INSTALL = """
+prefix=$(sed -n 's/^  set(CMAKE_INSTALL_PREFIX "\\(.*\\)")$/\\1/p' cmake_install.cmake)
+ln -s "$DESTDIR/$prefix" '%s'
+exec "$(sed -n s/^CMAKE_COMMAND:INTERNAL=//p CMakeCache.txt)" --install /forge/build "$@"
+""" % _OWN_PREFIX
+
+_DOWNLOAD_HINT = "`forge init` pins what FetchContent and ExternalProject download, in the attribute `downloads`"
 
 def _cmake_value(value):
     if type(value) == "bool":
@@ -16,14 +27,18 @@ def _cmake_value(value):
 def _cmake_project(ctx):
     installs = depset(transitive = [dep[InstallInfo].trees for dep in ctx.attr.deps])
     fetched = {name: target.files.to_list()[0] for name, target in ctx.attr.fetch.items()}
-    defines = {
-        "CMAKE_INSTALL_PREFIX": _DEPS,
-        # These let programs find their libraries in forge-out and in another project's view alike.
-        "CMAKE_BUILD_RPATH_USE_ORIGIN": True,
-        "CMAKE_INSTALL_RPATH": "$ORIGIN;$ORIGIN/../lib;$ORIGIN/../lib64",
-    }
+
+    # These two let programs find their libraries in forge-out. Neither changes what is installed.
+    defines = {"CMAKE_BUILD_RPATH_USE_ORIGIN": True}
+    configure_env, run_env = {}, {}
     if ctx.attr.deps:
         defines["CMAKE_BUILD_RPATH"] = "$ORIGIN"
+
+        # Installed programs and libraries usually have no RPATH.
+        run_env = {"LD_LIBRARY_PATH": ctx.actions.prepend("%s/lib:%s/lib64" % (_DEPS, _DEPS))}
+
+        # The variable adds to a prefix path in `defines`, which a definition would replace.
+        configure_env = run_env | {"CMAKE_PREFIX_PATH": ctx.actions.prepend(_DEPS)}
     if ctx.attr.build_type:
         defines["CMAKE_BUILD_TYPE"] = ctx.attr.build_type
     defines |= {"FETCHCONTENT_SOURCE_DIR_" + name.upper(): folder.path for name, folder in fetched.items()}
@@ -38,8 +53,7 @@ def _cmake_project(ctx):
     configure = ctx.actions.run(
         executable = "cmake",
         arguments = ["-G", "Ninja", "-S", ctx.file.src.path, "-B", "/forge/build"] + flags,
-        # The variable adds to a prefix path in `defines`, which a definition would replace.
-        env = {"CMAKE_PREFIX_PATH": (_DEPS + ":" + ctx.attr.env.get("CMAKE_PREFIX_PATH", "")).rstrip(":")},
+        env = configure_env,
         inputs = [ctx.file.src] + fetched.values() + ctx.files.data,
         after = [ctx.actions.place(tree, _DEPS) for tree in installs.to_list()],
         working_folder = "/forge/build",
@@ -47,15 +61,21 @@ def _cmake_project(ctx):
         exact_sizes = True,
         allow_sccache = False,
         show_output = "when_run",
-        hints = {"-populate": "FetchContent cannot download here: give it a pinned source with `fetch = {\"NAME\": LABEL}`"},
+        hints = {"Could not resolve host": _DOWNLOAD_HINT, "Couldn't resolve host": _DOWNLOAD_HINT},
         mnemonic = "configure",
         progress_message = ctx.file.src.short_path or ".",
     )
-    ninja = ctx.actions.import_ninja(configure, ctx.file.src)
+    ninja = ctx.actions.import_ninja(configure, ctx.file.src, env = run_env)
     everything = ctx.actions.build_ninja(ninja, "all")
     return [
         files_info([everything.file]),
-        CMakeInfo(ninja = ninja, all = everything.step, installs = installs, prefix = defines["CMAKE_INSTALL_PREFIX"]),
+        CMakeInfo(
+            ninja = ninja,
+            all = everything.step,
+            installs = installs,
+            prefix = defines.get("CMAKE_INSTALL_PREFIX", "/usr/local"),
+            git = ctx.attr.git,
+        ),
     ]
 
 cmake_project = rule(_cmake_project, attrs = {
@@ -65,6 +85,7 @@ cmake_project = rule(_cmake_project, attrs = {
     "deps": attr.label_list(providers = [InstallInfo]),
     "downloads": attr.string_keyed_label_dict(default = None, allow_files = True),
     "fetch": attr.string_keyed_label_dict(allow_files = True),
+    "git": attr.bool(default = True),
     "src": attr.label(default = ".", allow_single_file = True, prefer_files = True),
 })
 
@@ -86,28 +107,30 @@ cmake_target = rule(_cmake_target, attrs = {
 
 def _cmake_install(ctx):
     project = ctx.attr.project[CMakeInfo]
-    prefix = ctx.attr.prefix or project.prefix
-    if not prefix.startswith("/"):
+    prefix = ctx.attr.prefix
+    if prefix and not prefix.startswith("/"):
         fail("`prefix` must be an absolute path\nhint: such as `/opt/rocm`")
-
-    # Nothing outside /forge can be written.
-    stage = "" if prefix == project.prefix and prefix == _DEPS else "/forge/stage"
     install = ctx.actions.run(
         executable = "/bin/sh",
-        arguments = ["-c", _OWN_CMAKE, "cmake", "--install", "/forge/build", "--prefix", prefix],
-        env = {"DESTDIR": stage} if stage else {},
+        arguments = ["-ec", _INSTALL, "sh"] + (["--prefix", prefix] if prefix else []),
+        env = {"DESTDIR": _STAGE},
+        git = project.git,
         after = [project.all],
         working_folder = "/forge/build",
         whole_workspace = True,
         show_output = "never",
         allow_sccache = False,
         mnemonic = "install",
-        progress_message = prefix,
+        progress_message = prefix or ctx.label.name,
     )
 
     # Destinations may be absolute: under the prefix that configure knew, or under none.
-    tree = ctx.actions.export(install, [stage + prefix, stage + project.prefix, stage or _DEPS, _DEPS])
-    return [files_info([tree]), InstallInfo(trees = depset([tree], [project.installs]), prefix = prefix)]
+    folders = ([_STAGE + prefix] if prefix else []) + [_OWN_PREFIX, _STAGE]
+    as_a_dependency = ctx.actions.export(install, folders, relocate = _DEPS)
+    return [
+        files_info([ctx.actions.export(install, folders)]),
+        InstallInfo(trees = depset([as_a_dependency], [project.installs]), prefix = prefix or project.prefix),
+    ]
 
 cmake_install = rule(_cmake_install, attrs = {
     "prefix": attr.string(),

@@ -73,7 +73,7 @@ _OF_EVERY_RULE = {
 
 ACTION_ATTRIBUTES = {
     "caches": attr.string_dict(),
-    "env": attr.string_dict(),
+    "env": _attribute("variable", "dict", {})(),
     "gpu": attr.strings(),
     "limits": _attribute("amount", "dict", {})(),
     "mounts": attr.string_keyed_label_dict(allow_files = True),
@@ -147,6 +147,7 @@ _ACTIONS = struct(
     import_ninja = _import_ninja,
     load_image = _load_image,
     place = _place,
+    prepend = _prepend,
     pytest = _pytest,
     run = _run,
     run_shell = _run_shell,

@@ -37,10 +37,6 @@ function(forge_download)
   execute_process(COMMAND "${CMAKE_COMMAND}" -E copy "${pinned}" "${forge_file}" COMMAND_ERROR_IS_FATAL ANY)
 endfunction()
 
-function(forge_run_git)
-  execute_process(COMMAND "${forge_git}" ${ARGN} WORKING_DIRECTORY "${forge_folder}" COMMAND_ERROR_IS_FATAL ANY)
-endfunction()
-
 function(forge_clone)
   forge_find_pinned(pinned "${forge_remote}#${forge_tag}" git_repository)
   file(REMOVE_RECURSE "${forge_folder}")

@@ -69,8 +69,7 @@ host_toolchain = _toolchain_rule(
 def _layers(target):
     files = target.files.to_list()
     if InstallInfo in target:
-        prefix = target[InstallInfo].prefix
-        return [(files, "/usr/local" if prefix == "/forge/deps" else prefix)]
+        return [(files, target[InstallInfo].prefix)]
     packed = [file for file in files if file.extension in ["deb", "tar", "tgz", "whl"] or ".tar." in file.basename]
     return [([file], None) for file in packed] or [(files, None)]
 

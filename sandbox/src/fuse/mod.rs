@@ -7,23 +7,28 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use bstr::ByteSlice;
 use forge_cache::{Key, Store};
 
 use self::server::Server;
 use crate::cores::Core;
 use crate::initial::{self, WithInitialFolders};
 use crate::protocol::{Setup, Tracing};
+use crate::ptrace::calls::{RENAMES_A_FOLDER, UntraceableReason};
 use crate::ptrace::session::{Outcome, run_with_tracer};
 use crate::recorder::Recorder;
+use crate::trace::TraceSandbox;
 use crate::upper::Taken;
 use crate::worker::{Worker, WorkerPool};
-use crate::{Command, Error, Item, Layer, Observer, Run, Sandbox, View, ViewPath, stamps, upper};
+use crate::{Command, Console, Error, Exit, Item, Layer, Observer, Run, Sandbox, View, ViewPath, stamps, upper};
 
 #[derive(Default)]
 pub(crate) struct FuseSandbox {
     idle: WorkerPool<FuseWorker>,
     /// Set once attaching a tracer has failed, so that later commands do not try again.
     lacks_ptrace: AtomicBool,
+    /// Runs the commands that rename a folder of their view, which an overlay in a user namespace refuses.
+    for_renames: TraceSandbox,
 }
 
 /// A sandbox worker, with the server of its FUSE mount.
@@ -72,8 +77,12 @@ impl FuseSandbox {
         let mut tracing = Tracing { paths: false, faults: command.watches_faults && may_trace };
         loop {
             match self.attempt(fuse_worker, command, view.clone(), tracing, store, stop) {
-                Ok(Some(run)) => return Ok(run),
-                Ok(None) => {}
+                Ok(Ok(run)) if may_trace && has_failed_to_rename(&run, command) => {
+                    return self.for_renames.run(command, view, store, stop);
+                }
+                Ok(Ok(run)) => return Ok(run),
+                Ok(Err(RENAMES_A_FOLDER)) => return self.for_renames.run(command, view, store, stop),
+                Ok(Err(_)) => {}
                 // This sandbox works without ptrace. If something else is lacking, the next attempt says so.
                 Err(Error::Unavailable { .. }) if tracing.faults => self.lacks_ptrace.store(true, Ordering::Relaxed),
                 Err(error) => return Err(error),
@@ -83,7 +92,7 @@ impl FuseSandbox {
         }
     }
 
-    /// Runs `command` once. Gives `None` if it cannot run under a tracer.
+    /// Runs `command` once. The inner error says why the tracer has ended it.
     fn attempt(
         &self,
         mut fuse_worker: FuseWorker,
@@ -92,7 +101,7 @@ impl FuseSandbox {
         tracing: Tracing,
         store: &Store,
         stop: &AtomicBool,
-    ) -> Result<Option<Run>, Error> {
+    ) -> Result<Result<Run, UntraceableReason>, Error> {
         let FuseWorker { worker, server, .. } = &mut fuse_worker;
         let recorder = Arc::new(Recorder::new(WithInitialFolders::around(view, command)));
         let core = if command.is_serial { Core::take() } else { None };
@@ -101,8 +110,9 @@ impl FuseSandbox {
         let (location, host_mounts) = server.begin_session(recorder.clone(), command, core_number);
         let mut plan = worker.launch_plan(command, location, host_mounts, tracing);
         plan.core = core_number;
-        let Outcome::Finished(finished) = run_with_tracer(worker, command, &plan, None, &recorder, stop)? else {
-            return Ok(None);
+        let finished = match run_with_tracer(worker, command, &plan, None, &recorder, stop)? {
+            Outcome::Finished(finished) => finished,
+            Outcome::Untraceable(reason) => return Ok(Err(reason)),
         };
         server.end_session();
         let is_reusable = finished.is_worker_reusable();
@@ -111,8 +121,14 @@ impl FuseSandbox {
         if is_reusable && worker.clear(command).is_ok() {
             self.idle.put(fuse_worker.key, fuse_worker);
         }
-        Ok(Some(run))
+        Ok(Ok(run))
     }
+}
+
+/// Without a tracer, only the command's own message shows that the overlay has refused to rename a folder.
+fn has_failed_to_rename(run: &Run, command: &Command) -> bool {
+    let says_so = || run.output.contains_str("Invalid cross-device link");
+    run.exit != Exit::SUCCESS && command.console != Console::Attached && says_so()
 }
 
 /// Turns what `command` wrote and deleted into a layer. `below` has the view that lay under the overlay.

@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::process;
+use std::time::Duration;
 
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, UsageWho, getrusage, setrlimit};
@@ -17,7 +18,9 @@ use nix::unistd::{self, Pid};
 use super::{NAMESPACE_CURE, mounts, unavailable};
 use crate::protocol::{LaunchPlan, Report};
 use crate::ptrace::filter;
-use crate::{Command, Exit, channel, system_calls};
+use crate::{Command, Exit, channel, processor, system_calls};
+
+const REAPING_INTERVAL: Duration = Duration::from_millis(2);
 
 pub(super) fn main(
     helper: &UnixStream,
@@ -43,12 +46,34 @@ pub(super) fn main(
 /// Runs the command, and reaps the orphans until it has ended.
 fn run(command: &Command, plan: &LaunchPlan, input: Option<OwnedFd>) -> io::Result<Report> {
     prepare_process(plan, input)?;
-    let exit = start_and_wait(command)?;
+    let exit = if command.waits_for_output { run_until_output_closes(command)? } else { start_and_wait(command)? };
     let peak_memory = getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss().cast_unsigned() * 1024;
     end_all_descendants();
     // A command with the network uses the machine's, so its packets leave nothing in the helper's namespaces.
     let is_reusable = !command.changes_root() && (command.network || !has_sent_packets()?);
-    Ok(Report { exit, peak_memory, is_reusable })
+    let has_read_cpuinfo = command.watches_cpuinfo && processor::was_cpuinfo_read()?;
+    Ok(Report { exit, peak_memory, has_read_cpuinfo, is_reusable })
+}
+
+/// Gives the command a pipe of its own for its output, and passes that on until the last process has closed it.
+fn run_until_output_closes(command: &Command) -> io::Result<Exit> {
+    let mut to_forge = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let (mut reader, writer) = io::pipe()?;
+    unistd::dup2_stdout(&writer)?;
+    unistd::dup2_stderr(&writer)?;
+    drop(writer);
+    let closed = File::options().write(true).open("/dev/null")?;
+    let copier = std::thread::spawn(move || io::copy(&mut reader, &mut to_forge));
+
+    let exit = start_and_wait(command)?;
+    unistd::dup2_stdout(&closed)?;
+    unistd::dup2_stderr(&closed)?;
+    // What is left in the background may wait for an orphan to go away, so those are still reaped.
+    while !copier.is_finished() && system_calls::reap_one(libc::WNOHANG) {
+        std::thread::sleep(REAPING_INTERVAL);
+    }
+    copier.join().unwrap_or(Ok(0))?;
+    Ok(exit)
 }
 
 /// Gives this process the session, the settings and the standard input that the command inherits.

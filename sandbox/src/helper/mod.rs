@@ -15,6 +15,7 @@ use std::ops::ControlFlow;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::process;
+use std::sync::LazyLock;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sched::{CloneFlags, unshare};
@@ -24,6 +25,7 @@ use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{self, Pid};
 
 pub use self::enter::{ENTER_NAME, command_in_root, enter_main};
+use crate::processor::CPUINFO;
 use crate::protocol::{LaunchPlan, Ready, Report, Setup, SetupError};
 use crate::{Command, Exit, channel, cores, limits, system_calls};
 
@@ -108,6 +110,10 @@ impl CommandRunner<'_> {
     fn run_next(&mut self) -> io::Result<ControlFlow<()>> {
         let (command, plan): (Command, LaunchPlan) = channel::receive(self.socket)?;
         cores::pin_this_thread(plan.core);
+        if command.watches_cpuinfo {
+            // Reading it is slow on a large machine, so the helper does that once for all its commands.
+            LazyLock::force(&CPUINFO);
+        }
         let output = channel::receive_descriptor(self.socket)?.ok_or(io::ErrorKind::UnexpectedEof)?;
         let input = channel::receive_descriptor(self.socket)?;
         let (ours, theirs) = UnixStream::pair()?;
@@ -158,7 +164,12 @@ impl CommandRunner<'_> {
         let status = waitpid(first, None)?;
         first_process::end_all_descendants();
         if let WaitStatus::Signaled(_, signal, _) = status {
-            let report = Report { exit: Exit::Signal(signal as i32), peak_memory: 0, is_reusable: false };
+            let report = Report {
+                exit: Exit::Signal(signal as i32),
+                peak_memory: 0,
+                has_read_cpuinfo: false,
+                is_reusable: false,
+            };
             channel::send(self.socket, &Ok::<_, SetupError>(report))?;
         }
         Ok(())

@@ -13,7 +13,7 @@ use nix::unistd::{chdir, chroot, pivot_root};
 
 use super::{NAMESPACE_CURE, unavailable};
 use crate::protocol::{LaunchPlan, MEMORY_FOLDER, ROOT_UPPER, Ready, Setup, SetupError, TMP, UPPER, ViewLocation};
-use crate::{Command, Mount, PinnedRoot, ViewPath, system_calls};
+use crate::{Command, Mount, PinnedRoot, ViewPath, processor, system_calls};
 
 const FUSE_CURE: &str = "forge needs to read and write /dev/fuse. Load the `fuse` module and `chmod 666 /dev/fuse`; \
     in Docker, add `--device /dev/fuse`. Or use `--sandbox trace`, which does without it";
@@ -113,6 +113,9 @@ pub(super) fn enter_view(command: &Command, plan: &LaunchPlan) -> Result<(), Set
     mount_tmp(command).map_err(unavailable("mount /tmp", NAMESPACE_CURE))?;
     mount_dev().map_err(unavailable("mount /dev", OVERLAY_CURE))?;
     mount_proc(command.sees_device_drivers).map_err(unavailable("mount /proc", NAMESPACE_CURE))?;
+    if command.watches_cpuinfo {
+        mount_cpuinfo().map_err(unavailable("mount /proc/cpuinfo", NAMESPACE_CURE))?;
+    }
     mount_sys().map_err(unavailable("mount /sys", NAMESPACE_CURE))?;
     if command.changes_root() || command.mounts.iter().any(|(path, _)| path.under("/run").is_some()) {
         mount_new("tmpfs", "root/run", MsFlags::empty(), "mode=755")
@@ -220,6 +223,14 @@ fn mount_sys() -> io::Result<()> {
         bind_read_only(processors, at)?;
     }
     Ok(())
+}
+
+/// The mount is not read-only, since the kernel would then not record a read.
+fn mount_cpuinfo() -> io::Result<()> {
+    let file = Path::new("root/dev/cpuinfo");
+    processor::write_cpuinfo(file)?;
+    bind(file, format!("root{}", processor::CPUINFO_PATH))?;
+    std::fs::remove_file(file)
 }
 
 pub(super) fn mount_new_proc(at: &str) -> nix::Result<()> {

@@ -66,6 +66,7 @@ pub(crate) enum Call {
 }
 
 pub(crate) const USES_PTRACE: UntraceableReason = "uses ptrace, as LeakSanitizer and debuggers do";
+pub(crate) const RENAMES_A_FOLDER: UntraceableReason = "renames a folder of its view";
 pub(crate) const MOVES_ITS_ROOT: UntraceableReason = "changes its mounts or its root";
 
 /// The highest call number that [`describe`] knows. Every higher one gives ENOSYS, as on an older kernel, since it may

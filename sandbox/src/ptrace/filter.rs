@@ -7,7 +7,7 @@ use std::io;
 
 use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, sock_filter};
 
-use super::{calls, faults, system_calls};
+use super::{calls, faults, programs, system_calls};
 use crate::protocol::Tracing;
 
 /// `AUDIT_ARCH_X86_64`.
@@ -46,6 +46,7 @@ pub(crate) fn install(tracing: Tracing) -> io::Result<()> {
         program.extend(give_if(BPF_JEQ, calls::IO_URING_SETUP, REFUSE));
         stopped.extend((0..=calls::LAST_KNOWN).filter(|&number| calls::describe(number.into()).is_some()));
     }
+    stopped.extend(programs::watched_calls());
     if tracing.faults {
         stopped.extend(faults::watched_calls());
     }

@@ -1,12 +1,13 @@
 //! Follows the processes of a command with ptrace, for both sandboxes.
 //!
 //! The `trace` sandbox needs a tracer to see which paths a command names. Either sandbox may use one to watch for
-//! [`faults`] of the machine. The helper installs a seccomp [`filter`] that picks the system calls of interest, and a
+//! [`faults`] of the machine, and for the [`programs`] that a command starts. The helper installs a seccomp [`filter`] that picks the system calls of interest, and a
 //! thread of forge, which [`session`] starts, runs the [`tracer`] that handles them.
 
 pub(crate) mod calls;
 mod faults;
 pub(crate) mod filter;
+mod programs;
 pub(crate) mod session;
 pub(crate) mod system_calls;
 pub(crate) mod tracer;

@@ -5,8 +5,10 @@ use std::sync::mpsc;
 
 use super::calls::UntraceableReason;
 use super::faults::FaultWatch;
+use super::programs::ProgramWatch;
 use super::system_calls;
 use super::tracer::{self, CallHandler};
+use crate::processor::ProcessorUse;
 use crate::protocol::LaunchPlan;
 use crate::recorder::Recorder;
 use crate::worker::{FinishedCommand, Worker};
@@ -33,16 +35,19 @@ pub(crate) fn run_with_tracer(
 ) -> Result<Outcome, Error> {
     let space = worker.space_gauge(command);
     let mut watch = if plan.tracing.faults { Some(FaultWatch::new(&space)) } else { None };
+    let processor = ProcessorUse::default();
+    let mut programs = ProgramWatch { view: &*recorder.view, is_on_an_overlay: !plan.tracing.paths, processor };
     let (finished, untraceable) = std::thread::scope(|scope| {
         let mut tracer = None;
         let watch = watch.as_mut();
+        let programs = &mut programs;
         let finished = worker.run(command, plan, &space, &*recorder.view, stop, |first| {
             // Only the thread that has attached may trace, so the new thread attaches, and sends back how that went.
             let (sender, receiver) = mpsc::channel();
             tracer = Some(scope.spawn(move || {
                 let attached = system_calls::attach(first);
                 sender.send(attached).ok();
-                if attached.is_ok() { tracer::follow(first, handler, watch, recorder) } else { None }
+                if attached.is_ok() { tracer::follow(first, handler, watch, programs, recorder) } else { None }
             }));
             receiver.recv().unwrap_or(Ok(())).map_err(|errno| Error::Unavailable {
                 cause: format!("cannot trace a process: {}", std::io::Error::from(errno)),
@@ -60,6 +65,7 @@ pub(crate) fn run_with_tracer(
     if let Some(reason) = untraceable {
         return Ok(Outcome::Untraceable(reason));
     }
+    finished.processor = programs.processor;
     if let Some(watch) = watch {
         finished.interference = watch.outside_signal.map_or(Interference::None, Interference::Signal);
     }

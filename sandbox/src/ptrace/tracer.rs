@@ -2,6 +2,7 @@
 
 use std::io::{self, IoSliceMut};
 
+use bstr::ByteSlice;
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
@@ -10,10 +11,12 @@ use nix::unistd::Pid;
 use super::calls::{self, UntraceableReason};
 use super::faults::FaultWatch;
 use super::filter;
+use super::programs::ProgramWatch;
 use super::system_calls::{self, Request, Stop};
 use crate::Error;
 use crate::recorder::Recorder;
 
+const PAGE: usize = 4096;
 const CANNOT_BE_INSPECTED: UntraceableReason = "has a process that cannot be looked into";
 
 /// Does a sandbox's work for each system call that the filter stops.
@@ -66,6 +69,7 @@ pub(super) fn follow(
     first: i32,
     mut handler: Option<&mut dyn CallHandler>,
     mut watch: Option<&mut FaultWatch<'_>>,
+    programs: &mut ProgramWatch<'_>,
     recorder: &Recorder,
 ) -> Option<UntraceableReason> {
     let mut untraceable = None;
@@ -75,7 +79,7 @@ pub(super) fn follow(
             watch.note_stop(thread, &stop);
         }
         if matches!(stop, Stop::Call) && !is_aborting {
-            match handle_call(thread, handler.as_deref_mut(), watch.as_deref_mut()) {
+            match handle_call(thread, handler.as_deref_mut(), watch.as_deref_mut(), programs) {
                 Ok(()) | Err(CallError::NothingToDo) => {}
                 Err(CallError::Untraceable(reason)) => {
                     untraceable = Some(reason);
@@ -95,17 +99,22 @@ pub(super) fn follow(
     untraceable
 }
 
-/// Shows the call at which `thread` has stopped to the `watch`, and then to the `handler`.
+/// Shows the call at which `thread` has stopped to the watches, and then to the `handler`.
 fn handle_call(
     thread: i32,
     handler: Option<&mut (dyn CallHandler + '_)>,
     watch: Option<&mut FaultWatch<'_>>,
+    programs: &mut ProgramWatch<'_>,
 ) -> Result<(), CallError> {
     let request = system_calls::request(thread)?;
     if let Some(watch) = watch {
         watch.note_call(&request);
     }
     check_stays_traced(thread, &request)?;
+    match programs.note_call(thread, &request) {
+        Ok(()) | Err(CallError::NothingToDo) => {}
+        Err(error) => return Err(error),
+    }
     match handler {
         Some(handler) => handler.before_call(thread, request),
         None => Ok(()),
@@ -149,6 +158,22 @@ pub(crate) fn read_bytes(thread: i32, address: u64, length: usize) -> Result<Vec
     let there = [RemoteIoVec { base: address as usize, len: length }];
     let read = process_vm_readv(Pid::from_raw(thread), &mut [IoSliceMut::new(&mut bytes)], &there)?;
     if read == length { Ok(bytes) } else { Err(CallError::NothingToDo) }
+}
+
+/// Reads a text that ends in a NUL, and is shorter than `limit`, from the memory of a stopped thread. No read crosses
+/// into the next page, which may not be mapped.
+pub(crate) fn read_text(thread: i32, address: u64, limit: usize) -> Result<Vec<u8>, CallError> {
+    let mut text = Vec::new();
+    while text.len() < limit {
+        let start = text.len();
+        let at = address.wrapping_add(start as u64);
+        text.extend(read_bytes(thread, at, (PAGE - at as usize % PAGE).min(256))?);
+        if let Some(length) = text[start..].find_byte(0) {
+            text.truncate(start + length);
+            return Ok(text);
+        }
+    }
+    Err(CallError::NothingToDo)
 }
 
 /// Reads 64-bit numbers from the memory of a stopped thread.

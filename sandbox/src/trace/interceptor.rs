@@ -12,10 +12,9 @@ use super::listing::Listings;
 use super::stage::{ResolvedPath, Stage, path_through_proc};
 use crate::ptrace::calls::{self, Call, Follow, PathArgument, PathUse};
 use crate::ptrace::system_calls::{self, Request};
-use crate::ptrace::tracer::{CallError, CallHandler, read_bytes, read_numbers};
+use crate::ptrace::tracer::{CallError, CallHandler, read_bytes, read_numbers, read_text};
 use crate::{Kind, ViewPath};
 
-const PAGE: usize = 4096;
 /// The longest chain of interpreters: as many `#!` lines as the kernel follows, and the loader of the last program.
 const MOST_INTERPRETERS: usize = 6;
 
@@ -100,7 +99,7 @@ impl StoppedCall<'_, '_> {
             Follow::If(flags) => arguments[flags] as i32 & libc::AT_SYMLINK_FOLLOW != 0,
         };
         let folder = folder.map_or(libc::AT_FDCWD, |at| arguments[at] as i32);
-        let path = self.read_path(arguments[path])?;
+        let path = read_text(self.thread, arguments[path], libc::PATH_MAX as usize)?;
         // With no path the call is about the descriptor, whose opening has noted its kind and size.
         let resolved = match purpose {
             PathUse::Probe | PathUse::Stat if path.is_empty() => return Ok(()),
@@ -171,21 +170,5 @@ impl StoppedCall<'_, '_> {
         // A pipe or a socket has no path.
         let path = path.as_os_str().as_bytes();
         if path.starts_with(b"/") { Ok(ViewPath::new(path)) } else { Err(CallError::NothingToDo) }
-    }
-
-    /// Reads a path that ends in a NUL from the thread's memory. No read crosses into the next page, which may not be
-    /// mapped.
-    fn read_path(&self, address: u64) -> Result<Vec<u8>, CallError> {
-        let mut text = Vec::new();
-        while text.len() < libc::PATH_MAX as usize {
-            let start = text.len();
-            let at = address.wrapping_add(start as u64);
-            text.extend(read_bytes(self.thread, at, (PAGE - at as usize % PAGE).min(256))?);
-            if let Some(length) = text[start..].find_byte(0) {
-                text.truncate(start + length);
-                return Ok(text);
-            }
-        }
-        Err(CallError::NothingToDo)
     }
 }

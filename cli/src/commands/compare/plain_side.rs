@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::io::{Read, Seek, Write};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use bstr::ByteSlice;
+use forge_engine::variables::{EARLIER, resolve};
 use forge_engine::{Blame, Problem, Toolchain};
 use forge_rules::Setting;
 use forge_sandbox::command_in_root;
@@ -130,32 +131,26 @@ impl<'a> PlainBuild<'a> {
         }
         for (name, value) in &toolchain.environment {
             // A toolchain has put forge's PATH where its BUILD file says `$PATH`.
-            let value = if name == "PATH" { value.replace(&fixed_path, "$PATH") } else { value.clone() };
+            let value = if name == "PATH" { value.replace(&fixed_path, EARLIER) } else { value.clone() };
             self.set(&mut variables, name, &value);
         }
         for (name, value) in &setting.variables {
-            match value {
-                Some(value) => self.set(&mut variables, name, value),
-                None => _ = variables.remove(OsStr::new(name)),
-            }
+            self.set(&mut variables, name, value);
         }
         if self.result.project.has_deps {
-            self.set(&mut variables, "CMAKE_PREFIX_PATH", "/forge/deps:$CMAKE_PREFIX_PATH");
+            self.set(&mut variables, "CMAKE_PREFIX_PATH", &format!("/forge/deps:{EARLIER}"));
+            self.set(&mut variables, "LD_LIBRARY_PATH", &format!("/forge/deps/lib:/forge/deps/lib64:{EARLIER}"));
         }
         variables
     }
 
-    /// As in `env`, a part of the list `value` that is `$NAME` stands for the variable's earlier value.
     fn set(&self, variables: &mut Variables, name: &str, value: &str) {
-        let mut parts = Vec::new();
-        for part in value.split(':') {
-            if part != format!("${name}") && part != format!("${{{name}}}") {
-                parts.push(self.places.for_the_plain_build(part.as_bytes()).into_vec());
-            } else if let Some(earlier) = variables.get(OsStr::new(name)) {
-                parts.push(earlier.as_bytes().to_vec());
-            }
-        }
-        variables.insert(name.into(), OsString::from_vec(parts.join(&b':')));
+        let value = self.places.for_the_plain_build(value.as_bytes());
+        let earlier = variables.get(OsStr::new(name)).map(|earlier| earlier.to_string_lossy());
+        match resolve(&value.to_string_lossy(), earlier.as_deref()) {
+            Some(value) => variables.insert(name.into(), value.into()),
+            None => variables.remove(OsStr::new(name)),
+        };
     }
 
     /// A command that starts `program` in the build folder.
@@ -182,6 +177,13 @@ impl<'a> PlainBuild<'a> {
             Some((_, value)) => Ok(OsStr::from_bytes(value).to_owned()),
             None => Err(Problem::new(Blame::Action, format!("the plain build's CMakeCache.txt has no {name}"))),
         }
+    }
+
+    /// The prefix under which `cmake --install` installs, which need not be the one in `CMakeCache.txt`.
+    pub fn install_prefix(&self) -> Result<Vec<u8>, Problem> {
+        let script = fs_err::read(self.places.build().join("cmake_install.cmake"))?;
+        let line = script.lines().find_map(|line| line.strip_prefix(b"  set(CMAKE_INSTALL_PREFIX \""));
+        Ok(line.and_then(|line| line.strip_suffix(b"\")")).unwrap_or_default().to_vec())
     }
 
     pub fn configure(&self) -> Result<(), Stop> {

@@ -1,7 +1,6 @@
 //! Takes one project through the plain build, and compares each step's result with forge's.
 
 use std::num::NonZero;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use bstr::ByteSlice;
@@ -73,7 +72,7 @@ fn install_and_compare(comparer: &mut Comparer<'_>) -> Result<(), Stop> {
     let forges_stage = Listing::of(&result.path("stage"))?;
     comparer.compare(Topic::Installed, "/", &Listing::of(&stage)?.normalised(&plain.places), &forges_stage)?;
 
-    let own_prefix = plain.places.normalise_plain(plain.cached("CMAKE_INSTALL_PREFIX")?.as_bytes());
+    let own_prefix = plain.places.normalise_plain(&plain.install_prefix()?);
     for install in &project.installs {
         // Each install has the one staging folder in turn, since a file may hold its path.
         set_aside(&stage)?;

@@ -59,7 +59,9 @@ impl<'a> Usage<'a> {
         let mut to_start = programs::started_by_the_build(trial, file);
         let found = trial.cache.entries.values().filter(|entry| entry.kind == "FILEPATH");
         to_start.extend(found.map(|entry| RealPath::new(&entry.value)));
-        to_start.retain(|program| matches!(usage.item_behind(program), Some(Item::File { executable: true, .. })));
+        to_start.retain(
+            |program| matches!(usage.item_behind(program), Some(Item::File { mode, .. }) if mode.is_executable()),
+        );
         for program in &to_start {
             usage.add(program)?;
         }
@@ -80,7 +82,7 @@ impl<'a> Usage<'a> {
         let searched = BTreeSet::from_iter(footprint.keys().filter_map(ViewPath::parent));
         for (path, knowledge) in footprint {
             match self.trial.view.look_up(path)? {
-                Some(Item::Folder) if *knowledge == Knowledge::Content || searched.contains(path) => {}
+                Some(Item::Folder(_)) if *knowledge == Knowledge::Content || searched.contains(path) => {}
                 Some(item) => self.add_item(path, &item),
                 None => {}
             }
@@ -157,7 +159,7 @@ impl<'a> Usage<'a> {
 
     fn add_item(&mut self, path: &RealPath, item: &Item) {
         match (item, self.item_behind(path)) {
-            (Item::Folder, _) => _ = self.folders.insert(path.clone()),
+            (Item::Folder(_), _) => _ = self.folders.insert(path.clone()),
             (_, Some(Item::File { .. })) => _ = self.files.insert(path.clone()),
             (_, Some(_)) => self.links.extend(self.resolve(path).map(|target| (path.clone(), target))),
             (_, None) => {}

@@ -7,8 +7,8 @@ use forge_cache::Entry;
 use forge_engine::{Action, RunError, ViewPath};
 use serde::Serialize;
 
+use super::apply;
 use super::listing::{self, Properties, Variables};
-use super::{apply, variable};
 use crate::testing::ProcessSpawner;
 
 pub(super) const LISTING: &str = "/forge/test/listing.json";
@@ -33,7 +33,7 @@ pub(super) struct Lister {
 impl Lister {
     pub fn new(template: &Action, properties: &Properties) -> Self {
         let touched = properties.variables(|_| None).unwrap_or_default().into_keys();
-        let variables = touched.map(|name| (name.clone(), variable(template, &name))).collect();
+        let variables = touched.map(|name| (name.clone(), template.variable(&name))).collect();
         Self { arguments: arguments(template), variables }
     }
 

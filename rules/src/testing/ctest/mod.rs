@@ -164,10 +164,6 @@ fn add_batches(
     Ok(())
 }
 
-fn variable(action: &Action, name: &str) -> Option<String> {
-    action.environment.get(name).cloned().or_else(|| action.toolchain.get().variable(name).map(Into::into))
-}
-
 fn apply(variables: &Variables, command: &mut Command) {
     for (name, value) in variables {
         match value {
@@ -185,7 +181,7 @@ fn action_of(template: &Action, command: &[String], properties: &Properties) -> 
     action.working_folder = properties.working_folder();
     set_variable(&mut action, "PWD", properties.working_folder());
     let mut unset = Variables::new();
-    for (name, value) in properties.variables(|name| variable(&action, name))? {
+    for (name, value) in properties.variables(|name| action.variable(name))? {
         match value {
             Some(value) => set_variable(&mut action, &name, value),
             None => _ = unset.insert(name, None),

@@ -2,6 +2,8 @@
 //!
 //! Files are read from git's objects and never checked out, so no filter or line-ending setting can change them.
 
+mod history;
+
 use std::io::{BufRead, BufReader, Read, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -27,13 +29,20 @@ pub(crate) fn pin(context: &FetchContext<'_>, remote: &str, reference: &str, sub
 }
 
 pub(crate) fn tree(context: &FetchContext<'_>, remote: &str, commit: &str, submodules: bool) -> Result<Tree> {
-    context.store.remember_everywhere(&recipe(commit, submodules), || {
+    let fetched = context.store.remember_everywhere(&recipe(commit, submodules), || {
         Repository::new(context, remote, true)?.fetch_files(commit, submodules, 0)
+    });
+    // The first release stored a repository's files alone. They still serve every build that does not ask Git.
+    fetched.or_else(|error| {
+        let mut files: Tree = context.store.remember_everywhere(&("git tree", 1, commit, submodules), || Err(error))?;
+        let digest = context.store.add_bytes(b"gitdir: /forge/git/unfetched\n")?;
+        files.insert(b".git", Entry::File { digest, mode: Mode::FILE });
+        Ok(files)
     })
 }
 
 fn recipe(commit: &str, submodules: bool) -> impl serde::Serialize {
-    ("git tree", 1, commit, submodules)
+    ("git tree", 2, commit, submodules)
 }
 
 /// An empty bare repository, to fetch `remote` into.
@@ -146,7 +155,7 @@ impl<'a> Repository<'a> {
         for line in listing.split_str("\0").filter(|line| !line.is_empty()) {
             let (about, path) = line.split_once_str("\t").unwrap_or_default();
             let [mode, _, id] = about.fields().collect::<Vec<_>>()[..] else { continue };
-            if path.split_str("/").any(|name| matches!(name, b"" | b"." | b"..")) {
+            if path.split_str("/").any(|name| matches!(name, b"" | b"." | b".." | b".git")) {
                 return Err(Fault::Content.error(
                     format!("the path {} leads out of {}", path.as_bstr(), self.shown()),
                     "do not trust that repository",
@@ -160,7 +169,9 @@ impl<'a> Repository<'a> {
                 inner.iter().for_each(|(rest, entry)| tree.insert(&[path, b"/", rest].concat(), entry.clone()));
             }
         }
-        self.read_blobs(&blobs, &mut tree).map(|()| tree)
+        self.read_blobs(&blobs, &mut tree)?;
+        self.add_history(commit, &mut tree)?;
+        Ok(tree)
     }
 
     /// Each is a path, a mode and an object's id.

@@ -1,0 +1,36 @@
+//! Puts into the footprint of a run what it has learnt about the processor.
+
+use forge_sandbox::{Ask, Error, Interference, Observer};
+
+use super::{Execution, hidden_faults};
+use crate::model::Action;
+use crate::view::Fact;
+
+/// An error means that the run was on a farm, whose processor no key of this machine can hold.
+pub(super) fn add_to_footprint(execution: &mut Execution, action: &Action) -> Result<(), Error> {
+    // A machine without the card takes a verdict from any that has one, and a GPU's runtime always reads `cpuinfo`.
+    if !action.runs_any_tool || action.resources.device.is_some() {
+        return Ok(());
+    }
+    let mut asked = execution.processor;
+    let was_traced = execution.observer == Some(Observer::Trace) || execution.interference != Interference::NotWatched;
+    if !was_traced {
+        let mut files_read = execution.footprint.iter().filter(|(_, ask)| **ask == Ask::Content);
+        asked.has_counted_cores |= files_read.any(|(path, _)| path.name() == "nproc" || path.name() == "getconf");
+        // Nothing has seen which flags its compilers were given.
+        asked.has_asked_for_features |= hidden_faults::needs_watching(action) && execution.placement.is_none();
+    }
+    for (fact, was_asked) in [
+        (Fact::Cpuinfo, asked.has_read_cpuinfo),
+        (Fact::Cores, asked.has_counted_cores),
+        (Fact::Features, asked.has_asked_for_features),
+    ] {
+        if was_asked && execution.placement.is_some() {
+            return Err(Error::RunLocallyInstead(format!("has a step that depends on {}", fact.name())));
+        }
+        if was_asked {
+            execution.footprint.insert(fact.path(), Ask::Content);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,115 @@
+//! Finds what an action would have seen of other actions' files, had they all run in one folder.
+//!
+//! A view hides the files of the actions that its own does not depend on. Plain tools hide nothing, so a project with a
+//! missing dependency may still work there. The footprint shows whether the action has looked where another one wrote.
+
+use std::sync::Arc;
+
+use forge_cache::Entry;
+use forge_sandbox::{Ask, Item, Question, View, ViewPath};
+
+use crate::graph::{GraphContext, Work};
+use crate::model::{Action, NodeId, Problem};
+use crate::view::ActionView;
+
+/// A path that one action has used, and that another has changed out of its sight.
+pub struct UnseenWrite {
+    pub path: ViewPath,
+    pub writer: NodeId,
+    /// Whether the path is a folder that both have made. No footprint shows what an action does in a folder of its own
+    /// making, so nothing yet says that it needs the writer's files.
+    pub is_a_common_folder: bool,
+}
+
+impl GraphContext<'_> {
+    /// The unseen writes of the finished nodes that `may_matter`, for the action of `reader`. There are none unless that
+    /// has ended.
+    pub fn unseen_writes(
+        &self,
+        reader: NodeId,
+        may_matter: impl Fn(NodeId) -> bool,
+    ) -> Result<Vec<UnseenWrite>, Problem> {
+        let node = &self.graph.nodes[reader];
+        let Work::Run(action) = &node.work else { return Ok(Vec::new()) };
+        if node.footprint.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut before = (*node.visible).clone();
+        before.remove(reader.index());
+        let before = Arc::new(before);
+        let view = ActionView::new(self.world, before.clone(), action.sources.clone(), false);
+
+        let mut unseen = Vec::new();
+        for (path, only_presence_counts) in self.paths_used(reader) {
+            if is_made_beforehand(&path, action) {
+                continue;
+            }
+            let mut writers = self.world.layers.read().unseen_writers(&path, &before);
+            writers.retain(|(writer, _)| *writer != reader.index() && may_matter(NodeId::new(*writer)));
+            if writers.is_empty() {
+                continue;
+            }
+            // Two writers that disagree are put in order on their own account.
+            let Ok(seen) = view.look_up(&path) else { continue };
+            for (writer, entry) in writers {
+                let writer = NodeId::new(writer);
+                let is_a_folder = entry.as_ref().is_some_and(Entry::is_folder);
+                let looks_the_same = match &seen {
+                    None => entry.is_none(),
+                    Some(Item::Folder(_)) => is_a_folder,
+                    Some(_) => only_presence_counts && entry.is_some() && !is_a_folder,
+                };
+                if looks_the_same
+                    || (is_a_folder && !action.runs_any_tool && !self.may_look_inside(reader, &path, writer))
+                {
+                    continue;
+                }
+                let has_made_it = self.layer(reader).and_then(|layer| layer.get(&path)).is_some_and(Entry::is_folder);
+                unseen.push(UnseenWrite { path: path.clone(), writer, is_a_common_folder: is_a_folder && has_made_it });
+            }
+        }
+        Ok(unseen)
+    }
+
+    /// Whether the view of `node` has the files of `other`.
+    pub fn sees(&self, node: NodeId, other: NodeId) -> bool {
+        self.graph.nodes[node].visible.contains(other.index())
+    }
+
+    /// Whether the action of `node` has succeeded or failed.
+    pub fn has_ended(&self, node: NodeId) -> bool {
+        !self.graph.nodes[node].footprint.is_empty()
+    }
+
+    /// The paths under `/forge` that an action has asked about or written. Each comes with whether it has only seen the
+    /// name in a listing.
+    fn paths_used(&self, node: NodeId) -> Vec<(ViewPath, bool)> {
+        let layers = self.world.layers.read();
+        let mut paths = Vec::new();
+        for chunk in self.graph.nodes[node].footprint.iter().filter(|chunk| chunk.is_about_the_project()) {
+            for Question { path, ask } in &chunk.questions {
+                paths.push((path.clone(), false));
+                if *ask == Ask::Content {
+                    paths.extend(layers.names_in(path).iter().map(|name| (path.join(name), true)));
+                }
+            }
+        }
+        let written = self.layer(node).into_iter().flat_map(|layer| layer.written.iter());
+        paths.extend(written.map(|(path, _)| (ViewPath::forge().join(path), false)));
+        paths
+    }
+
+    /// A compiler or a linker passes over a search folder that is missing, and tries the same name in the next one. So
+    /// its footprint has each name that it may have wanted from `folder`.
+    fn may_look_inside(&self, reader: NodeId, folder: &ViewPath, writer: NodeId) -> bool {
+        let Some(layer) = self.layer(writer) else { return false };
+        let mut questions = self.graph.nodes[reader].footprint.iter().flat_map(|chunk| &chunk.questions);
+        questions.any(|question| !question.path.is_root() && layer.get(&folder.join(question.path.name())).is_some())
+    }
+}
+
+/// Whether `path` is a folder that is there whenever the action runs, because one of its outputs goes there.
+fn is_made_beforehand(path: &ViewPath, action: &Action) -> bool {
+    action.outputs.iter().any(|output| output.under(path).is_some_and(|rest| !rest.is_empty()))
+        || action.folders.iter().any(|folder| folder.under(path).is_some())
+}

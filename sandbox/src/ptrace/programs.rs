@@ -1,0 +1,86 @@
+//! Watches a command for two things that no filesystem sees: the programs that it starts, and the renaming of a folder.
+
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use super::calls::{self, Call, PathArgument, PathUse};
+use super::system_calls::Request;
+use super::tracer::{CallError, read_numbers, read_text};
+use crate::processor::ProcessorUse;
+use crate::{Item, View, ViewPath};
+
+/// `rename`, `renameat` and `renameat2`.
+const RENAMING_CALLS: [u32; 3] = [82, 264, 316];
+/// `execve` and `execveat`.
+const STARTING_CALLS: [u32; 2] = [59, 322];
+/// In bytes: Linux's limit for one argument.
+const LONGEST_ARGUMENT: usize = 128 << 10;
+
+/// The calls at which a process must stop for a [`ProgramWatch`].
+pub(super) fn watched_calls() -> impl Iterator<Item = u32> {
+    RENAMING_CALLS.into_iter().chain(STARTING_CALLS)
+}
+
+pub(super) struct ProgramWatch<'a> {
+    pub view: &'a dyn View,
+    /// An overlay in a user namespace cannot rename a folder of the view.
+    pub is_on_an_overlay: bool,
+    pub processor: ProcessorUse,
+}
+
+impl ProgramWatch<'_> {
+    pub fn note_call(&mut self, thread: i32, request: &Request) -> Result<(), CallError> {
+        match calls::describe(request.number) {
+            Some(Call::One(program)) if program.purpose == PathUse::Run => self.note_start(thread, request, program),
+            Some(Call::Two(old, _) | Call::Rename(old, _)) if old.purpose == PathUse::Move && self.is_on_an_overlay => {
+                let path = path_in(thread, request, old)?;
+                if path.under_forge().is_some() && matches!(self.view.look_up(&path), Ok(Some(Item::Folder(_)))) {
+                    return Err(CallError::Untraceable(calls::RENAMES_A_FOLDER));
+                }
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn note_start(&mut self, thread: i32, request: &Request, program: PathArgument) -> Result<(), CallError> {
+        let mut arguments = Vec::new();
+        for address in (request.arguments[program.path + 1]..).step_by(size_of::<u64>()) {
+            match read_numbers(thread, address)? {
+                [0] => break,
+                [argument] => arguments.push(read_text(thread, argument, LONGEST_ARGUMENT)?),
+            }
+        }
+        let path = path_in(thread, request, program)?;
+        self.processor.note_program(path.name(), &arguments);
+
+        // A program that the command has just compiled, as for `try_run`, is there to find out what works here.
+        let may_be_its_own = path.under_forge().is_some() || path.under("/tmp").is_some();
+        if may_be_its_own && matches!(self.view.look_up(&path), Ok(None)) && is_elf(thread, &path) {
+            self.processor.has_asked_for_features = true;
+        }
+        Ok(())
+    }
+}
+
+/// The absolute path that one argument of a call names.
+fn path_in(thread: i32, request: &Request, argument: PathArgument) -> Result<ViewPath, CallError> {
+    let path = read_text(thread, request.arguments[argument.path], libc::PATH_MAX as usize)?;
+    if path.starts_with(b"/") {
+        return Ok(ViewPath::new(path));
+    }
+    let start = match argument.folder.map(|position| request.arguments[position] as i32) {
+        None | Some(libc::AT_FDCWD) => "cwd".to_owned(),
+        Some(descriptor) => format!("fd/{descriptor}"),
+    };
+    let start = std::fs::read_link(format!("/proc/{thread}/{start}"))?;
+    Ok(ViewPath::new(start.as_os_str().as_bytes()).join(path))
+}
+
+fn is_elf(thread: i32, program: &ViewPath) -> bool {
+    let mut from_outside = PathBuf::from(format!("/proc/{thread}/root")).into_os_string();
+    from_outside.push(program.as_path());
+    let mut magic = [0; 4];
+    std::fs::File::open(from_outside).and_then(|mut file| file.read_exact(&mut magic)).is_ok() && magic == *b"\x7fELF"
+}

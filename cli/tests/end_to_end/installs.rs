@@ -1,1 +1,0 @@
-//! Install trees, packages and `deps`.

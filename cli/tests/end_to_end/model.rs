@@ -22,6 +22,22 @@ const PROBES: [&str; 8] = [
     "find data -type f | sort | xargs -r cat",
     "test -e data/sub/b; echo $?",
 ];
+/// The steps of the project `:steps`. Each prints to the file `NUMBER.log`, and none declares what it uses. `$1` is the
+/// workspace.
+const STEPS: [&str; 12] = [
+    "git -C \"$1\" describe --always --dirty",
+    "git -C \"$1\" status --short data; git -C \"$1\" ls-files -s data",
+    "make -s -C \"$1/vendor\"; cat \"$1/vendor/out\"",
+    "cp -p \"$1/data/b\" copy; stat -c %a copy",
+    "mkdir -p made; touch made/key; chmod 600 made/key; chmod 750 made",
+    "stat -c '%a %n' copy made made/*",
+    "echo first > one; ln -f one two",
+    "echo second >> one; cat two",
+    "ln -sfn \"$1/vendor\" link; echo through > link/through",
+    "cat \"$1/vendor/through\"; ls link/",
+    "echo line >> shared; cat shared",
+    "cmake -E rename made moved; ls moved",
+];
 
 struct Model {
     dice: Dice,
@@ -71,8 +87,10 @@ impl Model {
             workspace.append("BUILD.forge", &rule);
             commands.push(earlier.map(|n| format!("{}; ", commands[n])).unwrap_or_default() + &command);
         }
-        let mut model = Self { dice, workspace, commands, saved: 0, story: vec![format!("# seed {seed}")] };
+        let story = vec![format!("# seed {seed}"), add_steps(&workspace, &mut dice)];
+        let mut model = Self { dice, workspace, commands, saved: 0, story };
         (0..12).for_each(|_| model.edit(0));
+        model.workspace.commit();
         model
     }
 
@@ -104,6 +122,13 @@ impl Model {
             4 => format!("{clear}; timeout 5 ln -sr {other} {path}"),
             5 => format!("test -f {path} && if [ -x {path} ]; then chmod -x {path}; else chmod +x {path}; fi"),
             6 => format!("{write}; touch -d 1999-01-01 {path}"),
+            7 => format!("test -f {path} && chmod {} {path}", self.dice.pick(&["600", "700", "644"])),
+            8 => "git add -A; git -c user.name=t -c user.email=t@localhost commit -qm .".into(),
+            // The times are far apart, since a real checkout's need not tell two quick edits apart.
+            9 => {
+                let file = self.dice.pick(&["vendor/in", "vendor/out"]);
+                format!("echo {file} {value} > {file}; touch -d '{} hours ago' {file}", 1 + self.dice.below(40))
+            }
             _ => {
                 let then = self.dice.below(self.saved.max(1));
                 format!("test -d ../saved/{then} && rm -rf first second src data && cp -a ../saved/{then}/* .")
@@ -118,7 +143,7 @@ impl Model {
 
     fn step(&mut self) {
         for _ in 0..1 + self.dice.below(3) {
-            let way = self.dice.below(8);
+            let way = self.dice.below(11);
             self.edit(way);
         }
         self.workspace.shell(&format!(
@@ -158,11 +183,37 @@ impl Model {
             "{story}"
         );
         assert_eq!(outcome.summary["exit"], u8::from(plain == "fails\n"), "{story}");
+        let plain = workspace.shell(
+            "rm -rf ../plain ../copy; cp -a . ../copy; umask 022
+            (cmake -G Ninja -S ../copy/steps -B ../plain && ninja -j1 -C ../plain) >&2; cd ../plain; tail *.log",
+        );
+        assert_eq!(workspace.shell("cd forge-out/logs; tail *.log"), plain, "{story}");
         for (number, command) in self.commands.iter().enumerate() {
             let plain = workspace.shell(command);
             assert_eq!(workspace.read(&format!("forge-out/g{number}/o")), plain, "g{number}: {command}\n{story}");
         }
     }
+}
+
+/// Adds a project of random [`STEPS`], with dependencies between only some of them. Gives its text.
+fn add_steps(workspace: &Workspace, dice: &mut Dice) -> String {
+    let mut lists = String::from("cmake_minimum_required(VERSION 3.20)\nproject(steps NONE)\n");
+    for number in 0..8 {
+        let step = dice.pick(&STEPS);
+        workspace.write(&format!("steps/{number}.sh"), &format!("({step}) > {number}.log 2>/dev/null; true"));
+        let command = format!("sh ${{CMAKE_SOURCE_DIR}}/{number}.sh ${{CMAKE_SOURCE_DIR}}/..");
+        lists += &format!("add_custom_target(s{number} ALL COMMAND {command}) # {step}\n");
+        if number > 0 && dice.below(3) == 0 {
+            lists += &format!("add_dependencies(s{} s{number})\n", dice.below(number));
+        }
+    }
+    workspace.write("steps/CMakeLists.txt", &lists);
+    workspace.write("vendor/Makefile", "out: in\n\tcp in out\n");
+    workspace.write("vendor/in", "first\n");
+    workspace.write(".gitignore", "/vendor/out\n");
+    workspace.append("BUILD.forge", "cmake_project(name = 'steps', src = 'steps')\n");
+    workspace.append("BUILD.forge", "cmake_target(name = 'logs', project = ':steps', target = 'all', outs = ['*.log'])\n");
+    lists
 }
 
 #[test]

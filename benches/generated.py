@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from measure import Comparison, Figure, Timed
+from measure import Comparison, Figure, Timed, commit_everything
 from race import Field, Race
 from tools import Bazel, Ccache, Forge, ForgeWithDownloads, Ninja, Tool
 
@@ -78,6 +78,7 @@ def generate(root: Path, files: int = 2000) -> Path:
     }
     for name, text in texts.items():
         (root / name).write_text(text)
+    commit_everything(root)
     return root
 
 

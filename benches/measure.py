@@ -60,6 +60,17 @@ def timed(
     return result
 
 
+def git(source: Path, *arguments: str) -> None:
+    timed(["git", "-c", "user.name=benchmark", "-c", "user.email=benchmark@localhost", *arguments], source)
+
+
+def commit_everything(source: Path) -> None:
+    """Makes a folder a Git checkout. A `git gc` in the background would run on some tool's time."""
+    git(source, "init", "-b", "main")
+    git(source, "add", "--all")
+    git(source, "-c", "gc.auto=0", "commit", "-m", ".")
+
+
 @dataclass
 class Checkout:
     """A workspace, and the cache that forge uses in it."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from measure import JOBS, Checkout, Timed, timed
+from measure import JOBS, Checkout, Timed, commit_everything, git
 from race import Race
 from tools import Forge, Ninja
 
@@ -17,10 +17,6 @@ EDITS = [
     ("a test", "tests/cpp/test_shape.cc", "TEST(Shape, Basic) {", NEW_TEST),
     ("a CMake flag", "CMakeLists.txt", "TVM_FFI_BACKTRACE_ON_SEGFAULT=1)", "TVM_FFI_BACKTRACE_ON_SEGFAULT=0)"),
 ]
-
-
-def git(source: Path, *arguments: str) -> None:
-    timed(["git", "-c", "user.name=benchmark", "-c", "user.email=benchmark@localhost", *arguments], source)
 
 
 def edit(file: str, old: str, new: str, source: Path) -> None:
@@ -43,8 +39,8 @@ def replay(peers: Sequence[Ninja], checkout: Checkout, our_source: Path) -> Iter
     build, test = (partial(checkout.forge, command, "//tvm:ctest") for command in ["build", "test"])
     tools.insert(1, (Forge.name, our_source, build, test))
     for _, source, build_it, test_it in tools:
-        for arguments in [["init", "-b", "main"], ["add", "--all"], ["commit", "-m", "."], ["switch", "-c", "work"]]:
-            git(source, *arguments)
+        commit_everything(source)
+        git(source, "switch", "-c", "work")
         build_it()
         test_it()
 

@@ -14,7 +14,7 @@ use super::targets::Targets;
 /// How many of CMake's targets get a line of their own.
 const MOST_TARGETS: usize = 8;
 const TOOLCHAIN: &str = "machine";
-const OWN_NAMES: [&str; 5] = ["build", "install", "test", "all", TOOLCHAIN];
+const OWN_NAMES: [&str; 6] = ["build", "install", "package", "test", "all", TOOLCHAIN];
 /// A hash of the rest of the file follows, which tells whether the user has edited it.
 const DRAFT_HEADING: &str = "# A draft: the project did not configure. `forge init` replaces it until you edit it. ";
 
@@ -59,6 +59,12 @@ impl BuildFile {
         parts.extend(self.single_targets());
         if self.targets.has_install_rules {
             parts.push("cmake_install(name = \"install\", project = \":build\", tags = [\"manual\"])\n".into());
+        }
+        if !self.targets.packages.is_empty() {
+            let outs = Vec::from_iter(self.targets.packages.iter().map(|pattern| quote(pattern))).join(", ");
+            parts.push(format!(
+                "cmake_target(name = \"package\", project = \":build\", outs = [{outs}], tags = [\"manual\"])\n"
+            ));
         }
         if self.targets.has_tests || self.is_a_draft {
             parts.push("ctest(name = \"test\", project = \":build\")\n".into());

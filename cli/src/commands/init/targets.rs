@@ -1,4 +1,4 @@
-//! What the project offers, from CMake's file API: programs and libraries, install rules and tests.
+//! What the project offers, from CMake's file API: programs and libraries, install rules, packages and tests.
 
 use std::collections::BTreeSet;
 
@@ -9,6 +9,17 @@ use super::trial::{Trial, read_text};
 
 const API: &str = "/forge/build/.cmake/api/v1";
 const KINDS: [&str; 4] = ["EXECUTABLE", "SHARED_LIBRARY", "STATIC_LIBRARY", "MODULE_LIBRARY"];
+/// The files that each of CPack's generators makes.
+const PACKAGES: [(&str, &str); 8] = [
+    ("DEB", "*.deb"),
+    ("RPM", "*.rpm"),
+    ("STGZ", "*.sh"),
+    ("TBZ2", "*.tar.bz2"),
+    ("TGZ", "*.tar.gz"),
+    ("TXZ", "*.tar.xz"),
+    ("TZST", "*.tar.zst"),
+    ("ZIP", "*.zip"),
+];
 
 #[derive(Default)]
 pub struct Targets {
@@ -16,6 +27,8 @@ pub struct Targets {
     pub names: Vec<String>,
     pub has_install_rules: bool,
     pub has_tests: bool,
+    /// A pattern for each kind of file that the target `package` makes.
+    pub packages: Vec<&'static str>,
 }
 
 /// The file that asks CMake for its model of the project.
@@ -52,5 +65,12 @@ pub fn of(trial: &Trial) -> Result<Targets, Problem> {
         let adds_a_test = |line: &str| line.trim().starts_with("add_test(") || line.starts_with("include(");
         targets.has_tests |= is_testing_enabled && tests.lines().any(adds_a_test);
     }
+    targets.packages = packages_of(&read_text(&trial.view, &ViewPath::build().join("CPackConfig.cmake"))?);
     Ok(targets)
+}
+
+fn packages_of(cpack_config: &str) -> Vec<&'static str> {
+    let list = cpack_config.lines().find_map(|line| line.strip_prefix("set(CPACK_GENERATOR \"")?.strip_suffix("\")"));
+    let generators = Vec::from_iter(list.unwrap_or_default().split(';'));
+    PACKAGES.iter().filter(|(generator, _)| generators.contains(generator)).map(|(_, pattern)| *pattern).collect()
 }

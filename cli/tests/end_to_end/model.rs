@@ -212,7 +212,8 @@ fn add_steps(workspace: &Workspace, dice: &mut Dice) -> String {
     workspace.write("vendor/in", "first\n");
     workspace.write(".gitignore", "/vendor/out\n");
     workspace.append("BUILD.forge", "cmake_project(name = 'steps', src = 'steps')\n");
-    workspace.append("BUILD.forge", "cmake_target(name = 'logs', project = ':steps', target = 'all', outs = ['*.log'])\n");
+    workspace
+        .append("BUILD.forge", "cmake_target(name = 'logs', project = ':steps', target = 'all', outs = ['*.log'])\n");
     lists
 }
 

@@ -103,7 +103,8 @@ fn a_module_may_read_the_head_itself_and_name_the_index_as_an_input() {
 
 #[test]
 fn a_submodule_answers_for_itself() {
-    let workspace = asking("git -C inner describe --tags; git submodule status | cut -c1,42-; git describe --tags --dirty");
+    let workspace =
+        asking("git -C inner describe --tags; git submodule status | cut -c1,42-; git describe --tags --dirty");
     workspace.shell(
         "git init -q ../inner; echo i > ../inner/i; git -C ../inner add i; git -C ../inner commit -qm 1; git -C ../inner tag i1
          git submodule -q add ../inner inner; git commit -qm 2; git tag v2",
@@ -116,7 +117,9 @@ fn a_submodule_answers_for_itself() {
 #[test]
 fn a_workspace_below_the_top_of_its_checkout_gets_the_checkouts_answers() {
     let workspace = project(DESCRIBE, &[]);
-    workspace.shell(&format!("{AUTHOR}; cd ..; echo > beside; git init -q; git add beside my*; git commit -qm .; git tag v1"));
+    workspace.shell(&format!(
+        "{AUTHOR}; cd ..; echo > beside; git init -q; git add beside my*; git commit -qm .; git tag v1"
+    ));
     workspace.builds("v1");
     workspace.write("../beside", "edited");
     workspace.builds("v1-dirty");
@@ -187,6 +190,10 @@ fn a_fetched_repository_answers_too() {
     upstream.commit();
     let source = format!("git_repository(name = 's', remote = '{}', ref = 'main')", upstream.root.display());
     let workspace = project("", &[]);
-    workspace.replace("BUILD.forge", "cmake_project(name = 'p'", &format!("{source}\ncmake_project(name = 'p', src = ':s'"));
+    workspace.replace(
+        "BUILD.forge",
+        "cmake_project(name = 'p'",
+        &format!("{source}\ncmake_project(name = 'p', src = ':s'"),
+    );
     workspace.builds(&upstream.plain_result());
 }

@@ -41,7 +41,8 @@ fn a_folder_of_an_earlier_step_can_be_renamed() {
 
 #[test]
 fn a_link_out_of_the_workspace_is_an_error_until_its_path_is_declared() {
-    let workspace = project("step(read)", &[("read.sh", "cat \"$1\"/more/* > result || true"), ("../corpus/a", "one\n")]);
+    let workspace =
+        project("step(read)", &[("read.sh", "cat \"$1\"/more/* > result || true"), ("../corpus/a", "one\n")]);
     workspace.shell("ln -s ../corpus more");
     let outcome = workspace.forge("build :result");
     outcome.exits(1).says("the link more leads out of the workspace");

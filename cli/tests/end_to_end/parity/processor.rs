@@ -40,7 +40,8 @@ fn a_configure_that_counts_the_cores_gets_this_machines() {
 
 #[test]
 fn a_step_that_compiles_for_this_processor_by_itself_reruns_on_another() {
-    let files = [("own.sh", "cc -march=native -c \"$1/a.c\" -o result"), ("a.c", "int a;"), ("plain.sh", "cc -c \"$1/a.c\"")];
+    let files =
+        [("own.sh", "cc -march=native -c \"$1/a.c\" -o result"), ("a.c", "int a;"), ("plain.sh", "cc -c \"$1/a.c\"")];
     let workspace = project("step(own)\nstep(plain)", &files);
     workspace.forge("build :result").exits(0);
     on_another_processor(&workspace, "build :result").exits(0).ran(&["custom CMakeFiles/own"]);

@@ -25,7 +25,8 @@ sh_test(name = 'test', src = 'check.sh', data = ['show.sh'], **COMMON)
     let show = "#!/bin/sh\necho \"$FLAGS|${GONE-unset}|${TZ-unset}|$NEW\"\n";
     let expected = "-a -b|unset|unset|/new\n";
     let check = format!("#!/bin/sh\n[ \"$(./show.sh)\" = '{}' ]\n", expected.trim());
-    let workspace = project("step(keep)", &[("show.sh", show), ("check.sh", &check), ("keep.sh", "\"$1/show.sh\" > result")]);
+    let workspace =
+        project("step(keep)", &[("show.sh", show), ("check.sh", &check), ("keep.sh", "\"$1/show.sh\" > result")]);
     workspace.write("BUILD.forge", rules);
     workspace.builds(expected);
     assert_eq!(workspace.made(), expected);

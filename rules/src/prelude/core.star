@@ -165,8 +165,10 @@ def _one_file(target, name):
     return files[0]
 
 def _targets(value, shape):
+    if value == None:
+        return []
     if shape == "one":
-        return [] if value == None else [value]
+        return [value]
     return value.values() if shape == "dict" else value
 
 def _context(label, attributes, values):

@@ -14,6 +14,7 @@ mod git;
 mod history;
 mod interrupt;
 mod origin;
+mod paths_in_text;
 mod remotes;
 mod report;
 mod request;

@@ -19,6 +19,12 @@ const COMMON_WORDS: [&str; 13] = [
     "true", "false", "none", "null", "auto", "trace", "debug", "info", "warn", "warning", "error", "verbose", "release",
 ];
 
+/// A name is that of a secret if one of its words ends so, as in `CI_ACCESSTOKEN`.
+const SECRET_ENDINGS: [&str; 9] =
+    ["TOKEN", "SECRET", "PASSWORD", "PASSWD", "PASSPHRASE", "CREDENTIAL", "CREDENTIALS", "APIKEY", "SIGNATURE"];
+/// These count only as whole words, because of names such as `HOTKEY` and `AUTHOR`.
+const SECRET_WORDS: [&str; 3] = ["KEY", "AUTH", "SIG"];
+
 /// The values of a `command`'s secrets, each of which must be set.
 pub fn of_command(names: &[String]) -> Result<Secrets, Problem> {
     let mut values = Vec::new();
@@ -62,6 +68,11 @@ pub fn test_variables(flags: &[String], settings: &Settings) -> TestVariables {
         environment.insert(name.to_owned(), value);
     }
     TestVariables { environment, secrets: secrets.into(), stays_local }
+}
+
+pub fn is_a_secret_name(name: &str) -> bool {
+    let is_secret = |word: &str| SECRET_WORDS.contains(&word) || SECRET_ENDINGS.iter().any(|end| word.ends_with(end));
+    name.to_uppercase().split(['_', '-']).any(is_secret)
 }
 
 pub fn may_be_a_secret(value: &str) -> bool {

@@ -39,6 +39,7 @@ pub(crate) type Task = Box<dyn FnOnce(&Background<'_>) -> Result<Layer, Problem>
 pub type DependencyDiscovery =
     Rc<dyn Fn(&mut GraphContext<'_>, &[ViewPath]) -> Result<Vec<(ViewPath, NodeId)>, Problem>>;
 
+type Forerunners = Box<dyn Fn(NodeId) -> Vec<NodeId>>;
 type FinalCheck = Box<dyn FnOnce(&GraphContext<'_>) -> Result<(), Problem>>;
 
 /// What a node does once its dependencies are done.
@@ -116,6 +117,7 @@ pub struct Graph {
     /// An edge leads from a node to its dependency.
     pub(crate) nodes: DiGraph<Node, Dependency>,
     pub(crate) final_checks: Vec<FinalCheck>,
+    pub(crate) forerunners: Vec<Forerunners>,
 }
 
 impl Graph {
@@ -169,6 +171,12 @@ impl Graph {
     /// `check` is called when nothing is left to run, even after a failure. Its problem ends the build.
     pub fn check_at_the_end(&mut self, check: impl FnOnce(&GraphContext<'_>) -> Result<(), Problem> + 'static) {
         self.final_checks.push(Box::new(check));
+    }
+
+    /// `find` names the nodes whose files a failed node may have missed. The build goes on until they have ended, so
+    /// that a [final check](Self::check_at_the_end) can tell.
+    pub fn wait_after_a_failure(&mut self, find: impl Fn(NodeId) -> Vec<NodeId> + 'static) {
+        self.forerunners.push(Box::new(find));
     }
 
     pub fn set_discovery(&mut self, node: NodeId, discovery: DependencyDiscovery) {

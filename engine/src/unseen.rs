@@ -49,7 +49,7 @@ impl GraphContext<'_> {
             if writers.is_empty() {
                 continue;
             }
-            // Two writers that disagree are put in order on their own account.
+            // A path with two conflicting writers cannot be looked up. Ordering those is another lesson.
             let Ok(seen) = view.look_up(&path) else { continue };
             for (writer, entry) in writers {
                 let writer = NodeId::new(writer);

@@ -130,18 +130,16 @@ fn undeclared_outputs_deletions_and_overwrites_reach_later_steps() {
 }
 
 #[test]
-fn unordered_writers_that_disagree_fail_the_reader_and_are_named() {
+fn of_unordered_writers_that_disagree_the_later_in_ninjas_order_wins() {
     let lists = "add_custom_target(one COMMAND echo 1 > log)\nadd_custom_target(two COMMAND echo 2 > log)\n\
-        add_custom_target(blind COMMAND ls DEPENDS one two)\nadd_custom_target(app COMMAND cat log || true DEPENDS one two)";
+        add_custom_target(app COMMAND cat log || true DEPENDS one two)";
     let workspace = Workspace::c_project(lists, &[]);
-    workspace.append("BUILD.forge", "cmake_target(name = 'blind', project = ':p')");
-    workspace.forge("build :blind").exits(0);
+    workspace.replace("BUILD.forge", "project = ':p'", "project = ':p', outs = ['log']");
     workspace
         .forge("build :app")
-        .exits(1)
-        .says("/forge/build/log was written differently")
-        .says("CMakeFiles/one")
-        .says("CMakeFiles/two");
+        .exits(0)
+        .says("CMakeFiles/two uses /forge/build/log, but does not depend on CMakeFiles/one");
+    assert_eq!(workspace.read("forge-out/app/log"), "2\n");
 }
 
 #[test]

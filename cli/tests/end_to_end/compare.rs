@@ -90,7 +90,8 @@ fn a_planted_difference_of_each_kind_is_reported() {
         endif()
         add_executable(app main.c)
         target_compile_definitions(app PRIVATE SIDE=${side})
-        target_link_options(app PRIVATE -L/${side})
+        target_link_options(app PRIVATE -Wl,-rpath,/${side})
+        execute_process(COMMAND printf "\\0${side}" OUTPUT_FILE ${CMAKE_BINARY_DIR}/table.bin)
         file(WRITE ${CMAKE_BINARY_DIR}/configured.h "same\n${side}\n")
         file(WRITE ${CMAKE_BINARY_DIR}/dated.h "${day}\n")
         file(CREATE_LINK ${side} ${CMAKE_BINARY_DIR}/link SYMBOLIC)
@@ -108,7 +109,8 @@ fn a_planted_difference_of_each_kind_is_reported() {
     let outcome = compare_with_a_plant(&workspace, "--keep ../kept");
 
     reports(&outcome, "command for CMakeFiles/app.dir/main.c.o: the words that differ", "-DSIDE=plain", "-DSIDE=forge");
-    reports(&outcome, "command for app: the words that differ", "-L/plain", "-L/forge");
+    reports(&outcome, "command for app: the words that differ", "-Wl,-rpath,/plain", "-Wl,-rpath,/forge");
+    reports(&outcome, "generated build/table.bin: other bytes from offset 1", "6 bytes", "6 bytes");
     reports(&outcome, "generated build/configured.h: line 2", "plain", "forge");
     reports(&outcome, "generated build/made.txt: line 1", "plain", "forge");
     reports(&outcome, "generated src/beside.txt: line 1", "plain", "forge");
@@ -120,7 +122,7 @@ fn a_planted_difference_of_each_kind_is_reported() {
         reports(&outcome, &format!("installed {prefix}/share/link: link target"), "plain", "forge");
         reports(&outcome, &format!("installed {prefix}/share/configured.h: line 2"), "plain", "forge");
         reports(&outcome, &format!("installed {prefix}/share/key: mode"), "600", "644");
-        reports(&outcome, &format!("installed {prefix}/bin/app: RUNPATH"), "/opt/plain", "/opt/forge");
+        reports(&outcome, &format!("installed {prefix}/bin/app: RUNPATH"), "/plain:/opt/plain", "/forge:/opt/forge");
     }
     outcome.shows("  plain: Depends: plain\n  forge: Depends: forge\n");
     reports(&outcome, "verdict sides: in //:test", "failed", "passed");

@@ -95,7 +95,11 @@ fn each_way_to_learn_of_a_file_is_seen_and_the_entries_are_shared() {
         let workspace = project(&ways);
         fill(&workspace, 1);
         let outcome = build_and_expect(&workspace, &sandbox, &ways, 1);
-        assert!(outcome.summary["ran"].as_array().unwrap().iter().all(|action| action["sandbox"] == *sandbox));
+        for action in outcome.summary["ran"].as_array().unwrap() {
+            // An overlay cannot rename a folder of the view.
+            let expected = if action["name"] == "moved_folder" { "trace" } else { &sandbox };
+            assert_eq!(action["sandbox"], expected, "{action}");
+        }
         workspace.write("d/other/unread", "");
         for other in sandboxes() {
             std::fs::remove_dir_all(workspace.cache.join("v1/snapshots")).unwrap();
@@ -217,8 +221,8 @@ fn each_way_to_write_reaches_the_next_action_as_on_a_plain_disk() {
 }
 
 #[test]
-fn listings_are_sorted_and_times_fixed_and_a_long_listing_survives_removals() {
-    let command = "(ls -U d | md5sum; ls d | md5sum; stat -c %Y d d/7 /usr/bin/ls | uniq; rm -r d; ls) > $@";
+fn listings_are_sorted_and_folders_and_tools_have_a_fixed_time_and_a_long_listing_survives_removals() {
+    let command = "(ls -U d | md5sum; ls d | md5sum; stat -c %Y d /usr/bin/ls | uniq; rm -r d; ls) > $@";
     for sandbox in sandboxes() {
         let workspace = Workspace::genrule(&format!("srcs = ['d'], cmd = '{command}'"), &[]);
         workspace.shell("mkdir d; cd d; touch $(seq 3000)");

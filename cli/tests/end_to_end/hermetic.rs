@@ -120,11 +120,10 @@ fn an_action_cannot_reach_the_cache_the_home_or_a_server_through_any_path() {
     for sandbox in sandboxes() {
         let workspace = Workspace::new(&[("../.netrc", "secret"), ("d/kept", "kept"), ("other", "other")]);
         let home = workspace.home.path().display();
-        workspace
-            .shell("ln -s ~ d/home; ln -s ~/.netrc d/secret; ln -s ../../.netrc d/up; ln -s \"$PWD/d/kept\" d/own");
+        workspace.shell("ln -s \"$PWD/d/kept\" d/own");
         let script = format!(
-            r#"ln -s '{home}' mine; ln -s / top
-            for folder in '{home}' d/home mine 'top{home}' '/proc/1/root{home}' '/proc/self/root/../..{home}'; do
+            r#"ln -s '{home}' mine; ln -s / top; ln -s '{home}/.netrc' d/secret; ln -s ../../.netrc d/up
+            for folder in '{home}' mine 'top{home}' '/proc/1/root{home}' '/proc/self/root/../..{home}'; do
               for name in .netrc 'the, cache' 'my café/other'; do ! test -e "$folder/$name" || echo "saw $folder/$name"; done
               ! touch "$folder/new" || echo "wrote $folder"
             done
@@ -144,6 +143,14 @@ fn an_action_cannot_reach_the_cache_the_home_or_a_server_through_any_path() {
         assert_eq!(workspace.read("forge-out/g/out"), "changed\n", "{sandbox}");
         assert_eq!([workspace.read("d/kept"), workspace.read("../.netrc")], ["kept", "secret"]);
         assert!(!workspace.path("../new").exists());
+
+        workspace.write("try.sh", "cat d/secret >&2; echo changed > d/secret");
+        for target in ["~/.netrc", "../../.netrc"] {
+            workspace.shell(&format!("echo hunter2 > ~/.netrc; ln -sf {target} d/secret"));
+            let outcome = workspace.forge(&format!("build --sandbox {sandbox}"));
+            assert!(!outcome.exits(1).says("the link d/secret leads out of the workspace").stderr.contains("hunter2"));
+            assert_eq!(workspace.read("../.netrc"), "hunter2\n");
+        }
     }
 }
 

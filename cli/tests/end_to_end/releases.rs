@@ -11,7 +11,7 @@ fn an_archive_is_the_same_bytes_wherever_it_is_made() {
             "n".repeat(150)
         );
         let [first, second] = [0, 1].map(|_| Workspace::new(&[("BUILD.forge", &rules), ("é a.txt", "text")]));
-        second.shell("chmod 600 é*; touch -d 1999-01-01 é*");
+        second.shell("chmod -R go= .; touch -d 1999-01-01 é*");
         let bytes = [&first, &second].map(|workspace| {
             workspace.forge("build :a").exits(0).ran(&["genrule d", &format!("archive a.{format}")]);
             std::fs::read(workspace.path(&format!("forge-out/a/a.{format}"))).unwrap()

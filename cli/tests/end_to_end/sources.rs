@@ -166,9 +166,9 @@ fn fetch_content_is_answered_with_a_source_and_hinted_at_without_one() {
         ),
     );
     workspace.append("BUILD.forge", "\ncmake_project(name = 'p')");
-    workspace.forge("build :p").exits(1).says("give it a pinned source with `fetch =");
+    workspace.forge("build :p").exits(1).says("`forge init` pins what FetchContent");
     workspace.replace("BUILD.forge", "'p'", "'p', fetch = {'thing': ':s'}");
     workspace.forge("build :p").exits(0).says("inside it");
     workspace.append("CMakeLists.txt", "\nexecute_process(COMMAND git describe COMMAND_ERROR_IS_FATAL ANY)");
-    workspace.forge("build :p").exits(1).says("it looked for `.git`");
+    assert!(!workspace.forge("build :p").exits(1).says("not a git repository").stderr.contains("hint: "));
 }

@@ -15,7 +15,12 @@ use crate::model::Action;
 use crate::view::{ActionView, Fact};
 
 /// Takes pairs of paths up to a `--`, makes the second of each a hard link to the first, and runs the rest.
-const LINK_AND_RUN: &str = r#"while [ "$1" != -- ]; do ln -f "$1" "$2" || exit; shift 2; done; shift; exec "$@""#;
+/// The first is then linked anew too, since an overlay would go on showing its old inode number.
+const LINK_AND_RUN: &str = r#"while [ "$1" != -- ]; do
+    ln -f "$1" "$2" && rm -f "$1" && ln "$2" "$1" || exit
+    shift 2
+done
+shift; exec "$@""#;
 
 /// Has `executor` run the action until the view needs no more adjustments.
 pub(super) fn execute_adjusted(
@@ -35,6 +40,7 @@ pub(super) fn execute_adjusted(
             tracing::debug!(action = %action.info, needs_times, needs_links, needs_real_git, "runs again in an adjusted view");
             continue;
         }
+        view.check_real_git(&execution.footprint)?;
         if saw_real_times {
             execution.footprint.insert(Fact::RealTimes.path(), Ask::Kind);
         }
@@ -47,7 +53,9 @@ pub(super) fn execute_adjusted(
 fn turn_on_real_times(execution: &Execution, view: &ActionView) -> Result<bool, Error> {
     if view.compares_times {
         let asked = execution.footprint.iter().map(|(path, ask)| Question { path: path.clone(), ask: *ask });
-        view.order_of_times(Vec::from_iter(asked).iter(), false)?;
+        if view.needs_real_times(Vec::from_iter(asked).iter())? {
+            view.adjustments.shows_real_times.store(true, Ordering::Relaxed);
+        }
     }
     Ok(view.adjustments.shows_real_times.load(Ordering::Relaxed))
 }

@@ -46,6 +46,10 @@ impl ExecutionRecord<'_> {
                 clues: Vec::new(),
             });
         }
+        // Another version hashes the same answers differently.
+        if earlier.recipe.version != self.recipe.version {
+            return changes;
+        }
         let earlier_answers = earlier.answers_apart_from(self, store);
         let mut named = BTreeSet::new();
         for ((path, ask), now) in self.answers_apart_from(earlier, store) {

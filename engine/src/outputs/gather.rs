@@ -108,30 +108,56 @@ impl<'a> Gatherer<'a> {
     /// root goes beside the file that needs it.
     pub fn add_libraries(&mut self) -> Result<(), Error> {
         self.view.fetch(self.binaries.iter().map(|(path, _)| path))?;
+        // The place of each file that has a `RUNPATH`, and where in the file its tag is.
+        let mut runpaths = Vec::new();
+        let mut must_be_inherited = false;
         // Each library that is added joins `binaries`, so its own libraries follow.
         while let Some((path, place)) = self.binaries.pop() {
             let Some(path) = self.view.resolve(&path)? else { continue };
             let Content::File(file) = self.view.open(&path)? else { continue };
-            for candidates in libraries::needed_by(file, &path) {
-                self.add_library(&candidates, &place)?;
+            let needs = libraries::needs_of(file, &path);
+            // An installed library seldom has a search path, and its own libraries are in its folder.
+            let lacks_a_search_path = needs.search_path.is_empty() && path.under(&self.root).is_none();
+            let folders = if lacks_a_search_path { Vec::from_iter(path.parent()) } else { needs.search_path };
+            for name in &needs.libraries {
+                let is_added = self.add_library(name, &folders, &place)?;
+                must_be_inherited |= is_added && lacks_a_search_path;
+            }
+            runpaths.extend(needs.runpath_tag.map(|offset| (place, offset)));
+        }
+        if must_be_inherited {
+            for (place, offset) in runpaths {
+                self.pass_on_runpath(&place, offset)?;
             }
         }
         Ok(())
     }
 
-    /// Adds the first of `candidates` that exists, which is the one that the loader would take, unless it belongs to
-    /// the toolchain. `needed_at` is the place of the file that needs the library.
-    fn add_library(&mut self, candidates: &[ViewPath], needed_at: &BString) -> Result<(), Error> {
-        for library in candidates {
-            let Some(resolved) = self.view.resolve(library)? else { continue };
+    /// Adds the library `name` from the first of `folders` that has it, as the loader would, unless that belongs to the
+    /// toolchain. `needed_at` is the place of the file that needs the library. Says whether the tree has it now.
+    fn add_library(&mut self, name: &[u8], folders: &[ViewPath], needed_at: &BString) -> Result<bool, Error> {
+        for library in folders.iter().map(|folder| folder.join(name)) {
+            let Some(resolved) = self.view.resolve(&library)? else { continue };
             if library.under(&self.root).is_some() {
-                self.add(library)?;
+                self.add(&library)?;
             } else if resolved.under_forge().is_some() {
                 let beside = ViewPath::new(needed_at).join("..").join(library.name());
                 self.add_at(resolved, beside.as_bytes()[1..].into(), false)?;
+            } else {
+                return Ok(false);
             }
-            break;
+            return Ok(true);
         }
+        Ok(false)
+    }
+
+    /// Changes the file at `place`, so that a library without a search path still finds the libraries beside it.
+    fn pass_on_runpath(&mut self, place: &[u8], offset: usize) -> Result<(), Error> {
+        let Some(&Entry::File { digest, mode }) = self.tree.get(place) else { return Ok(()) };
+        let store = &self.view.world().store;
+        let mut bytes = store.read_blob(&digest)?;
+        libraries::let_libraries_inherit_runpath(&mut bytes, offset);
+        self.tree.insert(place, Entry::File { digest: store.add_bytes(&bytes)?, mode });
         Ok(())
     }
 

@@ -88,6 +88,7 @@ pub(crate) fn schedule(
                 for message in inbox.try_iter() {
                     scheduler.handle_message(message)?;
                 }
+                scheduler.wind_down_if_due();
             }
             if scheduler.is_ended_early {
                 return Ok(());
@@ -103,6 +104,8 @@ struct Scheduler<'a, 'b> {
     keep_going: bool,
     has_failures: bool,
     has_failed_tests: bool,
+    /// After the first failure: the nodes that must end before the build winds down. See [`crate::Graph::wait_after_a_failure`].
+    awaited: Option<Vec<NodeId>>,
     /// After a failure nothing new starts, but running actions may finish: their results are worth keeping.
     is_winding_down: bool,
     /// See [`crate::exec::RunOutcome::EndBuild`].
@@ -143,6 +146,7 @@ impl<'a, 'b> Scheduler<'a, 'b> {
             keep_going: limits.keep_going,
             has_failures: false,
             has_failed_tests: false,
+            awaited: None,
             is_winding_down: false,
             is_ended_early: false,
             ready: VecDeque::new(),

@@ -227,9 +227,18 @@ impl Scheduler<'_, '_> {
         self.has_failures = true;
         let is_test_failure = matches!(blame, Blame::Test | Blame::NoTests);
         self.has_failed_tests |= is_test_failure;
-        if !self.keep_going && !is_test_failure {
-            self.is_winding_down = true;
+        if !self.keep_going && !is_test_failure && self.awaited.is_none() {
+            self.awaited = Some(self.context.graph.forerunners.iter().flat_map(|find| find(node)).collect());
         }
         self.fail(node);
+        self.wind_down_if_due();
+    }
+
+    pub(super) fn wind_down_if_due(&mut self) {
+        let nodes = &self.context.graph.nodes;
+        if let Some(awaited) = &mut self.awaited {
+            awaited.retain(|node| !matches!(nodes[*node].state, State::Idle | State::Done | State::Failed));
+            self.is_winding_down = awaited.is_empty();
+        }
     }
 }

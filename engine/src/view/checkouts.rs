@@ -4,7 +4,6 @@
 //! paths. The files of one folder share a time, as they nearly always do in a fresh clone: `make` then leaves a checked-in
 //! `parser.c` alone. Folders differ by whole seconds, in Git's order, so `file(COPY)` tells two files of one name apart.
 
-use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use bstr::ByteSlice;
@@ -13,6 +12,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::Seen;
+use super::git::git_in;
 use crate::model::RealPath;
 
 /// The checkout that each folder belongs to, as far as the build has asked.
@@ -20,8 +20,8 @@ use crate::model::RealPath;
 pub(crate) struct Checkouts(Mutex<FxHashMap<RealPath, Option<Arc<Checkout>>>>);
 
 struct Checkout {
-    /// For each unchanged file, the position of its folder in Git's order.
-    ranks: FxHashMap<RealPath, i64>,
+    /// For each of Git's files, the position of its folder in Git's order, or `None` if the file is changed.
+    ranks: FxHashMap<RealPath, Option<i64>>,
     listed_at: FileTime,
 }
 
@@ -35,7 +35,13 @@ impl Checkouts {
         if file.signature.may_have_changed_since(checkout.listed_at) {
             return None;
         }
-        checkout.ranks.get(&file.path).copied()
+        *checkout.ranks.get(&file.path)?
+    }
+
+    /// Whether `file` lies in a Git checkout, and Git does not track it.
+    pub(super) fn is_untracked(&self, file: &RealPath, workspace: &RealPath) -> bool {
+        let checkout = file.parent().and_then(|folder| checkout_at(&folder, workspace, &mut self.0.lock()));
+        checkout.is_some_and(|checkout| !checkout.ranks.contains_key(file))
     }
 }
 
@@ -68,10 +74,10 @@ impl Checkout {
     /// `None` if Git cannot say. All files then count as changed, which is safe.
     fn list(folder: &RealPath, first_rank: i64) -> Option<Arc<Self>> {
         let listed_at = FileTime::now();
-        let mut git = Command::new("git");
+        let mut git = git_in(folder);
         // Each file is listed with the tag `H`, and a changed one again with `C`.
-        git.args(["ls-files", "-z", "-t", "--cached", "--modified"]).current_dir(folder.as_path());
-        let output = git.stdin(Stdio::null()).output().ok().filter(|output| output.status.success())?;
+        git.args(["ls-files", "-z", "-t", "--cached", "--modified"]);
+        let output = git.output().ok().filter(|output| output.status.success())?;
         let mut folder_ranks = FxHashMap::default();
         let mut ranks = FxHashMap::default();
         for (tag, name) in output.stdout.split_str("\0").filter_map(|line| line.split_once_str(" ")) {
@@ -79,9 +85,9 @@ impl Checkout {
             if tag == b"H" {
                 let next_rank = first_rank + folder_ranks.len() as i64;
                 let rank = *folder_ranks.entry(path.parent()).or_insert(next_rank);
-                ranks.insert(path, rank);
+                ranks.insert(path, Some(rank));
             } else {
-                ranks.remove(&path);
+                ranks.insert(path, None);
             }
         }
         Some(Arc::new(Self { ranks, listed_at }))

@@ -17,7 +17,7 @@ const MADE_UP_FOLDERS: [&str; 7] = ["dev", "etc", "forge", "proc", "run", "sys",
 const MADE_UP_IN_ETC: [&str; 5] = ["group", "hostname", "hosts", "nsswitch.conf", "passwd"];
 
 /// The starts of the names in `/etc` that belong to the toolchain. The rest describes the machine or its users.
-const TOOLCHAIN_IN_ETC: [&str; 26] = [
+const TOOLCHAIN_IN_ETC: [&str; 25] = [
     "ImageMagick",
     "OpenCL",
     "alternatives",
@@ -37,7 +37,6 @@ const TOOLCHAIN_IN_ETC: [&str; 26] = [
     "mpich",
     "openmpi",
     "papersize",
-    "perl",
     "protocols",
     "python",
     "services",
@@ -47,7 +46,7 @@ const TOOLCHAIN_IN_ETC: [&str; 26] = [
 ];
 /// The tools' configuration that lies beside files which can hold a login, such as Maven's `settings.xml` or a private
 /// key. Only these paths are shown, each with all that is under it.
-const PARTS_OF_FOLDERS: [&str; 26] = [
+const PARTS_OF_FOLDERS: [&str; 28] = [
     "/etc/R/Makeconf",
     "/etc/R/Renviron",
     "/etc/R/ldpaths",
@@ -57,6 +56,8 @@ const PARTS_OF_FOLDERS: [&str; 26] = [
     "/etc/dpkg/shlibs.override",
     "/etc/maven/logging",
     "/etc/maven/m2.conf",
+    "/etc/perl/XML",
+    "/etc/perl/sitecustomize.pl",
     "/etc/pki/ca-trust",
     "/etc/pki/tls/cert.pem",
     "/etc/pki/tls/certs/ca-bundle.crt",
@@ -77,6 +78,7 @@ const PARTS_OF_FOLDERS: [&str; 26] = [
 ];
 /// A file that a tool cannot start without, and whose real text may hold a login, with the text that stands in for it.
 const STAND_INS: [(&str, &str); 1] = [("/etc/maven/settings.xml", "<settings/>\n")];
+const JAVAS_LOGINS: &str = "jmxremote.password";
 /// In bytes. Serving a smaller file takes no longer than mounting it.
 const MIN_LARGE_TOOL_SIZE: u64 = 256 << 10;
 
@@ -251,12 +253,15 @@ impl ActionView {
         if !is_shown || differences.any(|difference| difference.under(path).is_some()) {
             return Ok(false);
         }
-        Ok(self.generation.disk.stat(path)?.is_some_and(|seen| seen.link.is_none()))
+        let disk = &self.generation.disk;
+        let has_logins =
+            path.under("/etc").is_some() && disk.resolve(&path.join("management").join(JAVAS_LOGINS))?.is_some();
+        Ok(!has_logins && disk.stat(path)?.is_some_and(|seen| seen.link.is_none()))
     }
 
     /// A checkout or a cache under `/opt` or `/usr` is no part of the toolchain, and neither is Java's file of logins.
     fn is_private(&self, path: &ViewPath) -> bool {
-        path.name() == "jmxremote.password"
+        path.name() == JAVAS_LOGINS
             || path.under(&self.world.workspace.root).is_some()
             || path.under(&self.world.cache_directory).is_some()
     }

@@ -2,22 +2,38 @@
 
 use std::fs::File;
 
-use bstr::ByteSlice;
+use bstr::{BString, ByteSlice};
 use forge_sandbox::ViewPath;
-use object::read::elf::{Dyn, FileHeader};
+use object::read::elf::{Dyn, FileHeader, SectionHeader};
 use object::{Endianness, ReadCache, elf};
 
 pub(crate) fn is_library_name(name: &[u8]) -> bool {
     name.ends_with(b".so") || name.contains_str(".so.")
 }
 
-/// For each library that `file` needs, its possible paths along the file's own search path, in order. Empty unless the
-/// file is a dynamically linked 64-bit ELF file.
-pub(crate) fn needed_by(file: File, path: &ViewPath) -> Vec<Vec<ViewPath>> {
+/// What a dynamically linked 64-bit ELF file tells the loader.
+#[derive(Default)]
+pub(crate) struct Needs {
+    /// The names of its libraries.
+    pub libraries: Vec<BString>,
+    /// The folders of its `RPATH` or `RUNPATH`, in order.
+    pub search_path: Vec<ViewPath>,
+    /// Where in the file the tag of its `RUNPATH` is.
+    pub runpath_tag: Option<usize>,
+}
+
+/// Any other kind of file needs nothing.
+pub(crate) fn needs_of(file: File, path: &ViewPath) -> Needs {
     parse_needed(&ReadCache::new(file), path).unwrap_or_default()
 }
 
-fn parse_needed(data: &ReadCache<File>, path: &ViewPath) -> Option<Vec<Vec<ViewPath>>> {
+/// Turns the `RUNPATH` whose tag is at `offset` into an `RPATH`, which the loader also searches for the libraries of the
+/// file's libraries.
+pub(crate) fn let_libraries_inherit_runpath(file: &mut [u8], offset: usize) {
+    file[offset] = elf::DT_RPATH as u8;
+}
+
+fn parse_needed(data: &ReadCache<File>, path: &ViewPath) -> Option<Needs> {
     let header = elf::FileHeader64::<Endianness>::parse(data).ok()?;
     let endian = header.endian().ok()?;
     let sections = header.sections(endian, data).ok()?;
@@ -34,9 +50,11 @@ fn parse_needed(data: &ReadCache<File>, path: &ViewPath) -> Option<Vec<Vec<ViewP
             search_path.push(ViewPath::new(folder.replace("${ORIGIN}", &origin).replace("$ORIGIN", &origin)));
         }
     }
-    let mut libraries = Vec::new();
-    for name in strings_tagged(&[elf::DT_NEEDED]) {
-        libraries.push(search_path.iter().map(|folder| folder.join(name)).collect());
-    }
-    Some(libraries)
+    let section = sections.iter().find(|section| section.sh_type(endian) == elf::SHT_DYNAMIC)?;
+    let start = usize::try_from(section.sh_offset(endian)).ok()?;
+    let position = entries.iter().position(|entry| entry.tag32(endian) == Some(elf::DT_RUNPATH));
+    // The tags differ only in their low byte, which comes first on a little-endian machine.
+    let runpath_tag =
+        position.filter(|_| header.is_little_endian()).map(|index| start + size_of_val(&entries[..index]));
+    Some(Needs { libraries: strings_tagged(&[elf::DT_NEEDED]).map(BString::from).collect(), search_path, runpath_tag })
 }

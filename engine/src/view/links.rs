@@ -18,12 +18,10 @@ impl ActionView {
             return Ok(target);
         };
         let is_absolute = target.starts_with(b"/");
-        if !is_absolute && folder.join(&target).under(ViewPath::sources()).is_some() {
-            return Ok(target);
-        }
         let named = if is_absolute { RealPath::new(&target) } else { link.join("..").join(&target) };
         if let Some(inside) = named.under(root) {
-            return Ok(in_view(inside));
+            let leads_there_in_a_view = !is_absolute && in_view(inside) == folder.join(&target).as_bytes();
+            return Ok(if leads_there_in_a_view { target } else { in_view(inside) });
         }
         let Some(end) = self.generation.disk.resolve(&named)? else { return Ok(target) };
         match end.path.under(root) {

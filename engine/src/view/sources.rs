@@ -10,6 +10,7 @@ use super::{ActionView, Seen, ViewEntry};
 use crate::model::{RealPath, Sources};
 
 const SOURCES: &str = "/forge/src";
+const READ: u32 = 0o444;
 const READ_AND_WRITE: u32 = 0o666;
 
 impl ActionView {
@@ -34,7 +35,8 @@ impl ActionView {
     /// that umask gave. A source with other bits, such as a private key, has been given them on purpose.
     pub fn mode_of(&self, seen: &Seen) -> Mode {
         let root = &self.world.workspace.root;
-        let real = seen.signature.mode & 0o777;
+        // A folder inherits its setgid bit from the one that the checkout was made in.
+        let real = seen.signature.mode & if seen.signature.is_folder() { 0o777 } else { 0o7777 };
         let usual = Mode::usual(seen.signature.is_executable());
         if real == usual.bits() || seen.path.under(root).is_none() {
             return usual;
@@ -43,9 +45,14 @@ impl ActionView {
             let marker = self.generation.disk.resolve(&root.join("forge.toml")).ok().flatten();
             marker.map_or(Mode::FILE.bits(), |marker| marker.signature.mode & READ_AND_WRITE)
         });
+        // A umask gives the bit for executing to those to whom it gives the bit for reading.
+        let for_executing = if seen.signature.is_executable() { (of_a_plain_file & READ) >> 2 } else { 0 };
         // In a checkout that a team shares, some members' files can be written by the group.
-        let is_from_a_umask = real & READ_AND_WRITE == of_a_plain_file || real & !0o020 == usual.bits();
-        if is_from_a_umask { usual } else { Mode::new(real) }
+        let is_from_a_umask = real == of_a_plain_file | for_executing || real & !0o020 == usual.bits();
+        // Under a umask of 077 a key looks like any other file. That Git does not track it is the only sign.
+        let may_be_private =
+            real & READ != READ && seen.signature.is_file() && self.generation.checkouts.is_untracked(&seen.path, root);
+        if is_from_a_umask && !may_be_private { usual } else { Mode::new(real) }
     }
 
     fn is_above_a_declared_source(&self, path: &ViewPath) -> bool {

@@ -85,32 +85,47 @@ impl ActionView {
     }
 
     /// A hash of the order of times that a run with this footprint can have acted on, or `None` if there is none.
-    ///
-    /// If the times of a fresh clone would give another order than the real ones, this also makes the view show the
-    /// real ones from now on. `saw_real_times` says that the run did.
+    /// `saw_real_times` says that the run saw the real order, and not that of a fresh clone.
     pub(crate) fn order_of_times<'a>(
         &self,
         footprint: impl Iterator<Item = &'a Question> + Clone,
         saw_real_times: bool,
     ) -> Result<Option<Key>, Error> {
-        let examined = footprint.filter(|question| question.ask >= Ask::Size && question.path.under_forge().is_some());
-        if !self.compares_times || !examined.clone().any(|question| question.ask == Ask::Size) {
+        let files = self.files_that_may_be_compared(footprint)?;
+        if files.is_empty() {
             return Ok(None);
         }
+        let is_real = saw_real_times || is_misordered_in_a_clone(&files);
+        Ok(Some(hash_order(files, is_real)))
+    }
+
+    /// Whether the times of a fresh clone could mislead a run with this footprint.
+    pub(crate) fn needs_real_times<'a>(
+        &self,
+        footprint: impl Iterator<Item = &'a Question> + Clone,
+    ) -> Result<bool, Error> {
+        Ok(is_misordered_in_a_clone(&self.files_that_may_be_compared(footprint)?))
+    }
+
+    /// The files of the project that a run has examined or read. None, if it has read all that it examined.
+    fn files_that_may_be_compared<'a>(
+        &self,
+        footprint: impl Iterator<Item = &'a Question> + Clone,
+    ) -> Result<Vec<Examined<'a>>, Error> {
+        let examined = footprint.filter(|question| question.ask >= Ask::Size && question.path.under_forge().is_some());
         let mut files = Vec::new();
+        if !self.compares_times || !examined.clone().any(|question| question.ask == Ask::Size) {
+            return Ok(files);
+        }
         for Question { path, ask } in examined {
             if let Some(time) = self.time_of(path)? {
                 files.push(Examined { path, time, is_unread: *ask == Ask::Size });
             }
         }
         if !files.iter().any(|file| file.is_unread) {
-            return Ok(None);
+            files.clear();
         }
-        let needs_real_times = is_misordered_in_a_clone(&files);
-        if needs_real_times {
-            self.adjustments.shows_real_times.store(true, Ordering::Relaxed);
-        }
-        Ok(Some(hash_order(files, needs_real_times || saw_real_times)))
+        Ok(files)
     }
 }
 
@@ -120,8 +135,8 @@ impl Time {
     }
 }
 
-/// Whether some file is neither older nor newer than all of Git's, by their real times and by those of a clone alike.
-/// An object file that was made before a `git pull` is one.
+/// Whether a file that is not Git's has a time among those of Git's files, so that a clone's times could reverse a
+/// comparison. An object file that was made before a `git pull` is one.
 fn is_misordered_in_a_clone(files: &[Examined<'_>]) -> bool {
     let of_git = files.iter().filter_map(|file| Some([file.time.in_any_clone?, file.time.real])).flatten();
     let Some(oldest) = of_git.clone().min() else { return false };

@@ -201,7 +201,9 @@ impl Analysing<'_> {
         };
         let mut action =
             Action { arguments: words.map(word).collect::<Result<_, _>>()?, ..self.template.borrow().clone() };
-        action.change_variables(&env);
+        // A rule may pass the target's own `env` again, which must not extend a variable twice.
+        let own = action.environment.clone();
+        action.change_variables(env.iter().filter(|(name, value)| own.get(*name) != Some(*value)));
         Ok(action)
     }
 

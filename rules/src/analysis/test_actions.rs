@@ -2,6 +2,7 @@
 #![allow(clippy::too_many_arguments, reason = "they are the named arguments of Starlark functions")]
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use forge_cache::Entry;
 use forge_engine::{Dependency, Expanded, GraphContext, Item, Layer, NodeId, Problem, View, ViewPath, Work};
@@ -170,7 +171,9 @@ impl Analysing<'_> {
         home: Option<(u32, Vec<NodeId>)>,
         mut nodes: Vec<NodeId>,
     ) -> Result<Tester, Problem> {
-        let mut template = self.action(common.arguments.items.into_iter(), common.env)?;
+        let mut template = self.action(common.arguments.items.into_iter(), SmallMap::new())?;
+        // A test rule passes the target's own `env` again, expanded, so that must replace and not extend.
+        Arc::make_mut(&mut template.environment).extend(common.env);
         Tester::prepare(&mut template, self.test_options);
         let registry = &mut *self.registry.borrow_mut();
         let (own, mut layer) = (home.as_ref().map(|(project, _)| *project), Layer::default());

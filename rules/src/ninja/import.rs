@@ -140,6 +140,8 @@ impl Project {
             }
             let order = Order::load(&context.world.store, &self.key_of_lessons())?;
             self.imported.replace(Some(Imported::new(manifest, order, &view)?));
+            let project = self.clone();
+            context.graph.wait_after_a_failure(move |failed| project.imported().custom_commands_before(failed));
             context.graph.check_at_the_end(move |context| self.check_order(context));
             Ok(Expanded::Then(Work::Join))
         })))

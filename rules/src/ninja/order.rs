@@ -140,6 +140,21 @@ impl Imported {
         positions
     }
 
+    /// The nodes of the custom commands that `ninja -j1` would have run before the edge of `node`.
+    pub fn custom_commands_before(&self, node: NodeId) -> Vec<NodeId> {
+        let mut earlier = Vec::new();
+        let Some(&edge) = self.order.edges.get(&node) else { return earlier };
+        let positions = self.serial_positions();
+        for (&other_node, &other) in &self.order.edges {
+            let is_a_custom_command =
+                self.manifest.edges[other].rule.is_some() && self.runs_any_tool(&self.manifest.edges[other]);
+            if is_a_custom_command && positions[other] < positions[edge] {
+                earlier.push(other_node);
+            }
+        }
+        earlier
+    }
+
     fn command_hash(&self, edge: usize) -> Key {
         Key::of(&self.manifest.variable(&self.manifest.edges[edge], "command").ok())
     }

@@ -17,7 +17,9 @@ ln -s "$DESTDIR/$prefix" '%s'
 exec "$(sed -n s/^CMAKE_COMMAND:INTERNAL=//p CMakeCache.txt)" --install /forge/build "$@"
 """ % _OWN_PREFIX
 
-_DOWNLOAD_HINT = "`forge init` pins what FetchContent and ExternalProject download, in the attribute `downloads`"
+_SIGNS_OF_A_FAILED_DOWNLOAD = ["Failed to clone repository", "Each download failed"]
+
+_DOWNLOAD_HINT = "`forge init` pins what FetchContent and ExternalProject download, in the attribute `downloads`; `fetch` gives one a source of your own"
 
 def _cmake_value(value):
     if type(value) == "bool":
@@ -61,7 +63,7 @@ def _cmake_project(ctx):
         exact_sizes = True,
         allow_sccache = False,
         show_output = "when_run",
-        hints = {"Could not resolve host": _DOWNLOAD_HINT, "Couldn't resolve host": _DOWNLOAD_HINT},
+        hints = {sign: _DOWNLOAD_HINT for sign in _SIGNS_OF_A_FAILED_DOWNLOAD},
         mnemonic = "configure",
         progress_message = ctx.file.src.short_path or ".",
     )

@@ -11,6 +11,7 @@ use super::files::Comparer;
 
 /// So many names of rules fit on any command line.
 const RULES_AT_ONCE: usize = 500;
+const RPATH_FLAG: &[u8] = b"-Wl,-rpath,";
 
 /// An entry of what `ninja -t compdb` prints.
 #[derive(Deserialize)]
@@ -74,11 +75,24 @@ fn plain_commands(comparer: &Comparer<'_>) -> Result<Vec<Entry>, Problem> {
     Ok(entries)
 }
 
-/// The words of a command, without the RPATH that a program has only while it is in the build folder. That is a list
-/// of folders, which CMake pads to a length that follows from their paths. The installed RPATH is compared.
 fn words_of(command: &[u8], normalise: impl Fn(&[u8]) -> BString) -> Vec<BString> {
     let words = shlex::bytes::split(command).unwrap_or_else(|| command.fields().map(<[u8]>::to_vec).collect());
-    words.iter().filter(|word| !word.starts_with(b"-Wl,-rpath,")).map(|word| normalise(word)).collect()
+    words.iter().filter_map(|word| without_build_rpath(normalise(word))).collect()
+}
+
+/// Takes out of a flag the RPATH by which a program finds the project's libraries before it is installed. forge makes
+/// that relative, and CMake pads it to a length that follows from the folders' paths. `None` if nothing else is left.
+fn without_build_rpath(word: BString) -> Option<BString> {
+    let Some(rest) = word.strip_prefix(RPATH_FLAG) else { return Some(word) };
+    let (list, more_flags) = rest.split_at(rest.find_byte(b',').unwrap_or(rest.len()));
+    let is_of_the_build =
+        |folder: &[u8]| folder.is_empty() || folder.starts_with(b"/forge/") || folder.starts_with(b"$ORIGIN");
+    let others = bstr::join(":", list.split_str(":").filter(|folder| !is_of_the_build(folder)));
+    if others.is_empty() && more_flags.is_empty() {
+        None
+    } else {
+        Some([RPATH_FLAG, &others, more_flags].concat().into())
+    }
 }
 
 fn shown(words: &[BString]) -> String {

@@ -14,6 +14,10 @@ use super::{elf, packages};
 const TELLING_BYTES: u64 = 8000;
 /// For one file. The rest are counted.
 const MOST_LINES_SHOWN: usize = 5;
+/// ELF, archives and LLVM's bitcode. What is in them follows from the commands and the sources, which are compared.
+const STARTS_OF_CODE: [&[u8]; 4] = [b"\x7fELF", b"!<arch>", b"!<thin>", b"BC\xc0\xde"];
+/// Binary formats that hold the clock or a path in an encoded form.
+const DATED_FORMATS: [&str; 9] = ["gch", "gcm", "gcno", "gz", "mod", "pch", "pcm", "pdf", "pyc"];
 
 pub fn compare(
     comparer: &mut Comparer<'_>,
@@ -29,7 +33,34 @@ pub fn compare(
         (Some(plain), Some(forge)) => compare_texts(comparer, topic, subject, &plain, &forge),
         (Some(_), None) => comparer.differences.add(topic, subject, "content", "text", "binary"),
         (None, Some(_)) => comparer.differences.add(topic, subject, "content", "binary", "text"),
-        (None, None) => elf::compare(comparer, topic, subject, plain, forge)?,
+        (None, None) => compare_binaries(comparer, topic, subject, plain, forge)?,
+    }
+    Ok(())
+}
+
+fn compare_binaries(
+    comparer: &mut Comparer<'_>,
+    topic: Topic,
+    subject: &str,
+    plain: &Path,
+    forge: &Path,
+) -> io::Result<()> {
+    let mut start = Vec::new();
+    fs_err::File::open(plain)?.take(TELLING_BYTES).read_to_end(&mut start)?;
+    if STARTS_OF_CODE.iter().any(|magic| start.starts_with(magic)) {
+        return elf::compare(comparer, topic, subject, plain, forge);
+    }
+    if plain.extension().is_some_and(|extension| DATED_FORMATS.iter().any(|known| extension == *known)) {
+        return Ok(());
+    }
+    let plain = fs_err::read(plain)?;
+    let forge = fs_err::read(forge)?;
+    // The length of a path moves all that follows it, so such a file cannot be normalised.
+    let holds_a_path = comparer.plain.places.normalise_plain(&plain) != plain;
+    if plain != forge && !holds_a_path {
+        let first = plain.iter().zip(&forge).take_while(|(plain, forge)| plain == forge).count();
+        let [plain, forge] = [plain, forge].map(|bytes| format!("{} bytes", bytes.len()));
+        comparer.differences.add(topic, subject, &format!("other bytes from offset {first}"), &plain, &forge);
     }
     Ok(())
 }

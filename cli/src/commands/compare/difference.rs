@@ -6,11 +6,7 @@ use std::os::unix::ffi::OsStringExt;
 use bstr::{BString, ByteSlice};
 use forge_engine::{Blame, Problem, Secrets};
 
-/// The plain build has all of the user's variables, and may write one into a file. A variable with one of these in its
-/// name is masked.
-const SECRET_NAMES: [&str; 6] = ["TOKEN", "SECRET", "PASSW", "CREDENTIAL", "_KEY", "AUTH"];
-/// A shorter value, such as `true`, is no secret.
-const SHORTEST_SECRET: usize = 6;
+use crate::secrets::{is_a_secret_name, may_be_a_secret};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Topic {
@@ -33,10 +29,10 @@ pub struct Differences {
 
 impl Differences {
     pub fn new() -> Self {
+        // The plain build has all of the user's variables, and may write one into a file.
         let mut secrets = Vec::new();
         for (name, value) in std::env::vars_os() {
-            let name = name.to_string_lossy().to_uppercase().replace("AUTHOR_", "");
-            if value.len() >= SHORTEST_SECRET && SECRET_NAMES.iter().any(|part| name.contains(part)) {
+            if is_a_secret_name(&name.to_string_lossy()) && may_be_a_secret(&value.to_string_lossy()) {
                 secrets.push(BString::from(value.into_vec()));
             }
         }

@@ -40,7 +40,7 @@ use crate::settings::Settings;
 pub fn compare(asked: &Compare, settings: &Settings) -> u8 {
     let options = &asked.selected.options;
     let mut report = Report::of_build(&settings.root, options);
-    let outcome = in_a_folder(asked, settings, &mut report);
+    let outcome = compare_in_a_work_folder(asked, settings, &mut report);
     let (printed, verdict) = match outcome {
         Ok(Findings { printed, verdict }) => (printed, verdict),
         Err(problem) => return report.close(Some(&options.reports), Err(problem)),
@@ -70,7 +70,7 @@ struct Findings {
     verdict: Result<String, Problem>,
 }
 
-fn in_a_folder(asked: &Compare, settings: &Settings, report: &mut Report) -> Result<Findings, Problem> {
+fn compare_in_a_work_folder(asked: &Compare, settings: &Settings, report: &mut Report) -> Result<Findings, Problem> {
     refuse_partial_builds(&asked.selected.options)?;
     let Some(kept) = &asked.keep else {
         check_outside_the_checkout(&std::env::temp_dir(), settings, "set TMPDIR to another folder")?;

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use forge_engine::RealPath;
 
 use super::privacy;
+use crate::paths_in_text::as_actions_see;
 use crate::settings::Settings;
-use crate::shell_variables::as_actions_see;
 
 /// `cmake_project` knows these by their plain names. CMake gives each its type itself.
 const ALWAYS_UNTYPED: [&str; 2] = ["CMAKE_BUILD_TYPE", "CMAKE_INSTALL_PREFIX"];

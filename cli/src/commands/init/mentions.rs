@@ -4,7 +4,7 @@ use std::path::Path;
 
 use forge_engine::RealPath;
 
-use crate::shell_variables::starts_a_path;
+use crate::paths_in_text::starts_a_path;
 
 /// A name may hold any character, so a path may go on past one of these. The disk decides.
 const ENDS_OF_A_PATH: [char; 13] = [' ', '\t', '"', '\'', ':', ';', ',', ')', ']', '\\', '|', '&', '='];

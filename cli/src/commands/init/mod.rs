@@ -34,7 +34,7 @@ use self::choices::Choices;
 use self::cmake_cache::CMakeCache;
 use self::downloads::Downloads;
 use self::old_build::OldBuild;
-use self::trial::{Bench, Trial};
+use self::trial::{Trial, TrialRunner};
 use self::usage::Usage;
 use self::variables::Variables;
 use crate::arguments::{CacheFolderFlag, InitFlags};
@@ -72,7 +72,7 @@ fn adopt(
         choices.define_as_typed(name, value);
     }
 
-    let mut bench = Bench { store, settings };
+    let mut runner = TrialRunner { store, settings };
     let mut downloads = Downloads::default();
     let (file_of_the_trial, trial) = loop {
         let mut file = BuildFile::new(&choices, &downloads);
@@ -82,10 +82,10 @@ fn adopt(
         named.extend(old_build.iter().flat_map(OldBuild::named_paths));
         file.paths = host_paths::whole_machine(&named)?;
         file.serves_downloads = true;
-        let Some(trial) = bench.try_to_configure(&file, report)? else { break (file, None) };
+        let Some(trial) = runner.try_to_configure(&file, report)? else { break (file, None) };
 
         let has_new_variables = variables.take_those_read(&trial.trace);
-        let has_new_downloads = downloads.take_those_wanted(&trial, &bench.settings)?;
+        let has_new_downloads = downloads.take_those_wanted(&trial, &runner.settings)?;
         // An old build folder's settings come first, since they may turn a download off.
         if let Some(old_build) = &mut old_build
             && old_build.take_what_differs(&trial.cache, &mut choices)
@@ -101,28 +101,28 @@ fn adopt(
     let mut excluded = Vec::new();
     match &trial {
         Some(trial) => {
-            let usage = Usage::of(trial, &file_of_the_trial, &variables, &bench, report)?;
+            let usage = Usage::of(trial, &file_of_the_trial, &variables, &runner, report)?;
             file.variables = variables.for_the_build(&usage);
-            file.paths = host_paths::to_declare(&usage, &checkout, &bench.settings.root, &mut warnings);
+            file.paths = host_paths::to_declare(&usage, &checkout, &runner.settings.root, &mut warnings);
             file.targets = targets::of(trial)?;
             excluded = checkout.unused_build_folders(trial);
             warnings.extend(downloads::what_cannot_be_pinned(trial)?);
-            warnings.extend(workspace::what_is_above(trial, &bench.settings));
+            warnings.extend(workspace::what_is_above(trial, &runner.settings));
         }
         // With no trial to say what is used, the draft gets what the user has named.
         None => {
             file.variables = variables.for_a_trial();
-            file.paths = host_paths::safe_among(&file.named_paths(), &bench.settings.root);
+            file.paths = host_paths::safe_among(&file.named_paths(), &runner.settings.root);
         }
     }
     file.is_a_draft = !trial.as_ref().is_some_and(|trial| trial.has_succeeded);
     warnings.extend(choices.warnings.iter().chain(&variables.warnings).chain(&downloads.warnings).cloned());
 
-    workspace::write(&file, &excluded, &mut bench.settings, report)?;
+    workspace::write(&file, &excluded, &mut runner.settings, report)?;
     for warning in warnings {
         report.take(Event::Warning(warning));
     }
-    check(trial.as_ref(), &bench, report)?;
+    check(trial.as_ref(), &runner, report)?;
     report.take(Event::Note(if file.targets.has_tests {
         "wrote BUILD.forge; now try `forge test`".into()
     } else {
@@ -132,12 +132,12 @@ fn adopt(
 }
 
 /// Configures with the files that were written. That shows why a draft fails, and spares the first build its configure.
-fn check(trial: Option<&Trial>, bench: &Bench, report: &mut Report) -> Result<(), Problem> {
+fn check(trial: Option<&Trial>, runner: &TrialRunner, report: &mut Report) -> Result<(), Problem> {
     let does_not_configure = Problem::new(Blame::Action, "the project does not configure, so BUILD.forge is a draft")
         .hint("edit it, or run `forge init` again with `-D NAME=VALUE`, `--preset NAME` or `--from BUILD_DIR`");
     // What has kept the trial from starting is reported already.
     let Some(trial) = trial else { return Err(does_not_configure) };
-    match bench.configure(report)? {
+    match runner.configure(report)? {
         Some(cache) if trial.has_succeeded => check_same_findings(&trial.cache, &cache),
         None if trial.has_succeeded => {
             Err(Problem::new(Blame::Action, "the project configures in your shell, but not with BUILD.forge")

@@ -12,8 +12,8 @@ use forge_engine::{Problem, RealPath};
 use super::choices::Choices;
 use super::cmake_cache::{CMakeCache, CacheEntry};
 use super::mentions::paths_in;
+use crate::paths_in_text::{as_actions_see, replace_folder};
 use crate::settings::Settings;
-use crate::shell_variables::{as_actions_see, replace_folder};
 
 /// These belong to the folder's generator, or are forge's to choose.
 const NEVER_TAKEN: [&str; 3] = ["CMAKE_MAKE_PROGRAM", "CMAKE_CONFIGURATION_TYPES", "GIT_EXECUTABLE"];

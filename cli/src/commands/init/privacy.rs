@@ -2,11 +2,7 @@
 
 use forge_engine::RealPath;
 
-use crate::secrets::may_be_a_secret;
-
-/// A name with one of these words between its underscores is that of a secret.
-const SECRET_WORDS: [&str; 10] =
-    ["TOKEN", "SECRET", "PASSWORD", "PASSWD", "PASSPHRASE", "CREDENTIAL", "CREDENTIALS", "KEY", "APIKEY", "AUTH"];
+use crate::secrets::{is_a_secret_name, may_be_a_secret};
 
 /// The files and folders in which tools keep logins.
 const LOGINS: [&str; 16] = [
@@ -33,17 +29,33 @@ const SHARED: [&str; 11] =
     ["/etc", "/home", "/media", "/mnt", "/root", "/run", "/srv", "/tmp", "/var", "/var/lib", "/var/tmp"];
 const SHARED_IN_A_HOME: [&str; 7] = [".cache", ".cargo", ".config", ".gradle", ".local", ".local/share", ".m2"];
 
+/// Whether a variable or a definition is a secret, or holds one, as `CFLAGS=-DAPI_TOKEN=...` does.
 pub fn is_a_secret(name: &str, value: &str) -> bool {
-    let name = name.to_uppercase();
-    let has_a_secret_name = name.split(['_', '-']).any(|word| SECRET_WORDS.contains(&word));
-    let is_a_path = value.starts_with('/') && std::path::Path::new(value).exists();
-    (has_a_secret_name && may_be_a_secret(value) && !is_a_path) || has_a_login_in_a_url(value)
+    has_a_secret_setting(&format!("{name}={value}")) || has_a_login_in_a_url(value)
 }
 
-/// Whether `text` has a URL with a password, or with a token in place of a user. The `git@` of SSH is neither.
+/// Whether any `NAME=VALUE` in `text`, such as a flag or a part of a URL's query, looks like a secret.
+fn has_a_secret_setting(text: &str) -> bool {
+    for (offset, _) in text.match_indices('=') {
+        let name = text[..offset].rsplit([' ', '=', '?', '&', ';']).next().unwrap_or_default();
+        // A value may have spaces, but a flag's ends where the next flag starts.
+        let value = text[offset + 1..].split(" -").next().unwrap_or_default();
+        let is_a_path = value.starts_with('/') && std::path::Path::new(value).exists();
+        if is_a_secret_name(name) && may_be_a_secret(value) && !is_a_path {
+            return true;
+        }
+    }
+    false
+}
+
+/// Whether `text` has a URL with a password, or with a token as its user or in its query. The `git@` of SSH is none.
 pub fn has_a_login_in_a_url(text: &str) -> bool {
     for (offset, _) in text.match_indices("://") {
-        let authority = text[offset + 3..].split(['/', ' ', '\n']).next().unwrap_or_default();
+        let rest = text[offset + 3..].split([' ', '\n']).next().unwrap_or_default();
+        if has_a_secret_setting(rest) {
+            return true;
+        }
+        let authority = rest.split('/').next().unwrap_or_default();
         if let Some((login, _)) = authority.rsplit_once('@')
             && (login.contains(':') || !text[..offset].ends_with("ssh"))
         {
@@ -83,4 +95,19 @@ pub fn objection_to(path: &RealPath, workspace: &RealPath) -> Option<&'static st
 fn is_a_clone_with_a_login(folder: &RealPath) -> bool {
     let configuration = fs_err::read_to_string(folder.join(".git/config").as_path()).unwrap_or_default();
     has_a_login_in_a_url(&configuration) || configuration.to_lowercase().contains("extraheader")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_a_secret;
+
+    #[test]
+    fn a_secret_is_found_by_its_name_in_a_flag_and_in_a_url() {
+        assert!(is_a_secret("ACCESSTOKEN", "hunter2"));
+        assert!(is_a_secret("CFLAGS", "-O2 -DAPI_TOKEN=hunter2"));
+        assert!(is_a_secret("MIRROR", "https://example.com/x?a=1&token=hunter2"));
+        assert!(is_a_secret("MIRROR", "https://ci:hunter2@example.com/x"));
+        assert!(!is_a_secret("CFLAGS", "-DMAX_KEY=64 -DAUTHOR=someone -O2"));
+        assert!(!is_a_secret("TOKENIZERS", "ssh://git@example.com/x?ref=main"));
+    }
 }

@@ -8,7 +8,7 @@ use forge_engine::{Problem, RealPath, Toolchain, View, ViewPath};
 use forge_sandbox::Content;
 
 use super::build_file::BuildFile;
-use super::trial::{Bench, Run, Trial};
+use super::trial::{Run, Trial, TrialRunner};
 use super::usage::Usage;
 use crate::report::Report;
 
@@ -95,13 +95,13 @@ fn interpreter_by_name(script: &ViewPath, trial: &Trial) -> Option<String> {
 pub fn start_each(
     programs: &BTreeSet<RealPath>,
     file: &BuildFile,
-    bench: &Bench,
+    runner: &TrialRunner,
     report: &mut Report,
 ) -> Result<Option<Run>, Problem> {
     if programs.is_empty() {
         return Ok(None);
     }
-    bench.run(Some(file), report, |action| {
+    runner.run(Some(file), report, |action| {
         action.arguments = ["/bin/sh", "-c", ASK_FOR_VERSIONS, "sh"].map(BString::from).into();
         action.arguments.extend(programs.iter().map(|program| BString::from(program.as_bytes())));
     })

@@ -29,7 +29,7 @@ const BUILD_FILES: [&str; 5] =
     ["build.ninja", "rules.ninja", "CTestTestfile.cmake", "cmake_install.cmake", "-urlinfo.txt"];
 
 /// What every trial of one project needs.
-pub struct Bench {
+pub struct TrialRunner {
     pub store: Arc<Store>,
     pub settings: Settings,
 }
@@ -61,7 +61,7 @@ pub struct Trial {
     pub written: Vec<ViewPath>,
 }
 
-impl Bench {
+impl TrialRunner {
     /// `None` if configure could not start, for a reason that has been reported.
     pub fn try_to_configure(&self, file: &BuildFile, report: &mut Report) -> Result<Option<Trial>, Problem> {
         let run = self.run(Some(file), report, |action| {

@@ -8,7 +8,7 @@ use forge_engine::{Item, Knowledge, Problem, RealPath, View, ViewPath};
 use super::build_file::BuildFile;
 use super::mentions::paths_in;
 use super::programs;
-use super::trial::{Bench, Trial, read_text};
+use super::trial::{Trial, TrialRunner, read_text};
 use super::variables::Variables;
 use crate::report::Report;
 
@@ -34,7 +34,7 @@ impl<'a> Usage<'a> {
         trial: &'a Trial,
         file: &BuildFile,
         variables: &Variables,
-        bench: &Bench,
+        runner: &TrialRunner,
         report: &mut Report,
     ) -> Result<Self, Problem> {
         let mut usage = Self {
@@ -66,7 +66,7 @@ impl<'a> Usage<'a> {
             usage.add(program)?;
         }
         to_start.retain(|program| usage.is_hidden_from_actions(program) && !program.name().contains_str(".so"));
-        if let Some(run) = programs::start_each(&to_start, file, bench, report)? {
+        if let Some(run) = programs::start_each(&to_start, file, runner, report)? {
             usage.add_footprint(&run.footprint)?;
         }
 

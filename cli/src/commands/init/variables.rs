@@ -7,7 +7,8 @@ use forge_engine::RealPath;
 use super::trace::Trace;
 use super::usage::Usage;
 use super::{privacy, programs};
-use crate::shell_variables::{as_actions_see, changes_a_build};
+use crate::paths_in_text::as_actions_see;
+use crate::shell_variables::changes_a_build;
 
 /// These choose among the versions of a tool. They are always taken, but a later build does not compare them.
 const VERSION_CHOICES: [&str; 2] = ["PYENV_VERSION", "RUSTUP_TOOLCHAIN"];

@@ -57,7 +57,7 @@ pub fn what_is_above(trial: &Trial, settings: &Settings) -> Vec<String> {
         if !is_own && !name.contains(&b'/') && beside.as_path().exists() {
             warnings.push(format!(
                 "configure looks for {beside}, which is outside the workspace: move {WORKSPACE_FILE} to a folder that \
-                 holds it too, and run `forge init` again"
+                 holds it too, remove BUILD.forge, and run `forge init` again"
             ));
         }
     }

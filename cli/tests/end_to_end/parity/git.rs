@@ -123,6 +123,36 @@ fn a_workspace_below_the_top_of_its_checkout_gets_the_checkouts_answers() {
     workspace.builds("v1");
     workspace.write("../beside", "edited");
     workspace.builds("v1-dirty");
+
+    for script in
+        ["cd \"$1\"; /usr/bin/git status", "cd \"$1\"; cat \"$(git rev-parse --show-toplevel)/beside\" || true"]
+    {
+        workspace.write("look.sh", script);
+        workspace.replace("CMakeLists.txt", "find_package(Git REQUIRED)", "step(look)\nfind_package(Git REQUIRED)");
+        workspace.forge("build :result").exits(1).says("move forge.toml to the top of the checkout");
+        workspace.shell("git checkout -q CMakeLists.txt");
+    }
+}
+
+#[test]
+fn real_git_does_not_take_an_excluded_file_for_deleted() {
+    let workspace = asking("/usr/bin/git describe --tags --dirty");
+    workspace.write("forge.toml", "exclude = ['sub']");
+    workspace.shell("git commit -qam .; git tag -f v1");
+    workspace.gives_as_plain("v1\n");
+}
+
+#[test]
+fn a_reftable_gives_its_references_and_not_its_logs() {
+    let workspace =
+        asking("git describe --tags; git branch --show-current; git reflog; cat .git/reftable/* 2>/dev/null || true");
+    workspace.shell(
+        "git refs migrate --ref-format=reftable
+         git update-ref -m 'pull https://hunter2@example.com' HEAD $(git commit-tree -m . HEAD^{tree}); git tag v2",
+    );
+    workspace.builds("v2\nmain\n");
+    workspace.shell("git checkout -q --detach v1");
+    workspace.builds("v1\n");
 }
 
 #[test]

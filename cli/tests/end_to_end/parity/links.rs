@@ -61,3 +61,11 @@ fn an_absolute_link_into_the_workspace_works_and_one_that_dangles_anyway_is_no_e
     workspace.shell("ln -s \"$PWD/data\" inside; ln -s /no/such/file nowhere");
     workspace.gives_as_plain("data\n");
 }
+
+#[test]
+fn a_link_to_a_sibling_named_src_does_not_lead_into_the_workspace() {
+    let files = [("read.sh", "cat \"$1/link\" > result"), ("data", "inside"), ("../src/data", "outside")];
+    let workspace = project("step(read)", &files);
+    workspace.shell("ln -s ../src/data link");
+    workspace.forge("build :result").exits(1).says("the link link leads out of the workspace");
+}

@@ -34,8 +34,19 @@ fn a_change_of_mode_alone_reruns_the_step_that_looks() {
 }
 
 #[test]
+fn a_source_keeps_a_mode_that_no_umask_has_given_it() {
+    let workspace =
+        project("step(list)", &[("list.sh", "cd \"$1\"; stat -c %a key tool > \"$OLDPWD/result\""), ("tool", "")]);
+    workspace.commit();
+    workspace.shell("touch key; chmod 600 key; chmod 744 tool");
+    workspace.gives_as_plain("600\n744\n");
+    workspace.shell("chmod -R go= .");
+    workspace.builds("600\n755\n");
+}
+
+#[test]
 fn forge_out_and_archives_have_the_modes_whatever_the_umask() {
-    let rules = rule() + "archive(name = 'a', srcs = [':g'], out = 'a.tar.gz')";
+    let rules = rule() + "archive(name = 'a', srcs = [':g'], format = 'tar.gz')";
     let workspace = Workspace::new(&[("BUILD.forge", &rules)]);
     workspace.on_a_changed_machine("umask 077; forge build :g :a").exits(0);
     assert_modes_in(&workspace, "forge-out/g/d");
@@ -66,13 +77,16 @@ fn modes_come_back_from_each_kind_of_shared_cache_and_from_a_bundle() {
 
 #[test]
 fn modes_go_to_a_farm_and_come_back() {
-    let list = r#"find private shared -printf "%m %p\\n""#;
-    let reader = format!("genrule(name = 'list', srcs = [':g'], outs = ['out'], cmd = 'cd $<; {list} | sort > $@')");
+    let make = "umask 077; mkdir $@/private; touch $@/private/key; umask 0; touch $@/private/open";
+    let rules = format!(
+        "genrule(name = 'g', out_dirs = ['d'], cmd = '{make}')\n\
+         genrule(name = 'copy', srcs = [':g'], out_dirs = ['d'], cmd = 'cp -a $</. $@')"
+    );
     let farm = CacheServer::executor();
-    let workspace = crate::farm::workspace(&(rule() + &reader), &[]);
-    assert!(farm.on_farm(&workspace, "build :g :list").exits(0).kinds_run("local").is_empty());
-    assert_modes_in(&workspace, "forge-out/g/d");
-    let mut expected = Vec::from_iter(MODES.lines());
-    expected.sort_unstable();
-    assert_eq!(Vec::from_iter(workspace.read("forge-out/list/out").lines()), expected);
+    let workspace = crate::farm::workspace(&rules, &[]);
+    assert!(farm.on_farm(&workspace, "build :g :copy").exits(0).kinds_run("local").is_empty());
+    for target in ["g", "copy"] {
+        let modes = workspace.shell(&format!("cd forge-out/{target}/d; stat -c %a private private/*"));
+        assert_eq!(modes, "700\n600\n666\n");
+    }
 }

@@ -36,11 +36,17 @@ fn unordered_steps_that_fill_one_new_folder_see_each_others_files() {
 
 #[test]
 fn a_compile_finds_an_optional_header_that_an_earlier_step_has_made() {
-    let lists = "enable_language(C)\nstep(a)\nadd_executable(app main.c)\nstep(run app)
+    let lists =
+        "enable_language(C)\nstep(a)\nstep(b)\nadd_executable(app main.c)\nadd_dependencies(app b)\nstep(run app)
         target_include_directories(app PRIVATE ${CMAKE_BINARY_DIR})";
     let main = "#if __has_include(\"made.h\")\n#include \"made.h\"\n#else\n#define TEXT \"default\"\n#endif
         int puts(const char *);\nint main(void) { puts(TEXT); }\n";
-    let files = [("a.sh", "echo '#define TEXT \"made\"' > made.h"), ("main.c", main), ("run.sh", "./app > result")];
+    let files = [
+        ("a.sh", "echo '#define TEXT \"made\"' > made.h"),
+        ("b.sh", ""),
+        ("main.c", main),
+        ("run.sh", "./app > result"),
+    ];
     project(lists, &files).gives_as_plain("made\n");
 }
 

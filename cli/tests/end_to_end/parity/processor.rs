@@ -80,6 +80,6 @@ fn a_node_that_only_tests_takes_the_results_of_a_build_node_with_another_process
     workspace.append("BUILD.forge", "ctest(name = 'test', project = ':p')");
     workspace.forge("build :test").exits(0);
     let outcome = on_another_processor(&workspace, "test :test --no-build");
-    assert_eq!(Vec::from_iter(outcome.exits(0).kinds_run("local")), ["test"]);
+    assert_eq!(Vec::from_iter(outcome.exits(0).kinds_run("local")), ["list", "test"]);
     assert!(on_another_processor(&workspace, "test :test").exits(0).kinds_run("local").contains("configure"));
 }

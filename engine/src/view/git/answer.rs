@@ -15,14 +15,12 @@ use forge_sandbox::{Command, Error, Exit, Layer, Mount, Run, ViewPath};
 use parking_lot::RwLock;
 
 use super::repository::read_if_there;
-use super::{GitAccess, GitQuestion, split_at_git};
+use super::{GitAccess, GitQuestion, WHOLE_CHECKOUT, split_at_git};
 use crate::model::{FIXED_ENVIRONMENT, Sources};
 use crate::view::ActionView;
 use crate::view::layers::Layers;
 
 const RUN_REAL_GIT: &[u8] = b"run_real_git \"$@\"\n";
-/// Where the answering view has the checkout, if the workspace is only a folder of it.
-const WHOLE_CHECKOUT: &str = "/forge/checkout";
 /// Where [`SCRIPT`] leaves what Git has said.
 const RESULTS: &str = "/forge/answer";
 /// Git's input is one line, and `unread` shows whether Git has taken it.
@@ -108,6 +106,7 @@ impl ActionView {
         for (file, redirection) in [("output", ""), ("errors", " >&2")] {
             if let Some(Entry::File { digest, .. }) = run.layer.get(&ViewPath::new(RESULTS).join(file)) {
                 let printed = self.world.store.read_blob(digest)?.replace(workspace.as_bytes(), "/forge/src");
+                let printed = printed.replace(format!("{WHOLE_CHECKOUT}/.git"), "/forge/.git");
                 script += &format!("printf -- '{}'{redirection}\n", as_a_format(&printed));
             }
         }
@@ -186,11 +185,11 @@ impl ActionView {
 /// Whether the run has only read, and only in the checkout at `top`.
 fn was_a_question(run: &Run, question: &GitQuestion, working_folder: &ViewPath, top: &ViewPath) -> bool {
     let is_expected = |path: &ViewPath| {
-        let is_forges_own = path.under(RESULTS).is_some() || *path == ViewPath::forge();
         path.under_forge().is_none()
             || path.under(top).is_some()
+            || top.under(path).is_some()
             || working_folder.under(path).is_some()
-            || is_forges_own
+            || path.under(RESULTS).is_some()
     };
     let mut changed = run.layer.deleted.clone();
     for (path, _) in run.layer.written.iter().filter(|(_, entry)| !entry.is_folder()) {

@@ -8,7 +8,7 @@ use super::repository::Repository;
 /// The settings that change what Git says about a checkout, by their sections.
 const KEPT: [(&str, &[&str]); 5] = [
     ("core", &["abbrev", "autocrlf", "eol", "filemode", "ignorecase", "repositoryformatversion", "symlinks"]),
-    ("extensions", &["objectformat", "partialclone", "refstorage"]),
+    ("extensions", &["objectformat", "partialclone"]),
     ("branch", &["merge", "remote"]),
     ("remote", &["fetch", "promisor", "url"]),
     ("submodule", &["active", "url"]),

@@ -24,9 +24,22 @@ impl Repository<'_> {
 
     /// It holds only names, modes and contents. So a step that names it as an input has the same key in every clone.
     fn index_of_any_clone(&self) -> Result<Vec<u8>, Error> {
-        let entries = self.run_git(&["ls-files", "-z", "--stage"], |_| {})?;
+        let listing = self.run_git(&["ls-files", "-z", "-t", "--stage"], |_| {})?;
+        let mut entries = Vec::new();
+        let mut left_out = Vec::new();
+        for (tag, entry) in listing.split_str("\0").filter_map(|line| line.split_once_str(" ")) {
+            entries.extend([entry, b"\0"]);
+            // A file that a sparse checkout (tag `S`) or `exclude` leaves out must not seem deleted.
+            if let Some((_, name)) = entry.split_once_str("\t")
+                && (tag == b"S" || (tag == b"H" && self.view.world.workspace.excludes(&self.work_tree.join(name))))
+            {
+                left_out.extend([name, b"\0"]);
+            }
+        }
         let folder = self.view.world.store.scratch()?;
-        self.update(&folder.path().join("index"), &["--index-version", "2", "-z", "--index-info"], &entries)
+        let index = folder.path().join("index");
+        self.update(&index, &["--index-version", "2", "-z", "--index-info"], &entries.concat())?;
+        self.update(&index, &["--skip-worktree", "-z", "--stdin"], &left_out.concat())
     }
 
     /// It marks each unchanged file as such, so that Git need not read the whole checkout through the sandbox.

@@ -12,6 +12,7 @@ mod answer;
 mod config;
 mod index;
 mod question;
+mod reftable;
 mod repository;
 
 use std::collections::BTreeMap;
@@ -20,11 +21,12 @@ use std::sync::atomic::Ordering;
 
 use bstr::{BString, ByteSlice};
 use forge_cache::{Key, Mode};
-use forge_sandbox::{Error, Kind, ViewPath};
+use forge_sandbox::{Ask, Error, Kind, ViewPath};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 pub(crate) use self::question::GitQuestion;
+pub(super) use self::repository::git_in;
 use super::{ActionView, ViewEntry};
 use crate::model::{RealPath, Sources};
 
@@ -34,6 +36,8 @@ const WRAPPER: &str = include_str!("wrapper.sh");
 const SYSTEM_PATH: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/bin"];
 /// The `.git` of a `git_repository` leads here if only its files are in the cache: see `toolchains/src/git/mod.rs`.
 const UNFETCHED_HISTORY: &str = "/forge/git/unfetched";
+/// Where Git's answers say that the checkout is, if the workspace is only a folder of it. No action has it.
+const WHOLE_CHECKOUT: &str = "/forge/git/checkout";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum GitAccess {
@@ -64,6 +68,13 @@ impl GitState {
 /// Whether `path` is at or under a `.git`, or is part of the wrapper's folder.
 pub fn is_about_git(path: &ViewPath) -> bool {
     path.under(FOLDER).is_some() || split_at_git(path).is_some()
+}
+
+fn needs_the_whole_checkout(what: &str) -> Error {
+    Error::Unanswerable {
+        why: format!("{what}, and the workspace is only a folder of that"),
+        hint: "move forge.toml to the top of the checkout, or set `git = False` on the `cmake_project`".into(),
+    }
 }
 
 /// The work tree whose `.git` holds `path`, and the way from that `.git` to `path`.
@@ -103,6 +114,9 @@ impl ActionView {
             let Some(repository) = self.repository_of(&work_tree)? else { return Ok(None) };
             return repository.find(inside);
         }
+        if self.git == GitAccess::Answering {
+            return Ok(self.find_source(path)?);
+        }
         if !self.has_git_wrapper() {
             return Ok(None);
         }
@@ -111,6 +125,9 @@ impl ActionView {
                 why: "it asks Git about a `git_repository` whose history is not in the cache".into(),
                 hint: "build once where the repository can be fetched, or set `git = False`".into(),
             });
+        }
+        if path.as_bytes() == WHOLE_CHECKOUT.as_bytes() {
+            return Err(needs_the_whole_checkout("it looks at the top of the Git checkout"));
         }
         if let Some(question) = GitQuestion::at(path) {
             return Ok(Some(ViewEntry::MadeUp(self.answer_git(&question, None)?, Mode::FILE)));
@@ -132,6 +149,7 @@ impl ActionView {
                 Some(repository) => repository.names_in(inside)?,
                 None => Vec::new(),
             },
+            None if self.git == GitAccess::Answering => return Ok(self.list_sources(folder)?),
             None => vec!["bin".into(), "git".into()],
         };
         let mut listing = Vec::new();
@@ -141,6 +159,16 @@ impl ActionView {
             }
         }
         Ok(listing)
+    }
+
+    /// Fails if real Git has compared the index of a checkout above the workspace with the files of the view. Those are
+    /// at other paths, so all would have seemed deleted.
+    pub(crate) fn check_real_git(&self, footprint: &BTreeMap<ViewPath, Ask>) -> Result<(), Error> {
+        let has_read = |path: &str| footprint.get(&ViewPath::new(path)) == Some(&Ask::Content);
+        if has_read("/forge/.git/index") && SYSTEM_PATH.iter().any(|folder| has_read(&format!("{folder}/git"))) {
+            return Err(needs_the_whole_checkout("it runs Git in a way that needs all the files of the checkout"));
+        }
+        Ok(())
     }
 
     /// The path of the toolchain's own Git.

@@ -11,12 +11,13 @@ use forge_cache::{Key, Mode};
 use forge_sandbox::{Error, ViewPath};
 
 use super::GitAccess;
+use super::reftable::is_a_file_of_references;
 use crate::model::{RealPath, Sources};
 use crate::view::{ActionView, Disk, ViewEntry};
 
 /// The parts of a repository that are shown as they are, each with all that is under it. All worktrees share them.
-const SHARED_PARTS: [&str; 8] =
-    ["info/attributes", "info/exclude", "info/grafts", "objects", "packed-refs", "refs", "reftable", "shallow"];
+const SHARED_PARTS: [&str; 7] =
+    ["info/attributes", "info/exclude", "info/grafts", "objects", "packed-refs", "refs", "shallow"];
 /// The folders that a view has whether the repository does or not. Projects install their hooks when they configure.
 const MADE_UP_FOLDERS: [&str; 5] = ["", "hooks", "info", "logs", "objects/info"];
 /// The folder that holds, by number, the other repositories' objects which this one borrows (`git clone --reference`).
@@ -67,6 +68,9 @@ impl Repository<'_> {
     pub fn find(&self, inside: &[u8]) -> Result<Option<ViewEntry>, Error> {
         if MADE_UP_FOLDERS.iter().chain([&BORROWED]).any(|folder| folder.as_bytes() == inside) {
             return Ok(Some(ViewEntry::FOLDER));
+        }
+        if is_a_file_of_references(inside) && self.has_a_reftable()? {
+            return self.find_in_place_of_a_reftable(inside);
         }
         let state = &self.view.generation.git;
         let made_up = match inside {
@@ -143,16 +147,9 @@ impl Repository<'_> {
 
     /// Runs this machine's Git on the real repository, and gives what it prints. `arguments` are forge's own.
     pub fn run_git(&self, arguments: &[&str], prepare: impl FnOnce(&mut Command)) -> Result<Vec<u8>, Error> {
-        let mut git = Command::new("git");
-        // Naming the repository also makes Git accept one that belongs to another user, as in many CI containers.
+        let mut git = git_in(&self.work_tree);
         git.arg("--git-dir").arg(self.own.as_path()).arg("--work-tree").arg(self.work_tree.as_path());
-        for setting in ["core.fsmonitor", "core.splitIndex", "core.untrackedCache", "index.sparse", "index.skipHash"] {
-            git.args(["-c", &format!("{setting}=false")]);
-        }
-        git.args(["-c", "core.hooksPath=/dev/null"]).args(arguments);
-        // A hook that calls forge has these set for its own repository.
-        git.env_remove("GIT_INDEX_FILE").env_remove("GIT_COMMON_DIR");
-        prepare(git.current_dir(self.work_tree.as_path()).stdin(Stdio::null()));
+        prepare(git.args(arguments));
         let why = match git.output() {
             Ok(output) if output.status.success() => return Ok(output.stdout),
             Ok(output) => output.stderr.trim().to_str_lossy().into_owned(),
@@ -163,6 +160,22 @@ impl Repository<'_> {
             hint: "make `git status` work there, or set `git = False` on the `cmake_project`".into(),
         })
     }
+}
+
+/// This machine's Git in `folder`, set up so that it starts no hook or daemon, and writes a plain index.
+pub(in crate::view) fn git_in(folder: &RealPath) -> Command {
+    let mut git = Command::new("git");
+    for setting in ["core.fsmonitor", "core.splitIndex", "core.untrackedCache", "index.sparse", "index.skipHash"] {
+        git.args(["-c", &format!("{setting}=false")]);
+    }
+    // In many CI containers the checkout belongs to another user.
+    git.args(["-c", "core.hooksPath=/dev/null", "-c", "safe.directory=*"]);
+    // A hook that calls forge has these set for its own repository.
+    for name in ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR"] {
+        git.env_remove(name);
+    }
+    git.current_dir(folder.as_path()).stdin(Stdio::null());
+    git
 }
 
 /// A path that one of Git's files names, which may be relative to `folder`.

@@ -17,5 +17,8 @@ question=/forge/git/questions
 for piece in $(printf '%s\0' "$(pwd -P)" "${TZ-}" "$@" | command -p od -An -v -tx1 | command -p tr -d ' '); do
     question=$question/$piece
 done
-[ "$question" = /forge/git/questions ] || [ ${#question} -gt 2800 ] && run_real_git "$@"
+# The toolchain may lack `od`, and a path must stay well under Linux's 4,096 bytes wherever the view is mounted.
+if [ "$question" = /forge/git/questions ] || [ ${#question} -gt 2800 ]; then
+    run_real_git "$@"
+fi
 . "$question/answer"

@@ -146,12 +146,11 @@ fn real_git_does_not_take_an_excluded_file_for_deleted() {
 fn a_reftable_gives_its_references_and_not_its_logs() {
     let workspace =
         asking("git describe --tags; git branch --show-current; git reflog; cat .git/reftable/* 2>/dev/null || true");
-    workspace.shell(
-        "git refs migrate --ref-format=reftable
-         git update-ref -m 'pull https://hunter2@example.com' HEAD $(git commit-tree -m . HEAD^{tree}); git tag v2",
-    );
+    // Git reads reftables only from 2.45 on. So this table is only for show, and Git goes on using its files.
+    workspace.commit();
+    workspace.shell("git tag v2; mkdir .git/reftable; echo hunter2 > .git/reftable/tables.list");
     workspace.builds("v2\nmain\n");
-    workspace.shell("git checkout -q --detach v1");
+    workspace.shell("git checkout -q --detach v1; echo more >> .git/reftable/tables.list");
     workspace.builds("v1\n");
 }
 

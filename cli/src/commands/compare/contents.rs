@@ -90,11 +90,11 @@ fn text_from(mut reader: impl Read) -> io::Result<Option<Vec<u8>>> {
 }
 
 fn compare_texts(comparer: &mut Comparer<'_>, topic: Topic, subject: &str, plain: &[u8], forge: &[u8]) {
-    let plain = comparer.plain.places.normalise_plain(plain);
-    let forge = comparer.plain.places.normalise_forge(forge);
     if plain == forge {
         return;
     }
+    let plain = comparer.plain.places.normalise_plain(plain);
+    let forge = comparer.plain.places.normalise_forge(forge);
     let plain = Vec::from_iter(plain.lines_with_terminator());
     let forge = Vec::from_iter(forge.lines_with_terminator());
     let clock = comparer.clock();

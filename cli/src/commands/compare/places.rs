@@ -40,6 +40,8 @@ impl Places {
             (bytes(&plain), "/forge".into()),
             (copy.relative_to(&build), "../src".into()),
             (build.relative_to(&copy), "../build".into()),
+            // The way up to the root, as in a package file that finds its prefix from the build folder.
+            ("../".repeat(plain.components().count()).into(), "../../".into()),
         ];
         Self { plain, sources, spellings, git }
     }

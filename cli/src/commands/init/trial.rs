@@ -7,7 +7,7 @@ use bstr::{BString, ByteSlice};
 use forge_cache::Store;
 use forge_engine::{
     Action, ActionView, Blame, BuildPolicy, GraphContext, Item, Knowledge, Policy, Problem, Show, Sources, View,
-    ViewPath, World,
+    ViewPath, World, is_about_git,
 };
 use forge_rules::Plan;
 
@@ -136,10 +136,13 @@ impl TrialRunner {
             let files = layer.written.iter().filter(|(_, entry)| entry.blob().is_some());
             written.extend(files.map(|(path, _)| ViewPath::forge().join(path)));
         }
+        let mut footprint = BTreeMap::from_iter(context.footprint(node).ok_or_else(lost)?);
+        // To look up one of Git's answers would run Git again, and none is a file of the machine.
+        footprint.retain(|path, _| !is_about_git(path));
         Ok(Some(Run {
             view: context.view_after(Some(node), Sources::Workspace).in_toolchain(&toolchain),
             plain_view: context.view_after(None, Sources::Workspace),
-            footprint: context.footprint(node).ok_or_else(lost)?.into_iter().collect(),
+            footprint,
             written,
             output: context.output(node)?,
         }))

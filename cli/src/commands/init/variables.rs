@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use forge_engine::RealPath;
+use forge_engine::{RealPath, Toolchain};
 
-use super::trace::Trace;
+use super::trial::Trial;
 use super::usage::Usage;
 use super::{privacy, programs};
 use crate::paths_in_text::as_actions_see;
@@ -112,23 +112,36 @@ impl Variables {
     }
 
     /// Takes the variables that CMake code has read. Says whether the trial lacked any of them.
-    pub fn take_those_read(&mut self, trace: &Trace) -> bool {
+    pub fn take_those_read(&mut self, trial: &Trial) -> bool {
         let mut has_new = false;
-        for name in &trace.variables {
+        for name in &trial.trace.variables {
             if !is_of_the_session(name) && !SEARCH_PATHS.contains(&name.as_str()) {
                 has_new |= self.take(name);
             }
         }
         // Actions then see only the declared parts of the home folder, and cannot write there.
-        if let Some(home) = privacy::home()
-            && trace.names_in_the_home.iter().any(|name| {
-                let path = home.join(name);
-                path.as_path().exists() && (name == ".local" || privacy::objection_to(&path, &self.root).is_none())
-            })
-        {
+        if self.needs_the_users_home(trial) {
             has_new |= self.take("HOME");
         }
         has_new
+    }
+
+    /// Whether the project's own code looks for something in the home folder, or builds or installs with its path.
+    fn needs_the_users_home(&self, trial: &Trial) -> bool {
+        let Some(home) = privacy::home() else { return false };
+        let plain_toolchain = Toolchain::default();
+        let home_of_actions = plain_toolchain.variable("HOME").unwrap_or_default();
+        for name in &trial.trace.names_in_the_home {
+            let path = home.join(name);
+            let may_be_declared = name == ".local" || privacy::objection_to(&path, &self.root).is_none();
+            let in_an_action = format!("{home_of_actions}/{name}");
+            if (path.as_path().exists() && may_be_declared)
+                || trial.build_files.iter().any(|(_, text)| text.contains(&in_an_action))
+            {
+                return true;
+            }
+        }
+        false
     }
 
     pub fn for_a_trial(&self) -> BTreeMap<String, String> {

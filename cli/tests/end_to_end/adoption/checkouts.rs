@@ -61,3 +61,21 @@ fn the_targets_of_links_that_leave_the_workspace_are_declared() {
     assert!(!workspace.read("BUILD.forge").contains(".ssh"));
     assert_eq!(forge_result(&workspace), plain_result(&workspace, &[], ""));
 }
+
+#[test]
+fn a_project_that_asks_git_and_writes_among_its_sources_is_adopted() {
+    let lists = "
+        execute_process(COMMAND git log --format=%H WORKING_DIRECTORY ${CMAKE_SOURCE_DIR} OUTPUT_FILE ${CMAKE_BINARY_DIR}/log)
+        file(WRITE ${CMAKE_SOURCE_DIR}/version.h 1)";
+    let workspace = project(&format!("{lists}\n{}", result_of("cat log")), &[]);
+    workspace.commit();
+    workspace.forge("init").exits(0);
+    assert_eq!(forge_result(&workspace), plain_result(&workspace, &[], ""));
+}
+
+#[test]
+fn a_project_that_installs_into_the_home_folder_gets_its_path() {
+    let workspace = project("install(FILES CMakeLists.txt DESTINATION $ENV{HOME}/.registry)", &[]);
+    workspace.forge("init").exits(0).says("took the variables HOME");
+    workspace.forge("compare").exits(0);
+}

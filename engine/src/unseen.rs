@@ -10,7 +10,7 @@ use forge_sandbox::{Ask, Item, Question, View, ViewPath};
 
 use crate::graph::{GraphContext, Work};
 use crate::model::{Action, NodeId, Problem};
-use crate::view::ActionView;
+use crate::view::{ActionView, GitQuestion};
 
 /// A path that one action has used, and that another has changed out of its sight.
 pub struct UnseenWrite {
@@ -93,6 +93,10 @@ impl GraphContext<'_> {
                     paths.extend(layers.names_in(path).iter().map(|name| (path.join(name), true)));
                 }
             }
+        }
+        // Git's answers come from the sources, which the footprint does not name.
+        if paths.iter().any(|(path, _)| GitQuestion::at(path).is_some()) {
+            paths.extend(layers.paths_under(&ViewPath::sources()).into_iter().map(|path| (path, false)));
         }
         let written = self.layer(node).into_iter().flat_map(|layer| layer.written.iter());
         paths.extend(written.map(|(path, _)| (ViewPath::forge().join(path), false)));

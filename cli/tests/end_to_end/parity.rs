@@ -42,7 +42,7 @@ impl Workspace {
     fn plain_result(&self) -> String {
         self.shell(
             "rm -rf ../copy ../plain; cp -a . ../copy; rm -rf ../copy/forge-out; umask 022
-             (cmake -G Ninja -S ../copy -B ../plain && ninja -j1 -C ../plain) >&2; cat ../plain/result",
+             (cd ../copy && cmake -G Ninja -B ../plain && ninja -j1 -C ../plain) >&2; cat ../plain/result",
         )
     }
 

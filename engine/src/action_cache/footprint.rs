@@ -68,7 +68,7 @@ pub(super) fn result_key(recipe: &Key, footprint: &[Arc<Chunk>], view: &ActionVi
     for chunk in footprint {
         answered.push((chunk.digest, chunk.answers(view)?));
     }
-    let questions = footprint.iter().filter(|chunk| chunk.is_about_the_project()).flat_map(|chunk| &chunk.questions);
+    let questions = footprint.iter().flat_map(|chunk| &chunk.questions);
     let saw_real_times = || questions.clone().any(|question| Fact::at(&question.path) == Some(Fact::RealTimes));
     let times = view.order_of_times(questions.clone(), view.compares_times && saw_real_times())?;
     Ok(Key::of(&(recipe, answered, times)))

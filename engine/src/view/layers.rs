@@ -208,18 +208,27 @@ impl Layers {
             || self.deleters.get(path).is_some_and(|nodes| nodes.iter().any(|&node| visible.contains(node)))
     }
 
+    /// Each path under `folder` that any node has changed, after the folder that holds it.
+    pub fn paths_under(&self, folder: &ViewPath) -> Vec<ViewPath> {
+        let mut paths = Vec::new();
+        let mut folders = vec![folder.clone()];
+        while let Some(folder) = folders.pop() {
+            for name in self.names_in(&folder) {
+                paths.push(folder.join(name));
+                folders.push(folder.join(name));
+            }
+        }
+        paths
+    }
+
     /// All that the `visible` nodes have done under `folder`, as one layer.
     pub fn changes_under(&self, folder: &ViewPath, visible: &FixedBitSet) -> Layer {
         let mut changes = Layer::default();
-        let mut folders = vec![folder.clone()];
-        while let Some(folder) = folders.pop() {
-            for path in self.names_in(&folder).iter().map(|name| folder.join(name)) {
-                match self.resolve(&path, visible).map(|resolved| resolved.entry) {
-                    Some(Some(entry)) => changes.insert(&path, entry),
-                    Some(None) => changes.deleted.push(path.clone()),
-                    None => {}
-                }
-                folders.push(path);
+        for path in self.paths_under(folder) {
+            match self.resolve(&path, visible).map(|resolved| resolved.entry) {
+                Some(Some(entry)) => changes.insert(&path, entry),
+                Some(None) => changes.deleted.push(path),
+                None => {}
             }
         }
         changes.deleted.sort_unstable();

@@ -4,14 +4,20 @@
 //! have acted on that. A tool that compares two times either skips a file or overwrites one, so it leaves a file that it
 //! has examined and not read. The key says how each such file's time compares with the others that the action saw.
 
+use std::cmp::Reverse;
 use std::sync::atomic::Ordering;
 
+use bstr::ByteSlice;
 use forge_cache::{FIXED_NANOS, Key, NANOS};
 use forge_sandbox::{Ask, Error, Question, ViewPath};
 
 use super::clock::time_from_path;
 use super::layers::Moment;
 use super::{ActionView, Seen, ViewEntry};
+
+const MAKE: [&[u8]; 3] = [b"make", b"gmake", b"bmake"];
+/// Git writes the files of one folder within this time of each other.
+const TIME_OF_A_CHECKOUT: i64 = NANOS / 5;
 
 /// A file's time, before [`super::clock::Clock::shown`].
 #[derive(Clone, Copy)]
@@ -91,11 +97,11 @@ impl ActionView {
         footprint: impl Iterator<Item = &'a Question> + Clone,
         saw_real_times: bool,
     ) -> Result<Option<Key>, Error> {
-        let files = self.files_that_may_be_compared(footprint)?;
+        let files = self.files_that_may_be_compared(footprint.clone())?;
         if files.is_empty() {
             return Ok(None);
         }
-        let is_real = saw_real_times || is_misordered_in_a_clone(&files);
+        let is_real = saw_real_times || would_a_clone_mislead(&files, footprint);
         Ok(Some(hash_order(files, is_real)))
     }
 
@@ -104,7 +110,7 @@ impl ActionView {
         &self,
         footprint: impl Iterator<Item = &'a Question> + Clone,
     ) -> Result<bool, Error> {
-        Ok(is_misordered_in_a_clone(&self.files_that_may_be_compared(footprint)?))
+        Ok(would_a_clone_mislead(&self.files_that_may_be_compared(footprint.clone())?, footprint))
     }
 
     /// The files of the project that a run has examined or read. None, if it has read all that it examined.
@@ -133,6 +139,27 @@ impl Time {
     fn as_compared(self, is_real: bool) -> i64 {
         if is_real { self.real } else { self.in_any_clone.unwrap_or(self.real) }
     }
+}
+
+fn would_a_clone_mislead<'a>(files: &[Examined<'_>], mut footprint: impl Iterator<Item = &'a Question>) -> bool {
+    let is_make = |question: &Question| question.ask == Ask::Content && MAKE.contains(&question.path.name().as_bytes());
+    is_misordered_in_a_clone(files) || (was_changed_after_the_clone(files) && footprint.any(is_make))
+}
+
+/// Whether one of Git's files is clearly newer than another, and would not be in a fresh clone. A commit or a pull
+/// leaves such times. They are the rule in a checkout in use, so they count only for `make`, which surely compares them.
+fn was_changed_after_the_clone(files: &[Examined<'_>]) -> bool {
+    let mut of_git =
+        Vec::from_iter(files.iter().filter_map(|file| Some((file.time.in_any_clone?, Reverse(file.time.real)))));
+    of_git.sort_unstable();
+    let mut newest_so_far = i64::MIN;
+    for (_, Reverse(real)) in of_git {
+        if real.saturating_add(TIME_OF_A_CHECKOUT) < newest_so_far {
+            return true;
+        }
+        newest_so_far = newest_so_far.max(real);
+    }
+    false
 }
 
 /// Whether a file that is not Git's has a time among those of Git's files, so that a clone's times could reverse a

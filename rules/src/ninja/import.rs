@@ -15,7 +15,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::dyndep::Dyndeps;
 use super::manifest::Manifest;
 use super::order::Order;
-use super::{Manifests, globs};
+use super::{Manifests, reconfigure};
 
 /// A project whose configure action leaves a Ninja file in the build folder.
 pub(crate) struct Project {
@@ -125,26 +125,37 @@ impl Project {
         node: NodeId,
         manifests: Rc<Manifests>,
     ) -> Result<Expanded, Problem> {
+        let view = self.view_after(context, node);
+        let imported = self.read_ninja_file(&view, &manifests)?;
         if let Some(action) = context.action_of(configure)
             && let Some(written) = context.layer(configure)
-            && let Some(check) = globs::check_after(action, written, &self.view_after(context, configure))?
+            && reconfigure::may_be_needed(&imported, written, &view)?
         {
-            let check = context.graph.add_with(Work::Run(Arc::new(check)), Dependency::Input, [configure]);
-            context.graph.depend(node, Dependency::Input, check);
+            let again = Work::Run(Arc::new(reconfigure::action_after(action)));
+            let again = context.graph.add_with(again, Dependency::Input, [configure]);
+            context.graph.depend(node, Dependency::Input, again);
+            return Ok(Expanded::Then(Work::expand(move |context, node| {
+                let imported = self.read_ninja_file(&self.view_after(context, node), &manifests)?;
+                Ok(self.start_using(imported, context.graph))
+            })));
         }
-        Ok(Expanded::Then(Work::expand(move |context, node| {
-            let view = self.view_after(context, node);
-            let mut manifest = manifests.take(&view).map_err(|problem| problem.about(self.label()))?;
-            if self.has_coverage {
-                super::compiles::instrument(&mut manifest);
-            }
-            let order = Order::load(&context.world.store, &self.key_of_lessons())?;
-            self.imported.replace(Some(Imported::new(manifest, order, &view)?));
-            let project = self.clone();
-            context.graph.wait_after_a_failure(move |failed| project.imported().custom_commands_before(failed));
-            context.graph.check_at_the_end(move |context| self.check_order(context));
-            Ok(Expanded::Then(Work::Join))
-        })))
+        Ok(self.start_using(imported, context.graph))
+    }
+
+    fn read_ninja_file(&self, view: &ActionView, manifests: &Manifests) -> Result<Imported, Problem> {
+        let mut manifest = manifests.take(view).map_err(|problem| problem.about(self.label()))?;
+        if self.has_coverage {
+            super::compiles::instrument(&mut manifest);
+        }
+        Imported::new(manifest, Order::load(&view.world().store, &self.key_of_lessons())?, view)
+    }
+
+    fn start_using(self: Rc<Self>, imported: Imported, graph: &mut Graph) -> Expanded {
+        self.imported.replace(Some(imported));
+        let project = self.clone();
+        graph.wait_after_a_failure(move |failed| project.imported().custom_commands_before(failed));
+        graph.check_at_the_end(move |context| self.check_order(context));
+        Expanded::Then(Work::Join)
     }
 
     pub(super) fn imported(&self) -> RefMut<'_, Imported> {

@@ -5,13 +5,13 @@ mod compiles;
 mod discovery;
 mod dyndep;
 mod edge;
-mod globs;
 mod import;
 mod lexer;
 mod manifest;
 mod order;
 mod parse_ahead;
 mod parser;
+mod reconfigure;
 mod target;
 #[cfg(test)]
 mod tests;

@@ -5,6 +5,8 @@ InstallInfo = provider("Install trees, ready for `/forge/deps`: a target's own, 
 
 _DEPS = "/forge/deps"
 
+_LIBRARY_FOLDERS = ["lib", "lib64", "lib/x86_64-linux-gnu"]
+
 _STAGE = "/forge/stage"
 
 # A link to the staged folder of the project's own prefix, which only its install script knows.
@@ -37,7 +39,7 @@ def _cmake_project(ctx):
         defines["CMAKE_BUILD_RPATH"] = "$ORIGIN"
 
         # Installed programs and libraries usually have no RPATH.
-        run_env = {"LD_LIBRARY_PATH": ctx.actions.prepend("%s/lib:%s/lib64" % (_DEPS, _DEPS))}
+        run_env = {"LD_LIBRARY_PATH": ctx.actions.prepend(":".join([_DEPS + "/" + folder for folder in _LIBRARY_FOLDERS]))}
 
         # The variable adds to a prefix path in `defines`, which a definition would replace.
         configure_env = run_env | {"CMAKE_PREFIX_PATH": ctx.actions.prepend(_DEPS)}
@@ -58,7 +60,8 @@ def _cmake_project(ctx):
         env = configure_env,
         inputs = [ctx.file.src] + fetched.values() + ctx.files.data,
         after = [ctx.actions.place(tree, _DEPS) for tree in installs.to_list()],
-        working_folder = "/forge/build",
+        # As with `cmake -B build`, since `execute_process` starts its commands wherever CMake was started.
+        working_folder = ctx.file.src.path,
         whole_workspace = True,
         exact_sizes = True,
         allow_sccache = False,

@@ -139,7 +139,8 @@ impl<'a> PlainBuild<'a> {
         }
         if self.result.project.has_deps {
             self.set(&mut variables, "CMAKE_PREFIX_PATH", &format!("/forge/deps:{EARLIER}"));
-            self.set(&mut variables, "LD_LIBRARY_PATH", &format!("/forge/deps/lib:/forge/deps/lib64:{EARLIER}"));
+            let libraries = "/forge/deps/lib:/forge/deps/lib64:/forge/deps/lib/x86_64-linux-gnu";
+            self.set(&mut variables, "LD_LIBRARY_PATH", &format!("{libraries}:{EARLIER}"));
         }
         variables
     }
@@ -189,7 +190,8 @@ impl<'a> PlainBuild<'a> {
     pub fn configure(&self) -> Result<(), Stop> {
         let project = &self.result.project;
         let mut cmake = self.command("cmake", &project.setting);
-        cmake.args(["-G", "Ninja", "-S"]).arg(self.places.for_the_plain_build(project.source_folder.as_bytes()));
+        let sources = self.places.for_the_plain_build(project.source_folder.as_bytes());
+        cmake.args(["-G", "Ninja", "-S"]).arg(&sources).env("PWD", &sources).current_dir(&sources);
         cmake.arg("-B").arg(self.places.build());
         for flag in &project.definitions {
             cmake.arg(self.places.for_the_plain_build(flag.as_bytes()));

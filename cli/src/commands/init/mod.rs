@@ -15,6 +15,7 @@ mod old_build;
 mod preset;
 mod privacy;
 mod programs;
+mod scripts;
 mod targets;
 mod trace;
 mod trial;
@@ -84,7 +85,7 @@ fn adopt(
         file.serves_downloads = true;
         let Some(trial) = runner.try_to_configure(&file, report)? else { break (file, None) };
 
-        let has_new_variables = variables.take_those_read(&trial);
+        let has_new_variables = variables.take_those_read(&trial, &scripts::of(&trial)?);
         let has_new_downloads = downloads.take_those_wanted(&trial, &runner.settings)?;
         // An old build folder's settings come first, since they may turn a download off.
         if let Some(old_build) = &mut old_build

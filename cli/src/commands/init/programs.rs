@@ -8,6 +8,7 @@ use forge_engine::{Problem, RealPath, Toolchain, View, ViewPath};
 use forge_sandbox::Content;
 
 use super::build_file::BuildFile;
+use super::scripts::Script;
 use super::trial::{Run, Trial, TrialRunner};
 use super::usage::Usage;
 use crate::report::Report;
@@ -21,7 +22,7 @@ const ASK_FOR_VERSIONS: &str =
     r#"for program; do /usr/bin/timeout 10 "$program" --version < /dev/null > /dev/null 2>&1; done; exit 0"#;
 
 /// The programs that the commands and the tests of the build start, as the PATH of `file` finds them.
-pub fn started_by_the_build(trial: &Trial, file: &BuildFile) -> BTreeSet<ViewPath> {
+pub fn started_by_the_build(trial: &Trial, file: &BuildFile, scripts: &[Script]) -> BTreeSet<ViewPath> {
     let mut words = BTreeSet::from(ALWAYS_STARTED.map(str::to_owned));
     for (_, text) in &trial.build_files {
         for line in text.lines().map(str::trim) {
@@ -34,6 +35,8 @@ pub fn started_by_the_build(trial: &Trial, file: &BuildFile) -> BTreeSet<ViewPat
             }
         }
     }
+    let is_a_name = |word: &&str| !word.is_empty() && !word.contains('/');
+    words.extend(scripts.iter().flat_map(Script::shell_words).filter(is_a_name).map(str::to_owned));
     let path = Vec::from_iter(file.variables.get("PATH").into_iter().flat_map(|path| path.split(':')));
     let mut programs = BTreeSet::new();
     for word in words {

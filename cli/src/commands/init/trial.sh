@@ -11,6 +11,7 @@ system() {
 "$@" --trace-format=json-v1 --trace-redirect=/tmp/trace
 status=$?
 system mkdir -p "$results"
+cd /forge/build || exit
 echo $status > "$results/status"
 system grep -a -e ENV -e DOWNLOAD /tmp/trace > "$results/trace"
 

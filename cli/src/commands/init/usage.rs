@@ -7,9 +7,9 @@ use forge_engine::{Item, Knowledge, Problem, RealPath, View, ViewPath};
 
 use super::build_file::BuildFile;
 use super::mentions::paths_in;
-use super::programs;
 use super::trial::{Trial, TrialRunner, read_text};
 use super::variables::Variables;
+use super::{programs, scripts};
 use crate::report::Report;
 
 /// The folders of an installation in which CMake looks, given its `bin` on PATH.
@@ -56,7 +56,7 @@ impl<'a> Usage<'a> {
         }
         usage.add_named(&Vec::from_iter(values.iter().flat_map(|value| paths_in(value))))?;
 
-        let mut to_start = programs::started_by_the_build(trial, file);
+        let mut to_start = programs::started_by_the_build(trial, file, &scripts::of(trial)?);
         let found = trial.cache.entries.values().filter(|entry| entry.kind == "FILEPATH");
         to_start.extend(found.map(|entry| RealPath::new(&entry.value)));
         to_start.retain(

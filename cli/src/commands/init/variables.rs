@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use forge_engine::{RealPath, Toolchain};
 
+use super::scripts::Script;
 use super::trial::Trial;
 use super::usage::Usage;
 use super::{privacy, programs};
@@ -20,7 +21,7 @@ const ENDINGS_OF_PLACES: [&str; 7] = ["_ROOT", "_DIR", "_HOME", "_PATH", "_PREFI
 const PLACES_IN_THE_HOME: [(&str, &str); 2] = [("PYTHONUSERBASE", ".local"), ("RUSTUP_HOME", ".rustup")];
 
 /// These describe a session and not a build, and would keep machines from sharing results.
-const OF_THE_SESSION: [&str; 17] = [
+const OF_THE_SESSION: [&str; 19] = [
     "CARGO_HOME",
     "DESTDIR",
     "DISPLAY",
@@ -33,11 +34,13 @@ const OF_THE_SESSION: [&str; 17] = [
     "PATH",
     "PWD",
     "SHELL",
+    "SHLVL",
     "TEMP",
     "TERM",
     "TMP",
     "TMPDIR",
     "USER",
+    "_",
 ];
 const STARTS_OF_THE_SESSION: [&str; 8] = ["CCACHE_", "FORGE_", "GIT_", "LC_", "SCCACHE_", "SSH_", "SSL_", "XDG_"];
 
@@ -111,12 +114,13 @@ impl Variables {
         self.taken.insert(name.to_owned()) && !was_on_trial
     }
 
-    /// Takes the variables that CMake code has read. Says whether the trial lacked any of them.
-    pub fn take_those_read(&mut self, trial: &Trial) -> bool {
+    /// Takes the variables that CMake code has read, and those that `scripts` will. Says whether the trial lacked any of them.
+    pub fn take_those_read(&mut self, trial: &Trial, scripts: &[Script]) -> bool {
         let mut has_new = false;
-        for name in &trial.trace.variables {
-            if !is_of_the_session(name) && !SEARCH_PATHS.contains(&name.as_str()) {
-                has_new |= self.take(name);
+        for name in Vec::from_iter(self.shell.keys().cloned()) {
+            let is_read = || trial.trace.variables.contains(&name) || scripts.iter().any(|script| script.reads(&name));
+            if !is_of_the_session(&name) && !SEARCH_PATHS.contains(&name.as_str()) && is_read() {
+                has_new |= self.take(&name);
             }
         }
         // Actions then see only the declared parts of the home folder, and cannot write there.

@@ -134,3 +134,23 @@ fn a_build_says_once_for_each_value_that_it_ignores_a_variable() {
     workspace.append("CMakeLists.txt", "# edited");
     assert_eq!(notes(&workspace, &[("CFLAGS", "-O1")]), 0);
 }
+
+#[test]
+fn what_only_scripts_and_templates_take_from_the_shell_is_taken_too() {
+    let lists = format!(
+        "set(name INDIRECT)\nset(indirect $ENV{{${{name}}}})\nconfigure_file(template.in made)\n{}",
+        result_of("sh ${CMAKE_SOURCE_DIR}/step.sh")
+    );
+    let files = [
+        ("template.in", "${indirect} $ENV{OF_A_TEMPLATE}\n"),
+        ("step.sh", "cat made; command -v generate > /dev/null && generate; echo ${FLAVOUR:-basic}"),
+        ("../tools/bin/generate", "#!/bin/sh\necho generated"),
+    ];
+    let workspace = project(&lists, &files);
+    let path = format!("{}/tools/bin:/usr/bin:/bin", home(&workspace));
+    let variables = [("INDIRECT", "a"), ("OF_A_TEMPLATE", "b"), ("FLAVOUR", "pro"), ("UNREAD", "c"), ("PATH", &path)];
+    forge_with(&workspace, &variables, "init").exits(0);
+    assert!(!workspace.read("BUILD.forge").contains("UNREAD"));
+    assert_eq!(plain_result(&workspace, &variables, ""), "a b\ngenerated\npro\n");
+    assert_eq!(forge_result(&workspace), "a b\ngenerated\npro\n");
+}

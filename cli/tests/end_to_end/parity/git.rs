@@ -51,9 +51,10 @@ fn clones_of_one_commit_share_everything() {
     let lists = format!("{DESCRIBE}\nfile(COPY sub DESTINATION .)\nfile(GLOB_RECURSE all *.txt)\nstep(make)");
     let files = [("make.sh", "make -s -C \"$1/sub\""), ("sub/Makefile", "b.txt: a.txt\n\tfalse\n")];
     let first = tagged(&lists, &[&files[..], &[("sub/a.txt", ""), ("sub/b.txt", "")]].concat());
+    first.shell("touch * sub/*");
     first.builds("v1");
     for clone in ["\"$first\"", "--depth 1 \"file://$first\"", "--shared --branch v1 \"$first\""] {
-        let second = first.sibling(&format!("git clone -q {clone} .; touch -d '3 days ago' sub/a.txt sub/Makefile"));
+        let second = first.sibling(&format!("git clone -q {clone} .; touch -d '3 days ago' * sub/*"));
         second.builds("v1").ran(&[]);
     }
     first.sibling("git -C \"$first\" worktree add -q --detach \"$PWD\"").builds("v1").ran(&[]);
@@ -225,4 +226,35 @@ fn a_fetched_repository_answers_too() {
         &format!("{source}\ncmake_project(name = 'p', src = ':s'"),
     );
     workspace.builds(&upstream.plain_result());
+}
+
+#[test]
+fn configure_starts_git_among_the_sources_unless_it_names_a_folder() {
+    let lists = "execute_process(COMMAND git describe --tags OUTPUT_FILE ${CMAKE_BINARY_DIR}/result)";
+    tagged(lists, &[]).gives_as_plain("v1\n");
+}
+
+#[test]
+fn a_command_on_files_of_the_build_folder_is_no_question() {
+    let script = "echo a > made; git apply \"$1/patch\"; git diff --no-index \"$1/b\" made
+        git -C \"$1\" hash-object \"$PWD/made\" | cut -c1-7 > result; git clone -q \"$1\" clone; cat made clone/b >> result";
+    let files = [("patch.sh", script), ("patch", "--- a/made\n+++ b/made\n@@ -1 +1 @@\n-a\n+b\n"), ("b", "b\n")];
+    tagged("step(patch)", &files).gives_as_plain("6178079\nb\nb\n");
+}
+
+#[test]
+fn an_answer_follows_an_earlier_step_that_changes_a_source_without_a_dependency() {
+    let files = [
+        ("a.sh", "echo more >> \"$1/a.sh\".txt"),
+        ("a.sh.txt", ""),
+        ("b.sh", "git -C \"$1\" describe --tags --dirty > result"),
+    ];
+    tagged("step(a)\nstep(b)", &files).gives_as_plain("v1-dirty\n");
+}
+
+#[test]
+fn the_users_ignored_files_leave_the_checkout_clean() {
+    let workspace = asking("git status --short");
+    workspace.shell("echo .idea > ~/ignored; git config --global core.excludesFile '~/ignored'; touch .idea new");
+    workspace.gives_as_plain("?? new\n");
 }

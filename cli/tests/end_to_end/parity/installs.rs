@@ -72,4 +72,12 @@ fn a_dependency_works_without_an_rpath_through_its_package_its_tool_and_its_pc_f
     let workspace = with_library(lists);
     workspace.forge("test :test").exits(0).cases([3, 0, 0, 0]);
     workspace.forge("run :app").prints("42\n");
+
+    workspace.replace(
+        "lib/CMakeLists.txt",
+        "EXPORT base-config)",
+        "EXPORT base-config LIBRARY DESTINATION lib/x86_64-linux-gnu)",
+    );
+    workspace.replace("lib/CMakeLists.txt", "/lib -lbase", "/lib/x86_64-linux-gnu -lbase");
+    workspace.forge("test :test").exits(0).cases([3, 0, 0, 0]);
 }

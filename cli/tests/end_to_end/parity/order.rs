@@ -71,3 +71,15 @@ fn a_step_that_keeps_its_output_open_times_out() {
     workspace.replace("BUILD.forge", "name = 'p'", "name = 'p', timeout = 5");
     workspace.forge("build :result").exits(1).says("timed out");
 }
+
+#[test]
+fn an_input_of_configure_that_a_rule_makes_configures_again() {
+    let lists = "
+        if(NOT EXISTS ${CMAKE_BINARY_DIR}/input)
+          file(WRITE ${CMAKE_BINARY_DIR}/input first)
+        endif()
+        add_custom_command(OUTPUT input COMMAND sleep 0.05 COMMAND echo second > input)
+        add_custom_target(make_input DEPENDS input)
+        configure_file(${CMAKE_BINARY_DIR}/input result COPYONLY)";
+    project(lists, &[]).gives_as_plain("second\n");
+}

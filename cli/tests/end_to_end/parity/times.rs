@@ -73,3 +73,17 @@ fn two_headers_with_the_same_text_are_both_included() {
     workspace.shell("touch -d '1 day ago' a/all.h");
     workspace.gives_as_plain("a\nb\n");
 }
+
+#[test]
+fn make_sees_that_a_committed_edit_is_newer_than_what_was_made_from_it() {
+    let files = [
+        ("Makefile", "out: in\n\tcp in out\n"),
+        ("in", "edited\n"),
+        ("out", "stale\n"),
+        ("build.sh", "make -s -C \"$1\"; cp \"$1/out\" result"),
+    ];
+    let workspace = project("step(build)", &files);
+    workspace.shell("touch -d '1 hour ago' out");
+    workspace.commit();
+    workspace.gives_as_plain("edited\n");
+}

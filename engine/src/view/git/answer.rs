@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use bstr::{BString, ByteSlice};
 use fixedbitset::FixedBitSet;
-use forge_cache::{Entry, Key};
-use forge_sandbox::{Command, Error, Exit, Layer, Mount, Run, ViewPath};
+use forge_cache::{Entry, Key, Tree};
+use forge_sandbox::{Ask, Command, Error, Exit, Layer, Mount, Question, Run, ViewPath};
 use parking_lot::RwLock;
 
 use super::repository::read_if_there;
@@ -87,7 +87,7 @@ impl ActionView {
 
     /// `layers` are the changes that actions have made to the sources, in order.
     fn ask(&self, question: &GitQuestion, layers: &[Layer]) -> Result<Vec<u8>, Error> {
-        let (view, top, workspace) = self.view_for_answers(layers)?;
+        let (view, top, workspace) = self.view_for_answers(layers, &question.working_folder)?;
         if view.real_git()?.is_none() {
             return Ok(RUN_REAL_GIT.into());
         }
@@ -114,7 +114,11 @@ impl ActionView {
     }
 
     /// Also gives where that view has the top of the checkout, and the workspace.
-    fn view_for_answers(&self, layers: &[Layer]) -> Result<(Self, ViewPath, ViewPath), Error> {
+    fn view_for_answers(
+        &self,
+        layers: &[Layer],
+        working_folder: &ViewPath,
+    ) -> Result<(Self, ViewPath, ViewPath), Error> {
         let (sources, top, workspace) = match self.checkout_above()? {
             None => (Sources::Workspace, ViewPath::sources(), ViewPath::sources()),
             Some(checkout) => {
@@ -125,9 +129,14 @@ impl ActionView {
         };
         let mut index = Layers::new(self.world.clock);
         let mut visible = FixedBitSet::new();
+        let mut layers = Vec::from_iter(layers.iter().map(|layer| moved(layer, &workspace)));
+        // The footprint shows what Git looks for in a folder only if the view has that folder.
+        if working_folder.under(ViewPath::sources()).is_none() {
+            layers.push(Layer::placing(&Tree::default(), working_folder));
+        }
         for (number, layer) in layers.iter().enumerate() {
             visible.grow_and_insert(number);
-            index.add(number, String::new(), Arc::new(visible.clone()), &moved(layer, &workspace));
+            index.add(number, String::new(), Arc::new(visible.clone()), layer);
         }
         let view = Self {
             generation: self.generation.clone(),
@@ -184,11 +193,11 @@ impl ActionView {
 
 /// Whether the run has only read, and only in the checkout at `top`.
 fn was_a_question(run: &Run, question: &GitQuestion, working_folder: &ViewPath, top: &ViewPath) -> bool {
-    let is_expected = |path: &ViewPath| {
+    let is_expected = |Question { path, ask }: &Question| {
         path.under_forge().is_none()
             || path.under(top).is_some()
             || top.under(path).is_some()
-            || working_folder.under(path).is_some()
+            || (working_folder.under(path).is_some() && *ask != Ask::Content)
             || path.under(RESULTS).is_some()
     };
     let mut changed = run.layer.deleted.clone();
@@ -200,7 +209,7 @@ fn was_a_question(run: &Run, question: &GitQuestion, working_folder: &ViewPath, 
         |path: &ViewPath| path.under(RESULTS).is_some() || (is_an_index(path) && question.has_any_of(&REFRESHING));
 
     run.layer.get(&ViewPath::new(RESULTS).join("unread")).is_some()
-        && run.footprint.iter().all(|asked| is_expected(&asked.path))
+        && run.footprint.iter().all(is_expected)
         && changed.iter().all(is_harmless)
 }
 

@@ -6,9 +6,12 @@ use forge_sandbox::Error;
 use super::repository::Repository;
 
 /// The settings that change what Git says about a checkout, by their sections.
-const KEPT: [(&str, &[&str]); 5] = [
+const KEPT: [(&str, &[&str]); 8] = [
     ("core", &["abbrev", "autocrlf", "eol", "filemode", "ignorecase", "repositoryformatversion", "symlinks"]),
     ("extensions", &["objectformat", "partialclone"]),
+    ("diff", &["ignoresubmodules"]),
+    ("log", &["date"]),
+    ("status", &["showuntrackedfiles"]),
     ("branch", &["merge", "remote"]),
     ("remote", &["fetch", "promisor", "url"]),
     ("submodule", &["active", "url"]),

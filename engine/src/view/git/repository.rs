@@ -4,6 +4,7 @@
 //! linked worktree. No listing shows it or what is directly in it. Otherwise a recursive glob would depend on how this
 //! clone happens to be packed.
 
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use bstr::{BString, ByteSlice};
@@ -16,8 +17,7 @@ use crate::model::{RealPath, Sources};
 use crate::view::{ActionView, Disk, ViewEntry};
 
 /// The parts of a repository that are shown as they are, each with all that is under it. All worktrees share them.
-const SHARED_PARTS: [&str; 7] =
-    ["info/attributes", "info/exclude", "info/grafts", "objects", "packed-refs", "refs", "shallow"];
+const SHARED_PARTS: [&str; 6] = ["info/attributes", "info/grafts", "objects", "packed-refs", "refs", "shallow"];
 /// The folders that a view has whether the repository does or not. Projects install their hooks when they configure.
 const MADE_UP_FOLDERS: [&str; 5] = ["", "hooks", "info", "logs", "objects/info"];
 /// The folder that holds, by number, the other repositories' objects which this one borrows (`git clone --reference`).
@@ -79,6 +79,7 @@ impl Repository<'_> {
             b"index" => self.index()?,
             // Projects name the log only to be rebuilt after a commit, and it can hold the address of a `git pull`.
             b"logs/HEAD" => [].into(),
+            b"info/exclude" => state.made_once(Key::of(&("ignored", &self.shared)), || self.ignored())?,
             b"objects/info/alternates" => {
                 let lines = (0..self.borrowed()?.len()).map(|number| format!("../{BORROWED}/{number}\n"));
                 String::from_iter(lines).into_bytes().into()
@@ -89,6 +90,19 @@ impl Repository<'_> {
             }
         };
         Ok(Some(ViewEntry::MadeUp(made_up, Mode::FILE)))
+    }
+
+    /// The user's own patterns for ignored files, and then this clone's. Without them an editor's files would make the
+    /// checkout seem dirty.
+    fn ignored(&self) -> Result<Vec<u8>, Error> {
+        let mut usual = std::env::var_os("XDG_CONFIG_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+        usual = usual.or_else(|| Some(std::env::home_dir()?.join(".config")));
+        let usual = usual.unwrap_or_default().join("git/ignore");
+        let named = self
+            .run_git(&["config", "--type=path", "--default", &usual.to_string_lossy(), "core.excludesFile"], |_| {})?;
+        let of_the_user = read_if_there(self.disk(), &followed(&self.work_tree, named.trim()))?;
+        let of_the_clone = read_if_there(self.disk(), &self.shared.join("info/exclude"))?;
+        Ok(if of_the_user.is_empty() { of_the_clone } else { bstr::join("\n", [of_the_user, of_the_clone]) })
     }
 
     /// The names that the folder `inside` of `.git` may have.

@@ -6,6 +6,11 @@ run_real_git() {
     case $PWD/ in /forge/src/*) ;; *) export GIT_CEILING_DIRECTORIES="${GIT_CEILING_DIRECTORIES-/forge}" ;; esac
     # These two trust the times in the index, and the sandbox has other times.
     case " $* " in *" diff-index "* | *" diff-files "*) @GIT@ update-index -q --refresh >/dev/null 2>&1 ;; esac
+    # Git refuses a hard link whose inode is not the original's, and the sandbox links to a copy.
+    if [ "${1-}" = clone ]; then
+        shift
+        set -- clone --no-hardlinks "$@"
+    fi
     exec @GIT@ "$@"
 }
 

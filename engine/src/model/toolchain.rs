@@ -10,13 +10,16 @@ use serde::{Deserialize, Serialize};
 use super::variables::{self, UNSET};
 use super::{NodeId, RealPath};
 
+/// An empty folder, new for each action.
+const HOME: &str = "/tmp/home";
+
 /// Part of the key under which a finished root is remembered. Raise it when [`Toolchain::finish_root`] changes.
 pub const ROOT_VERSION: u32 = 1;
 
 /// The variables of every action, unless the action or its toolchain sets them.
 pub(crate) const FIXED_ENVIRONMENT: [(&str, &str); 8] = [
     ("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"),
-    ("HOME", "/tmp/home"),
+    ("HOME", HOME),
     ("TMPDIR", "/tmp"),
     ("USER", "forge"),
     ("LANG", "C.UTF-8"),
@@ -132,6 +135,22 @@ impl Toolchain {
             _ => {
                 self.links.insert(path, target);
             }
+        }
+        Ok(())
+    }
+
+    /// If the variables of a `host` toolchain name a home of which actions see nothing, makes it lead to their own. A
+    /// project may then build with the user's path, and still finds a folder there.
+    pub fn make_its_home(&mut self, store: &Store) -> forge_cache::Result<()> {
+        let Some(home) = self.environment.get("HOME").filter(|home| home.starts_with('/')).map(ViewPath::new) else {
+            return Ok(());
+        };
+        let own = ViewPath::new(HOME);
+        let system = ["/dev", "/etc", "/forge", "/opt", "/proc", "/sys", "/usr"].map(ViewPath::new);
+        let overlaps = |path: &ViewPath| path.under(&home).is_some() || home.under(path).is_some();
+        let is_shown = self.host_paths.iter().chain(&system).chain([&own]).any(overlaps);
+        if self.root.is_none() && !is_shown {
+            self.link(home, own, store)?;
         }
         Ok(())
     }

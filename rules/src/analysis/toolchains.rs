@@ -112,6 +112,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             (context.registry.borrow().toolchain(base), Vec::from_iter(env), artifacts(&files.items));
         let extended = context.build_toolchain(base, groups, move |mut toolchain, trees, store| {
             env.iter().for_each(|(name, value)| toolchain.set_variable(name, &variables::parse(name, value)));
+            toolchain.make_its_home(store)?;
             if !trees.is_empty() {
                 let base = toolchain.root.ok_or_else(|| needs_a_root("layers"))?;
                 let lay = || {

@@ -62,6 +62,12 @@ impl Script {
     pub fn reads(&self, name: &str) -> bool {
         // With `$ENV{${name}}` any name in the file may be meant.
         let reads_any = self.is_cmake && self.text.contains("ENV{${");
+        // `$ENV{CUDA_${part}}` may mean any name with that start.
+        let mut starts =
+            self.text.split("$ENV{").skip(1).filter_map(|rest| rest.split_once("${")).map(|(start, _)| start);
+        if starts.any(|start| !start.is_empty() && name.starts_with(start)) {
+            return true;
+        }
         let is_in_a_name = |character: char| character.is_alphanumeric() || character == '_';
         for line in self.lines() {
             for (offset, _) in line.match_indices(name) {

@@ -75,7 +75,10 @@ fn a_project_that_asks_git_and_writes_among_its_sources_is_adopted() {
 
 #[test]
 fn a_project_that_installs_into_the_home_folder_gets_its_path() {
-    let workspace = project("install(FILES CMakeLists.txt DESTINATION $ENV{HOME}/.registry)", &[]);
+    let workspace = project(
+        "if(IS_DIRECTORY $ENV{HOME})\ninstall(FILES CMakeLists.txt DESTINATION $ENV{HOME}/.registry)\nendif()",
+        &[],
+    );
     workspace.forge("init").exits(0).says("took the variables HOME");
     workspace.forge("compare").exits(0);
 }

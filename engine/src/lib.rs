@@ -38,7 +38,7 @@ pub use exec::{
 pub use explain::{Change, ExecutionRecord, Knowledge, Subject};
 pub use forge_sandbox::{
     Choice as SandboxChoice, Command, Console, Error as RunError, Exit, Item, Kind, Layer, Mount, Observer, Run,
-    Secrets, Stamp, UNLIMITED, View, ViewPath, limit_names,
+    Secrets, Stamp, UNLIMITED, View, ViewPath, limit_names, temporary,
 };
 pub use graph::{Background, Dependency, DependencyDiscovery, Expanded, Graph, GraphContext, Work};
 pub use model::{

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use forge_cache::Entry;
-use forge_sandbox::{Ask, Item, Question, View, ViewPath};
+use forge_sandbox::{Ask, Item, Question, View, ViewPath, temporary};
 
 use crate::graph::{GraphContext, Work};
 use crate::model::{Action, NodeId, Problem};
@@ -112,8 +112,10 @@ impl GraphContext<'_> {
     }
 }
 
-/// Whether `path` is a folder that is there whenever the action runs, because one of its outputs goes there.
+/// Whether `path` is a folder that is there whenever the action runs, such as one where an output of it goes.
 fn is_made_beforehand(path: &ViewPath, action: &Action) -> bool {
-    action.outputs.iter().any(|output| output.under(path).is_some_and(|rest| !rest.is_empty()))
+    let is_temporary = |folder: &str| temporary::in_view(&ViewPath::new(folder)).under(path).is_some();
+    (action.runs_any_tool && (is_temporary(temporary::HOME) || is_temporary(temporary::SHARED_MEMORY)))
+        || action.outputs.iter().any(|output| output.under(path).is_some_and(|rest| !rest.is_empty()))
         || action.folders.iter().any(|folder| folder.under(path).is_some())
 }

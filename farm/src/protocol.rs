@@ -45,7 +45,7 @@ pub(crate) struct Request {
     pub links: Vec<(ViewPath, BString)>,
     /// The modes under `/forge` that do not follow from the executable bit.
     pub modes: Vec<(ViewPath, Mode)>,
-    /// The times under `/forge` that are not [`forge_engine::time_from_path`].
+    /// The times under `/forge` that are not [`forge_engine::time_from_path`], or for a folder the fixed time.
     pub times: Vec<(ViewPath, i64)>,
     /// See [`forge_engine::RemoteDeviceRequest::description`].
     pub device: Option<Vec<u8>>,

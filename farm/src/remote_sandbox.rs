@@ -1,11 +1,12 @@
 //! A sandbox that is on a farm. It sends each command of one action, and tries again until the command has really run.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
-use forge_cache::Store;
+use forge_cache::{FIXED_NANOS, Store};
 use forge_engine::{Action, ActionView, Event, JOBS_VARIABLE, Placement, Sources, time_from_path};
 use forge_remote::{ExecuteRequest, FarmError, NewFolder, Progress, Properties, Stage};
 use forge_sandbox::{Command, Console, Error, Kind, Run, Sandbox, View, ViewPath};
@@ -141,6 +142,13 @@ impl RemoteSandbox<'_> {
             let time = self.view.modified(file)?;
             if time != time_from_path(file) {
                 times.push((file.clone(), time));
+            }
+        }
+        let folders = view.files.iter().flat_map(|file| std::iter::successors(file.parent(), ViewPath::parent));
+        for folder in BTreeSet::from_iter(folders) {
+            let time = self.view.folder_modified(&folder);
+            if time != FIXED_NANOS {
+                times.push((folder, time));
             }
         }
         let request = Request {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use std::{io, thread};
 
 use bstr::BString;
-use forge_cache::{Entry, Key, Mode, NANOS, Root, Store};
+use forge_cache::{Entry, FIXED_NANOS, Key, Mode, NANOS, Root, Store};
 use forge_engine::{DeviceRequest, JOBS_VARIABLE, Lease, count_memory_kills, time_from_path};
 use forge_remote::{escape_name, unescape_name};
 use forge_sandbox::{Choice, Content, Error, Exit, Item, Kind, Run, View, ViewPath};
@@ -168,6 +168,10 @@ impl View for StagedView {
             return Ok(self.root.time_of(&file.as_bytes()[1..]).cast_signed().saturating_mul(NANOS));
         }
         Ok(self.times.get(file).copied().unwrap_or_else(|| time_from_path(file)))
+    }
+
+    fn folder_modified(&self, folder: &ViewPath) -> i64 {
+        self.times.get(folder).copied().unwrap_or(FIXED_NANOS)
     }
 
     fn open(&self, file: &ViewPath) -> Result<Content, Error> {

@@ -25,6 +25,7 @@ pub mod suggest;
 mod testing;
 pub mod text_file;
 
+pub use analysis::folder_name::named_link;
 pub use catalogue::{Catalogue, Declared};
 pub use comparison::{ComparedInstall, ComparedProject, ComparedTest, ComparisonPlan, STAGE, Setting};
 pub use conventions::TOOL_CONVENTIONS;

@@ -9,11 +9,12 @@ use std::time::Duration;
 use bstr::BString;
 use forge_cache::{Key, Mode};
 
-use crate::{Command, Content, Error, Item, Kind, View, ViewPath};
+use crate::{Command, Content, Error, Item, Kind, View, ViewPath, temporary};
 
 /// The folders that exist before the command starts, each after those above it.
 pub(crate) fn folders(command: &Command) -> Vec<ViewPath> {
     let named = command.folders.iter().cloned().chain(command.files.iter().filter_map(|(path, _)| path.parent()));
+    let named = named.chain(temporary::initial_folders(command));
     let all = named.flat_map(|folder| std::iter::successors(Some(folder), ViewPath::parent));
     let mut folders = Vec::from_iter(all.chain([ViewPath::forge()]).filter(|folder| folder.under_forge().is_some()));
     folders.sort_unstable();
@@ -52,7 +53,7 @@ pub(crate) fn create(upper: &Path, command: &Command, view: &dyn View) -> Result
     Ok(())
 }
 
-/// A view that also has the initial folders in the build folder.
+/// A view that also has the initial folders in the build folder and in the temporary folders.
 ///
 /// The kernel asks nothing about the inside of a folder that the view lacks. The footprint would then not show that the
 /// command has looked there for a file of another action.
@@ -64,7 +65,8 @@ pub(crate) struct WithInitialFolders {
 impl WithInitialFolders {
     pub fn around(view: Arc<dyn View>, command: &Command) -> Arc<dyn View> {
         let mut folders = folders(command);
-        folders.retain(|folder| folder.under(ViewPath::build()).is_some_and(|rest| !rest.is_empty()));
+        let is_in_the_build = |folder: &ViewPath| folder.under(ViewPath::build()).is_some_and(|rest| !rest.is_empty());
+        folders.retain(|folder| is_in_the_build(folder) || folder.under(temporary::IN_VIEW).is_some());
         folders.retain(|folder| matches!(view.look_up(folder), Ok(None)));
         if folders.is_empty() { view } else { Arc::new(Self { view, folders }) }
     }
@@ -77,6 +79,10 @@ impl View for WithInitialFolders {
 
     fn modified(&self, file: &ViewPath) -> Result<i64, Error> {
         self.view.modified(file)
+    }
+
+    fn folder_modified(&self, folder: &ViewPath) -> i64 {
+        self.view.folder_modified(folder)
     }
 
     fn open(&self, file: &ViewPath) -> Result<Content, Error> {

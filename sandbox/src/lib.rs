@@ -28,6 +28,7 @@ mod run;
 mod secrets;
 mod stamps;
 mod system_calls;
+pub mod temporary;
 mod trace;
 mod upper;
 mod view;

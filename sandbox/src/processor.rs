@@ -10,7 +10,7 @@ use std::time::UNIX_EPOCH;
 use bstr::ByteSlice;
 use serde::{Deserialize, Serialize};
 
-pub(crate) const CPUINFO_PATH: &str = "/proc/cpuinfo";
+const CPUINFO_PATH: &str = "/proc/cpuinfo";
 
 /// This machine's `/proc/cpuinfo` as a command sees it: without the clock rates, which change all the time.
 pub static CPUINFO: LazyLock<String> = LazyLock::new(|| {
@@ -22,11 +22,44 @@ pub static CPUINFO: LazyLock<String> = LazyLock::new(|| {
 /// Parts of the names of programs that take flags from a file, as in `@flags.txt`, where no tracer sees them.
 const COMPILERS: [&str; 6] = ["cc", "++", "clang", "fortran", "flang", "icx"];
 
+/// The kernel's lists of cores, from which glibc answers `sysconf`.
+const CORE_LISTS: [&str; 2] = ["/sys/devices/system/cpu/online", "/sys/devices/system/cpu/possible"];
+
+/// Programs that count the cores only to size a pool of threads or processes, and give the same output with any number.
+/// A name may go on with a version, and may follow that of a target, as in `x86_64-linux-gnu-ld.gold`.
+const ONLY_SIZE_A_POOL: [&str; 22] = [
+    "clang",
+    "clang++",
+    "cmake",
+    "ctest",
+    "doxygen",
+    "dpkg-deb",
+    "git",
+    "gmake",
+    "ld",
+    "ld.gold",
+    "ld.lld",
+    "ld.mold",
+    "lld",
+    "lto-wrapper",
+    "lto",
+    "make",
+    "mold",
+    "ninja",
+    "pigz",
+    "sort",
+    "xz",
+    "zstd",
+];
+
 /// The questions about the processor that a command was seen to ask.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct ProcessorUse {
     pub has_read_cpuinfo: bool,
+    /// Whether it ran a program whose job is to print the number of cores.
     pub has_counted_cores: bool,
+    /// Whether a program has had that number from the kernel, and is not known to only size a pool with it.
+    pub has_asked_the_kernel_for_cores: bool,
     /// Whether it ran something that asks the processor itself what it can do.
     pub has_asked_for_features: bool,
 }
@@ -35,7 +68,30 @@ impl ProcessorUse {
     pub fn add(&mut self, other: Self) {
         self.has_read_cpuinfo |= other.has_read_cpuinfo;
         self.has_counted_cores |= other.has_counted_cores;
+        self.has_asked_the_kernel_for_cores |= other.has_asked_the_kernel_for_cores;
         self.has_asked_for_features |= other.has_asked_for_features;
+    }
+
+    /// Which of the [`watched_files`] the command has read. Call it inside the sandbox, after the command.
+    pub(crate) fn shown_by_files() -> io::Result<Self> {
+        let mut asked = Self::default();
+        for path in watched_files() {
+            let was_read = std::fs::metadata(path)?.atime() != 0;
+            if path == CPUINFO_PATH {
+                asked.has_read_cpuinfo = was_read;
+            } else {
+                asked.has_asked_the_kernel_for_cores |= was_read;
+            }
+        }
+        Ok(asked)
+    }
+
+    /// Notes that the program with this file name has asked on which cores it may run.
+    pub(crate) fn note_affinity_call(&mut self, name: &[u8]) {
+        let name = name.trim_end_with(|c| c.is_ascii_digit() || c == '.' || c == '-');
+        let is_named =
+            |known: &&str| name.strip_suffix(known.as_bytes()).is_some_and(|it| matches!(it, [] | [.., b'-']));
+        self.has_asked_the_kernel_for_cores |= !ONLY_SIZE_A_POOL.iter().any(is_named);
     }
 
     /// Notes that the command has started the program with this file name.
@@ -48,14 +104,18 @@ impl ProcessorUse {
     }
 }
 
-/// Writes the file that is mounted at [`CPUINFO_PATH`]. Its time of access starts at 0, and the first read changes that.
-pub(crate) fn write_cpuinfo(path: &Path) -> io::Result<()> {
-    let mut file = File::create(path)?;
-    file.write_all(CPUINFO.as_bytes())?;
-    file.set_times(FileTimes::new().set_accessed(UNIX_EPOCH))
+/// The files about the processor over which a command has a copy mounted, so that a read shows.
+pub(crate) fn watched_files() -> impl Iterator<Item = &'static str> {
+    CORE_LISTS.into_iter().filter(|path| Path::new(path).exists()).chain([CPUINFO_PATH])
 }
 
-/// Call it inside the sandbox, after [`write_cpuinfo`] and the command.
-pub(crate) fn was_cpuinfo_read() -> io::Result<bool> {
-    Ok(std::fs::metadata(CPUINFO_PATH)?.atime() != 0)
+/// Writes the `copy` of one of the [`watched_files`]. Its time of access starts at 0, and the first read changes that.
+pub(crate) fn write_copy(watched: &str, copy: &Path) -> io::Result<()> {
+    let mut file = File::create(copy)?;
+    if watched == CPUINFO_PATH {
+        file.write_all(CPUINFO.as_bytes())?;
+    } else {
+        file.write_all(&std::fs::read(watched)?)?;
+    }
+    file.set_times(FileTimes::new().set_accessed(UNIX_EPOCH))
 }

@@ -10,7 +10,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Command, Error, Exit, USER_ID, ViewPath};
+use crate::{Command, Error, Exit, ProcessorUse, USER_ID, ViewPath};
 
 /// The `argv[0]` that makes the program a helper: the process that builds a sandbox around each command.
 pub const HELPER_NAME: &str = "forge-sandbox";
@@ -23,7 +23,7 @@ pub(crate) const MEMORY_FOLDER: &str = "memory";
 pub(crate) const UPPER: &str = "upper";
 /// In the write folder: the command's changes to a writable root.
 pub(crate) const ROOT_UPPER: &str = "root-upper";
-/// The command's `/tmp`. It is in [`MEMORY_FOLDER`] if the command writes little, and else in the scratch folder.
+/// A `/tmp` that starts empty. It is in [`MEMORY_FOLDER`] if the command writes little, and else in the scratch folder.
 pub(crate) const TMP: &str = "tmp";
 /// The folders in the scratch folder that last as long as the helper does.
 pub(crate) const PERMANENT_FOLDERS: [&str; 4] = ["root", "view", DISK_FOLDER, MEMORY_FOLDER];
@@ -97,7 +97,8 @@ impl Tracing {
 pub(crate) struct Report {
     pub exit: Exit,
     pub peak_memory: u64,
-    pub has_read_cpuinfo: bool,
+    /// As far as the files that the command has read show it.
+    pub processor: ProcessorUse,
     /// Whether the helper may run another command: this one has left nothing behind that the next could notice.
     pub is_reusable: bool,
 }

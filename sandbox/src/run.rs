@@ -39,6 +39,11 @@ pub struct Command {
     pub files: Vec<(ViewPath, BString)>,
     /// Files that are left out of the layer.
     pub discard: Vec<ViewPath>,
+    /// The [temporary folders](crate::temporary) that come from the view, and are observed like the rest of it. The
+    /// others start empty, and are quicker.
+    pub temporary_from_view: Vec<ViewPath>,
+    /// Whether its layer has what it leaves in the temporary folders.
+    pub leaves_temporary_files: bool,
     /// Whether a file's size enters the footprint only after a real `stat`, and not at each lookup. That costs a FUSE
     /// request for each `stat`.
     pub exact_sizes: bool,
@@ -63,7 +68,8 @@ pub struct Command {
     /// Whether to trace its processes for a signal from outside, and for a disk that is full only for a moment. It is
     /// for commands that may carry on after such a fault and exit with 0. See [`Run::interference`].
     pub watches_faults: bool,
-    /// Whether to show it a `/proc/cpuinfo` without clock rates, and to note in [`Run::processor`] if it reads that.
+    /// Whether to show it a `/proc/cpuinfo` without clock rates, and to note in [`Run::processor`] if it reads that, or
+    /// the kernel's lists of cores.
     pub watches_cpuinfo: bool,
     /// Whether it is over only once all its processes have closed their output, and not as soon as the first has ended.
     pub waits_for_output: bool,
@@ -84,6 +90,8 @@ impl Command {
             folders: Vec::new(),
             files: Vec::new(),
             discard: Vec::new(),
+            temporary_from_view: Vec::new(),
+            leaves_temporary_files: false,
             exact_sizes: false,
             network: false,
             timeout: None,
@@ -101,6 +109,11 @@ impl Command {
             limits: ResourceLimits::new(),
             secrets: Secrets::default(),
         }
+    }
+
+    /// Whether `path` is in one of [`Self::temporary_from_view`].
+    pub(crate) fn has_temporary_from_view(&self, path: &ViewPath) -> bool {
+        self.temporary_from_view.iter().any(|folder| path.under(folder).is_some())
     }
 
     pub(crate) fn changes_root(&self) -> bool {

@@ -10,7 +10,7 @@ use forge_cache::{Entry, Mode, Store};
 
 use crate::protocol::ROOT_UPPER;
 use crate::run::LONGEST_PATH;
-use crate::{CHANGED_ROOT, Command, Error, Layer, Secrets, ViewPath};
+use crate::{CHANGED_ROOT, Command, Error, Layer, Secrets, ViewPath, temporary};
 
 /// A file, folder or link that is in an upper folder after the command has ended.
 pub(crate) struct UpperEntry {
@@ -50,6 +50,10 @@ pub(crate) fn scan(upper: &Path, top: &ViewPath) -> Result<Vec<UpperEntry>, Erro
 impl UpperEntry {
     pub fn mode(&self) -> Mode {
         Mode::new(self.metadata.permissions().mode())
+    }
+
+    pub fn is_discarded_by(&self, command: &Command) -> bool {
+        (!self.metadata.is_dir() && command.discard.contains(&self.path)) || temporary::is_thrown_away(self, command)
     }
 
     /// Moves this entry into `store` and `layer`, unless it is a socket, a FIFO or an overlay's mark of a deletion.
@@ -102,7 +106,7 @@ pub(crate) fn take_from_overlay(
     };
     let mut covered = Vec::new();
     let mut entries = scan(upper, top)?;
-    entries.retain(|entry| entry.metadata.is_dir() || !command.discard.contains(&entry.path));
+    entries.retain(|entry| !entry.is_discarded_by(command));
     for entry in &entries {
         entry.keep(layer, &command.secrets, store)?;
         if !entry.metadata.is_dir() || is_opaque(&entry.on_disk)? {

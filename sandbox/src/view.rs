@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bstr::BString;
-use forge_cache::{Key, Mode};
+use forge_cache::{FIXED_NANOS, Key, Mode};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, ViewPath};
@@ -17,6 +17,11 @@ pub trait View: Send + Sync {
 
     /// The modification time of a file that has been looked up, in nanoseconds since 1970.
     fn modified(&self, file: &ViewPath) -> Result<i64, Error>;
+
+    /// The same for a folder.
+    fn folder_modified(&self, _: &ViewPath) -> i64 {
+        FIXED_NANOS
+    }
 
     fn open(&self, file: &ViewPath) -> Result<Content, Error>;
 
@@ -45,6 +50,15 @@ pub enum Item {
 }
 
 impl Item {
+    /// The time of this item, which `view` has at `path`.
+    pub(crate) fn modified(&self, view: &dyn View, path: &ViewPath) -> Result<i64, Error> {
+        match self {
+            Self::Folder(_) => Ok(view.folder_modified(path)),
+            Self::File { .. } => view.modified(path),
+            Self::Link(_) => Ok(FIXED_NANOS),
+        }
+    }
+
     pub fn kind(&self) -> Kind {
         match self {
             Self::Folder(_) => Kind::Folder,

@@ -137,6 +137,11 @@ impl Worker {
         self.write_folder(command).join(protocol::UPPER)
     }
 
+    /// The `/tmp` of `command`, unless that comes from its view.
+    pub fn fresh_tmp(&self, command: &Command) -> PathBuf {
+        if command.writes_little { self.write_folder(command) } else { self.scratch.clone() }.join(protocol::TMP)
+    }
+
     pub fn launch_plan(
         &self,
         command: &Command,
@@ -296,7 +301,8 @@ impl FinishedCommand {
         if let Some(error) = recorder.take_error() {
             return Err(error);
         }
-        let Report { exit, peak_memory, has_read_cpuinfo, .. } = self.report.map_err(was_killed)??;
+        let Report { exit, peak_memory, mut processor, .. } = self.report.map_err(was_killed)??;
+        processor.add(self.processor);
         let Progress { output, memory, time, cut_short } = self.progress;
         let exit = match command.timeout {
             Some(limit) if cut_short => Exit::TimedOut(limit),
@@ -312,7 +318,7 @@ impl FinishedCommand {
             footprint: recorder.footprint(),
             peak_memory,
             observer,
-            processor: ProcessorUse { has_read_cpuinfo, ..self.processor },
+            processor,
             memory_ran_out: false,
             // forge's own kill at a timeout also comes from outside the command, but is no interference.
             interference: if cut_short { Interference::None } else { self.interference },

@@ -7,6 +7,7 @@ mod modes;
 mod order;
 mod processor;
 mod surroundings;
+mod temporary_files;
 mod times;
 
 use crate::workspace::{Outcome, Workspace, sandboxes};

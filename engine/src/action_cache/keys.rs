@@ -17,10 +17,12 @@ use crate::view::{ActionView, Answer};
 
 /// Raise it whenever an action could behave differently under the same recipe and answers: a change to the sandbox,
 /// to the fixed environment, or to what a stored result means.
-const BEHAVIOUR_VERSION: u32 = 5;
+const BEHAVIOUR_VERSION: u32 = 6;
 
 /// Marks a resource limit among the variables of a [`Recipe`]. No variable's name holds a `=`.
 pub(crate) const LIMIT_PREFIX: &str = "limit=";
+/// Marks a sentence about the action there, which is true if it is present. A new field would be a new format of records.
+pub(crate) const TRAIT_PREFIX: &str = "trait=";
 
 /// What the recipe key is a hash of. An execution record stores it too, so `forge explain` cannot disagree with the key.
 #[derive(Serialize, Deserialize)]
@@ -30,7 +32,7 @@ pub(crate) struct Recipe<'a> {
     pub arguments: Cow<'a, [BString]>,
     pub toolchain: Key,
     pub changes_root: bool,
-    /// The action's variables and resource limits. A value may be a secret, so only its hash is here.
+    /// The action's variables, resource limits and traits. A value may be a secret, so only its hash is here.
     pub environment: BTreeMap<Cow<'a, str>, Key>,
     pub working_folder: Cow<'a, ViewPath>,
     pub inputs: Vec<(Cow<'a, ViewPath>, AnswerHash)>,
@@ -89,6 +91,14 @@ fn hashed_environment(action: &Action) -> BTreeMap<Cow<'_, str>, Key> {
     }
     for (name, value) in &action.limits {
         hashes.insert(format!("{LIMIT_PREFIX}{name}").into(), Key::of(value));
+    }
+    for (holds, name) in [
+        (action.leaves_temporary_files, "trait=later actions see its temporary files"),
+        (action.holds_for_any_core_count && action.runs_any_tool, "trait=it holds for any number of cores"),
+    ] {
+        if holds {
+            hashes.insert(name.into(), Key::of(&holds));
+        }
     }
     hashes
 }

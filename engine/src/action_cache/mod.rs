@@ -28,7 +28,7 @@ pub(crate) use self::failures::Failures;
 use self::footprint::result_key;
 pub(crate) use self::footprint::{Chunk, ResultAddress};
 pub use self::keys::is_for_this_processor;
-pub(crate) use self::keys::{AnswerHash, LIMIT_PREFIX, Recipe, short_hash};
+pub(crate) use self::keys::{AnswerHash, LIMIT_PREFIX, Recipe, TRAIT_PREFIX, short_hash};
 pub(crate) use self::lookup::Search;
 use crate::model::{Case, Origin};
 use crate::view::ActionView;

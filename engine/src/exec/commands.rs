@@ -9,10 +9,11 @@ use std::time::Duration;
 use forge_cache::{FIXED_TIME, Store, Tree};
 use forge_sandbox::{
     Ask, Command, Error, Exit, Interference, Layer, Observer, Output, ProcessorUse, Question, Run, Sandbox, ViewPath,
+    temporary,
 };
 
 use super::memory_kills::shows_a_kill;
-use super::{RunContext, hidden_faults, second_run};
+use super::{RunContext, hidden_faults, second_run, temporary_files};
 use crate::model::{
     Action, Case, Event, FIXED_ENVIRONMENT, JOBS_VARIABLE, MemoryUse, Placement, ProcessLauncher, Sources, TestOutcome,
     variables,
@@ -88,7 +89,7 @@ pub fn command_for(action: &Action, view: &ActionView, cores: usize) -> Command 
         view.route_git(&mut environment, !action.secrets.is_empty());
     }
 
-    let mut folders = Vec::from_iter(action.outputs.iter().filter_map(ViewPath::parent));
+    let mut folders = Vec::from_iter(action.outputs.iter().filter_map(|output| temporary::in_view(output).parent()));
     folders.extend_from_slice(&action.folders);
     let mut folders = Vec::from_iter(folders.iter().filter_map(|folder| through_links(folder, view)));
     folders.push(ViewPath::build());
@@ -99,6 +100,8 @@ pub fn command_for(action: &Action, view: &ActionView, cores: usize) -> Command 
         folders,
         files: action.files.iter().map(|(path, content)| (place_of(path), content.clone())).collect(),
         discard: action.discard.iter().map(place_of).collect(),
+        temporary_from_view: temporary_files::folders_from_view(action, view),
+        leaves_temporary_files: action.leaves_temporary_files,
         exact_sizes: action.exact_sizes,
         network: action.network,
         timeout: action.timeout,
@@ -117,6 +120,8 @@ pub fn command_for(action: &Action, view: &ActionView, cores: usize) -> Command 
     {
         tune_from_last_run(&mut command, usage, view, cores);
     }
+    // A link's own commands may count the cores.
+    command.is_serial &= !action.runs_any_tool;
     command
 }
 

@@ -23,6 +23,7 @@ mod processor;
 mod second_run;
 mod secrets;
 mod steady_view;
+mod temporary_files;
 #[cfg(test)]
 mod tests;
 

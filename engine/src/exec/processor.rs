@@ -17,12 +17,18 @@ pub(super) fn add_to_footprint(execution: &mut Execution, action: &Action) -> Re
     if !was_traced {
         let mut files_read = execution.footprint.iter().filter(|(_, ask)| **ask == Ask::Content);
         asked.has_counted_cores |= files_read.any(|(path, _)| path.name() == "nproc" || path.name() == "getconf");
-        // Nothing has seen which flags its compilers were given.
-        asked.has_asked_for_features |= hidden_faults::needs_watching(action) && execution.placement.is_none();
+        // Nothing has seen which flags its compilers were given, or what its programs asked of the kernel.
+        if hidden_faults::needs_watching(action) && execution.placement.is_none() {
+            asked.has_asked_for_features = true;
+            asked.has_asked_the_kernel_for_cores = true;
+        }
     }
+    // Any test of threads asks the kernel, and its verdict must serve machines of every size.
+    let knows_the_cores =
+        asked.has_counted_cores || (asked.has_asked_the_kernel_for_cores && hidden_faults::needs_watching(action));
     for (fact, was_asked) in [
         (Fact::Cpuinfo, asked.has_read_cpuinfo),
-        (Fact::Cores, asked.has_counted_cores),
+        (Fact::Cores, knows_the_cores && !action.holds_for_any_core_count),
         (Fact::Features, asked.has_asked_for_features),
     ] {
         if was_asked && execution.placement.is_some() {

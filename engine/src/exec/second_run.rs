@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering;
 use bstr::BString;
 use forge_sandbox::{Ask, Command, Console, Error, Question, ViewPath};
 
-use super::{Execution, Executor, RunContext, processor};
+use super::{Execution, Executor, RunContext, processor, temporary_files};
 use crate::model::Action;
 use crate::view::{ActionView, Fact};
 
@@ -45,6 +45,7 @@ pub(super) fn execute_adjusted(
             execution.footprint.insert(Fact::RealTimes.path(), Ask::Kind);
         }
         processor::add_to_footprint(&mut execution, action)?;
+        temporary_files::settle_footprint(&mut execution, action, view);
         drop_unchanged_hard_links(&mut execution, view)?;
         return Ok(execution);
     }

@@ -8,7 +8,7 @@ use forge_sandbox::{Ask, Question, ViewPath};
 
 use super::ExecutionRecord;
 use super::record::{ShortAnswer, load};
-use crate::action_cache::{LIMIT_PREFIX, Recipe, short_hash};
+use crate::action_cache::{LIMIT_PREFIX, Recipe, TRAIT_PREFIX, short_hash};
 use crate::view::{Fact, GitQuestion};
 
 /// One difference between two runs.
@@ -149,10 +149,15 @@ fn recipe_changes(before: &Recipe<'_>, now: &Recipe<'_>) -> Vec<String> {
     }
     let names = BTreeSet::from_iter(environment.keys().chain(before.environment.keys()));
     let variables = names.into_iter().filter(|name| environment.get(*name) != before.environment.get(*name));
-    changes.extend(variables.map(|name| match name.strip_prefix(LIMIT_PREFIX) {
-        Some(limit) => format!("its limit on `{limit}` changed"),
-        None => format!("its variable {name} changed"),
-    }));
+    for name in variables {
+        if let Some(limit) = name.strip_prefix(LIMIT_PREFIX) {
+            changes.push(format!("its limit on `{limit}` changed"));
+        } else if let Some(sentence) = name.strip_prefix(TRAIT_PREFIX) {
+            changes.push(format!("whether {sentence} changed"));
+        } else {
+            changes.push(format!("its variable {name} changed"));
+        }
+    }
     let has_other_inputs = !inputs.iter().map(|(path, _)| path).eq(before.inputs.iter().map(|(path, _)| path));
     let has_other_outputs = (outputs, outputs_required, folders, discard)
         != (&before.outputs, &before.outputs_required, &before.folders, &before.discard);

@@ -50,6 +50,10 @@ pub struct Action {
     pub files: Vec<(ViewPath, BString)>,
     /// Files that are left out of its layer.
     pub discard: Vec<ViewPath>,
+    /// Whether later actions find what it leaves in `/tmp` and `/dev/shm`. See `exec/temporary_files.rs`.
+    pub leaves_temporary_files: bool,
+    /// Whether its result holds for any number of cores, even if it has counted them.
+    pub holds_for_any_core_count: bool,
     /// Whether it depends on a file's size only if it has really asked for that, and not whenever it has looked the file
     /// up. See [`forge_sandbox::Command::exact_sizes`].
     pub exact_sizes: bool,
@@ -107,6 +111,8 @@ impl Action {
             folders: Vec::new(),
             files: Vec::new(),
             discard: Vec::new(),
+            leaves_temporary_files: false,
+            holds_for_any_core_count: false,
             exact_sizes: false,
             writes_little: false,
             is_serial: false,

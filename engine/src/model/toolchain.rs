@@ -4,14 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use forge_cache::{Entry, Key, Mode, Root, RootId, Store};
+use forge_sandbox::temporary::HOME;
 use forge_sandbox::{CHANGED_ROOT, Command, Layer, Mount, NETWORK_FILES, PinnedRoot, USER_ID, ViewPath};
 use serde::{Deserialize, Serialize};
 
 use super::variables::{self, UNSET};
 use super::{NodeId, RealPath};
-
-/// An empty folder, new for each action.
-const HOME: &str = "/tmp/home";
 
 /// Part of the key under which a finished root is remembered. Raise it when [`Toolchain::finish_root`] changes.
 pub const ROOT_VERSION: u32 = 1;

@@ -128,6 +128,16 @@ impl Layers {
         Some(writer.times.get(file).cloned().unwrap_or_else(|| (Moment::Written(writer.span.begin), file.clone())))
     }
 
+    /// When the `visible` nodes made `folder`, or last gave it a new entry. `None` if they have not touched it.
+    pub(super) fn time_of_folder(&self, folder: &ViewPath, visible: &FixedBitSet) -> Option<i64> {
+        let first_written = |path: &ViewPath| {
+            let writes = visible_writes(&self.paths.get(path)?.versions, visible);
+            writes.map(|(_, node)| self.writers[&node].span.begin).min()
+        };
+        let entries = self.names_in(folder).iter().filter_map(|name| first_written(&folder.join(name)));
+        entries.chain(first_written(folder)).max()
+    }
+
     /// All the names of the file at `path`, or none if it has only one.
     pub fn hard_links_of(&self, path: &ViewPath, visible: &FixedBitSet) -> Vec<ViewPath> {
         if !self.has_hard_links {

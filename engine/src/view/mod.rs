@@ -376,6 +376,10 @@ impl View for ActionView {
         self.shown_time(file)
     }
 
+    fn folder_modified(&self, folder: &ViewPath) -> i64 {
+        self.shown_time_of_folder(folder)
+    }
+
     fn open(&self, path: &ViewPath) -> Result<Content, Error> {
         match self.find_to_open(path)? {
             Some(ViewEntry::Blob { digest, .. }) => self.open_blob(&digest).map(Content::File),

@@ -53,6 +53,11 @@ impl ActionView {
         Ok(self.world.clock.shown(time.as_compared(shows_real_times)))
     }
 
+    /// See [`forge_sandbox::View::folder_modified`].
+    pub(super) fn shown_time_of_folder(&self, folder: &ViewPath) -> i64 {
+        self.time_of_folder(folder).map_or(FIXED_NANOS, |time| self.world.clock.shown(time.real))
+    }
+
     /// The toolchain has one fixed time, except for its Python sources. Python trusts a `.pyc` file only if it names
     /// the time of its source, and would otherwise compile the standard library again in every action.
     fn time_in_toolchain(&self, file: &ViewPath) -> Result<i64, Error> {
@@ -82,6 +87,17 @@ impl ActionView {
             },
         };
         Ok(Some(Time { real, in_any_clone: None }))
+    }
+
+    /// `None` unless `path` is a folder that an earlier action has made or added to, and this one may compare times.
+    fn time_of_folder(&self, path: &ViewPath) -> Option<Time> {
+        if !self.compares_times
+            || path.under_forge().is_none()
+            || !matches!(self.find(path), Ok(Some(ViewEntry::Folder(_))))
+        {
+            return None;
+        }
+        Some(Time { real: self.layers.read().time_of_folder(path, &self.visible)?, in_any_clone: None })
     }
 
     fn time_of_source(&self, file: &Seen) -> Time {
@@ -118,9 +134,19 @@ impl ActionView {
         &self,
         footprint: impl Iterator<Item = &'a Question> + Clone,
     ) -> Result<Vec<Examined<'a>>, Error> {
-        let examined = footprint.filter(|question| question.ask >= Ask::Size && question.path.under_forge().is_some());
         let mut files = Vec::new();
-        if !self.compares_times || !examined.clone().any(|question| question.ask == Ask::Size) {
+        if !self.compares_times {
+            return Ok(files);
+        }
+        let about_the_project = footprint.clone().filter(|question| question.path.under_forge().is_some());
+        // Every path leads through folders, so theirs count only for `make`, which may have one as a target.
+        if footprint.clone().any(is_make) {
+            for Question { path, .. } in about_the_project.clone() {
+                files.extend(self.time_of_folder(path).map(|time| Examined { path, time, is_unread: true }));
+            }
+        }
+        let examined = about_the_project.filter(|question| question.ask >= Ask::Size);
+        if files.is_empty() && !examined.clone().any(|question| question.ask == Ask::Size) {
             return Ok(files);
         }
         for Question { path, ask } in examined {
@@ -141,8 +167,11 @@ impl Time {
     }
 }
 
+fn is_make(question: &Question) -> bool {
+    question.ask == Ask::Content && MAKE.contains(&question.path.name().as_bytes())
+}
+
 fn would_a_clone_mislead<'a>(files: &[Examined<'_>], mut footprint: impl Iterator<Item = &'a Question>) -> bool {
-    let is_make = |question: &Question| question.ask == Ask::Content && MAKE.contains(&question.path.name().as_bytes());
     is_misordered_in_a_clone(files) || (was_changed_after_the_clone(files) && footprint.any(is_make))
 }
 

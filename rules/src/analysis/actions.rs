@@ -79,6 +79,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         #[starlark(require = named, default = false)] whole_workspace: bool,
         #[starlark(require = named, default = false)] exact_sizes: bool,
         #[starlark(require = named, default = false)] every_core: bool,
+        #[starlark(require = named, default = false)] any_core_count: bool,
         #[starlark(require = named, default = SmallMap::new())] hints: SmallMap<String, String>,
         #[starlark(require = named, default = true)] allow_sccache: bool,
         #[starlark(require = named, default = true)] git: bool,
@@ -98,6 +99,8 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         action.working_folder = ViewPath::new(working_folder);
         action.exact_sizes = exact_sizes;
         action.sees_git &= git;
+        action.holds_for_any_core_count |= any_core_count;
+        action.leaves_temporary_files = whole_workspace;
         action.files = files.into_iter().map(|(path, text)| (ViewPath::new(path), text.into())).collect();
         if let Some((path, _)) = action.files.iter().find(|(path, _)| path.under_forge().is_none()) {
             return Err(Problem::input(format!("nothing can be written at {path}"))

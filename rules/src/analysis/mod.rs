@@ -7,6 +7,7 @@ mod command;
 mod downloads;
 mod expand;
 mod expanders;
+pub(crate) mod folder_name;
 mod mounts;
 mod packaging;
 mod relocation;
@@ -54,6 +55,7 @@ fn register(builder: &mut GlobalsBuilder) {
     command::register(builder);
     downloads::register(builder);
     expanders::register(builder);
+    folder_name::register(builder);
     packaging::register(builder);
     expand::register(builder);
     sources::register(builder);

@@ -84,6 +84,7 @@ pub(super) fn of(target: &Target, gpus: &Arc<Gpus>, commit: Option<&str>) -> Res
     action.resources.is_exclusive = target.has_tag("exclusive");
     action.sees_git = !matches!(target.attributes.get("git"), Some(AttributeValue::Bool(false)));
     action.cacheable = !target.has_tag("no-cache");
+    action.holds_for_any_core_count = target.has_tag("any-core-count");
     action.shareable = !target.has_tag("no-remote");
     action.network = target.has_tag("requires-network");
     Ok(action)

@@ -144,6 +144,8 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
     ) -> anyhow::Result<ToolchainValue> {
         let (context, future) = (analysing(eval)?, FutureToolchain::default());
         let mut setup = Action { changes_root: true, show: Show::WhenRun, ..context.template_in(base) };
+        // Machines of every size must get one toolchain, or they would share nothing that is built in it.
+        setup.holds_for_any_core_count = true;
         let registry = &mut *context.registry.borrow_mut();
         let inputs: Vec<_> = inputs.items.iter().map(|file| registry.artifact(file)).collect();
         (setup.info.kind, setup.info.name) = ("setup".into(), progress_message.into());

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bstr::{BString, ByteSlice};
-use forge_engine::{Action, ActionView, Blame, Pool, Problem, Show, ViewPath, Work};
+use forge_engine::{Action, ActionView, Blame, Pool, Problem, Show, ViewPath, Work, temporary};
 
 use super::compiles::rule_of;
 use super::import::{Imported, Project, in_build_folder};
@@ -27,7 +27,7 @@ impl Project {
         }
         for input in edge.all_inputs() {
             let input = in_build_folder(input);
-            if !imported.producers.contains_key(&input) && view.resolve(&input)?.is_none() {
+            if !imported.producers.contains_key(&input) && view.resolve(&temporary::in_view(&input))?.is_none() {
                 return Err(reader.problem(format!("needs {input}, which is missing and which nothing makes")));
             }
         }
@@ -61,6 +61,9 @@ impl Project {
         action.arguments = words_to_run(&with_guarded_removal(without_launcher(&command)));
         apply_kind(&mut action, kind, rule_of(&imported.manifest, edge));
         action.runs_any_tool = imported.runs_any_tool(edge);
+        // A compiler or a linker fails when one of its processes does, and so does a listing of tests. Another tool may
+        // not.
+        action.may_hide_faults = action.runs_any_tool && !(kind == "link" && command.contains_str("AddTests.cmake"));
         action.info.name = match action.inputs.first() {
             Some(source) if kind == "compile" => self.compile_name(source),
             _ => reader.first_output.clone(),
@@ -137,8 +140,6 @@ fn apply_kind(action: &mut Action, kind: &'static str, rule: &[u8]) {
     action.writes_little = kind == "compile";
     action.is_serial = kind == "compile" || rule.ends_with(b"_STATIC_LIBRARY_LINKER");
     action.is_compile_or_link = matches!(kind, "compile" | "link");
-    // A compiler or a linker fails when one of its processes does. A custom command may not.
-    action.may_hide_faults = kind == "custom";
     action.info.kind = kind.into();
     // A compiler's warnings are worth repeating on a cache hit. What a generator prints is not.
     action.show = if kind == "custom" { Show::WhenRun } else { Show::Always };

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use forge_engine::{
-    Action, ActionView, Dependency, Expanded, Graph, GraphContext, NodeId, Problem, Sources, ViewPath, Work,
+    Action, ActionView, Dependency, Expanded, Graph, GraphContext, NodeId, Problem, Sources, ViewPath, Work, temporary,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -69,9 +69,10 @@ impl Project {
         manifests: Rc<Manifests>,
     ) -> Rc<Self> {
         template.change_variables(&run_variables);
+        template.leaves_temporary_files = true;
         if has_coverage {
-            // A generator that the build runs writes coverage counters too. They are no test's, so they go to /tmp.
-            Arc::make_mut(&mut template.environment).insert("GCOV_PREFIX".into(), "/tmp".into());
+            // A generator that the build runs writes coverage counters too. They are no test's, so they are dropped.
+            Arc::make_mut(&mut template.environment).insert("GCOV_PREFIX".into(), temporary::FORGES_OWN.into());
         }
         Rc::new_cyclic(|project: &std::rc::Weak<Self>| {
             let project = project.clone();
@@ -191,6 +192,8 @@ impl Project {
         let mut template = Action {
             environment: self.template.environment.clone(),
             sees_git: self.template.sees_git,
+            leaves_temporary_files: true,
+            holds_for_any_core_count: own.holds_for_any_core_count || self.template.holds_for_any_core_count,
             timeout: own.timeout.or(self.template.timeout),
             network: own.network || self.template.network,
             cacheable: own.cacheable && self.template.cacheable,

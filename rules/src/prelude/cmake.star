@@ -54,12 +54,13 @@ def _cmake_project(ctx):
     if ctx.attr.downloads != None:
         ctx.actions.serve_downloads({address: target.files.to_list() for address, target in ctx.attr.downloads.items()})
 
+    source_path, source_steps = _cmake_source_path(ctx.file.src)
     configure = ctx.actions.run(
         executable = "cmake",
-        arguments = ["-G", "Ninja", "-S", ctx.file.src.path, "-B", "/forge/build"] + flags,
+        arguments = ["-G", "Ninja", "-S", source_path, "-B", "/forge/build"] + flags,
         env = configure_env,
         inputs = [ctx.file.src] + fetched.values() + ctx.files.data,
-        after = [ctx.actions.place(tree, _DEPS) for tree in installs.to_list()],
+        after = source_steps + [ctx.actions.place(tree, _DEPS) for tree in installs.to_list()],
         # As with `cmake -B build`, since `execute_process` starts its commands wherever CMake was started.
         working_folder = ctx.file.src.path,
         whole_workspace = True,
@@ -95,7 +96,7 @@ cmake_project = rule(_cmake_project, attrs = {
 })
 
 def _cmake_target(ctx):
-    tags = [tag for tag in ctx.attr.tags if tag in ["exclusive", "no-cache", "no-remote", "requires-network"]]
+    tags = [tag for tag in ctx.attr.tags if tag in ["any-core-count", "exclusive", "no-cache", "no-remote", "requires-network"]]
     built = ctx.actions.build_ninja(
         ctx.attr.project[CMakeInfo].ninja,
         ctx.attr.target or ctx.label.name,

@@ -24,6 +24,7 @@ def _tensile_library(ctx):
             working_folder = "/tmp",
             # A size would otherwise count for each file that a search of the folders passes.
             exact_sizes = True,
+            any_core_count = True,
             allow_sccache = False,
             **options
         )

@@ -20,7 +20,9 @@ use crate::recorder::Recorder;
 use crate::trace::TraceSandbox;
 use crate::upper::Taken;
 use crate::worker::{Worker, WorkerPool};
-use crate::{Command, Console, Error, Exit, Item, Layer, Observer, Run, Sandbox, View, ViewPath, stamps, upper};
+use crate::{
+    Command, Console, Error, Exit, Item, Layer, Observer, Run, Sandbox, View, ViewPath, stamps, temporary, upper,
+};
 
 #[derive(Default)]
 pub(crate) struct FuseSandbox {
@@ -142,6 +144,7 @@ fn collect(worker: &Worker, command: &Command, below: &Recorder, store: &Store) 
     covered.retain(|path| below.has_asked_about(path));
     layer.deleted = deletions(covered, &layer, below)?;
     upper::collect_root(&worker.write_folder(command), command, &mut layer, store)?;
+    temporary::collect(&worker.fresh_tmp(command), command, &mut layer, store)?;
     Ok(layer)
 }
 

@@ -111,8 +111,7 @@ impl FuseSession {
         } else if is_file && !hides_its_size && !is_host_mount {
             self.recorder.note(&path, Ask::Size);
         }
-        let modified =
-            if is_file { self.recorder.view.modified(&path).map_err(fail(&self.recorder))? } else { FIXED_NANOS };
+        let modified = item.modified(&*self.recorder.view, &path).map_err(fail(&self.recorder))?;
         let attributes = Attributes { item, modified };
         self.inodes.insert(number, (path, attributes.clone()));
         // What the kernel must not cache is what has yet to be noted: the command's own lookup, or its `stat`.

@@ -18,7 +18,7 @@ use nix::unistd::{self, Pid};
 use super::{NAMESPACE_CURE, mounts, unavailable};
 use crate::protocol::{LaunchPlan, Report};
 use crate::ptrace::filter;
-use crate::{Command, Exit, channel, processor, system_calls};
+use crate::{Command, Exit, ProcessorUse, channel, system_calls};
 
 const REAPING_INTERVAL: Duration = Duration::from_millis(2);
 
@@ -51,8 +51,8 @@ fn run(command: &Command, plan: &LaunchPlan, input: Option<OwnedFd>) -> io::Resu
     end_all_descendants();
     // A command with the network uses the machine's, so its packets leave nothing in the helper's namespaces.
     let is_reusable = !command.changes_root() && (command.network || !has_sent_packets()?);
-    let has_read_cpuinfo = command.watches_cpuinfo && processor::was_cpuinfo_read()?;
-    Ok(Report { exit, peak_memory, has_read_cpuinfo, is_reusable })
+    let processor = if command.watches_cpuinfo { ProcessorUse::shown_by_files()? } else { ProcessorUse::default() };
+    Ok(Report { exit, peak_memory, processor, is_reusable })
 }
 
 /// Gives the command a pipe of its own for its output, and passes that on until the last process has closed it.

@@ -27,7 +27,7 @@ use nix::unistd::{self, Pid};
 pub use self::enter::{ENTER_NAME, command_in_root, enter_main};
 use crate::processor::CPUINFO;
 use crate::protocol::{LaunchPlan, Ready, Report, Setup, SetupError};
-use crate::{Command, Exit, channel, cores, limits, system_calls};
+use crate::{Command, Exit, ProcessorUse, channel, cores, limits, system_calls};
 
 /// The files that a pinned root takes from the machine when its command has the network.
 pub const NETWORK_FILES: [&str; 2] = ["etc/resolv.conf", "etc/ssl/certs/ca-certificates.crt"];
@@ -167,7 +167,7 @@ impl CommandRunner<'_> {
             let report = Report {
                 exit: Exit::Signal(signal as i32),
                 peak_memory: 0,
-                has_read_cpuinfo: false,
+                processor: ProcessorUse::default(),
                 is_reusable: false,
             };
             channel::send(self.socket, &Ok::<_, SetupError>(report))?;

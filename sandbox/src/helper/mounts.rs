@@ -13,7 +13,7 @@ use nix::unistd::{chdir, chroot, pivot_root};
 
 use super::{NAMESPACE_CURE, unavailable};
 use crate::protocol::{LaunchPlan, MEMORY_FOLDER, ROOT_UPPER, Ready, Setup, SetupError, TMP, UPPER, ViewLocation};
-use crate::{Command, Mount, PinnedRoot, ViewPath, processor, system_calls};
+use crate::{Command, Mount, PinnedRoot, ViewPath, processor, system_calls, temporary};
 
 const FUSE_CURE: &str = "forge needs to read and write /dev/fuse. Load the `fuse` module and `chmod 666 /dev/fuse`; \
     in Docker, add `--device /dev/fuse`. Or use `--sandbox trace`, which does without it";
@@ -110,13 +110,13 @@ pub(super) fn enter_view(command: &Command, plan: &LaunchPlan) -> Result<(), Set
         ViewLocation::Copied { .. } => bind(write_folder.join(UPPER), "root/forge").map_err(io::Error::from),
     };
     project.map_err(unavailable("mount /forge", OVERLAY_CURE))?;
-    mount_tmp(command).map_err(unavailable("mount /tmp", NAMESPACE_CURE))?;
     mount_dev().map_err(unavailable("mount /dev", OVERLAY_CURE))?;
+    mount_temporary_folders(command).map_err(unavailable("mount /tmp", NAMESPACE_CURE))?;
     mount_proc(command.sees_device_drivers).map_err(unavailable("mount /proc", NAMESPACE_CURE))?;
-    if command.watches_cpuinfo {
-        mount_cpuinfo().map_err(unavailable("mount /proc/cpuinfo", NAMESPACE_CURE))?;
-    }
     mount_sys().map_err(unavailable("mount /sys", NAMESPACE_CURE))?;
+    if command.watches_cpuinfo {
+        mount_processor_files().map_err(unavailable("mount /proc/cpuinfo", NAMESPACE_CURE))?;
+    }
     if command.changes_root() || command.mounts.iter().any(|(path, _)| path.under("/run").is_some()) {
         mount_new("tmpfs", "root/run", MsFlags::empty(), "mode=755")
             .map_err(unavailable("mount /run", NAMESPACE_CURE))?;
@@ -183,7 +183,15 @@ fn provide(view: &Path, path: &ViewPath, wanted: &Mount) -> io::Result<()> {
     if writable { Ok(bind(source, at)?) } else { bind_read_only(source, at) }
 }
 
-fn mount_tmp(command: &Command) -> io::Result<()> {
+fn mount_temporary_folders(command: &Command) -> io::Result<()> {
+    for folder in &command.temporary_from_view {
+        let in_view = under("root", &temporary::in_view(folder));
+        std::fs::set_permissions(&in_view, Permissions::from_mode(0o1777))?;
+        bind(in_view, under("root", folder))?;
+    }
+    if command.has_temporary_from_view(&ViewPath::new(temporary::TMP)) {
+        return Ok(());
+    }
     let tmp = Path::new(if command.writes_little { MEMORY_FOLDER } else { "." }).join(TMP);
     std::fs::create_dir(&tmp)?;
     std::fs::create_dir(tmp.join("home"))?;
@@ -225,12 +233,15 @@ fn mount_sys() -> io::Result<()> {
     Ok(())
 }
 
-/// The mount is not read-only, since the kernel would then not record a read.
-fn mount_cpuinfo() -> io::Result<()> {
-    let file = Path::new("root/dev/cpuinfo");
-    processor::write_cpuinfo(file)?;
-    bind(file, format!("root{}", processor::CPUINFO_PATH))?;
-    std::fs::remove_file(file)
+/// The mounts are not read-only, since the kernel would then not record a read.
+fn mount_processor_files() -> io::Result<()> {
+    let copy = Path::new("root/dev/copy");
+    for path in processor::watched_files() {
+        processor::write_copy(path, copy)?;
+        bind(copy, format!("root{path}"))?;
+        std::fs::remove_file(copy)?;
+    }
+    Ok(())
 }
 
 pub(super) fn mount_new_proc(at: &str) -> nix::Result<()> {

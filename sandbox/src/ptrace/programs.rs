@@ -1,4 +1,5 @@
-//! Watches a command for two things that no filesystem sees: the programs that it starts, and the renaming of a folder.
+//! Watches a command for what no filesystem sees: the programs that it starts, its counting of cores, and the renaming
+//! of a folder.
 
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
@@ -8,18 +9,21 @@ use super::calls::{self, Call, PathArgument, PathUse};
 use super::system_calls::Request;
 use super::tracer::{CallError, read_numbers, read_text};
 use crate::processor::ProcessorUse;
-use crate::{Item, View, ViewPath};
+use crate::{Item, View, ViewPath, temporary};
 
 /// `rename`, `renameat` and `renameat2`.
 const RENAMING_CALLS: [u32; 3] = [82, 264, 316];
 /// `execve` and `execveat`.
 const STARTING_CALLS: [u32; 2] = [59, 322];
+const SCHED_GETAFFINITY: u32 = 204;
+/// In bytes. glibc's `pthread_getattr_np` asks for a thread's mask of this size, for callers that want only its stack.
+const MASK_OF_THREAD_ATTRIBUTES: u64 = 32;
 /// In bytes: Linux's limit for one argument.
 const LONGEST_ARGUMENT: usize = 128 << 10;
 
 /// The calls at which a process must stop for a [`ProgramWatch`].
 pub(super) fn watched_calls() -> impl Iterator<Item = u32> {
-    RENAMING_CALLS.into_iter().chain(STARTING_CALLS)
+    RENAMING_CALLS.into_iter().chain(STARTING_CALLS).chain([SCHED_GETAFFINITY])
 }
 
 pub(super) struct ProgramWatch<'a> {
@@ -31,10 +35,13 @@ pub(super) struct ProgramWatch<'a> {
 
 impl ProgramWatch<'_> {
     pub fn note_call(&mut self, thread: i32, request: &Request) -> Result<(), CallError> {
+        if request.number == u64::from(SCHED_GETAFFINITY) {
+            return self.note_affinity_call(thread, request);
+        }
         match calls::describe(request.number) {
             Some(Call::One(program)) if program.purpose == PathUse::Run => self.note_start(thread, request, program),
             Some(Call::Two(old, _) | Call::Rename(old, _)) if old.purpose == PathUse::Move && self.is_on_an_overlay => {
-                let path = path_in(thread, request, old)?;
+                let path = temporary::in_view(&path_in(thread, request, old)?);
                 if path.under_forge().is_some() && matches!(self.view.look_up(&path), Ok(Some(Item::Folder(_)))) {
                     return Err(CallError::Untraceable(calls::RENAMES_A_FOLDER));
                 }
@@ -42,6 +49,15 @@ impl ProgramWatch<'_> {
             }
             _ => Ok(()),
         }
+    }
+
+    fn note_affinity_call(&mut self, thread: i32, request: &Request) -> Result<(), CallError> {
+        let [target, mask_size, ..] = request.arguments;
+        if target == 0 || mask_size != MASK_OF_THREAD_ATTRIBUTES {
+            let program = std::fs::read_link(format!("/proc/{thread}/exe"))?;
+            self.processor.note_affinity_call(program.file_name().unwrap_or_default().as_bytes());
+        }
+        Ok(())
     }
 
     fn note_start(&mut self, thread: i32, request: &Request, program: PathArgument) -> Result<(), CallError> {
@@ -56,8 +72,8 @@ impl ProgramWatch<'_> {
         self.processor.note_program(path.name(), &arguments);
 
         // A program that the command has just compiled, as for `try_run`, is there to find out what works here.
-        let may_be_its_own = path.under_forge().is_some() || path.under("/tmp").is_some();
-        if may_be_its_own && matches!(self.view.look_up(&path), Ok(None)) && is_elf(thread, &path) {
+        let in_view = temporary::in_view(&path);
+        if in_view.under_forge().is_some() && matches!(self.view.look_up(&in_view), Ok(None)) && is_elf(thread, &path) {
             self.processor.has_asked_for_features = true;
         }
         Ok(())

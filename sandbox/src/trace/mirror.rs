@@ -153,15 +153,15 @@ impl Mirror {
         let Some(parent) = path.parent().filter(|parent| self.shows_the_view_in(parent)) else { return Ok(false) };
         let copy = match view.look_up(path)? {
             Some(item) => {
-                let modified = if item.kind() == Kind::File { view.modified(path)? } else { FIXED_NANOS };
-                let create = || make(&self.on_disk(path), item.clone(), modified);
-                Some(despite_its_mode(&self.on_disk(&parent), create)?)
+                let modified = item.modified(view, path)?;
+                let folder = self.on_disk(&parent);
+                let time_of_folder = Signature::of(&fs_err::metadata(&folder)?).modified;
+                let copy = despite_its_mode(&folder, || make(&self.on_disk(path), item.clone(), modified))?;
+                set_time(&folder, time_of_folder)?;
+                Some(copy)
             }
             None => None,
         };
-        if copy.is_some() {
-            set_time(&self.on_disk(&parent), FIXED_NANOS)?;
-        }
         self.entries.insert(path.clone(), copy);
         Ok(true)
     }
@@ -270,9 +270,10 @@ impl Mirror {
                 Item::Folder(mode) => found.metadata.is_dir() && found.mode() == mode,
                 _ => Signature::of(&found.metadata) == copy.as_made.signature,
             });
-            if is_the_views || (!found.metadata.is_dir() && command.discard.contains(&found.path)) {
+            let is_discarded = found.is_discarded_by(command);
+            if is_the_views || is_discarded {
                 stayed.insert(found.path.clone());
-                if found.metadata.is_dir() {
+                if found.metadata.is_dir() && !is_discarded {
                     unchanged_folders.push(found);
                 }
                 continue;

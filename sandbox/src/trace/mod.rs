@@ -25,7 +25,7 @@ use crate::ptrace::calls::UntraceableReason;
 use crate::ptrace::session::{Outcome, run_with_tracer};
 use crate::recorder::Recorder;
 use crate::worker::{Worker, WorkerPool};
-use crate::{Command, Console, Error, Observer, Run, Sandbox, View, ViewPath, upper};
+use crate::{Command, Console, Error, Observer, Run, Sandbox, View, ViewPath, temporary, upper};
 
 #[derive(Default)]
 pub(crate) struct TraceSandbox {
@@ -89,6 +89,7 @@ impl TraceSandbox {
         let run = finished.into_run(command, recorder, observer, || {
             let mut layer = stage.project.collect(recorder, command, store)?;
             upper::collect_root(&worker.write_folder(command), command, &mut layer, store)?;
+            temporary::collect(&worker.fresh_tmp(command), command, &mut layer, store)?;
             Ok(layer)
         })?;
         if is_reusable && worker.clear(command).is_ok() {

@@ -14,7 +14,7 @@ use rustc_hash::FxHashSet;
 use super::mirror::Mirror;
 use crate::ptrace::calls::PathUse;
 use crate::recorder::Recorder;
-use crate::{Ask, Command, Error, Item, Kind, Mount, ViewPath, initial};
+use crate::{Ask, Command, Error, Item, Kind, Mount, ViewPath, initial, temporary};
 
 /// The folders that the sandbox mounts over the toolchain's own, besides `/forge`.
 const SANDBOX_MOUNTS: [&str; 5] = ["/dev", "/proc", "/run", "/sys", "/tmp"];
@@ -40,6 +40,12 @@ enum Owner {
     Toolchain,
     /// The path is in no mirror and is not observed, but a link there may lead to a path that is.
     Nobody,
+}
+
+impl Owner {
+    fn path_in_mirror(self, path: &ViewPath) -> ViewPath {
+        if self == Self::Project { temporary::in_view(path) } else { path.clone() }
+    }
 }
 
 /// A path with no link above it, and what is there now.
@@ -121,6 +127,9 @@ impl<'a> Stage<'a> {
     /// Copies what the view has at `mount_point` and on the way there, so that the helper can mount on it.
     fn stage_mount_point(&mut self, mount_point: &ViewPath) -> Result<(), Error> {
         for path in path_from_root(mount_point).iter().skip(1) {
+            if self.command.has_temporary_from_view(path) {
+                self.materialise(Owner::Project, path)?;
+            }
             if path.under_forge().is_some_and(|rest| !rest.is_empty()) {
                 self.materialise(Owner::Project, path)?;
             } else if self.command.root.is_none() {
@@ -144,7 +153,7 @@ impl<'a> Stage<'a> {
         match self.command.mounts.iter().rfind(|(at, _)| path.under(at).is_some()) {
             Some((_, Mount::FromView)) => Owner::Toolchain,
             Some(_) => Owner::Nobody,
-            None if path.under_forge().is_some() => Owner::Project,
+            None if path.under_forge().is_some() || self.command.has_temporary_from_view(path) => Owner::Project,
             None if self.command.root.is_some() || SANDBOX_MOUNTS.iter().any(|it| path.under(it).is_some()) => {
                 Owner::Nobody
             }
@@ -161,6 +170,7 @@ impl<'a> Stage<'a> {
 
     /// Makes on disk what the view has at `path`, notes the lookup in the footprint, and gives the view's item.
     fn materialise(&mut self, owner: Owner, path: &ViewPath) -> Result<Option<Item>, Error> {
+        let path = &owner.path_in_mirror(path);
         self.in_mirror(owner, |mirror, recorder| {
             if mirror.materialise(&*recorder.view, path)? {
                 recorder.note(path, Ask::Kind);
@@ -197,6 +207,7 @@ impl<'a> Stage<'a> {
                 other => (other.kind(), BString::default()),
             }),
             Owner::Project => {
+                let path = &temporary::in_view(path);
                 self.materialise(Owner::Project, path)?;
                 let found = examine(&self.project.on_disk(path));
                 if found.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
@@ -275,6 +286,7 @@ impl<'a> Stage<'a> {
         if owner == Owner::Nobody {
             return Ok(());
         }
+        let path = &owner.path_in_mirror(path);
         if kind == Kind::Folder && purpose == PathUse::Move && owner == Owner::Project {
             return self.copy_all_under(path, owner, None).map(drop);
         }
@@ -314,7 +326,7 @@ impl<'a> Stage<'a> {
         if owner == Owner::Nobody {
             return None;
         }
-        Some(self.in_mirror(owner, |mirror, _| mirror.on_disk(folder)))
+        Some(self.in_mirror(owner, |mirror, _| mirror.on_disk(&owner.path_in_mirror(folder))))
     }
 
     /// Copies the whole view and notes it as read, for a command that is not traced. Gives the parts of the machine

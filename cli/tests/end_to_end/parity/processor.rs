@@ -83,3 +83,42 @@ fn a_node_that_only_tests_takes_the_results_of_a_build_node_with_another_process
     assert_eq!(Vec::from_iter(outcome.exits(0).kinds_run("local")), ["list", "test"]);
     assert!(on_another_processor(&workspace, "test :test").exits(0).kinds_run("local").contains("configure"));
 }
+
+#[test]
+fn a_step_whose_program_asks_the_kernel_for_the_cores_gets_this_machines() {
+    let count = "python3 -c 'import os; print(len(os.sched_getaffinity(0)))' > result";
+    let after_a_link = "
+        enable_language(C)
+        add_executable(app main.c)
+        add_custom_command(TARGET app POST_BUILD COMMAND sh ${CMAKE_SOURCE_DIR}/count.sh)";
+    for (lists, step) in [("step(count)\nstep(pool)", "custom CMakeFiles/count"), (after_a_link, "link app")] {
+        let files = [("count.sh", count), ("pool.sh", "sort \"$1/main.c\""), ("main.c", "int main(void) {}")];
+        let workspace = project(lists, &files);
+        let cores = workspace.plain_result();
+        assert_ne!(cores, "1\n", "this test needs two cores");
+        for sandbox in sandboxes() {
+            workspace.forge("clean --cache").exits(0);
+            workspace
+                .on_a_changed_machine(&format!("taskset -c 0 '{FORGE}' build :result --sandbox {sandbox}"))
+                .exits(0);
+            assert_eq!(workspace.read("forge-out/result/result"), "1\n");
+            workspace.builds(&cores).ran(&[step]);
+        }
+    }
+}
+
+#[test]
+fn a_step_that_reads_the_kernels_list_of_cores_depends_on_it_unless_it_is_tagged() {
+    let workspace = project("step(count)", &[("count.sh", "python3 -c 'import os; os.cpu_count()' > result")]);
+    let with_one_more_core = || {
+        let script = "(cat /proc/cpuinfo; echo 'processor : 999') > ../cpuinfo; mount --bind ../cpuinfo /proc/cpuinfo
+            forge build :result --summary-json ../summary.json";
+        workspace.on_a_changed_machine(script)
+    };
+    workspace.builds("");
+    with_one_more_core().exits(0).ran(&["custom CMakeFiles/count"]);
+
+    workspace.replace("BUILD.forge", "name = 'p'", "name = 'p', tags = ['any-core-count']");
+    workspace.builds("");
+    with_one_more_core().exits(0).ran(&[]);
+}

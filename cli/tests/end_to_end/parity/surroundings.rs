@@ -60,3 +60,22 @@ fn the_machines_configuration_is_observed_and_its_logins_are_hidden() {
     workspace.write("../etc/maven/m2.conf", "second\n");
     assert!(seen().starts_with("second\n"));
 }
+
+#[test]
+fn a_project_that_is_named_after_its_folder_gets_the_checkouts_name() {
+    for taking in [
+        "get_filename_component(name ${CMAKE_CURRENT_SOURCE_DIR} NAME)",
+        "cmake_path(GET CMAKE_SOURCE_DIR FILENAME name)",
+        "string(REGEX REPLACE \".*/\" \"\" name \"${CMAKE_CURRENT_LIST_DIR}\")",
+    ] {
+        let lists = format!("{taking}\nfile(WRITE ${{CMAKE_BINARY_DIR}}/result ${{name}})\nstep(other)");
+        let mut workspace = project(&lists, &[("other.sh", "")]);
+        workspace.builds(workspace.root.file_name().unwrap().to_str().unwrap());
+
+        let renamed = workspace.root.with_file_name("copy");
+        std::fs::rename(&workspace.root, &renamed).unwrap();
+        workspace.root = renamed;
+        workspace.builds("copy").ran(&["configure ."]);
+        workspace.forge("compare").exits(0);
+    }
+}

@@ -87,3 +87,14 @@ fn make_sees_that_a_committed_edit_is_newer_than_what_was_made_from_it() {
     workspace.commit();
     workspace.gives_as_plain("edited\n");
 }
+
+#[test]
+fn make_finds_a_folder_that_an_earlier_step_made_up_to_date() {
+    let files = [
+        ("Makefile", "unpacked: $(SOURCE)/archive\n\tmkdir -p $@ && cp $< $@/file\n"),
+        ("archive", "original\n"),
+        ("first.sh", "make -f \"$1/Makefile\" SOURCE=\"$1\"; echo patched > unpacked/file"),
+        ("second.sh", "make -f \"$1/Makefile\" SOURCE=\"$1\"; cp unpacked/file result"),
+    ];
+    project("step(first)\nstep(second first)", &files).gives_as_plain("patched\n");
+}

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use forge_cache::Entry;
-use forge_sandbox::{Layer, ViewPath};
+use forge_sandbox::{Layer, ViewPath, temporary};
 
 use crate::exec::steady_view::in_steady_view;
 use crate::exec::{Destination, Executor, Failed, Job, Lookup, RunContext, RunOutcome, Runner};
@@ -93,7 +93,8 @@ impl Runner for DeterminismRunner<'_> {
 fn compare(action: &Action, first: &Layer, again: &Layer) -> Option<Problem> {
     let counts = |path: &ViewPath| {
         if action.outputs.is_empty() {
-            !action.conventions.unstable_files.iter().any(|name| path.name() == *name)
+            path.under(temporary::IN_VIEW).is_none()
+                && !action.conventions.unstable_files.iter().any(|name| path.name() == *name)
         } else {
             action.outputs.iter().any(|output| path.under(output).is_some())
         }

@@ -78,7 +78,7 @@ impl ActionView {
         let folder = &question.working_folder;
         let reaches_the_sources =
             folder.under(ViewPath::sources()).is_some() || question.mentions("/forge/src") || question.mentions("..");
-        // No footprint shows what is read or written in the action's `/tmp`, where its home is.
+        // The view for answers lacks the action's `/tmp`, where its home is.
         let needs_tmp = question.mentions("/tmp") || question.has_any_of(&["--global", "--system"]);
         let mut folders = std::iter::successors(Some(folder.clone()), ViewPath::parent);
         let is_in_a_built_repository = folders.any(|folder| self.is_in_a_layer(&folder.join(".git/HEAD")));

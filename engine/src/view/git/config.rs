@@ -6,12 +6,13 @@ use forge_sandbox::Error;
 use super::repository::Repository;
 
 /// The settings that change what Git says about a checkout, by their sections.
-const KEPT: [(&str, &[&str]); 8] = [
+const KEPT: [(&str, &[&str]); 9] = [
     ("core", &["abbrev", "autocrlf", "eol", "filemode", "ignorecase", "repositoryformatversion", "symlinks"]),
     ("extensions", &["objectformat", "partialclone"]),
     ("diff", &["ignoresubmodules"]),
     ("log", &["date"]),
     ("status", &["showuntrackedfiles"]),
+    ("user", &["email", "name"]),
     ("branch", &["merge", "remote"]),
     ("remote", &["fetch", "promisor", "url"]),
     ("submodule", &["active", "url"]),

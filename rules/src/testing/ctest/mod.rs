@@ -24,8 +24,6 @@ use self::single::Single;
 use super::tester::Predecessor;
 use super::{Name, Shard, Tester, bucket, gtest, set_variable, shard_name};
 
-/// Where the tests that depend on each other have their `TMPDIR`, since `/tmp` is each action's own.
-const SHARED_TMP: &str = "/forge/tmp";
 /// Fewer gain little from sharing a process.
 const SMALLEST_BATCH: usize = 8;
 const LARGEST_BATCH: usize = 250;
@@ -121,10 +119,7 @@ fn split(tester: &Tester, tests: &[Test], batches: Option<usize>) -> Result<Vec<
 fn single(tester: &Tester, test: &Test, is_ordered: bool) -> Shard {
     let mut template = tester.template.clone();
     template.info.name.clone_from(&test.name);
-    if is_ordered {
-        template.folders.push(ViewPath::new(SHARED_TMP));
-        set_variable(&mut template, "TMPDIR", SHARED_TMP);
-    }
+    template.leaves_temporary_files = is_ordered;
     let (action, mut single) = match action_of(&template, &test.command, &test.properties) {
         Ok((action, unset)) => (action, Single::new(test, unset)),
         Err(why) => {

@@ -1,0 +1,71 @@
+//! Lets the steps of a build pass files through `/tmp`, their home folder and `/dev/shm`, as they can in a plain build.
+//!
+//! Few builds do, and nearly every tool makes files with random names there. So while a view has nothing in such a folder,
+//! the footprint says just that, and has no such name.
+
+use std::sync::LazyLock;
+
+use forge_sandbox::temporary::{self, SHARED_MEMORY, TMP};
+use forge_sandbox::{Ask, ViewPath};
+use regex::bytes::Regex;
+
+use super::Execution;
+use crate::model::{Action, Sources};
+use crate::view::ActionView;
+
+/// The names that tools make up for a temporary file.
+const RANDOM_NAMES: [&str; 6] = [
+    // GCC and make.
+    r"^(cc|Gm)[[:alnum:]]{6}(\.|$)",
+    // Clang, and LLVM's other tools.
+    r"-[0-9a-f]{6}(\.|$)",
+    // Python's `tempfile` and `multiprocessing`.
+    r"^(tmp|pymp-|sem\.mp-)[a-z0-9_]{8}(\.|$)",
+    // `mktemp`.
+    r"^tmp\.[[:alnum:]]{10}$",
+    // Here-documents of Bash, and glibc's `sem_open` and `tmpfile`.
+    r"^(sh-thd\.|sem\.|tmpf)[[:alnum:]]{6}$",
+    // nvcc.
+    r"^tmpxft_",
+];
+
+/// Whether `action` is one of those that stand for a plain build's, and so share its temporary folders.
+fn shares_them(action: &Action) -> bool {
+    matches!(action.sources, Sources::Workspace)
+}
+
+/// Gives [`forge_sandbox::Command::temporary_from_view`].
+///
+/// A step that may run any tool has them all, so that its footprint shows a search for another step's file even if it
+/// does not depend on that step.
+pub(super) fn folders_from_view(action: &Action, view: &ActionView) -> Vec<ViewPath> {
+    let mut folders = Vec::new();
+    let has_them_all = action.leaves_temporary_files && action.runs_any_tool && !action.has_test_runner();
+    for folder in [TMP, SHARED_MEMORY].map(ViewPath::new) {
+        if shares_them(action) && (has_them_all || view.is_in_a_layer(&temporary::in_view(&folder))) {
+            folders.push(folder);
+        }
+    }
+    folders
+}
+
+/// Says in the footprint which temporary folders were empty, in place of the random names that were absent from them.
+pub(super) fn settle_footprint(execution: &mut Execution, action: &Action, view: &ActionView) {
+    static RANDOM_NAME: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(&RANDOM_NAMES.join("|")).expect("the patterns are valid"));
+    if !shares_them(action) {
+        return;
+    }
+    for folder in [TMP, SHARED_MEMORY] {
+        let folder = temporary::in_view(&ViewPath::new(folder));
+        if view.is_in_a_layer(&folder) {
+            continue;
+        }
+        if execution.footprint.contains_key(&folder) {
+            let is_random =
+                |path: &ViewPath| path.parent().as_ref() == Some(&folder) && RANDOM_NAME.is_match(path.name());
+            execution.footprint.retain(|path, _| !is_random(path));
+        }
+        execution.footprint.entry(folder).or_insert(Ask::Kind);
+    }
+}

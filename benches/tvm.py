@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from generated import expecting
-from measure import Checkout
+from measure import JOBS, Checkout
 from race import Field, Race
 from replay import replay
 from tools import Ccache, Forge, Ninja
@@ -39,6 +39,13 @@ def compare(folder: Path, field: Field) -> Iterator[Race]:
     cold = Race("tvm-ffi: cold").alternate(1, [peers[0], forge, *peers[1:]], lambda tool: tool.build())
     yield cold
     yield Race("tvm-ffi: nothing changed").alternate(21, [*peers, forge], expecting)
+
+    # `--rerun` makes each of forge's rounds cold: it lists the cases again, and runs them all.
+    tests = Race("tvm-ffi: its CTest tests, cold")
+    for _ in range(3):
+        tests.runs.setdefault(Ninja.name, []).append(peers[0].run("ctest", "-j", JOBS))
+        tests.runs.setdefault(Forge.name, []).append(ours.forge("test", "//tvm:ctest", "--rerun=//tvm:ctest"))
+    yield tests
 
     if field.has("trace"):
         traced = example("traced").as_nobody()

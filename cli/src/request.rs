@@ -46,6 +46,8 @@ pub fn test_options(flags: &Tests, settings: &Settings, coverage: bool) -> TestO
         run_under: given(&flags.run_under),
         partition: flags.partition,
         coverage,
+        // A `[config]` of the checkout has no say in this.
+        allows_no_sandbox: settings.typed.allow_no_sandbox || settings.allow_no_sandbox,
     }
 }
 
@@ -58,8 +60,11 @@ pub fn reproduction(options: &Options, typed: &Typed, target: &str, filter: Opti
     flags.extend(typed.test_env.iter().map(|variable| ("--test-env", secrets::shown_variable(variable))));
     flags.extend((tests.runs_per_test.get() > 1).then(|| ("--runs-per-test", tests.runs_per_test.to_string())));
     flags.extend(filter.or(tests.test_filter.as_deref()).map(|filter| ("--test-filter", filter.to_owned())));
-    let words =
-        ["forge", "test", target].into_iter().chain(flags.iter().flat_map(|(flag, value)| [*flag, value.as_str()]));
+    let switch = if typed.allow_no_sandbox { Some("--allow-no-sandbox") } else { None };
+    let words = ["forge", "test", target]
+        .into_iter()
+        .chain(switch)
+        .chain(flags.iter().flat_map(|(flag, value)| [*flag, value.as_str()]));
     // Single quotes alone keep a regular expression readable.
     let quote = |word: &str| match shlex::try_quote(word) {
         Ok(plain) if plain == word => word.to_owned(),

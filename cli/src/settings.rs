@@ -43,6 +43,7 @@ struct SettingsFile {
     remote_platform: BTreeMap<String, String>,
     digest: Option<DigestChoice>,
     sandbox: Option<SandboxName>,
+    allow_no_sandbox: Option<bool>,
     jobs: Option<NonZero<usize>>,
     exclude: Vec<PathBuf>,
     mirrors: Mirrors,
@@ -144,6 +145,7 @@ fn choice_of(name: Option<SandboxName>) -> SandboxChoice {
 pub struct Typed {
     pub parameters: Vec<(String, String)>,
     pub test_env: Vec<String>,
+    pub allow_no_sandbox: bool,
 }
 
 pub struct Settings {
@@ -170,6 +172,7 @@ pub struct Settings {
     pub remote_timeout: Duration,
     pub digest: Option<DigestChoice>,
     pub sandbox: Option<SandboxName>,
+    pub allow_no_sandbox: bool,
     cache_dir: Option<PathBuf>,
     own_configs: Vec<String>,
     configs: BTreeMap<String, FlagSet>,
@@ -195,6 +198,7 @@ impl Settings {
             ("[credentials]", shared.credentials.is_some()),
             ("[gpu]", shared.gpu.is_some()),
             ("`remote_ca`", shared.remote_ca.is_some()),
+            ("`allow_no_sandbox`", shared.allow_no_sandbox.is_some()),
         ];
         if let Some((table, _)) = personal.iter().find(|(_, is_set)| *is_set) {
             return Err(Problem::input(format!("{WORKSPACE_FILE} cannot hold {table}"))
@@ -244,6 +248,7 @@ impl Settings {
                 .map_or(DEFAULT_REMOTE_TIMEOUT, |seconds| Duration::from_secs(seconds.get().into())),
             digest: own.digest.or(shared.digest),
             sandbox: own.sandbox.or(shared.sandbox),
+            allow_no_sandbox: own.allow_no_sandbox.unwrap_or(false),
             own_configs: own.config.keys().cloned().collect(),
             cache_dir: own.cache_dir.or(shared.cache_dir).or_else(|| Some(homes?.cache_dir().join("forge"))),
             configs: shared.config.into_iter().chain(own.config).collect(),

@@ -12,7 +12,7 @@ use petgraph::graph::DiGraph;
 use crate::action_cache::{ActionResult, Chunk};
 use crate::explain::{ExecutionRecord, Knowledge};
 use crate::model::{Action, Case, Event, NodeId, Problem, Sources};
-use crate::view::{ActionView, World};
+use crate::view::{ActionView, Fact, World};
 
 /// Each node's [`Node::visible`] holds a bit for every earlier node, which comes to 4 GB at this limit.
 const MAX_NODES: usize = 250_000;
@@ -100,6 +100,8 @@ pub(crate) struct Node {
     pub result: Option<Arc<ActionResult>>,
     /// That of its action, once that has succeeded or failed.
     pub footprint: Vec<Arc<Chunk>>,
+    /// What its action wrote, if that has failed.
+    pub layer_of_failure: Option<Box<Layer>>,
     /// The run that ended last, among this node and all that it waited for. `None` if none of them has had to run.
     pub last_run: Option<EndedRun>,
 }
@@ -131,6 +133,7 @@ impl Graph {
             visible: Arc::default(),
             result: None,
             footprint: Vec::new(),
+            layer_of_failure: None,
             last_run: None,
         });
         if let Some(toolchain) = toolchain {
@@ -243,6 +246,22 @@ impl GraphContext<'_> {
     /// What a finished node wrote itself.
     pub fn layer(&self, node: NodeId) -> Option<&Layer> {
         self.graph.nodes[node].result.as_ref().map(|result| &result.layer)
+    }
+
+    /// What an action wrote, whether it has succeeded or failed. The files of a failure may not be in the store.
+    pub fn written_by(&self, node: NodeId) -> Option<&Layer> {
+        self.layer(node).or(self.graph.nodes[node].layer_of_failure.as_deref())
+    }
+
+    /// What an action that has succeeded or failed has asked about the paths under `/forge`.
+    pub fn questions_of(&self, node: NodeId) -> impl Iterator<Item = (&ViewPath, Knowledge)> {
+        let chunks = self.graph.nodes[node].footprint.iter().filter(|chunk| chunk.is_about_the_project());
+        chunks.flat_map(|chunk| &chunk.questions).map(|question| (&question.path, question.ask.into()))
+    }
+
+    /// Whether a process of an action that has ended has opened the device that it was lent.
+    pub fn has_opened_its_device(&self, node: NodeId) -> bool {
+        self.questions_of(node).any(|(path, _)| Fact::at(path) == Some(Fact::OpenedDevice))
     }
 
     /// All that a finished action looked at. `None` if the cache no longer has that.

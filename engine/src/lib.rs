@@ -42,10 +42,10 @@ pub use forge_sandbox::{
 };
 pub use graph::{Background, Dependency, DependencyDiscovery, Expanded, Graph, GraphContext, Work};
 pub use model::{
-    Action, ActionMetadata, Blame, Case, DeviceRequest, Event, Failure, Finished, FutureToolchain, Info, JOBS_VARIABLE,
-    Lease, Location, MemoryUse, NodeId, Origin, Placement, Pool, Problem, ProcessLauncher, ROOT_VERSION, RealPath,
-    RemoteDeviceRequest, Resources, Show, Sources, TestOutcome, TestPlan, TestRunner, ToolConventions, Toolchain,
-    Verdict, variables,
+    Action, ActionMetadata, Blame, Case, DISABLED, DeviceRequest, Event, Failure, Finished, FutureToolchain, Info,
+    JOBS_VARIABLE, Lease, Location, MemoryUse, NodeId, Origin, Placement, Pool, Problem, ProcessLauncher, ROOT_VERSION,
+    RealPath, RemoteDeviceRequest, Resources, Show, Sources, TestOutcome, TestPlan, TestRunner, ToolConventions,
+    Toolchain, Verdict, variables,
 };
 pub use outputs::{Gatherer, Manifest, OutputFolder};
 pub use scheduler::Limits;

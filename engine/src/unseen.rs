@@ -8,6 +8,7 @@ use std::sync::Arc;
 use forge_cache::Entry;
 use forge_sandbox::{Ask, Item, Question, View, ViewPath, temporary};
 
+use crate::exec::temporary_files::{ANY_RANDOM_NAME, looks_random};
 use crate::graph::{GraphContext, Work};
 use crate::model::{Action, NodeId, Problem};
 use crate::view::{ActionView, GitQuestion};
@@ -89,6 +90,11 @@ impl GraphContext<'_> {
         for chunk in self.graph.nodes[node].footprint.iter().filter(|chunk| chunk.is_about_the_project()) {
             for Question { path, ask } in &chunk.questions {
                 paths.push((path.clone(), false));
+                if path.name() == ANY_RANDOM_NAME {
+                    let folder = path.join("..");
+                    let names = layers.names_in(&folder).iter().filter(|name| looks_random(name));
+                    paths.extend(names.map(|name| (folder.join(name), false)));
+                }
                 if *ask == Ask::Content {
                     paths.extend(layers.names_in(path).iter().map(|name| (path.join(name), true)));
                 }

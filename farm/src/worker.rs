@@ -89,6 +89,7 @@ impl Worker<'_> {
             lease.check_health(true).map_err(WorkerError::SickDevice)?;
         }
         run.memory_ran_out = count_memory_kills() != kills_before;
+        run.processor.remote_model = Some(*forge_sandbox::PROCESSOR_MODEL);
         // The toolchain is pinned, and is observed only because it is served like the rest.
         run.footprint.retain(|question| question.path.under_forge().is_some());
         write_outputs(&run, &store)?;

@@ -77,13 +77,35 @@ pub(super) fn properties(node: &Path) -> Option<HashMap<String, u64>> {
     (*properties.get("simd_count")? > 0).then_some(properties)
 }
 
-/// Each AMD card, or why it cannot be used.
-pub(super) fn cards(root: &Path) -> Vec<Result<Card, String>> {
+/// The nodes of the cards that this process may use, in the order in which ROCm counts them.
+fn nodes(root: &Path) -> Vec<Node> {
     let nodes = root.join("sys/class/kfd/kfd/topology/nodes").read_dir().into_iter().flatten().flatten();
     let nodes: BTreeMap<u32, _> =
         nodes.filter_map(|node| Some((node.file_name().to_str()?.parse().ok()?, node.path()))).collect();
-    let nodes: Vec<_> =
-        nodes.into_values().filter_map(|path| Some(Node { properties: properties(&path)?, path })).collect();
+    nodes.into_values().filter_map(|path| Some(Node { properties: properties(&path)?, path })).collect()
+}
+
+/// The properties of each card but the `leased` ones, with no architecture, by their paths in a sandbox.
+///
+/// `rocm_agent_enumerator` reads the whole topology, and passes over such a node. ROCm's runtime needs the rest of the text.
+pub(super) fn without_other_cards(root: &Path, leased: &[&Card]) -> BTreeMap<PathBuf, String> {
+    let mut texts = BTreeMap::new();
+    for node in nodes(root).iter().filter(|node| leased.iter().all(|card| card.name != node.name())) {
+        let file = node.path.join("properties");
+        // `/sys/class/kfd/kfd` is a link, and nothing is mounted through one.
+        if let (Ok(file), Ok(root), Some(text)) = (file.canonicalize(), root.canonicalize(), read(&file))
+            && let Ok(inside) = file.strip_prefix(root)
+        {
+            let text = text.replace(&format!("gfx_target_version {}", node.version()), "gfx_target_version 0");
+            texts.insert(Path::new("/").join(inside), text + "\n");
+        }
+    }
+    texts
+}
+
+/// Each AMD card, or why it cannot be used.
+pub(super) fn cards(root: &Path) -> Vec<Result<Card, String>> {
+    let nodes = nodes(root);
     let mut cards: Vec<Result<Card, String>> = Vec::new();
     for node in &nodes {
         cards.push(card(root, node, &nodes, cards.iter().flatten().count()));
@@ -131,8 +153,17 @@ fn card(root: &Path, node: &Node, all: &[Node], position: usize) -> Result<Card,
         size: format!("{} compute units", node.property("simd_count") / node.property("simd_per_cu").max(1)),
         // `noretry` decides xnack for a process that does not choose.
         driver: format!("{driver} firmware {} noretry {noretry}", node.property("fw_version")),
-        vendor: Vendor::Amd { node: node.path.clone(), pci_config: node.device(root).join("config"), position },
-        access: Access { files: files.collect(), ..Access::default() },
+        vendor: Vendor::Amd {
+            node: node.path.clone(),
+            pci_config: node.device(root).join("config"),
+            position,
+            uuid: format!("GPU-{:016x}", node.property("unique_id")),
+        },
+        access: Access {
+            files: files.collect(),
+            devices: devices.iter().map(|device| Path::new("/").join(device)).collect(),
+            ..Access::default()
+        },
         devices: devices.iter().map(|device| root.join(device)).collect(),
         name,
     })

@@ -1,6 +1,6 @@
 //! One GPU, of any vendor.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::PathBuf;
 
@@ -28,6 +28,8 @@ pub(super) enum Vendor {
         pci_config: PathBuf,
         /// The card's number among those that this machine can open, which is how ROCm counts.
         position: usize,
+        /// `GPU-` and the card's unique id.
+        uuid: String,
     },
     Nvidia {
         bus: String,
@@ -40,6 +42,12 @@ pub(super) enum Vendor {
 pub struct Access {
     /// The machine's file or folder for each path in the sandbox.
     pub files: BTreeMap<PathBuf, PathBuf>,
+    /// The device files among `files`.
+    pub devices: BTreeSet<PathBuf>,
+    /// The text to show at each of these paths, in place of the machine's.
+    pub texts: BTreeMap<PathBuf, String>,
+    /// The first number of the version of NVIDIA's driver.
+    pub nvidia_driver: Option<u32>,
     /// Environment variables to set.
     pub variables: BTreeMap<&'static str, String>,
     /// A folder to add to the end of each of these variables.

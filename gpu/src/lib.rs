@@ -4,6 +4,7 @@
 //! |-----------------|----------------------------------------------------------------------|
 //! | `amd`, `nvidia` | Find each vendor's cards                                             |
 //! | `card`          | One card, and what a sandbox needs in order to use it                |
+//! | `visible`       | Leaves out the cards that a scheduler has given to other jobs        |
 //! | `need`          | What an action asks for, and which cards match that                  |
 //! | `lease`         | File locks by which all forge processes of a machine share the cards |
 //! | `health`        | Probes cards, and quarantines those that fail                        |
@@ -17,6 +18,7 @@ mod health;
 mod lease;
 mod need;
 mod nvidia;
+mod visible;
 
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
@@ -29,6 +31,10 @@ pub use self::error::{Error, Fault, Result};
 use self::health::Health;
 use self::lease::{Ledger, Offer};
 pub use self::need::Need;
+pub use self::nvidia::compat_folder;
+
+const ACCESS_HINT: &str = "if that is for want of permission, add this user to the group that owns the file, such as \
+    `render` or `video`. No other user's forge is affected";
 
 /// The `[gpu]` table of the settings.
 #[derive(Clone, Default, Deserialize)]
@@ -56,6 +62,8 @@ struct Discovered {
     cards: Vec<(Card, Health)>,
     /// For each card that is present but cannot be used, the reason.
     unusable: Vec<String>,
+    /// A description of each card that the caller's variables leave out.
+    of_other_jobs: Vec<String>,
 }
 
 /// The right to use one card, a share of one, or several identical ones. Dropping it gives them back.
@@ -89,11 +97,16 @@ impl Gpus {
     fn discovered(&self) -> &Discovered {
         self.discovered.get_or_init(|| {
             let mut discovered = Discovered::default();
-            for card in amd::cards(&self.root).into_iter().chain(nvidia::cards(&self.root)) {
-                match card {
-                    Ok(card) => discovered.cards.push((card, Health::default())),
-                    Err(why) => discovered.unusable.push(why),
+            for found in [amd::cards(&self.root), nvidia::cards(&self.root)] {
+                let mut cards = Vec::new();
+                for card in found {
+                    match card {
+                        Ok(card) => cards.push(card),
+                        Err(why) => discovered.unusable.push(why),
+                    }
                 }
+                discovered.of_other_jobs.extend(visible::keep_the_callers(&mut cards));
+                discovered.cards.extend(cards.into_iter().map(|card| (card, Health::default())));
             }
             discovered
         })
@@ -101,7 +114,7 @@ impl Gpus {
 
     /// Probes every card. Gives a description of each one that can be used, and for each other one the reason.
     pub fn survey(&self) -> Vec<Result<String, String>> {
-        let Discovered { cards, unusable } = self.discovered();
+        let Discovered { cards, unusable, .. } = self.discovered();
         let checked = cards
             .iter()
             .map(|(card, health)| health.check(card, &self.ledger, &self.probe, false).map(|()| card.to_string()));
@@ -150,7 +163,8 @@ impl Gpus {
             positions.push(healthy[offer].position);
             locks.push(lock);
         }
-        let access = need.access_to(&positions.iter().map(|&position| &cards[position].0).collect::<Vec<_>>());
+        let leased = Vec::from_iter(positions.iter().map(|&position| &cards[position].0));
+        let access = Access { texts: amd::without_other_cards(&self.root, &leased), ..need.access_to(&leased) };
         let identity = healthy[first].identity.clone();
         Ok(Some(Lease { gpus: self.clone(), cards: positions, identity, access, _locks: locks }))
     }
@@ -169,6 +183,12 @@ impl Gpus {
         let healthy = with_enough_identical(&healthy, need.count());
         if healthy.is_empty() {
             let reasons: Vec<_> = candidates.iter().filter_map(failure_of).collect();
+            let is_unreachable =
+                |candidate: &Candidate| self.discovered().cards[candidate.position].1.is_out_of_reach();
+            if candidates.iter().all(is_unreachable) {
+                let message = format!("needs {need}, and cannot open one: {}", reasons.join("; "));
+                return Err(Fault::Machine.error(message, ACCESS_HINT));
+            }
             let message = format!("needs {need}, and no healthy one is left: {}", reasons.join("; "));
             let hint = format!(
                 "reset the card or reboot; to probe it again at once, remove its `.sick` file in {}",
@@ -181,8 +201,9 @@ impl Gpus {
 
     /// The error for a need that no cards here match. Its hint lists the cards that there are.
     fn no_match_error(&self, need: &Need) -> Error {
-        let Discovered { cards, unusable } = self.discovered();
-        let others: Vec<_> = cards.iter().map(|(card, _)| card.to_string()).chain(unusable.iter().cloned()).collect();
+        let Discovered { cards, unusable, of_other_jobs } = self.discovered();
+        let mut others = Vec::from_iter(cards.iter().map(|(card, _)| card.to_string()));
+        others.extend(unusable.iter().chain(of_other_jobs).cloned());
         let hint = if others.is_empty() { String::new() } else { format!("this machine has {}", others.join("; ")) };
         let lack = if need.count() == 1 { "none" } else { "too few" };
         Fault::Machine.error(format!("needs {need}, and this machine has {lack}"), hint)
@@ -196,8 +217,8 @@ fn with_enough_identical(candidates: &[Candidate], count: usize) -> Vec<Candidat
 }
 
 impl Lease {
-    /// Probes each leased card that this process has not probed yet, or all of them `after_trouble`. A card that fails
-    /// is quarantined.
+    /// Probes each leased card that this process has not probed yet, or all of them `after_trouble`. After an error
+    /// the action needs another lease.
     pub fn check_health(&self, after_trouble: bool) -> Result<(), String> {
         for &position in &self.cards {
             let (card, health) = &self.gpus.discovered().cards[position];

@@ -85,6 +85,17 @@ impl Need {
         })
     }
 
+    /// Fails if a target that sets `HSA_XNACK` to `value` asks for a card with the opposite.
+    pub fn check_xnack_variable(&self, value: &str) -> Result<()> {
+        match self.specs.iter().find(|spec| spec.chooses("xnack").is_some_and(|is_on| is_on != (value == "1"))) {
+            Some(spec) => Err(Fault::Request.error(
+                format!("its HSA_XNACK contradicts `{}` in `gpu`", spec.text),
+                "remove the variable: forge sets it as `gpu` says",
+            )),
+            None => Ok(()),
+        }
+    }
+
     /// The arguments from which [`Self::new`] makes this need again.
     pub fn parts(&self) -> (Vec<&str>, f64) {
         (self.specs.iter().map(|spec| spec.text.as_str()).collect(), self.amount)
@@ -128,6 +139,7 @@ impl Need {
         let mut uuids = Vec::new();
         for card in cards {
             access.files.extend(card.access.files.clone());
+            access.devices.extend(card.access.devices.clone());
             if let Vendor::Nvidia { uuid, .. } = &card.vendor {
                 uuids.push(uuid.as_str());
             }

@@ -11,4 +11,5 @@ pub const TOOL_CONVENTIONS: ToolConventions = ToolConventions {
     unstable_files: &["CMakeConfigureLog.yaml", "CMakeOutput.log", "CMakeError.log"],
     private_folders: &["/CMakeFiles/"],
     signs_of_a_kill: &["Subprocess killed"],
+    chatter: &[],
 };

@@ -59,13 +59,25 @@ impl Lease for GpuLease {
     }
 
     fn grant_access(&self, command: &mut Command) {
-        let forge_gpu::Access { files, variables, search_paths } = &self.0.access;
+        let forge_gpu::Access { files, devices, texts, nvidia_driver, variables, search_paths } = &self.0.access;
         for (path, real) in files {
             let bind = Mount::Bind { real: real.as_path().into(), writable: false };
             command.mounts.push((path.as_path().into(), bind));
         }
-        command.environment.extend(variables.iter().map(|(&name, value)| (name.to_owned(), value.clone())));
-        for (&name, folder) in search_paths {
+        for (path, text) in texts {
+            command.mounts.push((path.as_path().into(), Mount::Text(text.as_str().into())));
+        }
+        command.device_files = devices.iter().map(|device| device.as_path().into()).collect();
+        for (&name, value) in variables {
+            // A test may choose its own HSA_XNACK, but not another job's card.
+            if name == "CUDA_VISIBLE_DEVICES" || !command.environment.contains_key(name) {
+                command.environment.insert(name.to_owned(), value.clone());
+            }
+        }
+        let root_and_driver = command.root.as_ref().zip(*nvidia_driver);
+        let compat = root_and_driver.and_then(|(root, driver)| forge_gpu::compat_folder(root.folder.as_path(), driver));
+        let compat = compat.map(|folder| ("LD_LIBRARY_PATH", folder));
+        for (name, folder) in compat.into_iter().chain(search_paths.iter().map(|(name, folder)| (*name, *folder))) {
             let list = command.environment.entry(name.to_owned()).or_default();
             *list = format!("{list}:{folder}").trim_start_matches(':').to_owned();
         }

@@ -9,6 +9,8 @@ use std::sync::{Arc, LazyLock};
 use bstr::{BStr, BString, ByteSlice};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+const NAMED_SOURCES: &str = "/forge/named";
+
 /// A path in a view. It is absolute, with no `.`, `..` or empty part, so each path has one spelling.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ViewPath(Arc<[u8]>);
@@ -26,6 +28,19 @@ impl ViewPath {
 
     pub fn sources() -> Self {
         Self::new("/forge/src")
+    }
+
+    /// A link to the sources that has the name of their checkout. Only a project that uses that name has one.
+    pub fn named_sources(name: impl AsRef<[u8]>) -> Self {
+        Self::new(NAMED_SOURCES).join(name)
+    }
+
+    /// This path, with [`Self::sources`] in place of [`Self::named_sources`].
+    pub fn without_checkout_name(self) -> Self {
+        match self.under(NAMED_SOURCES) {
+            Some(rest) => Self::sources().join(rest.split_once_str("/").map_or(&[][..], |(_, inside)| inside)),
+            None => self,
+        }
     }
 
     pub fn build() -> Self {

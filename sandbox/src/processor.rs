@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 use std::time::UNIX_EPOCH;
 
 use bstr::ByteSlice;
+use forge_cache::Key;
 use serde::{Deserialize, Serialize};
 
 const CPUINFO_PATH: &str = "/proc/cpuinfo";
@@ -17,6 +18,34 @@ pub static CPUINFO: LazyLock<String> = LazyLock::new(|| {
     let real = std::fs::read_to_string(CPUINFO_PATH).unwrap_or_default();
     let is_a_rate = |line: &str| ["cpu MHz", "bogomips", "BogoMIPS"].iter().any(|name| line.starts_with(name));
     real.split_inclusive('\n').filter(|line| !is_a_rate(line)).collect()
+});
+
+/// The lines of `/proc/cpuinfo` that decide what `-march=native` means.
+const MODEL_FIELDS: [&str; 8] =
+    ["vendor_id", "cpu family", "model", "cache size", "flags", "Features", "CPU implementer", "CPU part"];
+
+/// The features that the levels 2, 3 and 4 of the x86-64 psABI add, by their names in `/proc/cpuinfo`.
+const LEVELS: [&str; 3] = [
+    "cx16 lahf_lm popcnt pni sse4_1 sse4_2 ssse3",
+    "avx avx2 bmi1 bmi2 f16c fma abm movbe xsave",
+    "avx512f avx512bw avx512cd avx512dq avx512vl",
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProcessorModel {
+    /// A hash of its model and all its features.
+    pub features: Key,
+    /// From 1 to 4. Any other architecture has 1.
+    pub level: u8,
+}
+
+pub static PROCESSOR_MODEL: LazyLock<ProcessorModel> = LazyLock::new(|| {
+    let first_core = CPUINFO.lines().take_while(|line| !line.is_empty());
+    let model = Vec::from_iter(first_core.filter(|line| MODEL_FIELDS.iter().any(|field| line.starts_with(field))));
+    let flags = model.iter().find(|line| line.starts_with("flags")).copied().unwrap_or_default();
+    let has = |feature: &str| flags.split(' ').any(|flag| flag == feature);
+    let levels_met = LEVELS.iter().take_while(|features| features.split(' ').all(has)).count();
+    ProcessorModel { features: Key::of(&model), level: 1 + levels_met as u8 }
 });
 
 /// Parts of the names of programs that take flags from a file, as in `@flags.txt`, where no tracer sees them.
@@ -62,6 +91,8 @@ pub struct ProcessorUse {
     pub has_asked_the_kernel_for_cores: bool,
     /// Whether it ran something that asks the processor itself what it can do.
     pub has_asked_for_features: bool,
+    /// The processor that it ran on, if that is a farm's.
+    pub remote_model: Option<ProcessorModel>,
 }
 
 impl ProcessorUse {
@@ -70,6 +101,7 @@ impl ProcessorUse {
         self.has_counted_cores |= other.has_counted_cores;
         self.has_asked_the_kernel_for_cores |= other.has_asked_the_kernel_for_cores;
         self.has_asked_for_features |= other.has_asked_for_features;
+        self.remote_model = other.remote_model.or(self.remote_model);
     }
 
     /// Which of the [`watched_files`] the command has read. Call it inside the sandbox, after the command.

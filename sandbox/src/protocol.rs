@@ -99,6 +99,7 @@ pub(crate) struct Report {
     pub peak_memory: u64,
     /// As far as the files that the command has read show it.
     pub processor: ProcessorUse,
+    pub has_opened_a_device: bool,
     /// Whether the helper may run another command: this one has left nothing behind that the next could notice.
     pub is_reusable: bool,
 }

@@ -11,6 +11,7 @@ use forge_cache::Store;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
+use crate::devices::DeviceUse;
 use crate::{Layer, ProcessorUse, Question, ResourceLimits, Secrets, View, ViewPath};
 
 /// The user id and the group id of every action. It is fixed, so that no result depends on who runs forge.
@@ -55,6 +56,8 @@ pub struct Command {
     pub mounts: Vec<(ViewPath, Mount)>,
     /// Whether drivers may show themselves in `/proc`.
     pub sees_device_drivers: bool,
+    /// The device files among `mounts` whose opening is noted in [`Run::devices`].
+    pub device_files: Vec<ViewPath>,
     pub console: Console,
     /// Whether all that the command writes may be held in memory until it ends.
     pub writes_little: bool,
@@ -98,6 +101,7 @@ impl Command {
             root: None,
             mounts: Vec::new(),
             sees_device_drivers: false,
+            device_files: Vec::new(),
             console: Console::Silent,
             writes_little: false,
             is_serial: false,
@@ -160,6 +164,8 @@ pub enum Mount {
     FromView,
     /// A symbolic link to this path.
     Link(ViewPath),
+    /// A read-only file with this content.
+    Text(BString),
 }
 
 /// The longest path that a command may write. With the cache's own path before it, it must still fit in `PATH_MAX`.
@@ -184,6 +190,7 @@ pub struct Run {
     pub memory: Vec<(f64, u64)>,
     pub observer: Observer,
     pub processor: ProcessorUse,
+    pub devices: DeviceUse,
     /// For a command that ran on another machine: whether that machine killed any process for lack of memory meanwhile.
     pub memory_ran_out: bool,
     pub interference: Interference,

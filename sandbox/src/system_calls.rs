@@ -3,6 +3,7 @@
 
 use std::ffi::CString;
 use std::io::{self, IoSliceMut};
+use std::net::Ipv6Addr;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
@@ -80,15 +81,35 @@ pub(crate) fn reap_until(process: u32) -> io::Result<Exit> {
 }
 
 /// Brings up the loopback interface. A new network namespace has it down, and tests often talk to themselves over it.
+///
+/// It gets a second address of each family. With only 127.0.0.1 and ::1, a lookup with `AI_ADDRCONFIG` takes the machine for
+/// one without that family, and refuses even those two.
 pub(crate) fn raise_loopback() -> io::Result<()> {
-    let socket = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
-    let mut name = [0; libc::IFNAMSIZ];
-    name[0] = b'l' as libc::c_char;
-    name[1] = b'o' as libc::c_char;
-    let flags = libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short };
-    let request = libc::ifreq { ifr_name: name, ifr_ifru: flags };
-    // SAFETY: SIOCSIFFLAGS reads one `ifreq`, which outlives the call.
-    Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &raw const request) })?;
+    let control = |family, request: libc::Ioctl, argument: *const libc::c_void| -> io::Result<()> {
+        let socket = socket(family, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+        // SAFETY: each request below reads one structure of the type that it is given, which outlives the call.
+        Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), request, argument) })?;
+        Ok(())
+    };
+    let request_for = |name: &str, ifr_ifru| {
+        let ifr_name = std::array::from_fn(|index| name.as_bytes().get(index).map_or(0, |byte| *byte as libc::c_char));
+        libc::ifreq { ifr_name, ifr_ifru }
+    };
+    let up = request_for("lo", libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short });
+    control(AddressFamily::Inet, libc::SIOCSIFFLAGS as _, (&raw const up).cast())?;
+
+    // A port, and then 127.0.0.2.
+    let sa_data = [0, 0, 127, 0, 0, 2, 0, 0, 0, 0, 0, 0, 0, 0];
+    let ifru_addr = libc::sockaddr { sa_family: libc::AF_INET as libc::sa_family_t, sa_data };
+    let alias = request_for("lo:1", libc::__c_anonymous_ifr_ifru { ifru_addr });
+    control(AddressFamily::Inet, libc::SIOCSIFADDR as _, (&raw const alias).cast())?;
+
+    // The kernel's `struct in6_ifreq`: an address, the length of its prefix, and the number of the interface.
+    #[repr(C)]
+    struct Ipv6Request([u8; 16], u32, libc::c_int);
+    let link_local = Ipv6Request(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 1).octets(), 64, 1);
+    // The kernel may have no IPv6.
+    control(AddressFamily::Inet6, libc::SIOCSIFADDR as _, (&raw const link_local).cast()).ok();
     Ok(())
 }
 

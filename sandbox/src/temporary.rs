@@ -21,7 +21,7 @@ pub const FORGES_OWN: &str = "/tmp/home/.cache/forge";
 
 /// The paths that start with one of these are never kept. They are caches and locks that change no result, and keeping
 /// them would make each user of a tool wait for the one before.
-const NEVER_KEPT: [&str; 17] = [
+const NEVER_KEPT: [&str; 18] = [
     FORGES_OWN,
     "/dev/shm/__KMP_REGISTERED_LIB_",
     "/dev/shm/rocm_smi_",
@@ -32,6 +32,7 @@ const NEVER_KEPT: [&str; 17] = [
     "/tmp/home/.cache/go-build",
     "/tmp/home/.cache/matplotlib",
     "/tmp/home/.cache/mesa_shader_cache",
+    "/tmp/home/.cache/miopen",
     "/tmp/home/.cache/pip",
     "/tmp/home/.cache/pocl",
     "/tmp/home/.cache/sccache",

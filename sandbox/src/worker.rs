@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 
 use crate::console::{CommandEnds, Streams};
+use crate::devices::DeviceUse;
 use crate::disk_space::SpaceGauge;
 use crate::memory::MemoryWatch;
 use crate::output::Output;
@@ -76,6 +77,7 @@ pub(crate) struct FinishedCommand {
     pub interference: Interference,
     /// As far as a tracer has seen.
     pub processor: ProcessorUse,
+    pub has_looked_for_a_device: bool,
 }
 
 /// What forge gathers about a command while it runs.
@@ -186,6 +188,7 @@ impl Worker {
             report,
             interference: Interference::NotWatched,
             processor: ProcessorUse::default(),
+            has_looked_for_a_device: false,
         })
     }
 
@@ -301,7 +304,8 @@ impl FinishedCommand {
         if let Some(error) = recorder.take_error() {
             return Err(error);
         }
-        let Report { exit, peak_memory, mut processor, .. } = self.report.map_err(was_killed)??;
+        let Report { exit, peak_memory, mut processor, has_opened_a_device, .. } =
+            self.report.map_err(was_killed)??;
         processor.add(self.processor);
         let Progress { output, memory, time, cut_short } = self.progress;
         let exit = match command.timeout {
@@ -319,6 +323,10 @@ impl FinishedCommand {
             peak_memory,
             observer,
             processor,
+            devices: DeviceUse {
+                has_opened_one: has_opened_a_device,
+                has_looked_for_one: self.has_looked_for_a_device,
+            },
             memory_ran_out: false,
             // forge's own kill at a timeout also comes from outside the command, but is no interference.
             interference: if cut_short { Interference::None } else { self.interference },

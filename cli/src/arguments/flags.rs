@@ -126,6 +126,9 @@ pub struct Tests {
     /// Run only this machine's share of the shards, from 1
     #[arg(long, value_name = "I/N")]
     pub partition: Option<Partition>,
+    /// Let the tests with the tag `no-sandbox` run as you, with all your files and your network
+    #[arg(long)]
+    pub allow_no_sandbox: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

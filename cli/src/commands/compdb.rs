@@ -123,6 +123,7 @@ impl Places<'_> {
     }
 
     fn real(&mut self, path: &ViewPath) -> Result<String, Problem> {
+        let path = &path.clone().without_checkout_name();
         let in_checkout = path.under(ViewPath::sources()).map(|relative| self.root.join(relative));
         let real = match (in_checkout.filter(|real| real.as_path().exists()), path.under_forge(), &self.toolchain) {
             (Some(real), ..) => real,

@@ -48,7 +48,7 @@ fn write(path: &Path, coverage: Coverage, settings: &Settings, report: &mut Repo
 /// A fetched source is where building its target puts it. What a build generates or installs is nowhere.
 fn in_checkout(file: &ViewPath, root: &RealPath) -> Option<RealPath> {
     let fetched = || Some(root.join(OUTPUT_FOLDER).join(file.under("/forge/out")?));
-    file.under(ViewPath::sources()).map(|relative| root.join(relative)).or_else(fetched)
+    file.clone().without_checkout_name().under(ViewPath::sources()).map(|relative| root.join(relative)).or_else(fetched)
 }
 
 /// By lcov's own markers.

@@ -54,7 +54,12 @@ pub fn doctor(common: &Common, settings: &Settings) -> u8 {
     );
     let sick =
         |why| Problem::new(Blame::Machine, why).hint("reset the card, and check that you may open its device files");
+    let has_a_card = cards.iter().any(Result::is_ok);
     checks.extend(cards.into_iter().map(|card| ("GPU".into(), card.map_err(sick), true)));
+    if has_a_card {
+        let pointer = "none was run here; `scripts/gpu-check` in forge's source runs one through forge";
+        checks.push(("GPU kernels".into(), Ok(pointer.into()), false));
+    }
     if !common.offline {
         let mirrors = Client::new(settings.mirrors.clone(), settings.credentials.clone(), false).survey();
         checks.extend(mirrors.map(|(kind, host)| (format!("{kind} mirror"), host.map_err(problem_of), false)));

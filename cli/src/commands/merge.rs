@@ -45,9 +45,10 @@ pub fn merge(paths: &[PathBuf], reports: &Reports) -> u8 {
         seconds: 0.0,
         message,
     };
-    report.tally.add_cases("the merge", Vec::from_iter((!gaps.is_empty()).then(|| unrun(gaps.join("\n")))));
+    report.tally.add_cases("the merge", Vec::from_iter((!gaps.is_empty()).then(|| unrun(gaps.join("\n")))), false);
     for part in targets.into_values().flatten() {
-        report.tally.add_cases(&part.target, part.cases);
+        let may_repeat = part.split.is_some_and(|split| split.may_repeat_cases);
+        report.tally.add_cases(&part.target, part.cases, may_repeat);
     }
     if report.tally.has_no_case() {
         report.take(Event::Problem(Problem::new(Blame::NoTests, "the summaries hold no case")));
@@ -134,6 +135,8 @@ fn gap_in(parts: &[Part]) -> Option<Problem> {
         problem(Blame::NoTests, "holds no case to run").filter(|_| !splits[0].is_filtered)
     } else if splits[0].needs_gpu && verdicts.all(|verdict| verdict == Verdict::Skipped) {
         problem(Blame::Machine, "needs a GPU, and every case of it was skipped")
+    } else if splits.iter().all(|split| split.needs_gpu && !split.is_filtered && split.opened_gpu == Some(false)) {
+        Some(forge_rules::unused_card_problem(&parts[0].target))
     } else {
         None
     }

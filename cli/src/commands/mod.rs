@@ -127,7 +127,8 @@ fn configure(typed: &Command) -> Result<(Settings, Command), Problem> {
     settings.own_remotes.extend(named.filter_map(|text| remote_address(text).ok().flatten()));
     let test_env = |command: &Command| command.options().map(|it| it.tests.test_env.clone()).unwrap_or_default();
     let parameters = typed.common().map(|common| common.parameters.clone()).unwrap_or_default();
-    settings.typed = Typed { parameters, test_env: test_env(typed) };
+    let allow_no_sandbox = typed.options().is_some_and(|options| options.tests.allow_no_sandbox);
+    settings.typed = Typed { parameters, test_env: test_env(typed), allow_no_sandbox };
     settings.private_test_env = users_alone.as_ref().map(test_env).unwrap_or_default();
     settings.private_test_env.retain(|variable| !settings.typed.test_env.contains(variable));
     if let Some(options) = command.options() {

@@ -18,7 +18,8 @@ pub(super) struct GitHub {
     token: String,
     /// From the repository's root to the workspace's.
     prefix: String,
-    annotations: Vec<String>,
+    /// Each with the id of the shard whose case it is about.
+    annotations: Vec<(Option<usize>, String)>,
 }
 
 fn data(text: &str) -> String {
@@ -55,27 +56,25 @@ impl GitHub {
         Some(Self { token, prefix: prefix.map(|prefix| prefix + "/").unwrap_or_default(), annotations: Vec::new() })
     }
 
-    fn annotate(&mut self, title: &str, place: Option<(&str, usize)>, message: &str) {
+    fn annotate(&mut self, shard: Option<usize>, title: &str, place: Option<(&str, usize)>, message: &str) {
         let place =
             place.map(|(file, line)| format!("file={},line={line},", property(&format!("{}{file}", self.prefix))));
         if self.annotations.len() < MOST_ANNOTATIONS {
             let message = data(&message.replace("/forge/src/", ""));
-            self.annotations.push(format!(
-                "::error {}title={}::{message}\n",
-                place.unwrap_or_default(),
-                property(title)
-            ));
+            let text = format!("::error {}title={}::{message}\n", place.unwrap_or_default(), property(title));
+            self.annotations.push((shard, text));
         }
     }
 
     pub fn take(&mut self, event: &Event) {
         match event {
-            Event::Finished(Finished { failure: Some(failure), cases, info, .. })
+            Event::Finished(Finished { failure: Some(failure), cases, info, id, .. })
                 if failure.problem.blame == Blame::Test =>
             {
                 for case in cases.iter().filter(|case| case.verdict == Verdict::Failed) {
                     let name = format!("{}.{}", case.suite, case.name);
                     self.annotate(
+                        Some(*id),
                         &format!("{} {}", info.target, name.trim_start_matches('.')),
                         place_in(&case.message),
                         &case.message,
@@ -84,20 +83,22 @@ impl GitHub {
             }
             Event::Finished(Finished { failure: Some(failure), output, .. }) => {
                 let error = output.lines().find(|line| line.contains_str("error")).unwrap_or(output).to_str_lossy();
-                self.annotate(&failure.problem.message, place_in(&error), &error);
+                self.annotate(None, &failure.problem.message, place_in(&error), &error);
             }
             Event::Problem(Problem { message, location, .. }) => {
-                self.annotate("forge", location.as_ref().map(|it| (&*it.file, it.line)), message)
+                self.annotate(None, "forge", location.as_ref().map(|it| (&*it.file, it.line)), message)
             }
             Event::CannotRun { info, problem, .. } => {
-                self.annotate(&info.target, None, &format!("{} {problem}", info.target))
+                self.annotate(None, &info.target, None, &format!("{} {problem}", info.target))
             }
+            Event::Discarded { id } => self.annotations.retain(|(shard, _)| *shard != Some(*id)),
             _ => {}
         }
     }
 
     pub fn close(self, tally: &Tally) -> io::Result<()> {
-        write!(io::stderr(), "::{}::\n{}", self.token, self.annotations.concat()).ok();
+        let annotations = String::from_iter(self.annotations.into_iter().map(|(_, text)| text));
+        write!(io::stderr(), "::{}::\n{annotations}", self.token).ok();
         let Some(path) = variable("GITHUB_STEP_SUMMARY") else { return Ok(()) };
         let outcome = if tally.blames.is_empty() { "Done" } else { "Failed" };
         let mut text =

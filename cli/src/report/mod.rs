@@ -13,7 +13,7 @@ mod terminal;
 use std::path::Path;
 
 use bstr::{BString, ByteSlice};
-use forge_engine::{Case, Event, OUTPUT_FOLDER, Problem, RealPath, Verdict};
+use forge_engine::{Case, Event, OUTPUT_FOLDER, Problem, RealPath, Verdict, ViewPath};
 use forge_remote::Traffic;
 use forge_rules::Partition;
 use serde::{Deserialize, Serialize};
@@ -36,7 +36,9 @@ struct Checkout(Option<BString>);
 
 impl Checkout {
     fn show(&self, text: &[u8]) -> Vec<u8> {
-        self.0.as_ref().map_or_else(|| text.to_vec(), |root| text.replace("/forge/src", root))
+        let Some(root) = &self.0 else { return text.to_vec() };
+        let named = ViewPath::named_sources(ViewPath::new(root).name());
+        text.replace(named, "/forge/src").replace("/forge/src", root)
     }
 }
 

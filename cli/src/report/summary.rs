@@ -101,6 +101,11 @@ pub struct Split {
     pub own_shards: Vec<usize>,
     pub needs_gpu: bool,
     pub is_filtered: bool,
+    /// Whether a process of this machine's shards has opened its GPU. The first release does not say.
+    #[serde(default)]
+    pub opened_gpu: Option<bool>,
+    #[serde(default)]
+    pub may_repeat_cases: bool,
 }
 
 fn part((target, test): (&String, &TestTarget)) -> Part {
@@ -110,6 +115,8 @@ fn part((target, test): (&String, &TestTarget)) -> Part {
         own_shards: plan.own.clone(),
         needs_gpu: plan.needs_device,
         is_filtered: plan.is_filtered,
+        opened_gpu: Some(test.has_opened_its_device),
+        may_repeat_cases: plan.may_repeat_cases,
     });
     Part { target: target.clone(), split, cases: test.sorted_cases().into_iter().cloned().collect() }
 }

@@ -47,11 +47,32 @@ pub(super) struct TestTarget {
     pub origins: BTreeSet<Origin>,
     /// Whether it did not pass as a whole, whatever its cases say.
     pub unfinished: bool,
+    pub has_opened_its_device: bool,
     /// The output of its failed shards.
     pub output: BString,
 }
 
 impl TestTarget {
+    /// If cases `may_repeat`, one that an earlier shard has reported keeps the worse of its two verdicts.
+    fn add_cases(&mut self, cases: &[Case], may_repeat: bool) {
+        if !may_repeat {
+            return self.cases.extend_from_slice(cases);
+        }
+        let mut earlier = BTreeMap::<_, Vec<usize>>::new();
+        for (position, case) in self.cases.iter().enumerate() {
+            earlier.entry((case.suite.clone(), case.name.clone())).or_default().push(position);
+        }
+        for case in cases {
+            match earlier.get_mut(&(case.suite.clone(), case.name.clone())).and_then(Vec::pop) {
+                Some(position) if case.verdict.is_worse_than(self.cases[position].verdict) => {
+                    self.cases[position] = case.clone();
+                }
+                Some(_) => {}
+                None => self.cases.push(case.clone()),
+            }
+        }
+    }
+
     /// One entry that stands for all its cases is nothing to count.
     pub fn has_known_cases(&self) -> bool {
         self.cases.len() > 1 || self.cases.iter().any(|case| case.verdict != Verdict::NotRun || !case.suite.is_empty())
@@ -108,8 +129,10 @@ impl Tally {
                 self.tests.entry(plan.target.clone()).or_default().plan = Some(plan.clone());
                 self.lasting.push(event.clone());
             }
-            Event::Blocked { target, cases } => {
-                self.tests.entry(target.clone()).or_default().cases.extend_from_slice(cases)
+            Event::Discarded { id } => self.discard(*id),
+            Event::DeviceOpened { target } => {
+                self.tests.entry(target.clone()).or_default().has_opened_its_device = true;
+                self.lasting.push(event.clone());
             }
             Event::Started { .. } | Event::TakenBack { .. } | Event::Note(_) | Event::RemoteTrouble(_) => {}
             Event::Transfer { .. } | Event::TransferEnded { .. } | Event::Queued { .. } | Event::Placed { .. } => {}
@@ -129,7 +152,8 @@ impl Tally {
         self.blames.extend(failure.as_ref().map(|failure| failure.problem.blame));
         if !cases.is_empty() {
             let test = self.tests.entry(info.target.clone()).or_default();
-            test.cases.extend_from_slice(cases);
+            let may_repeat = test.plan.as_ref().is_some_and(|plan| plan.may_repeat_cases);
+            test.add_cases(cases, may_repeat);
             test.origins.extend(origin.as_deref().filter(|_| seconds.is_none()).cloned());
             test.any_ran |= seconds.is_some();
             let room = if failure.is_some() { MOST_OUTPUT.saturating_sub(test.output.len()) } else { 0 };
@@ -146,19 +170,36 @@ impl Tally {
         }
     }
 
-    /// Of a run on another machine.
-    pub fn add_cases(&mut self, target: &str, cases: Vec<Case>) {
+    /// Takes back the verdicts of the shard `id`.
+    fn discard(&mut self, id: usize) {
+        let is_the_shard = |event: &mut Event| matches!(event, Event::Finished(finished) if finished.id == id);
+        let Some(Event::Finished(finished)) = self.lasting.extract_if(.., is_the_shard).next() else { return };
+        let test = self.tests.entry(finished.info.target).or_default();
+        for case in &finished.cases {
+            test.cases.extract_if(.., |counted| counted == case).next();
+        }
+        if let Some(failure) = finished.failure {
+            self.blames.extract_if(.., |blame| *blame == failure.problem.blame).next();
+        }
+    }
+
+    /// Of a run on another machine. See [`TestPlan::may_repeat_cases`].
+    pub fn add_cases(&mut self, target: &str, cases: Vec<Case>, may_repeat: bool) {
         if !cases.is_empty() {
             let test = self.tests.entry(target.to_owned()).or_default();
             test.any_ran = true;
             test.unfinished |= cases.iter().any(|case| case.verdict == Verdict::NotRun);
-            test.cases.extend(cases);
+            test.add_cases(&cases, may_repeat);
         }
     }
 
     /// Whether an action that [matches](Info::matches) `part` has run.
     pub fn has_run(&self, part: &str) -> bool {
         self.ran.iter().any(|ran| ran.info.matches(part))
+    }
+
+    pub fn cases_by_target(&self) -> BTreeMap<String, Vec<Case>> {
+        self.tests.iter().map(|(target, test)| (target.clone(), test.cases.clone())).collect()
     }
 
     pub fn has_no_case(&self) -> bool {

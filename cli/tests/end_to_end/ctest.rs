@@ -1,5 +1,9 @@
 //! `ctest` gives the verdicts that CTest itself does.
 
+mod builds;
+mod generated;
+mod sharing;
+
 use std::collections::BTreeMap;
 
 use crate::workspace::Workspace;
@@ -16,7 +20,14 @@ fn project(attributes: &str, lists: &str, files: &[(&str, &str)]) -> Workspace {
 
 /// CTest calls a test that could not start "not run", and counts it as failed.
 fn verdicts_of_ctest(workspace: &Workspace) -> BTreeMap<String, String> {
-    workspace.shell("cp -r . ../plain; cd ../plain; cmake -G Ninja -B b; ninja -C b; ctest --test-dir b --output-junit junit.xml || true");
+    verdicts_of_ctest_with(workspace, "Ninja", "")
+}
+
+fn verdicts_of_ctest_with(workspace: &Workspace, generator: &str, flags: &str) -> BTreeMap<String, String> {
+    workspace.shell(&format!(
+        "rm -rf ../plain; cp -r . ../plain; cd ../plain; cmake -G '{generator}' -B b; cmake --build b
+         cd b; ctest --output-junit junit.xml {flags} >&2 || true"
+    ));
     let text = workspace.read("../plain/b/junit.xml");
     let verdict = |case: roxmltree::Node<'_, '_>| {
         let why = case.first_element_child().and_then(|child| child.attribute("message")).unwrap_or_default();
@@ -78,7 +89,7 @@ fn each_property_means_what_it_does_to_ctest() {
     let again = workspace.forge("test");
     assert_eq!(again.exits(3).verdicts(), expected);
     assert_eq!(again.summary["ran"].as_array().unwrap().len(), expected.values().filter(|it| *it == "failed").count());
-    workspace.forge(again.after("to reproduce: forge ")).exits(3).cases([0, 1, 0, 0]);
+    assert_eq!(workspace.forge(again.after("to reproduce: forge ")).exits(3).summary["tests"]["failed"], 1);
     workspace.forge("test --test-filter ^user").exits(0).judges(&[
         ("setup", "passed"),
         ("user", "passed"),
@@ -88,16 +99,16 @@ fn each_property_means_what_it_does_to_ctest() {
 }
 
 #[test]
-fn a_test_reruns_for_what_it_read_and_still_has_a_cached_fixtures_files() {
+fn a_test_reruns_with_its_fixture_for_what_either_read() {
     let lists = "sh(setup \"cp ${CMAKE_SOURCE_DIR}/seed $TMPDIR/made\" FIXTURES_SETUP f)\n\
         sh(user \"cmp $TMPDIR/made ${CMAKE_SOURCE_DIR}/expected\" FIXTURES_REQUIRED f LABELS quick)\n\
         sh(other true LABELS \"quick;flaky\")\nsh(quicker false LABELS quicker)";
     let workspace = project("labels = ['quick', '-flaky']", lists, &[("seed", "1"), ("expected", "1")]);
     workspace.forge("test").exits(0).judges(&[("setup", "passed"), ("user", "passed")]);
     workspace.write("expected", "2");
-    workspace.forge("test").exits(3).ran(&["test user"]);
+    workspace.forge("test").exits(3).ran(&["test setup and 1 more"]);
     workspace.write("seed", "2");
-    workspace.forge("test").exits(0).ran(&["test setup", "test user"]);
+    workspace.forge("test").exits(0).ran(&["test setup and 1 more"]);
     workspace.replace("BUILD.forge", "labels = ['quick', '-flaky']", "filter = 'nothing'");
     workspace.forge("test").exits(4);
 }
@@ -127,14 +138,14 @@ fn only_the_named_targets_are_built_and_a_cycle_is_named() {
 }
 
 #[test]
-fn discovered_cases_share_processes_and_keep_their_own_verdicts() {
+fn discovered_cases_that_share_processes_keep_their_own_verdicts() {
     let source = "#include <gtest/gtest.h>\n#include <unistd.h>\nstatic int runs;\nstruct Many : testing::TestWithParam<int> {};\n\
         TEST_P(Many, Case) { runs++; int n = GetParam(); if (n == 3) FAIL(); if (n == 5) abort(); if (n == 7) GTEST_SKIP();\n\
           if (n == 9) pause(); if (n == 400) EXPECT_EQ(runs, 1); if (n > 590) usleep(400000); }\n\
         INSTANTIATE_TEST_SUITE_P(Some, Many, testing::Range(0, 600));\nTEST(A, DISABLED_Slow) {}";
     let lists = "enable_language(CXX)\ninclude(GoogleTest)\nadd_executable(app t.cpp)\ntarget_link_libraries(app gtest gtest_main)\n\
         gtest_discover_tests(app PROPERTIES TIMEOUT 2 DISCOVERY_TIMEOUT 60)";
-    let workspace = project("shards = 2", lists, &[("t.cpp", source)]);
+    let workspace = project("shards = 2, batch = True", lists, &[("t.cpp", source)]);
     let (mut expected, outcome) = (verdicts_of_ctest(&workspace), workspace.forge("test"));
     assert_eq!(expected.insert("Some/Many.Case/400".into(), "flaky".into()).unwrap(), "passed");
     assert_eq!(outcome.exits(3).cases([595, 3, 2, 0]).verdicts(), expected);
@@ -168,14 +179,14 @@ fn noise_before_the_listing_is_ignored_and_a_bad_expression_never_matches() {
 fn a_program_that_cannot_start_fails_whatever_is_unset() {
     let lists = "add_test(NAME a COMMAND ${CMAKE_SOURCE_DIR}/bad)\n\
         set_tests_properties(a PROPERTIES WILL_FAIL ON ENVIRONMENT_MODIFICATION LANG=unset:)";
-    project("", lists, &[("bad", "#!/no/such\n")]).forge("test").exits(3).says("could not start");
+    agrees_with_ctest(&project("", lists, &[("bad", "#!/no/such\n")]), &[("a", "failed")]);
 }
 
 #[test]
-fn pwd_is_the_working_folder() {
+fn pwd_is_the_build_folder_whatever_the_working_folder() {
     let lists = "add_test(NAME a COMMAND printenv PWD WORKING_DIRECTORY ${CMAKE_SOURCE_DIR})\n\
-        set_tests_properties(a PROPERTIES PASS_REGULAR_EXPRESSION \"^/forge/src\n$\")";
-    project("", lists, &[]).forge("test").exits(0).cases([1, 0, 0, 0]);
+        set_tests_properties(a PROPERTIES PASS_REGULAR_EXPRESSION \"^${CMAKE_BINARY_DIR}\n$\")";
+    agrees_with_ctest(&project("", lists, &[]), &[("a", "passed")]);
 }
 
 #[test]
@@ -185,7 +196,7 @@ fn a_fixture_may_make_a_tests_program() {
         set_tests_properties(user absent PROPERTIES FIXTURES_REQUIRED f ENVIRONMENT PATH=/nowhere)";
     let workspace = project("", lists, &[("seed", "#!/bin/sh\ntest $1$PATH = word/nowhere")]);
     agrees_with_ctest(&workspace, &[("setup", "passed"), ("user", "passed"), ("absent", "failed")]);
-    workspace.forge("test").says("has no program").ran(&["test absent"]);
+    workspace.forge("test").says("has no program");
     workspace.replace("seed", "word", "other");
     workspace.forge("test").exits(3).cases([1, 2, 0, 0]);
 }
@@ -214,7 +225,7 @@ fn batched(attributes: &str) -> Workspace {
 
 #[test]
 fn a_flaky_case_hides_no_other_failure_of_its_batch() {
-    let workspace = batched("");
+    let workspace = batched("batch = True");
     for (mode, culprit) in [("leak", "A.Leaks"), ("teardown", "B.Last")] {
         let outcome = workspace.forge(&format!("test --test-env MODE={mode}"));
         let verdicts = outcome.exits(3).cases([6, 1, 0, 0]).verdicts();
@@ -224,13 +235,13 @@ fn a_flaky_case_hides_no_other_failure_of_its_batch() {
 
 #[test]
 fn a_batched_program_may_choose_its_own_report() {
-    batched("").forge("test --test-env MODE=own_report").exits(0).cases([8, 0, 0, 0]);
+    batched("batch = True").forge("test --test-env MODE=own_report").exits(0).cases([8, 0, 0, 0]);
 }
 
 #[test]
-fn without_batches_no_case_passes_thanks_to_another() {
-    let outcome = batched("batch = False").forge("test --test-env MODE=need");
-    outcome.exits(3).cases([7, 1, 0, 0]).says("test A.Needy");
+fn by_default_a_batch_is_one_action_and_no_case_passes_thanks_to_another() {
+    let outcome = batched("").forge("test --test-env MODE=need");
+    outcome.exits(3).cases([7, 1, 0, 0]).says("test app, shard 1 of 1 failed A.Needy");
 }
 
 #[test]
@@ -242,4 +253,89 @@ fn the_projects_own_cmake_lists_and_installs() {
     workspace.replace("BUILD.forge", "name = 'p'", "name = 'p', env = {'PATH': '/opt/forge-cmake/bin:/usr/bin'}");
     workspace.append("BUILD.forge", "\ncmake_install(name = 'install', project = ':p')");
     workspace.forge("test").exits(0).cases([1, 0, 0, 0]);
+}
+
+#[test]
+fn the_rarer_properties_and_the_projects_timeout_are_ctests_too() {
+    let lists = r#"
+        set(DART_TESTING_TIMEOUT 1 CACHE STRING "")
+        include(CTest)
+        set(CTEST_RESOURCE_SPEC_FILE ${CMAKE_SOURCE_DIR}/spec.json)
+        set_property(DIRECTORY PROPERTY TEST_INCLUDE_FILES ${CMAKE_SOURCE_DIR}/variable.cmake)
+        sh(slow "sleep 9")
+        sh(unlimited "sleep 1.5" TIMEOUT 0)
+        sh(after_match "echo stopping && sleep 3" TIMEOUT 60 TIMEOUT_AFTER_MATCH "0.3;stopping")
+        sh(allocated "test $CTEST_RESOURCE_GROUP_0_GPUS = id:7,slots:1" RESOURCE_GROUPS gpus:1)
+        sh(greedy "true" RESOURCE_GROUPS gpus:2)
+        sh(inherits "test $FROM_A_SCRIPT = yes")
+        sh(long "seq 1500000" FAIL_REGULAR_EXPRESSION ERROR TIMEOUT 60)
+        sh(straggler "(sleep 0.2 && echo ERROR) &" FAIL_REGULAR_EXPRESSION ERROR TIMEOUT 60)
+        string(ASCII 252 latin)
+        sh(latin "echo Pr${latin}fung" FAIL_REGULAR_EXPRESSION "Pr${latin}f")
+        add_test(NAME words COMMAND sh -c "test \"$1$2$3\" = 'a\"\\]]$<SEMICOLON>'" sh "a\"\\" "" "]]$<SEMICOLON>")"#;
+    let spec = r#"{"version": {"major": 1, "minor": 0}, "local": [{"gpus": [{"id": "7", "slots": 1}]}]}"#;
+    let workspace = project("", lists, &[("spec.json", spec), ("variable.cmake", "set(ENV{FROM_A_SCRIPT} yes)")]);
+    agrees_with_ctest(
+        &workspace,
+        &[
+            ("slow", "failed"),
+            ("unlimited", "passed"),
+            ("after_match", "failed"),
+            ("allocated", "passed"),
+            ("greedy", "failed"),
+            ("inherits", "passed"),
+            ("long", "passed"),
+            ("straggler", "failed"),
+            ("latin", "failed"),
+            ("words", "passed"),
+        ],
+    );
+}
+
+#[test]
+fn ctests_options_are_honoured_or_refused() {
+    let flags = "--timeout 1 --repeat until-fail:2 -E left";
+    let lists = "sh(slow \"sleep 9\")\nsh(twice \"mkdir once\")\nsh(steady true)\nsh(left_out false)";
+    let workspace = project(&format!("args = '{flags}'.split(' ')"), lists, &[]);
+    let outcome = workspace.forge("test");
+    outcome.exits(3).says("timed out").judges(&[("slow", "failed"), ("twice", "failed"), ("steady", "passed")]);
+    assert_eq!(outcome.verdicts(), verdicts_of_ctest_with(&workspace, "Ninja", flags));
+    for (arguments, complaint) in
+        [("'-j4'", "`--jobs`"), ("'-T', 'memcheck'", "cannot honour"), ("'-R'", "needs a value")]
+    {
+        project(&format!("args = [{arguments}]"), lists, &[]).forge("test").exits(2).says(complaint);
+    }
+}
+
+#[test]
+fn the_projects_commands_run_before_and_after_all_its_tests() {
+    let custom = "set(CTEST_CUSTOM_PRE_TEST \"touch prepared\")\nset(CTEST_CUSTOM_POST_TEST \"sh -c '! grep -s leak log'\")\n\
+        set(CTEST_CUSTOM_TESTS_IGNORE ignored)";
+    let lists = "configure_file(custom CTestCustom.cmake COPYONLY)\nsh(a \"test -f prepared\")\nsh(ignored false)\n\
+        sh(b \"cp ${CMAKE_SOURCE_DIR}/report log\")";
+    let workspace = project("", lists, &[("custom", custom), ("report", "clean")]);
+    agrees_with_ctest(&workspace, &[("a", "passed"), ("b", "passed")]);
+    workspace.forge("test").exits(0).ran(&[]);
+    workspace.write("report", "leak");
+    workspace.forge("test").exits(3).says("CTEST_CUSTOM_POST_TEST");
+}
+
+#[test]
+fn tests_of_one_name_in_two_folders_keep_their_own_folders() {
+    let lists = "add_subdirectory(a)\nadd_subdirectory(b)\nsh(last true DEPENDS same)";
+    let files = ["a", "b"].map(|name| {
+        (
+            format!("{name}/CMakeLists.txt"),
+            format!("file(TOUCH ${{CMAKE_CURRENT_BINARY_DIR}}/{name})\nadd_test(same ls {name})"),
+        )
+    });
+    let workspace = project("", lists, &files.each_ref().map(|(path, text)| (path.as_str(), text.as_str())));
+    workspace.forge("test").exits(0).cases([3, 0, 0, 0]);
+}
+
+#[test]
+fn a_wrapper_and_a_debugger_get_the_test_and_not_ctest() {
+    let workspace = project("", "add_executable(app a.c)\nadd_test(app app)", &[("a.c", "int main() { return 0; }")]);
+    workspace.forge("test --run-under 'echo wrapped'").exits(0).shows("wrapped app");
+    workspace.forge("test --run-under 'gdb -batch -ex run'").exits(0).shows("exited normally");
 }

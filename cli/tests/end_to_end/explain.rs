@@ -15,7 +15,7 @@ fn an_edit_is_traced_to_the_test_that_it_reran() {
     workspace.write("a.h", "#define A 9 / 3\nint more;");
     workspace.forge("test :t").exits(0);
     let told = workspace.forge("explain :t");
-    let chain = "a.h changed\n  → compile main.c in //:p\n  → link app in //:p\n  → list ctest in //:t\n  → test runs in //:t\n";
+    let chain = "a.h changed\n  → compile main.c in //:p\n  → link app in //:p\n  → test runs in //:t\n";
     assert_eq!(told.exits(0).stdout.split_once("\n\n").unwrap().1, chain);
     workspace.forge("query --reads a.h").prints("//:p compile main.c\n");
 }

@@ -148,7 +148,7 @@ steps = rule(_steps, attrs = {'src': attr.label(allow_single_file = True)})";
 #[test]
 fn a_pass_is_keyed_by_the_card_that_the_worker_really_has() {
     let rule = "sh_test(name = 't', src = 't.sh', gpu = 'gfx942')";
-    let (farm, workspace) = (CacheServer::executor(), workspace(rule, &[("t.sh", "#!/bin/sh\nls /dev/kfd")]));
+    let (farm, workspace) = (CacheServer::executor(), workspace(rule, &[("t.sh", "#!/bin/sh\ncat /dev/kfd")]));
     let settings = format!("[gpu]\nroot = '{}/machine'\nprobe = ['true']", workspace.home.path().display());
     std::fs::write(farm.folder.path().join("worker.toml"), settings).unwrap();
     workspace.forge("test :t").exits(5).says("`--remote-executor` runs it on a farm");

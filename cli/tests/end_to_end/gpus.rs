@@ -1,9 +1,12 @@
 //! Finding, leasing and setting aside GPUs, on `/sys`, `/proc` and `/dev` trees such as the drivers document.
 
+mod machines;
+mod truth;
+
 use std::process::Stdio;
 
 use crate::servers::wait_until;
-use crate::workspace::{PATH, Workspace};
+use crate::workspace::Workspace;
 
 pub const GFX90A: u32 = 90010;
 pub const GFX942: u32 = 90402;
@@ -174,35 +177,4 @@ fn a_card_is_probed_before_its_first_use_and_a_failure_on_a_healthy_one_is_the_t
     std::fs::create_dir_all(workspace.path("../machine/sys/class/drm/renderD128/device")).unwrap();
     std::fs::write(workspace.path("../machine/sys/class/drm/renderD128/device/config"), [0xff; 64]).unwrap();
     workspace.forge("test :t").exits(5).says("does not answer on the PCI bus").ran(&[]);
-}
-
-#[test]
-fn an_nvidia_card_brings_its_drivers_libraries() {
-    let show = "cmd = '(echo /dev/nvidia* $$CUDA_VISIBLE_DEVICES; cat $$LD_LIBRARY_PATH/libcuda.so.1) > $@'";
-    let workspace =
-        Workspace::genrule(&format!("gpu = 'sm_90', {show}"), &[("../machine/usr/lib/libcuda.so.580.1", "driver")]);
-    workspace.user_settings("[gpu]\nroot = '~/machine'");
-    workspace
-        .shell("cd ../machine; ln -s libcuda.so.580.1 usr/lib/libcuda.so.1; mkdir dev; touch dev/nvidia{0,1,ctl,-uvm}");
-    for (minor, bus) in ["0000:18:00.0", "0000:2a:00.0"].iter().enumerate() {
-        let information =
-            format!("Model: \t\t NVIDIA\nIRQ:   \t\t 18\nBus Location: \t {bus}\nDevice Minor: \t {minor}\n");
-        workspace.write(&format!("../machine/proc/driver/nvidia/gpus/{bus}/information"), &information);
-    }
-    workspace.write(
-        "../bin/nvidia-smi",
-        "#!/bin/sh\ncase \"$1 $2\" in
-        *18:00*uuid*) echo 'GPU-a, 8.0, 580.1, 0x20B210DE, 81920 MiB, Disabled, NVIDIA A100';;
-        *uuid*) echo 'GPU-b, 9.0, 580.1, 0x233010DE, 81559 MiB, Disabled, NVIDIA H100';;
-        *) echo '0 MiB, 30, 0 %';; esac",
-    );
-    let build = || {
-        workspace.run(workspace.command("build").env("PATH", format!("{}/bin:{PATH}", workspace.home.path().display())))
-    };
-    build().exits(0);
-    assert_eq!(workspace.read("forge-out/g/out"), "/dev/nvidia-uvm /dev/nvidia1 /dev/nvidiactl GPU-b\ndriver");
-    build().exits(0).ran(&[]);
-    workspace.replace("../bin/nvidia-smi", "H100", "H200");
-    workspace.replace("../bin/nvidia-smi", "30,", "[GPU requires reset],");
-    build().exits(5).says("nvidia-smi says [GPU requires reset]").ran(&[]);
 }

@@ -52,6 +52,7 @@ struct Environment : testing::Environment {
 int main(int argc, char** argv) {
   if (is("crash_at_start")) abort();
   if (is("ignore_sharding")) { unsetenv("GTEST_TOTAL_SHARDS"); unsetenv("GTEST_SHARD_INDEX"); }
+  if (!is("ignore_card")) std::ifstream card("/dev/kfd");
   puts("Banner.\n  NotACase");
   testing::InitGoogleTest(&argc, argv);
   const bool listing = testing::GTEST_FLAG(list_tests);

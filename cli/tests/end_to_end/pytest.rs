@@ -138,3 +138,45 @@ fn a_test_loads_a_library_that_forge_built() {
     workspace.replace("a.c", "42", "41");
     workspace.forge("test :t").exits(3);
 }
+
+#[test]
+fn the_projects_own_rules_say_which_files_are_tests() {
+    let passing = "def test(): pass\n";
+    let files = [
+        ("pytest.ini", "[pytest]\npython_files = check_*.py\ntestpaths = tests library\naddopts = --doctest-modules"),
+        ("tests/conftest.py", "collect_ignore = ['check_ignored.py']"),
+        ("tests/check_a.py", passing),
+        ("tests/check_ignored.py", "no Python"),
+        ("shared/check_linked.py", passing),
+        ("elsewhere/check_b.py", "no Python"),
+        ("library/sums.py", "def test_helper():\n    '>>> 1 + 1\\n2'\n    assert False\n"),
+    ];
+    each_version("srcs = ['.'], shards = 8", &files, |workspace| {
+        workspace.shell("ln -s ../shared tests/linked");
+        assert!(workspace.shell("cp -a . ../plain; cd ../plain; python3 -m pytest -q").contains("3 passed"));
+        workspace.forge("test").exits(0).judges(&[
+            ("library.sums.sums.test_helper", "passed"),
+            ("tests.check_a.test", "passed"),
+            ("tests.linked.check_linked.test", "passed"),
+        ]);
+        workspace.write("tests/check_new.py", passing);
+        let outcome = workspace.forge("test");
+        let ran = outcome.exits(0).cases([4, 0, 0, 0]).summary["ran"].as_array().unwrap();
+        assert_eq!(ran.iter().filter(|action| action["kind"] == "test").count(), 1);
+    });
+    each_version("srcs = ['tests'], include = ['**/check_l*.py']", &files[2..5], |workspace| {
+        workspace.shell("ln -s ../shared tests/linked; ln -s ../tests shared/back");
+        workspace.forge("test").exits(0).judges(&[("tests.linked.check_linked.test", "passed")]);
+    });
+}
+
+#[test]
+fn a_case_that_a_plugin_reruns_is_flaky() {
+    let tests =
+        "tries = []\ndef test_flaky():\n    tries.append(1)\n    assert len(tries) == 3\ndef test_steady(): pass\n";
+    each_version("srcs = ['test_a.py'], args = ['--reruns=3']", &[("test_a.py", tests)], |workspace| {
+        workspace.forge("test").exits(0).judges(&[("test_a.test_flaky", "flaky"), ("test_a.test_steady", "passed")]);
+        workspace.replace("test_a.py", "== 3", "== 9");
+        workspace.forge("test").exits(3).judges(&[("test_a.test_flaky", "failed"), ("test_a.test_steady", "passed")]);
+    });
+}

@@ -74,3 +74,44 @@ fn any_bytes_in_names_and_logs_give_junit_that_jenkins_takes() {
         assert!(node.attribute("time").is_none_or(|time| ["0.000", "1234.568"].contains(&time)));
     }
 }
+
+#[test]
+fn a_script_that_ignores_its_shards_counts_each_case_once() {
+    let script = "#!/bin/sh\n[ $TEST_SHARD_INDEX = 1 ] && failure='<failure/>'\n\
+        echo \"<testsuite name='s'><testcase name='a'/><testcase name='b'>$failure</testcase></testsuite>\" > $XML_OUTPUT_FILE";
+    let workspace =
+        Workspace::new(&[("BUILD.forge", "sh_test(name = 't', src = 't.sh', shards = 3)"), ("t.sh", script)]);
+    workspace.forge("test").exits(3).cases([1, 1, 0, 0]);
+    for part in 1..=2 {
+        workspace.forge(&format!("test --partition {part}/2"));
+        workspace.shell(&format!("cp ../summary.json ../{part}.json"));
+    }
+    workspace.forge("report --merge ../1.json ../2.json").exits(3).cases([1, 1, 0, 0]);
+}
+
+#[test]
+fn a_test_leaves_the_sandbox_only_with_its_users_consent_and_is_never_cached() {
+    let script = "#!/bin/sh -e\n[ $(readlink /proc/self/ns/user) = $(cat namespace) ]\n[ \"$LANG${OWN-}\" = C.UTF-8 ]\n\
+        grep made \"$1\"; touch left ~/left \"$TEST_UNDECLARED_OUTPUTS_DIR/left\"";
+    let rules = "genrule(name = 'g', outs = ['out'], cmd = 'echo made > $@')\n\
+        sh_test(name = 't', src = 't.sh', data = [':g'], args = ['$(location :g)'], tags = ['no-sandbox'])";
+    let workspace = Workspace::new(&[("BUILD.forge", rules), ("t.sh", script)]);
+    workspace.shell("readlink /proc/self/ns/user > namespace");
+    workspace.forge("test").exits(5).says("`--allow-no-sandbox`").cases([0, 0, 0, 1]);
+    for _ in 0..2 {
+        let outcome = workspace.run(workspace.command("test --allow-no-sandbox").env("OWN", "1"));
+        outcome.exits(0).cases([1, 0, 0, 0]).ran(&["test t.sh"]);
+    }
+    assert!(!workspace.path("left").exists() && !workspace.path("../left").exists());
+
+    workspace.write("forge.toml", "[config.ci]\nflags = ['--allow-no-sandbox']");
+    workspace.forge("test --config ci").exits(5);
+    workspace.write("forge.toml", "allow_no_sandbox = true");
+    workspace.forge("test").exits(2).says("cannot hold `allow_no_sandbox`");
+    workspace.write("forge.toml", "");
+    workspace.user_settings("allow_no_sandbox = true");
+    workspace.forge("test").exits(0);
+    workspace.write("t.sh", "#!/bin/sh\nsleep 600");
+    workspace.replace("BUILD.forge", "tags =", "timeout = 1, tags =");
+    workspace.forge("test").exits(3).says("timed out");
+}

@@ -21,7 +21,7 @@ const BEHAVIOUR_VERSION: u32 = 6;
 
 /// Marks a resource limit among the variables of a [`Recipe`]. No variable's name holds a `=`.
 pub(crate) const LIMIT_PREFIX: &str = "limit=";
-/// Marks a sentence about the action there, which is true if it is present. A new field would be a new format of records.
+/// Marks a yes-or-no setting of the action among those variables. As a field it would change the format of stored records.
 pub(crate) const TRAIT_PREFIX: &str = "trait=";
 
 /// What the recipe key is a hash of. An execution record stores it too, so `forge explain` cannot disagree with the key.
@@ -95,6 +95,7 @@ fn hashed_environment(action: &Action) -> BTreeMap<Cow<'_, str>, Key> {
     for (holds, name) in [
         (action.leaves_temporary_files, "trait=later actions see its temporary files"),
         (action.holds_for_any_core_count && action.runs_any_tool, "trait=it holds for any number of cores"),
+        (action.holds_for_any_level && action.has_test_runner(), "trait=it holds for any level of processor"),
     ] {
         if holds {
             hashes.insert(name.into(), Key::of(&holds));

@@ -1,6 +1,7 @@
 //! The runner that looks an action up, and on a miss has it executed. `conclusion.rs` then stores the result.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use forge_cache::{Key, Tier};
 use forge_sandbox::{Ask, Error, ViewPath};
@@ -134,6 +135,8 @@ impl<'a> CachedRunner<'a> {
 
     fn look_up_in(&self, tiers: &[Tier<'_>], action: &Action, view: &ActionView) -> Result<Lookup, Error> {
         let recipe_key = Recipe::of(action, view)?.key();
+        let goes_to_a_farm = self.destination(action) == Destination::Farm;
+        view.goes_to_a_farm.store(goes_to_a_farm, Ordering::Relaxed);
         if view.toolchain.root.is_none() && action.cacheable && action.shareable {
             self.world.note_host_toolchain();
         }
@@ -141,7 +144,7 @@ impl<'a> CachedRunner<'a> {
             self.world.forbid_replay();
             return Ok(Lookup::Miss { recipe_key });
         }
-        let runs_remotely = action.resources.device.is_some() && self.destination(action) == Destination::Farm;
+        let runs_remotely = action.resources.device.is_some() && goes_to_a_farm;
         let search = Search { cache: self.cache, action, view, tiers, runs_remotely };
         let mut hit = search.find(recipe_key)?;
         // A machine that may not build takes what the build node has made, whatever processor that has.

@@ -6,10 +6,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bstr::ByteSlice;
 use forge_cache::{FIXED_TIME, Store, Tree};
 use forge_sandbox::{
-    Ask, Command, Error, Exit, Interference, Layer, Observer, Output, ProcessorUse, Question, Run, Sandbox, ViewPath,
-    temporary,
+    Ask, Command, Error, Exit, Interference, Layer, Observer, Output, ProcessorUse, Question, Run, Sandbox, View,
+    ViewPath, temporary,
 };
 
 use super::memory_kills::shows_a_kill;
@@ -19,12 +20,15 @@ use crate::model::{
     variables,
 };
 use crate::state::Usage;
-use crate::view::{ActionView, ViewEntry};
+use crate::view::{ActionView, Fact, ViewEntry};
 
 /// In bytes. A link that wrote less than this last time writes to memory.
 const LITTLE_OUTPUT: u64 = 8 << 20;
 /// In seconds. A link that took less than this last time has no use for a second core.
 const BRIEF: f64 = 0.25;
+
+const LOOKED_FOR_A_DEVICE: &str = "looked for a GPU, and sees none in the sandbox. If it then leaves out GPU code or tests, \
+    name the architecture in `defines`, as with GPU_TARGETS or CMAKE_CUDA_ARCHITECTURES";
 
 /// All that running an action has given.
 #[derive(Default)]
@@ -120,7 +124,7 @@ pub fn command_for(action: &Action, view: &ActionView, cores: usize) -> Command 
     {
         tune_from_last_run(&mut command, usage, view, cores);
     }
-    // A link's own commands may count the cores.
+    // A serial command starts pinned to one core, and a link's own commands would count just that one.
     command.is_serial &= !action.runs_any_tool;
     command
 }
@@ -233,11 +237,25 @@ impl ProcessLauncher for Processes<'_> {
         for note in &run.notes {
             self.note(note);
         }
-        self.log.push(&self.action.secrets.mask(&run.output));
+        if run.devices.has_looked_for_one && !self.action.project_paths.is_empty() && command.device_files.is_empty() {
+            self.note(LOOKED_FOR_A_DEVICE);
+        }
+        if run.devices.has_opened_one {
+            self.execution.footprint.insert(Fact::OpenedDevice.path(), Ask::Kind);
+        }
+        for line in self.action.secrets.mask(&run.output).lines_with_terminator() {
+            if !self.action.conventions.chatter.iter().any(|start| line.starts_with_str(start)) {
+                self.log.push(line);
+            }
+        }
         self.execution.add_files_of(&run);
         self.execution.add_measurements_of(&run, command.timeout);
         self.execution.add_faults_of(&run, self.action);
         Ok(run)
+    }
+
+    fn time_spent_fetching(&self) -> Duration {
+        self.view.time_spent_fetching()
     }
 
     fn written(&self) -> &Layer {

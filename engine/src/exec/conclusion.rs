@@ -226,6 +226,7 @@ impl FinishedRun<'_> {
             test_outputs: self.test_outputs(&mut execution)?,
             output: if self.was_output_shown() { BString::default() } else { execution.output.into() },
             cases: execution.cases,
+            layer: execution.layer,
             absent,
             footprint: self.address.footprint.clone(),
             address: failure_holds_elsewhere.then_some(self.address),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use forge_cache::Store;
-use forge_sandbox::{Error, Sandbox, ViewPath};
+use forge_sandbox::{Error, Sandbox, Unconfined, ViewPath};
 
 use super::{Destination, Execution, RunContext, command_for, count_memory_kills, run_commands};
 use crate::model::Action;
@@ -50,7 +50,8 @@ impl Executor for LocalExecutor<'_> {
             lease.grant_access(&mut command);
         }
         let kills_before = count_memory_kills();
-        let mut execution = run_commands(action, command, view, self.sandbox, context)?;
+        let sandbox = if action.is_unconfined { &Unconfined } else { self.sandbox };
+        let mut execution = run_commands(action, command, view, sandbox, context)?;
         execution.memory_ran_out = count_memory_kills() != kills_before;
         execution.device = lease.map(|lease| lease.identity());
         execution.seconds = started.elapsed().as_secs_f64();

@@ -23,7 +23,7 @@ mod processor;
 mod second_run;
 mod secrets;
 mod steady_view;
-mod temporary_files;
+pub(crate) mod temporary_files;
 #[cfg(test)]
 mod tests;
 
@@ -33,7 +33,7 @@ use std::sync::atomic::AtomicBool;
 use bstr::BString;
 use fixedbitset::FixedBitSet;
 use forge_cache::{Key, Tree};
-use forge_sandbox::ViewPath;
+use forge_sandbox::{Layer, ViewPath};
 
 pub(crate) use self::cached::CachedRunner;
 pub use self::cached::{BuildPolicy, Policy, TestPolicy};
@@ -120,6 +120,7 @@ pub(crate) struct Success {
 }
 
 pub(crate) struct Failed {
+    pub layer: Layer,
     pub problem: Problem,
     pub seconds: f64,
     /// The part of its output to show.

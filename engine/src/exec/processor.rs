@@ -1,9 +1,9 @@
 //! Puts into the footprint of a run what it has learnt about the processor.
 
-use forge_sandbox::{Ask, Error, Interference, Observer};
+use forge_sandbox::{Ask, Error, Interference, Observer, PROCESSOR_MODEL};
 
 use super::{Execution, hidden_faults};
-use crate::model::Action;
+use crate::model::{Action, DISABLED, Verdict};
 use crate::view::Fact;
 
 /// An error means that the run was on a farm, whose processor no key of this machine can hold.
@@ -11,6 +11,9 @@ pub(super) fn add_to_footprint(execution: &mut Execution, action: &Action) -> Re
     // A machine without the card takes a verdict from any that has one, and a GPU's runtime always reads `cpuinfo`.
     if !action.runs_any_tool || action.resources.device.is_some() {
         return Ok(());
+    }
+    if action.has_test_runner() {
+        add_model_of_test(execution, action);
     }
     let mut asked = execution.processor;
     let was_traced = execution.observer == Some(Observer::Trace) || execution.interference != Interference::NotWatched;
@@ -39,4 +42,20 @@ pub(super) fn add_to_footprint(execution: &mut Execution, action: &Action) -> Re
         }
     }
     Ok(())
+}
+
+/// A test's program asks the processor what it can do, which nothing can observe. Most choose their code by its level. A
+/// case may be skipped for the lack of any feature at all.
+fn add_model_of_test(execution: &mut Execution, action: &Action) {
+    let here = *PROCESSOR_MODEL;
+    let there = execution.processor.remote_model.unwrap_or(here);
+    let has_skipped = execution.cases.iter().any(|case| case.verdict == Verdict::Skipped && case.message != DISABLED);
+    let (fact, is_the_same_here) = if has_skipped {
+        (Fact::Features, there.features == here.features)
+    } else if action.holds_for_any_level {
+        return;
+    } else {
+        (Fact::Level, there.level == here.level)
+    };
+    execution.footprint.insert(if is_the_same_here { fact } else { Fact::OnAFarm }.path(), Ask::Content);
 }

@@ -29,20 +29,31 @@ const RANDOM_NAMES: [&str; 6] = [
     r"^tmpxft_",
 ];
 
-/// Whether `action` is one of those that stand for a plain build's, and so share its temporary folders.
-fn shares_them(action: &Action) -> bool {
+/// In a footprint, this name in a temporary folder stands for the random names that the action has tried there.
+pub(crate) const ANY_RANDOM_NAME: &str = "a random name";
+
+pub(crate) fn looks_random(name: &[u8]) -> bool {
+    static RANDOM_NAME: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(&RANDOM_NAMES.join("|")).expect("the patterns are valid"));
+    RANDOM_NAME.is_match(name)
+}
+
+/// Whether `action` is one of those that stand for a plain build's.
+fn shares_temporary_folders(action: &Action) -> bool {
     matches!(action.sources, Sources::Workspace)
 }
 
 /// Gives [`forge_sandbox::Command::temporary_from_view`].
 ///
-/// A step that may run any tool has them all, so that its footprint shows a search for another step's file even if it
-/// does not depend on that step.
+/// A step that may run any tool has them even if they are empty. Its footprint then shows a search for another step's
+/// file, although it does not depend on that step.
 pub(super) fn folders_from_view(action: &Action, view: &ActionView) -> Vec<ViewPath> {
     let mut folders = Vec::new();
-    let has_them_all = action.leaves_temporary_files && action.runs_any_tool && !action.has_test_runner();
-    for folder in [TMP, SHARED_MEMORY].map(ViewPath::new) {
-        if shares_them(action) && (has_them_all || view.is_in_a_layer(&temporary::in_view(&folder))) {
+    let may_search = action.leaves_temporary_files && action.runs_any_tool;
+    // A test's `/dev/shm` is to stay real memory, since MPI and NCCL send their data through it.
+    for (folder, is_observed) in [(TMP, may_search), (SHARED_MEMORY, may_search && !action.has_test_runner())] {
+        let folder = ViewPath::new(folder);
+        if shares_temporary_folders(action) && (is_observed || view.is_in_a_layer(&temporary::in_view(&folder))) {
             folders.push(folder);
         }
     }
@@ -51,9 +62,7 @@ pub(super) fn folders_from_view(action: &Action, view: &ActionView) -> Vec<ViewP
 
 /// Says in the footprint which temporary folders were empty, in place of the random names that were absent from them.
 pub(super) fn settle_footprint(execution: &mut Execution, action: &Action, view: &ActionView) {
-    static RANDOM_NAME: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(&RANDOM_NAMES.join("|")).expect("the patterns are valid"));
-    if !shares_them(action) {
+    if !shares_temporary_folders(action) {
         return;
     }
     for folder in [TMP, SHARED_MEMORY] {
@@ -61,11 +70,14 @@ pub(super) fn settle_footprint(execution: &mut Execution, action: &Action, view:
         if view.is_in_a_layer(&folder) {
             continue;
         }
-        if execution.footprint.contains_key(&folder) {
-            let is_random =
-                |path: &ViewPath| path.parent().as_ref() == Some(&folder) && RANDOM_NAME.is_match(path.name());
-            execution.footprint.retain(|path, _| !is_random(path));
+        let footprint = &mut execution.footprint;
+        if footprint.contains_key(&folder) {
+            let length = footprint.len();
+            footprint.retain(|path, _| !(path.parent().as_ref() == Some(&folder) && looks_random(path.name())));
+            if footprint.len() < length {
+                footprint.insert(folder.join(ANY_RANDOM_NAME), Ask::Kind);
+            }
         }
-        execution.footprint.entry(folder).or_insert(Ask::Kind);
+        footprint.entry(folder).or_insert(Ask::Kind);
     }
 }

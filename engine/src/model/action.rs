@@ -54,6 +54,10 @@ pub struct Action {
     pub leaves_temporary_files: bool,
     /// Whether its result holds for any number of cores, even if it has counted them.
     pub holds_for_any_core_count: bool,
+    /// Whether a test's passes hold for processors of every x86-64 level.
+    pub holds_for_any_level: bool,
+    /// Whether it runs as the user, outside the sandbox. It must then be neither cached nor sent to a farm.
+    pub is_unconfined: bool,
     /// Whether it depends on a file's size only if it has really asked for that, and not whenever it has looked the file
     /// up. See [`forge_sandbox::Command::exact_sizes`].
     pub exact_sizes: bool,
@@ -113,6 +117,8 @@ impl Action {
             discard: Vec::new(),
             leaves_temporary_files: false,
             holds_for_any_core_count: false,
+            holds_for_any_level: false,
+            is_unconfined: false,
             exact_sizes: false,
             writes_little: false,
             is_serial: false,

@@ -17,9 +17,17 @@ pub struct ToolConventions {
     pub private_folders: &'static [&'static str],
     /// What a tool prints when SIGKILL has ended one of its children, whoever sent it.
     pub signs_of_a_kill: &'static [&'static str],
+    /// A line of output that starts with one of these says nothing to the user, and is left out of the log.
+    pub chatter: &'static [&'static str],
 }
 
 impl ToolConventions {
-    pub const NONE: Self =
-        Self { environment: &[], logs_of_checks: &[], unstable_files: &[], private_folders: &[], signs_of_a_kill: &[] };
+    pub const NONE: Self = Self {
+        environment: &[],
+        logs_of_checks: &[],
+        unstable_files: &[],
+        private_folders: &[],
+        signs_of_a_kill: &[],
+        chatter: &[],
+    };
 }

@@ -39,6 +39,6 @@ pub trait Lease: Send {
     fn grant_access(&self, command: &mut Command);
 
     /// Probes the device if it is new to this process, or `after_trouble`. An error says what is wrong with the device,
-    /// and means that it will not be leased again.
+    /// or what was wrong during the trouble. A device that stays broken is not leased again.
     fn check_health(&self, after_trouble: bool) -> Result<(), String>;
 }

@@ -57,10 +57,13 @@ pub enum Event {
     RemoteTrouble(String),
     Problem(Problem),
     TestPlanned(TestPlan),
-    /// These cases cannot run, because of a failure that has its own event.
-    Blocked {
+    /// The verdicts of a finished shard count for nothing, since it has missed another's files. Its cases run again.
+    Discarded {
+        id: usize,
+    },
+    /// A process of this test target has opened its device.
+    DeviceOpened {
         target: String,
-        cases: Vec<Case>,
     },
     /// A test target that was asked for has not passed, whether or not any of it ran.
     TestUnfinished {
@@ -127,6 +130,8 @@ pub struct TestPlan {
     /// The shards that this machine runs, counted from 0.
     pub own: Vec<usize>,
     pub needs_device: bool,
+    /// Whether cases of one name in different shards are one case, as when a program ignores its shard's number.
+    pub may_repeat_cases: bool,
     /// Whether a filter of the command line may have left it no case.
     pub is_filtered: bool,
 }

@@ -16,7 +16,7 @@ pub use self::device::{DeviceRequest, Lease, RemoteDeviceRequest};
 pub use self::event::{Event, Failure, Finished, TestPlan};
 pub use self::metadata::{ActionMetadata, MemoryUse, Origin, Placement};
 pub use self::problem::{Blame, Location, Problem};
-pub use self::test::{Case, ProcessLauncher, TestOutcome, TestRunner, Verdict};
+pub use self::test::{Case, DISABLED, ProcessLauncher, TestOutcome, TestRunner, Verdict};
 pub(crate) use self::toolchain::{FIXED_ENVIRONMENT, generated_etc_file, is_in_a_fresh_folder};
 pub use self::toolchain::{FutureToolchain, ROOT_VERSION, Toolchain};
 

@@ -1,10 +1,15 @@
 //! Tests: actions whose success is more than an exit status, and which may take several processes.
 
+use std::time::Duration;
+
 use forge_cache::{Key, Store, Tree};
 use forge_sandbox::{Command, Error, Layer, Run, Secrets};
 use serde::{Deserialize, Serialize};
 
 use super::Action;
+
+/// The message of a case that counts as skipped because its source disables it.
+pub const DISABLED: &str = "disabled";
 
 /// Runs one shard of a test and reads its verdicts, or lists its cases. The rules implement it for each test framework.
 pub trait TestRunner: Send + Sync {
@@ -32,6 +37,9 @@ pub trait ProcessLauncher {
 
     /// Runs the action's command as `change` leaves it. All that `change` depends on must be in [`TestRunner::key`].
     fn run_process(&mut self, change: Box<dyn FnOnce(&mut Command) + '_>) -> Result<Run, Error>;
+
+    /// For how long the commands have waited for downloads so far.
+    fn time_spent_fetching(&self) -> Duration;
 
     /// All that the commands have written so far.
     fn written(&self) -> &Layer;
@@ -77,6 +85,14 @@ pub enum Verdict {
     NotRun,
     /// It failed, and then passed.
     Flaky,
+}
+
+impl Verdict {
+    pub fn is_worse_than(self, other: Self) -> bool {
+        let best_to_worst = [Self::Skipped, Self::Passed, Self::Flaky, Self::NotRun, Self::Failed];
+        let rank = |verdict| best_to_worst.iter().position(|ranked| *ranked == verdict);
+        rank(self) > rank(other)
+    }
 }
 
 impl Case {

@@ -122,8 +122,11 @@ impl Scheduler<'_, '_> {
             return self.runner.remember_needs(&failed, needs);
         }
         let Some(action) = self.action(node).cloned() else { return Ok(()) };
-        let Failed { problem, seconds, output, cases, test_outputs, filter, memory, metadata, footprint, .. } = failed;
+        let Failed {
+            problem, seconds, output, cases, test_outputs, filter, memory, metadata, footprint, layer, ..
+        } = failed;
         self.context.graph.nodes[node].footprint = footprint;
+        self.context.graph.nodes[node].layer_of_failure = Some(Box::new(layer));
         let metadata = self.record_end(node, metadata, true);
         self.record_failure(node, problem.blame);
         let failure = Failure { problem, arguments: action.masked_arguments().into(), filter };

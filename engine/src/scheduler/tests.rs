@@ -58,6 +58,7 @@ impl Runner for FakeRunner {
             let problem = Problem::new(Blame::Action, "failed");
             let absent = vec![ViewPath::build()];
             return Ok(RunOutcome::Failed(Box::new(Failed {
+                layer: Default::default(),
                 problem,
                 seconds: 0.0,
                 output: "".into(),

@@ -1,5 +1,7 @@
 //! A view's answer to each question of a footprint.
 
+use std::sync::atomic::Ordering;
+
 use bstr::BString;
 use forge_cache::{Digest, Key, Mode};
 use forge_sandbox::{Ask, Error, Question, View, ViewPath};
@@ -41,7 +43,9 @@ impl ActionView {
         }
         if let Some(fact) = Fact::at(path) {
             return Ok(Answer::Fact(match fact {
-                Fact::RealTimes => None,
+                Fact::RealTimes | Fact::OpenedDevice => None,
+                Fact::Level => Some(Key::of(&self.processor().level)),
+                Fact::OnAFarm => Some(Key::of(&self.goes_to_a_farm.load(Ordering::Relaxed))),
                 Fact::Cpuinfo => Some(self.processor().cpuinfo),
                 Fact::Cores => Some(self.processor().cores),
                 Fact::Features => Some(self.processor().features),

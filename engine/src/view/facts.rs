@@ -5,13 +5,10 @@
 use std::sync::LazyLock;
 
 use forge_cache::Key;
-use forge_sandbox::{CPUINFO, ViewPath, allowed_cores};
+use forge_sandbox::{CPUINFO, PROCESSOR_MODEL, ViewPath, allowed_cores};
 use serde::{Deserialize, Serialize};
 
 const FOLDER: &str = "/forge/facts";
-/// The lines of `/proc/cpuinfo` that decide what `-march=native` means.
-const MODEL_FIELDS: [&str; 8] =
-    ["vendor_id", "cpu family", "model", "cache size", "flags", "Features", "CPU implementer", "CPU part"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Fact {
@@ -21,10 +18,17 @@ pub(crate) enum Fact {
     Cores,
     /// The processor's model and features, which a program learns from an instruction that no sandbox can observe.
     Features,
+    /// The processor's x86-64 level, by which most programs choose among their versions of a routine.
+    Level,
+    /// The run was on a farm's worker whose processor is unlike this machine's. It holds while the action would go there.
+    OnAFarm,
+    /// A process of the run has opened the device that it was lent.
+    OpenedDevice,
 }
 
 impl Fact {
-    const ALL: [Self; 4] = [Self::RealTimes, Self::Cpuinfo, Self::Cores, Self::Features];
+    const ALL: [Self; 7] =
+        [Self::RealTimes, Self::Cpuinfo, Self::Cores, Self::Features, Self::Level, Self::OnAFarm, Self::OpenedDevice];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -32,6 +36,9 @@ impl Fact {
             Self::Cpuinfo => "the text of cpuinfo",
             Self::Cores => "the number of cores",
             Self::Features => "the processor's model",
+            Self::Level => "the processor's x86-64 level",
+            Self::OnAFarm => "the use of a farm",
+            Self::OpenedDevice => "the use of the device",
         }
     }
 
@@ -51,15 +58,15 @@ pub(crate) struct Processor {
     pub cpuinfo: Key,
     pub cores: Key,
     pub features: Key,
+    pub level: u8,
 }
 
 pub(crate) static THIS_PROCESSOR: LazyLock<Processor> = LazyLock::new(|| {
-    let first_core = CPUINFO.lines().take_while(|line| !line.is_empty());
-    let model: String = first_core.filter(|line| MODEL_FIELDS.iter().any(|field| line.starts_with(field))).collect();
     let cores_online = CPUINFO.lines().filter(|line| line.starts_with("processor")).count();
     Processor {
         cpuinfo: Key::of(&*CPUINFO),
         cores: Key::of(&(allowed_cores(), cores_online)),
-        features: Key::of(&model),
+        features: PROCESSOR_MODEL.features,
+        level: PROCESSOR_MODEL.level,
     }
 });

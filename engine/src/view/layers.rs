@@ -132,10 +132,17 @@ impl Layers {
     pub(super) fn time_of_folder(&self, folder: &ViewPath, visible: &FixedBitSet) -> Option<i64> {
         let first_written = |path: &ViewPath| {
             let writes = visible_writes(&self.paths.get(path)?.versions, visible);
-            writes.map(|(_, node)| self.writers[&node].span.begin).min()
+            let (entry, node) = writes.min_by_key(|(_, node)| self.writers[node].span.begin)?;
+            let writer = &self.writers[&node];
+            Some(match (entry, writer.times.get(path)) {
+                (_, Some((Moment::Written(time), _))) => *time,
+                (Some(Entry::File { .. }), None) => writer.span.begin,
+                // A layer does not say when this entry was made, so it counts as made last.
+                _ => writer.span.end - 1,
+            })
         };
         let entries = self.names_in(folder).iter().filter_map(|name| first_written(&folder.join(name)));
-        entries.chain(first_written(folder)).max()
+        entries.max().or_else(|| first_written(folder))
     }
 
     /// All the names of the file at `path`, or none if it has only one.

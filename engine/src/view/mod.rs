@@ -79,6 +79,8 @@ pub struct ActionView {
     pub(crate) git: GitAccess,
     /// The processor that the view's answers describe, if that is not this machine's.
     pub(crate) other_processor: Mutex<Option<Processor>>,
+    /// Whether a miss of the action would run on a farm.
+    pub(crate) goes_to_a_farm: AtomicBool,
     pub(crate) adjustments: Adjustments,
 }
 
@@ -153,6 +155,7 @@ impl ActionView {
             compares_times: true,
             git: GitAccess::Shown,
             other_processor: Mutex::default(),
+            goes_to_a_farm: AtomicBool::new(false),
             adjustments: Adjustments::default(),
         }
     }

@@ -1,11 +1,10 @@
 //! Shows a project the name of its checkout, if it takes a name from that, as in `project(${folder})`.
 //!
 //! The checkout is at `/forge/src` whatever it is called, so that clones share results. Such a project is configured
-//! through a link that has the real name. Its Ninja file is then read with `/forge/src` again.
+//! through a link that has the real name.
 
 use std::sync::LazyLock;
 
-use bstr::ByteSlice;
 use forge_cache::Entry;
 use forge_engine::{Expanded, Layer, ViewPath, Work, World};
 use regex::bytes::{Regex, RegexBuilder};
@@ -21,19 +20,9 @@ use super::values::{FileValue, StepValue};
 const WAYS_TO_TAKE_THE_NAME: [&str; 4] = [
     r#"get_filename_component\s*\(\s*\S+\s+"?\$\{FOLDER\}/?"?\s+NAME"#,
     r"cmake_path\s*\(\s*GET\s+FOLDER\s+(FILENAME|STEM)",
-    r#"string\s*\(\s*(REGEX\s+\w+|REPLACE)\s+"[^"$]*/[^"$]*".*\$\{FOLDER\}"?\s*\)"#,
+    r#"string\s*\(\s*REGEX\s+\w+\s+"[^"]*(\.[*+]\)?/|\[\^/\])[^"]*".*\$\{FOLDER\}"?\s*\)"#,
     r#"basename\s+"?\$\{FOLDER\}"?[\s)]"#,
 ];
-
-/// The link to `/forge/src` that has the name of the checkout.
-pub fn named_link(checkout_name: &[u8]) -> ViewPath {
-    ViewPath::new("/forge/named").join(checkout_name)
-}
-
-/// `text` with `/forge/src` in place of the link.
-pub(crate) fn without_the_link(text: Vec<u8>, link: &ViewPath) -> Vec<u8> {
-    if text.contains_str(link) { text.replace(link, ViewPath::sources()) } else { text }
-}
 
 #[starlark_module]
 pub(super) fn register(builder: &mut GlobalsBuilder) {
@@ -44,7 +33,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         if ViewPath::new(&folder.path) != ViewPath::sources() || !takes_its_name(world)? {
             return Ok((folder.path.clone(), Vec::new()));
         }
-        let link = named_link(world.workspace.root.name());
+        let link = ViewPath::named_sources(world.workspace.root.name());
         let mut layer = Layer::default();
         layer.insert(&link, Entry::Link(ViewPath::sources().as_bytes().into()));
         let make_link = Work::expand(|_, _| Ok(Expanded::Layer { name: "the checkout's name".into(), layer }));

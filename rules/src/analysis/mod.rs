@@ -7,7 +7,7 @@ mod command;
 mod downloads;
 mod expand;
 mod expanders;
-pub(crate) mod folder_name;
+mod folder_name;
 mod mounts;
 mod packaging;
 mod relocation;

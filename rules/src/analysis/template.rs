@@ -79,12 +79,16 @@ pub(super) fn of(target: &Target, gpus: &Arc<Gpus>, commit: Option<&str>) -> Res
         let attribute = if Need::new(&gpu_specs, 1.0).is_ok() { "resources" } else { "gpu" };
         let gpu_amount = if target.has_tag("exclusive") && gpu_amount > 0.0 { gpu_amount.max(1.0) } else { gpu_amount };
         let need = Need::new(&gpu_specs, gpu_amount).map_err(|error| wrong(attribute, problem_of_gpu(error)))?;
+        if let Some(value) = action.environment.get("HSA_XNACK") {
+            need.check_xnack_variable(value).map_err(|error| wrong("env", problem_of_gpu(error)))?;
+        }
         action.resources.device = Some(Arc::new(GpuRequest { gpus: gpus.clone(), need }));
     }
     action.resources.is_exclusive = target.has_tag("exclusive");
     action.sees_git = !matches!(target.attributes.get("git"), Some(AttributeValue::Bool(false)));
     action.cacheable = !target.has_tag("no-cache");
     action.holds_for_any_core_count = target.has_tag("any-core-count");
+    action.holds_for_any_level = target.has_tag("any-cpu");
     action.shareable = !target.has_tag("no-remote");
     action.network = target.has_tag("requires-network");
     Ok(action)

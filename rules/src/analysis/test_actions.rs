@@ -81,19 +81,22 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         #[starlark(require = named, default = SmallMap::new())] env: SmallMap<String, String>,
         #[starlark(require = named, default = 0)] retries: u32,
         #[starlark(require = named, default = 0)] shards: u32,
-        #[starlark(require = named, default = true)] batch: bool,
+        #[starlark(require = named, default = false)] batch: bool,
         eval: &mut Evaluator<'v, '_, '_>,
     ) -> anyhow::Result<StepValue> {
         let (analysing, built) = (analysing(eval)?, built.items.iter().map(|step| step.0.into()).collect());
         let tester =
             analysing.tester(CommonArguments { arguments, data, env, retries }, Some((ninja.0, built)), Vec::new())?;
-        let batches = batch.then_some(shards as usize);
-        Ok(analysing.when_ready(tester, move |tester, context, node| Ok(ctest::run(tester, context, node, batches))))
+        let project = analysing.registry.borrow().projects[ninja.0 as usize].clone();
+        let blame = |problem: Problem| problem.about(tester.label()).at(&analysing.target.location_of("args"));
+        let arguments = ctest::Arguments::sort(&tester.template.arguments).map_err(blame)?;
+        let settings = ctest::Settings { project, arguments, batches: shards as usize, shares_processes: batch };
+        Ok(analysing.when_ready(tester, move |tester, context, node| ctest::run(tester, context, node, settings)))
     }
 
     fn _pytest<'v>(
         sources: List<&'v FileValue>,
-        #[starlark(require = named)] include: List<&str>,
+        #[starlark(require = named, default = List::default())] include: List<&str>,
         #[starlark(require = named, default = List::default())] exclude: List<&str>,
         #[starlark(require = named, default = List::default())] arguments: List<Value<'v>>,
         #[starlark(require = named, default = List::default())] data: List<&'v FileValue>,
@@ -107,11 +110,11 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             analysing.tester(CommonArguments { arguments, data, env, retries }, None, analysing.nodes_of(&sources))?;
         let files = pytest::Files {
             sources: paths_of(&sources),
-            include: glob_set(include.items)?,
+            include: if include.items.is_empty() { None } else { Some(glob_set(include.items)?) },
             exclude: glob_set(exclude.items)?,
         };
         Ok(analysing.when_ready(tester, move |tester, context, node| {
-            pytest::run(tester, context, node, &files, shards as usize)
+            pytest::run(tester, context, node, files, shards as usize)
         }))
     }
 
@@ -174,6 +177,7 @@ impl Analysing<'_> {
         let mut template = self.action(common.arguments.items.into_iter(), SmallMap::new())?;
         // A test rule passes the target's own `env` again, expanded, so that must replace and not extend.
         Arc::make_mut(&mut template.environment).extend(common.env);
+        let own_timeout = template.timeout;
         Tester::prepare(&mut template, self.test_options);
         let registry = &mut *self.registry.borrow_mut();
         let (own, mut layer) = (home.as_ref().map(|(project, _)| *project), Layer::default());
@@ -203,7 +207,17 @@ impl Analysing<'_> {
         let builds = builds.into_iter().map(|(project, built)| (registry.projects[project as usize].clone(), built));
         let coverage = CoverageCollector { builds: builds.collect(), reports: registry.coverage.clone() };
         let identity = Tester::identity_of(&template);
-        Ok(Tester { template, ready, retries: common.retries, options: self.test_options.clone(), coverage, identity })
+        Ok(Tester {
+            template,
+            ready,
+            retries: common.retries,
+            options: self.test_options.clone(),
+            coverage,
+            identity,
+            own_timeout,
+            is_unconfined: self.target.has_tag("no-sandbox"),
+            may_repeat_cases: false,
+        })
     }
 
     fn when_ready(

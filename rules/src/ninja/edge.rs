@@ -7,6 +7,7 @@ use bstr::{BString, ByteSlice};
 use forge_engine::{Action, ActionView, Blame, Pool, Problem, Show, ViewPath, Work, temporary};
 
 use super::compiles::rule_of;
+use super::for_tests::only_lists_tests;
 use super::import::{Imported, Project, in_build_folder};
 use super::manifest::{Edge, Manifest};
 
@@ -61,9 +62,9 @@ impl Project {
         action.arguments = words_to_run(&with_guarded_removal(without_launcher(&command)));
         apply_kind(&mut action, kind, rule_of(&imported.manifest, edge));
         action.runs_any_tool = imported.runs_any_tool(edge);
-        // A compiler or a linker fails when one of its processes does, and so does a listing of tests. Another tool may
-        // not.
-        action.may_hide_faults = action.runs_any_tool && !(kind == "link" && command.contains_str("AddTests.cmake"));
+        // A compiler, a linker and a listing of tests fail when one of their processes does. Any other tool is traced,
+        // which also shows what it asks about the processor.
+        action.may_hide_faults = action.runs_any_tool && !only_lists_tests(edge);
         action.info.name = match action.inputs.first() {
             Some(source) if kind == "compile" => self.compile_name(source),
             _ => reader.first_output.clone(),

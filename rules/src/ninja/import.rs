@@ -54,7 +54,7 @@ pub(super) struct Imported {
 
 /// Resolves a path of the Ninja file, which is absolute or relative to the build folder.
 pub(super) fn in_build_folder(path: &[u8]) -> ViewPath {
-    ViewPath::build().join(path)
+    ViewPath::build().join(path).without_checkout_name()
 }
 
 impl Project {

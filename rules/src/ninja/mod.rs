@@ -5,6 +5,7 @@ mod compiles;
 mod discovery;
 mod dyndep;
 mod edge;
+mod for_tests;
 mod import;
 mod lexer;
 mod manifest;
@@ -17,6 +18,7 @@ mod target;
 mod tests;
 
 pub(crate) use compiles::Compile;
+pub(crate) use for_tests::{BuildInTest, Compiling};
 pub(crate) use import::Project;
 pub(crate) use parse_ahead::Manifests;
 pub(crate) use target::{Export, build_edges, build_target};

@@ -10,12 +10,13 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap};
 
-use forge_cache::{Entry, Key, References, Store};
+use forge_cache::{Entry, Key, Store};
 use forge_engine::{Blame, Expanded, Graph, GraphContext, Layer, NodeId, Problem, UnseenWrite, ViewPath, Work};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
 use super::import::{Imported, Project, in_build_folder};
+use crate::lessons;
 
 /// One edge must see what another does. Each is named by its first output.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -47,24 +48,8 @@ pub(super) struct Order {
 impl Order {
     /// Loads the lessons that are stored under `list`, here and in the remote cache.
     pub fn load(store: &Store, list: &Key) -> Result<Self, Problem> {
-        let mut lessons = BTreeSet::new();
-        for tier in store.tiers() {
-            if let Some(latest) = store.list::<Key>(tier, list)?.first()
-                && let Some((entry, stored)) = store.find::<BTreeSet<Lesson>>(tier, latest)?
-            {
-                store.note_use(entry)?;
-                lessons.extend(stored);
-            }
-        }
+        let lessons = lessons::load::<Lesson>(store, list)?;
         Ok(Self { unapplied: lessons.iter().cloned().collect(), lessons, ..Self::default() })
-    }
-
-    fn save(&self, store: &Store, list: Key, is_shareable: bool) -> Result<(), Problem> {
-        let key = Key::of(&(list, &self.lessons));
-        let mut references = if is_shareable { References::default() } else { References::local() };
-        references.list(list, &key);
-        store.put(&key, &self.lessons, references, store.index.batch())?;
-        Ok(())
     }
 
     /// Says that the build wants `target`. Call it for every target before the first is added to the graph.
@@ -230,7 +215,7 @@ impl Project {
             }
         }
         let Some(message) = first_news else { return Ok(()) };
-        imported.order.save(&context.world.store, self.key_of_lessons(), self.is_shareable())?;
+        lessons::save(&context.world.store, self.key_of_lessons(), &imported.order.lessons, self.is_shareable())?;
         Err(Problem::new(Blame::Misordered, message).about(self.label()))
     }
 

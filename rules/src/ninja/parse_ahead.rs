@@ -11,7 +11,6 @@ use forge_engine::{ActionView, Problem, World};
 use super::import::in_build_folder;
 use super::manifest::Manifest;
 use super::parser::parse;
-use crate::analysis::folder_name::{named_link, without_the_link};
 
 const FIRST_FILE: &[u8] = b"build.ninja";
 
@@ -27,12 +26,10 @@ impl Manifests {
     pub fn start(world: &Arc<World>) -> Self {
         let start = |note: &BString| {
             let (files, store): (Files, _) = (postcard::from_bytes(note).ok()?, world.store.clone());
-            let link = named_link(world.workspace.root.name());
             // Configure may be about to run again, so nothing is downloaded for this.
             let read = move |files: &Files, name: &[u8]| {
                 let found = files.iter().find(|(known, blob)| known == name && !store.is_remote(blob));
-                let text = found.map(|(_, blob)| store.read_blob(blob)).transpose()?;
-                Ok(text.map(|text| without_the_link(text, &link)))
+                Ok(found.map(|(_, blob)| store.read_blob(blob)).transpose()?)
             };
             Some((files.clone(), std::thread::spawn(move || parse(FIRST_FILE, &|name| read(&files, name)).ok())))
         };
@@ -55,8 +52,7 @@ impl Manifests {
                 let manifest = parse(FIRST_FILE, &|name| {
                     let Some(blob) = blob_of(name)? else { return Ok(None) };
                     files.borrow_mut().push((name.into(), blob));
-                    let link = named_link(self.world.workspace.root.name());
-                    Ok(Some(without_the_link(self.world.store.read_blob(&blob)?, &link)))
+                    Ok(Some(self.world.store.read_blob(&blob)?))
                 })?;
                 (files.into_inner(), manifest)
             }

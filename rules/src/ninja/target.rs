@@ -160,7 +160,7 @@ fn find_edge(project: &Project, target: &str) -> Result<usize, Problem> {
 
 /// A target's edge and, where that is phony or makes a symlink, the edges behind it: down to the target's link step,
 /// or to its own custom commands.
-fn last_steps(imported: &Imported, target: usize) -> Vec<usize> {
+pub(super) fn last_steps(imported: &Imported, target: usize) -> Vec<usize> {
     let mut steps = vec![target];
     let mut done = 0;
     while let Some(&index) = steps.get(done) {

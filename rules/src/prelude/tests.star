@@ -64,7 +64,7 @@ def _run_ctest(ctx, arguments, **common):
     return step, [target.file for target in built]
 
 ctest = _test_rule(_run_ctest, {
-    "batch": attr.bool(default = True),
+    "batch": attr.bool(),
     "filter": attr.string(),
     "labels": attr.string_list(),
     "project": attr.label(mandatory = True, providers = [CMakeInfo], gives_toolchain = True),
@@ -78,7 +78,7 @@ def _run_pytest(ctx, **common):
 
 pytest = _test_rule(_run_pytest, {
     "exclude": attr.string_list(),
-    "include": attr.string_list(default = ["**/test_*.py", "**/*_test.py"]),
+    "include": attr.string_list(),
     "shards": attr.int(default = 1),
     "srcs": attr.label_list(mandatory = True, allow_files = True),
 })

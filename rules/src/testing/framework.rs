@@ -22,6 +22,11 @@ pub(super) trait Framework: Send + Sync {
     /// Whether the framework can run a part of the shard. If not, it is only ever asked for [`CaseSelection::All`].
     fn can_select(&self) -> bool;
 
+    /// Whether the cases that failed last time may run first, and so without the files of those before them.
+    fn may_start_with_failures(&self) -> bool {
+        self.can_select()
+    }
+
     /// Runs the selected cases once. Going on after a crash, and retrying, are the shard runner's jobs.
     fn run(&self, spawner: &mut ProcessSpawner<'_>, selection: &CaseSelection) -> Result<Round, RunError>;
 

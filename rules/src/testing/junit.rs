@@ -18,10 +18,20 @@ pub(super) struct Reported {
     pub name: String,
     pub status: String,
     timestamp: String,
-    seconds: f64,
+    pub seconds: f64,
     /// As its children have it.
     pub verdict: Option<Verdict>,
-    message: String,
+    pub message: String,
+    /// The start of its `system-out`.
+    pub printed: String,
+}
+
+/// The field of a case to which the text of the open element belongs.
+#[derive(Clone, Copy)]
+enum TextField {
+    None,
+    Message,
+    Printed,
 }
 
 impl Reported {
@@ -35,9 +45,14 @@ impl Reported {
         Case { seconds: self.seconds, ..name.with(verdict, self.message.trim()) }
     }
 
-    fn note(&mut self, text: &str) {
-        let room = LONGEST_MESSAGE.saturating_sub(self.message.len());
-        self.message.push_str(&text[..text.floor_char_boundary(room)]);
+    fn note(&mut self, field: TextField, text: &str) {
+        let field = match field {
+            TextField::Message => &mut self.message,
+            TextField::Printed => &mut self.printed,
+            TextField::None => return,
+        };
+        let room = LONGEST_MESSAGE.saturating_sub(field.len());
+        field.push_str(&text[..text.floor_char_boundary(room)]);
     }
 }
 
@@ -89,7 +104,7 @@ pub(super) fn parse(source: impl BufRead) -> Result<Vec<Reported>, Failure> {
     let (mut reader, mut buffer) = (quick_xml::Reader::from_reader(source), Vec::new());
     reader.config_mut().expand_empty_elements = true;
     let (mut cases, mut suite, mut open) = (Vec::new(), String::new(), None::<Reported>);
-    let (mut depth, mut is_junit, mut wants_text) = (0usize, false, false);
+    let (mut depth, mut is_junit, mut field) = (0usize, false, TextField::None);
     loop {
         buffer.clear();
         match (reader.read_event_into(&mut buffer)?, &mut open) {
@@ -109,6 +124,10 @@ pub(super) fn parse(source: impl BufRead) -> Result<Vec<Reported>, Failure> {
                         cases.extend(case.replace(case_of(&element, &suite)?));
                         continue;
                     }
+                    b"system-out" => {
+                        field = TextField::Printed;
+                        continue;
+                    }
                     b"failure" | b"error" => Verdict::Failed,
                     b"skipped" => Verdict::Skipped,
                     b"flakyFailure" | b"flakyError" => Verdict::Flaky,
@@ -118,16 +137,16 @@ pub(super) fn parse(source: impl BufRead) -> Result<Vec<Reported>, Failure> {
                 let outside = || Reported { suite: suite.clone(), ..Reported::default() };
                 let (case, message) = (case.get_or_insert_with(outside), attribute(&element, "message")?);
                 case.verdict = case.verdict.filter(|known| *known == Verdict::Failed).or(Some(verdict));
-                case.note(&format!("\n{message}"));
-                wants_text = message.is_empty();
+                case.note(TextField::Message, &format!("\n{message}"));
+                field = if message.is_empty() { TextField::Message } else { TextField::None };
             }
             (Event::End(element), case) => {
-                (depth, wants_text) = (depth.saturating_sub(1), false);
+                (depth, field) = (depth.saturating_sub(1), TextField::None);
                 cases.extend(case.take_if(|_| element.name().as_ref().starts_with(b"test")));
             }
-            (Event::Text(raw), Some(case)) if wants_text => case.note(&String::from_utf8_lossy(&raw)),
-            (Event::CData(raw), Some(case)) if wants_text => case.note(&String::from_utf8_lossy(&raw)),
-            (Event::GeneralRef(name), Some(case)) if wants_text => case.note(&text(&[b"&", &*name, b";"].concat())),
+            (Event::Text(raw), Some(case)) => case.note(field, &String::from_utf8_lossy(&raw)),
+            (Event::CData(raw), Some(case)) => case.note(field, &String::from_utf8_lossy(&raw)),
+            (Event::GeneralRef(name), Some(case)) => case.note(field, &text(&[b"&", &*name, b";"].concat())),
             (Event::Eof, _) if depth > 0 => return Err("it ends early".into()),
             (Event::Eof, _) if !is_junit => return Err("it holds no `testsuite`".into()),
             (Event::Eof, _) => return Ok(cases),

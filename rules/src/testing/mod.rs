@@ -26,6 +26,7 @@ pub use self::options::{Partition, TagFilter, TestOptions, TestOutput};
 use self::spawner::ProcessSpawner;
 use self::tester::Shard;
 pub(crate) use self::tester::Tester;
+pub use self::tester::unused_card_problem;
 
 /// What forge and a test tell each other is in here.
 const TEST_FOLDER: &str = "/forge/test";

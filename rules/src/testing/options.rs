@@ -23,6 +23,8 @@ pub struct TestOptions {
     pub run_under: Option<String>,
     pub partition: Option<Partition>,
     pub coverage: bool,
+    /// Whether the user lets tests with the tag `no-sandbox` run.
+    pub allows_no_sandbox: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize)]

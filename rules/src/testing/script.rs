@@ -13,6 +13,7 @@ pub(crate) fn run(mut tester: Tester, context: &mut GraphContext<'_>, node: Node
         set_variable(&mut tester.template, "TESTBRIDGE_TEST_ONLY", filter);
     }
     let total = tester.shard_count(shards);
+    tester.may_repeat_cases = total > 1;
     let shard = |index| {
         let mut action = tester.template.clone();
         if total > 1 {

@@ -10,7 +10,7 @@
 use std::sync::Arc;
 
 use forge_cache::{Key, Tree};
-use forge_engine::{Case, Layer, ProcessLauncher, RunError, TestOutcome, TestRunner, Verdict, ViewPath};
+use forge_engine::{Case, DISABLED, Layer, ProcessLauncher, RunError, TestOutcome, TestRunner, Verdict, ViewPath};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::framework::{CaseSelection, Framework, ProcessEnd, Round};
@@ -18,7 +18,7 @@ use super::spawner::ProcessSpawner;
 use super::{Name, TEST_FOLDER, TestOptions, UNDECLARED_OUTPUTS};
 
 /// Part of every shard's key. Raise it when a run that passed might now fail, so that cached passes are dropped.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 
 // Limits on restarts, since a binary in which every case crashes or hangs must end too.
 const MAX_CRASHES: usize = 50;
@@ -36,15 +36,11 @@ pub(super) struct ShardRunner {
     pub options: Arc<TestOptions>,
     /// See [`TestRunner::test_identity`].
     pub identity: Key,
-    /// Whether a later test, or coverage, reads the files that the shard writes.
-    pub has_readers: bool,
 }
 
 impl TestRunner for ShardRunner {
     fn key(&self) -> Key {
-        // Without readers, a stored result lacks the files that held a secret.
-        let may_lack_files = !self.has_readers && !self.options.secrets.is_empty();
-        Key::of(&(VERSION, self.framework.key(), &self.disabled, self.retries, self.options.coverage, may_lack_files))
+        Key::of(&(VERSION, self.framework.key(), &self.disabled, self.retries, self.options.coverage))
     }
 
     fn test_identity(&self) -> Option<Key> {
@@ -79,7 +75,7 @@ impl TestRunner for ShardRunner {
             filter,
             is_uncacheable: is_all_skipped && processes.action().resources.device.is_some(),
             test_outputs: test_outputs(processes.written()),
-            has_no_readers: !self.has_readers,
+            has_no_readers: !self.options.coverage,
         })
     }
 
@@ -100,7 +96,7 @@ impl ShardRunner {
     }
 
     fn disabled_cases(&self) -> impl Iterator<Item = Case> {
-        self.disabled.iter().map(|name| name.with(Verdict::Skipped, "disabled"))
+        self.disabled.iter().map(|name| name.with(Verdict::Skipped, DISABLED))
     }
 
     /// Why `round` fails the shard, as the end of a sentence about the shard. `None` if it does not.
@@ -150,7 +146,7 @@ impl ShardRunner {
         let last_failures = self.last_failures(spawner.processes());
         let known = self.framework.known_cases();
         let all_failed = !known.is_empty() && known.iter().all(|name| last_failures.contains(name));
-        if !self.framework.can_select() || last_failures.is_empty() || all_failed {
+        if !self.framework.may_start_with_failures() || last_failures.is_empty() || all_failed {
             return self.run_past_crashes(spawner, &CaseSelection::All);
         }
 
@@ -317,10 +313,8 @@ impl Restarts {
 }
 
 fn keep_the_worse(case: &mut Case, rerun: Option<Case>) {
-    let best_to_worst = [Verdict::Skipped, Verdict::Passed, Verdict::Flaky, Verdict::NotRun, Verdict::Failed];
-    let rank = |case: &Case| best_to_worst.iter().position(|verdict| *verdict == case.verdict);
     if let Some(rerun) = rerun
-        && rank(&rerun) > rank(case)
+        && rerun.verdict.is_worse_than(case.verdict)
     {
         *case = rerun;
     }

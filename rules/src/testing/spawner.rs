@@ -35,6 +35,18 @@ impl<'a> ProcessSpawner<'a> {
 
     /// Runs the action's command, as changed first by `change` and then by the test options.
     pub fn run(&mut self, change: impl FnOnce(&mut Command)) -> Result<Run, RunError> {
+        let wrapper = self.options.run_under.as_deref();
+        self.run_launcher(|command| {
+            change(command);
+            if let Some(wrapper) = wrapper {
+                let script = format!("{} \"$@\"", with_debugger_flags(wrapper));
+                command.arguments.splice(..0, ["/bin/sh", "-c", &script, "sh"].map(Into::into));
+            }
+        })
+    }
+
+    /// As [`Self::run`], for a command that starts the tests itself, and so must apply `--run-under` itself.
+    pub fn run_launcher(&mut self, change: impl FnOnce(&mut Command)) -> Result<Run, RunError> {
         self.started += 1;
         self.processes.run_process(Box::new(|command| {
             change(command);
@@ -46,17 +58,13 @@ impl<'a> ProcessSpawner<'a> {
                     command.environment.insert(name.into(), self.run_number.to_string());
                 }
             }
-            if let Some(wrapper) = &self.options.run_under {
-                let script = format!("{} \"$@\"", with_debugger_flags(wrapper));
-                command.arguments.splice(..0, ["/bin/sh", "-c", &script, "sh"].map(Into::into));
-            }
         }))
     }
 }
 
 /// Completes the wrapper of `--run-under` if it is a gdb, which must be told that arguments follow, and to exit with
 /// the program's status and not its own.
-fn with_debugger_flags(wrapper: &str) -> String {
+pub(super) fn with_debugger_flags(wrapper: &str) -> String {
     let is_gdb = wrapper.split_whitespace().next().is_some_and(|program| program.ends_with("gdb"));
     if is_gdb {
         format!("{} -return-child-result --args", wrapper.trim_end().trim_end_matches("--args"))

@@ -1,24 +1,25 @@
 //! Adds the shards of one test target to the graph, and decides whether the target has passed.
 
-use std::cell::RefCell;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use forge_cache::Key;
 use forge_engine::{
     Action, ActionView, Blame, Console, Dependency, DependencyDiscovery, Event, Expanded, GraphContext, JOBS_VARIABLE,
-    NodeId, Problem, Resources, Show, Sources, TestPlan, TestRunner, Verdict, ViewPath, Work,
+    NodeId, Problem, Resources, Show, Sources, TestPlan, Verdict, ViewPath, Work,
 };
 
 use super::coverage::CoverageCollector;
 use super::shard_runner::ShardRunner;
 use super::{
-    Framework, Name, PREMATURE_EXIT, REPORT, TEST_FOLDER, TestOptions, TestOutput, UNDECLARED_OUTPUTS, bucket,
-    set_variable,
+    Framework, Name, PREMATURE_EXIT, REPORT, TestOptions, TestOutput, UNDECLARED_OUTPUTS, bucket, set_variable,
 };
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(900);
+/// For a test whose target sets no `timeout`.
+pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(900);
+
+const NO_CARD_HINT: &str = "configure saw no card, so the project may have left out its GPU tests: name the \
+    architecture in the `defines` of its `cmake_project`, as with GPU_TARGETS or CMAKE_CUDA_ARCHITECTURES";
 
 /// What all shards of one test target have in common.
 #[derive(Clone)]
@@ -30,47 +31,34 @@ pub(crate) struct Tester {
     pub retries: u32,
     pub options: Arc<TestOptions>,
     pub coverage: CoverageCollector,
-    /// See [`TestRunner::test_identity`].
+    /// See [`forge_engine::TestRunner::test_identity`].
     pub identity: Key,
+    /// The target's `timeout`, if it sets one.
+    pub own_timeout: Option<Duration>,
+    /// Whether the target has the tag `no-sandbox`.
+    pub is_unconfined: bool,
+    /// See [`TestPlan::may_repeat_cases`].
+    pub may_repeat_cases: bool,
 }
 
 /// A part of a test target that runs, and is cached, as one action.
 pub(super) struct Shard {
     pub action: Action,
     pub framework: Box<dyn Framework>,
-    /// Shards of one group run on the same machine. Consecutive groups go to the partitions in turn.
+    /// Consecutive numbers go to the partitions in turn.
     pub partition_group: usize,
     pub disabled: Vec<Name>,
     /// The nodes whose files the shard sees, beside [`Tester::ready`].
     pub inputs: Vec<NodeId>,
     pub discovery: Option<DependencyDiscovery>,
-    pub predecessors: Vec<Predecessor>,
-}
-
-/// An earlier shard of the same partition group. The later shard waits for it, and sees its files.
-pub(super) struct Predecessor {
-    /// An index into the target's shards.
-    pub shard: usize,
-    /// Whether the later shard cannot run if this one fails.
-    pub must_pass: bool,
 }
 
 impl Shard {
     pub fn new(action: Action, partition_group: usize, framework: impl Framework + 'static) -> Self {
-        Self {
-            action,
-            framework: Box::new(framework),
-            partition_group,
-            disabled: Vec::new(),
-            inputs: Vec::new(),
-            discovery: None,
-            predecessors: Vec::new(),
-        }
+        let framework = Box::new(framework);
+        Self { action, framework, partition_group, disabled: Vec::new(), inputs: Vec::new(), discovery: None }
     }
 }
-
-/// The nodes that run shards' actions. The list is shared, since an ordered shard adds its node later.
-type RunNodes = Rc<RefCell<Vec<NodeId>>>;
 
 impl Tester {
     /// Turns `action` into the template of a test, with the variables that Bazel gives its tests.
@@ -126,73 +114,80 @@ impl Tester {
 
     /// Expands `node`, which is done once the shards of this machine's partition have passed.
     pub(super) fn run(self, context: &mut GraphContext<'_>, node: NodeId, shards: Vec<Shard>) -> Expanded {
-        let run_nodes = RunNodes::default();
-        let shard_nodes = self.add_shards(context, shards, &run_nodes);
-        for &shard in &shard_nodes {
-            context.graph.depend(node, Dependency::OrderOnlyEvenOnFailure, shard);
-        }
-        Expanded::Then(Work::expand(move |context, node| {
-            let passed = Vec::from_iter(run_nodes.take().into_iter().filter(|run| context.graph.is_done(*run)));
-            for report in self.coverage.add_reports(context, self.label(), &passed)? {
-                context.graph.depend(node, Dependency::OrderOnly, report);
+        let own = self.announce(context, &shards);
+        let mut runs = Vec::new();
+        for (index, shard) in shards.into_iter().enumerate() {
+            if own.binary_search(&index).is_ok() {
+                runs.push(self.start(context, node, shard));
             }
-            Ok(Expanded::Then(Work::expand(move |context, _| self.conclude(context, &shard_nodes, &passed))))
-        }))
+        }
+        Expanded::Then(self.conclusion(runs))
     }
 
-    /// Adds a node for each shard of this machine's partition, announces the plan, and returns those nodes.
-    fn add_shards(&self, context: &mut GraphContext<'_>, shards: Vec<Shard>, run_nodes: &RunNodes) -> Vec<NodeId> {
-        let mut has_successor = vec![false; shards.len()];
-        for predecessor in shards.iter().flat_map(|shard| &shard.predecessors) {
-            has_successor[predecessor.shard] = true;
-        }
+    /// Announces the target's plan, and gives the positions of the shards that fall to this machine.
+    pub(super) fn announce(&self, context: &mut GraphContext<'_>, shards: &[Shard]) -> Vec<usize> {
         // The offset keeps the first shards of all targets from going to the same partition.
         let offset = bucket(self.label().as_bytes(), 1 << 16);
-        // One entry for each shard, which is `None` if another partition runs it.
-        let mut nodes: Vec<Option<NodeId>> = Vec::new();
+        let mut own = Vec::new();
         let mut fingerprints = Vec::new();
-        for (index, shard) in shards.into_iter().enumerate() {
-            let Shard { mut action, framework, partition_group, disabled, mut inputs, discovery, predecessors } = shard;
-            set_jobs_variable(&mut action);
-            let shard_runner = ShardRunner {
-                framework,
-                name: action.info.name.clone(),
-                disabled,
-                retries: self.retries,
-                options: self.options.clone(),
-                identity: self.identity,
-                has_readers: has_successor[index] || self.options.coverage,
-            };
-            action.info.name = action.secrets.mask_name(&action.info.name);
-            fingerprints.push(Key::of(&(shard_runner.key(), partition_group, &action.arguments, &*action.environment)));
-            if !self.is_in_own_partition(offset + partition_group) {
-                nodes.push(None);
-                continue;
+        for (index, Shard { action, framework, partition_group, disabled, .. }) in shards.iter().enumerate() {
+            let command = (&action.arguments, &*action.environment, action.resources.cores, &action.files);
+            fingerprints.push(Key::of(&(framework.key(), disabled, partition_group, command)));
+            if self.is_in_own_partition(offset + partition_group) {
+                own.push(index);
             }
-
-            action.test_runner = Some(Arc::new(shard_runner));
-            self.apply_output_options(&mut action);
-            inputs.push(self.ready);
-            let pending = PendingShard { action, inputs, discovery, run_nodes: run_nodes.clone() };
-            let mut waits_for = Vec::new();
-            for predecessor in predecessors {
-                if let Some(node) = nodes[predecessor.shard] {
-                    waits_for.push(PredecessorNode { node, must_pass: predecessor.must_pass });
-                }
-            }
-            let is_ordered = !waits_for.is_empty() || has_successor[index];
-            let node = if is_ordered { pending.add_ordered(context, waits_for) } else { pending.add(context) };
-            nodes.push(Some(node));
         }
         (context.events)(Event::TestPlanned(TestPlan {
             target: self.label().to_owned(),
-            fingerprint: Key::of(&fingerprints),
-            shards: nodes.len(),
-            own: (0..nodes.len()).filter(|index| nodes[*index].is_some()).collect(),
+            fingerprint: Key::of(&(fingerprints, self.retries, self.options.coverage)),
+            shards: shards.len(),
+            own: own.clone(),
             needs_device: self.template.resources.device.is_some(),
+            may_repeat_cases: self.may_repeat_cases,
             is_filtered: self.options.filter.is_some(),
         }));
-        nodes.into_iter().flatten().collect()
+        own
+    }
+
+    /// Adds the node that runs `shard`, and makes `node` wait for its end.
+    pub(super) fn start(&self, context: &mut GraphContext<'_>, node: NodeId, shard: Shard) -> NodeId {
+        let Shard { mut action, framework, disabled, mut inputs, discovery, .. } = shard;
+        set_jobs_variable(&mut action);
+        action.test_runner = Some(Arc::new(ShardRunner {
+            framework,
+            name: action.info.name.clone(),
+            disabled,
+            retries: self.retries,
+            options: self.options.clone(),
+            identity: self.identity,
+        }));
+        action.info.name = action.secrets.mask_name(&action.info.name);
+        self.apply_output_options(&mut action);
+        if self.is_unconfined {
+            action.is_unconfined = true;
+            action.cacheable = false;
+            action.must_run_locally = Some("has the tag `no-sandbox`");
+        }
+        let is_refused = self.is_unconfined && !self.options.allows_no_sandbox;
+        let work = if is_refused { refusal_to_leave_the_sandbox(action) } else { Work::Run(Arc::new(action)) };
+        inputs.push(self.ready);
+        let run = context.graph.add_with(work, Dependency::Input, inputs);
+        if let Some(discovery) = discovery {
+            context.graph.set_discovery(run, discovery);
+        }
+        context.graph.depend(node, Dependency::OrderOnlyEvenOnFailure, run);
+        run
+    }
+
+    /// The work that decides whether the target has passed, once its `runs` have ended.
+    pub(super) fn conclusion(self, runs: Vec<NodeId>) -> Work {
+        Work::expand(move |context, node| {
+            let passed = Vec::from_iter(runs.iter().copied().filter(|run| context.graph.is_done(*run)));
+            for report in self.coverage.add_reports(context, self.label(), &passed)? {
+                context.graph.depend(node, Dependency::OrderOnly, report);
+            }
+            Ok(Expanded::Then(Work::expand(move |context, _| self.conclude(context, &runs))))
+        })
     }
 
     /// Whether `slot` falls to this machine when consecutive slots go to the partitions in turn.
@@ -217,30 +212,32 @@ impl Tester {
         }
     }
 
-    /// Decides whether the target has passed, once its shards have ended.
-    fn conclude(
-        &self,
-        context: &GraphContext<'_>,
-        shard_nodes: &[NodeId],
-        passed_runs: &[NodeId],
-    ) -> Result<Expanded, Problem> {
-        if !shard_nodes.iter().all(|shard| context.graph.is_done(*shard)) {
+    fn conclude(&self, context: &mut GraphContext<'_>, runs: &[NodeId]) -> Result<Expanded, Problem> {
+        let needs_device = self.template.resources.device.is_some();
+        let has_opened_it = needs_device && runs.iter().any(|run| context.has_opened_its_device(*run));
+        if has_opened_it {
+            (context.events)(Event::DeviceOpened { target: self.label().to_owned() });
+        }
+        if !runs.iter().all(|run| context.graph.is_done(*run)) {
             return Ok(Expanded::Failed);
         }
         // A part of a target says nothing about the whole, so the merge of the partitions makes the checks below.
         if self.options.partition.is_some() {
             return Ok(Expanded::Then(Work::Join));
         }
-        let mut cases = passed_runs.iter().flat_map(|run| context.cases(*run)).peekable();
+        let mut cases = runs.iter().flat_map(|run| context.cases(*run)).peekable();
         let has_cases = cases.peek().is_some();
         if !has_cases && self.options.filter.is_none() {
             return Err(self.no_cases_problem("check what it selects"));
         }
-        let needs_device = self.template.resources.device.is_some();
         if has_cases && needs_device && cases.all(|case| case.verdict == Verdict::Skipped) {
             let message = format!("{} needs a GPU, and every case of it was skipped", self.label());
             return Err(Problem::new(Blame::Machine, message)
                 .hint("its tests may not have found the card: `--test-output all` shows what they said"));
+        }
+        // A filter may rightly select only cases that need no card.
+        if needs_device && !has_opened_it && self.options.filter.is_none() {
+            return Err(unused_card_problem(self.label()));
         }
         Ok(Expanded::Then(Work::Join))
     }
@@ -255,64 +252,20 @@ fn set_jobs_variable(shard: &mut Action) {
     }
 }
 
-/// A shard whose action is complete, and not yet in the graph.
-struct PendingShard {
-    action: Action,
-    inputs: Vec<NodeId>,
-    discovery: Option<DependencyDiscovery>,
-    run_nodes: RunNodes,
+/// The error for a GPU target whose cases have all passed without its card.
+pub fn unused_card_problem(label: &str) -> Problem {
+    Problem::new(Blame::Machine, format!("{label} needs a GPU, and none of its processes opened the card"))
+        .hint(NO_CARD_HINT)
+        .hint("if these tests need no card, remove `gpu` from the target")
 }
 
-/// A [`Predecessor`] that is in the graph.
-struct PredecessorNode {
-    node: NodeId,
-    must_pass: bool,
-}
-
-impl PendingShard {
-    /// Adds the node that runs the shard's action.
-    fn add(self, context: &mut GraphContext<'_>) -> NodeId {
-        let run = context.graph.add_with(Work::Run(Arc::new(self.action)), Dependency::Input, self.inputs);
-        if let Some(discovery) = self.discovery {
-            context.graph.set_discovery(run, discovery);
-        }
-        self.run_nodes.borrow_mut().push(run);
-        run
-    }
-
-    /// Adds a node that runs the shard once `predecessors` have ended. It holds their files and the shard's.
-    fn add_ordered(self, context: &mut GraphContext<'_>, predecessors: Vec<PredecessorNode>) -> NodeId {
-        let earlier_nodes = Vec::from_iter(predecessors.iter().map(|predecessor| predecessor.node));
-        let gate = Work::expand(move |context, node| Ok(self.start_after(context, node, &predecessors)));
-        context.graph.add_with(gate, Dependency::OrderOnlyEvenOnFailure, earlier_nodes)
-    }
-
-    /// Expands `node` now that `predecessors` have ended. The shard sees the files of those that passed.
-    fn start_after(
-        mut self,
-        context: &mut GraphContext<'_>,
-        node: NodeId,
-        predecessors: &[PredecessorNode],
-    ) -> Expanded {
-        if predecessors.iter().any(|earlier| earlier.must_pass && !context.graph.is_done(earlier.node)) {
-            let cases = self.action.cases_not_run("a fixture that it needs has failed");
-            (context.events)(Event::Blocked { target: self.action.info.target.clone(), cases });
-            return Expanded::Failed;
-        }
-        for earlier in predecessors {
-            if context.graph.is_done(earlier.node) {
-                context.graph.depend(node, Dependency::Input, earlier.node);
-                self.inputs.push(earlier.node);
-            }
-        }
-        let name = self.action.info.to_string();
-        let run = self.add(context);
-        context.graph.depend(node, Dependency::OrderOnly, run);
-        Expanded::Then(Work::expand(move |context, _| {
-            let mut layer = context.layer(run).cloned().unwrap_or_default();
-            // The next shard must not find this one's report.
-            layer.written.remove(ViewPath::new(TEST_FOLDER).under_forge().unwrap_or_default());
-            Ok(Expanded::Layer { name, layer })
-        }))
-    }
+/// The work that counts the cases of `shard` as not run.
+fn refusal_to_leave_the_sandbox(shard: Action) -> Work {
+    Work::expand(move |context, _| {
+        let problem = Problem::new(Blame::Machine, "has the tag `no-sandbox`, and may not run outside the sandbox")
+            .hint("pass `--allow-no-sandbox`, or put `allow_no_sandbox = true` in your own settings");
+        let cases = shard.cases_not_run(&format!("it {problem}"));
+        (context.events)(Event::CannotRun { info: shard.info, cases, problem });
+        Ok(Expanded::Failed)
+    })
 }

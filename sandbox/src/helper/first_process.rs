@@ -16,6 +16,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::{self, Pid};
 
 use super::{NAMESPACE_CURE, mounts, unavailable};
+use crate::devices::DeviceWatch;
 use crate::protocol::{LaunchPlan, Report};
 use crate::ptrace::filter;
 use crate::{Command, Exit, ProcessorUse, channel, system_calls};
@@ -45,6 +46,7 @@ pub(super) fn main(
 
 /// Runs the command, and reaps the orphans until it has ended.
 fn run(command: &Command, plan: &LaunchPlan, input: Option<OwnedFd>) -> io::Result<Report> {
+    let device_watches = command.device_files.iter().map(DeviceWatch::start).collect::<io::Result<Vec<_>>>()?;
     prepare_process(plan, input)?;
     let exit = if command.waits_for_output { run_until_output_closes(command)? } else { start_and_wait(command)? };
     let peak_memory = getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss().cast_unsigned() * 1024;
@@ -52,7 +54,8 @@ fn run(command: &Command, plan: &LaunchPlan, input: Option<OwnedFd>) -> io::Resu
     // A command with the network uses the machine's, so its packets leave nothing in the helper's namespaces.
     let is_reusable = !command.changes_root() && (command.network || !has_sent_packets()?);
     let processor = if command.watches_cpuinfo { ProcessorUse::shown_by_files()? } else { ProcessorUse::default() };
-    Ok(Report { exit, peak_memory, processor, is_reusable })
+    let has_opened_a_device = device_watches.iter().any(DeviceWatch::was_opened);
+    Ok(Report { exit, peak_memory, processor, has_opened_a_device, is_reusable })
 }
 
 /// Gives the command a pipe of its own for its output, and passes that on until the last process has closed it.

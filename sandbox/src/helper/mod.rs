@@ -168,6 +168,7 @@ impl CommandRunner<'_> {
                 exit: Exit::Signal(signal as i32),
                 peak_memory: 0,
                 processor: ProcessorUse::default(),
+                has_opened_a_device: false,
                 is_reusable: false,
             };
             channel::send(self.socket, &Ok::<_, SetupError>(report))?;

@@ -175,6 +175,13 @@ fn provide(view: &Path, path: &ViewPath, wanted: &Mount) -> io::Result<()> {
     let link = |target: &Path| fs_err::create_dir_all(at.parent().unwrap_or(&at)).and_then(|()| symlink(target, &at));
     let (source, writable) = match wanted {
         Mount::Link(target) => return link(target.as_path()),
+        Mount::Text(text) => {
+            let copy = Path::new("root/dev/copy");
+            std::fs::write(copy, text)?;
+            mount_point(copy, &at)?;
+            bind_read_only(copy, at)?;
+            return std::fs::remove_file(copy);
+        }
         Mount::FromView if in_view.is_symlink() => return link(&in_view.read_link()?),
         Mount::FromView => (in_view, false),
         Mount::Bind { real, writable } => (real.as_path().to_owned(), *writable),
@@ -259,6 +266,10 @@ fn mount_proc(sees_device_drivers: bool) -> io::Result<()> {
         if Path::new(settings).exists() {
             bind_read_only(settings, settings)?;
         }
+    }
+    // `lspci` would show every GPU of the machine.
+    if Path::new("root/proc/bus/pci").exists() {
+        mount_new("tmpfs", "root/proc/bus/pci", MsFlags::MS_RDONLY, "mode=555")?;
     }
     // NVIDIA's driver lists its GPUs in `/proc/driver`, and configure scripts look there.
     if !sees_device_drivers && Path::new("root/proc/driver/nvidia").exists() {

@@ -1,5 +1,5 @@
-//! Watches a command for what no filesystem sees: the programs that it starts, its counting of cores, and the renaming
-//! of a folder.
+//! Watches a command for what no filesystem sees: the programs that it starts, its counting of cores, its search for
+//! a GPU, and the renaming of a folder.
 
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
@@ -9,12 +9,14 @@ use super::calls::{self, Call, PathArgument, PathUse};
 use super::system_calls::Request;
 use super::tracer::{CallError, read_numbers, read_text};
 use crate::processor::ProcessorUse;
-use crate::{Item, View, ViewPath, temporary};
+use crate::{Item, View, ViewPath, devices, temporary};
 
 /// `rename`, `renameat` and `renameat2`.
 const RENAMING_CALLS: [u32; 3] = [82, 264, 316];
 /// `execve` and `execveat`.
 const STARTING_CALLS: [u32; 2] = [59, 322];
+/// CMake's `if(EXISTS)` makes this call.
+const ACCESS: u32 = 21;
 const SCHED_GETAFFINITY: u32 = 204;
 /// In bytes. glibc's `pthread_getattr_np` asks for a thread's mask of this size, for callers that want only its stack.
 const MASK_OF_THREAD_ATTRIBUTES: u64 = 32;
@@ -23,7 +25,7 @@ const LONGEST_ARGUMENT: usize = 128 << 10;
 
 /// The calls at which a process must stop for a [`ProgramWatch`].
 pub(super) fn watched_calls() -> impl Iterator<Item = u32> {
-    RENAMING_CALLS.into_iter().chain(STARTING_CALLS).chain([SCHED_GETAFFINITY])
+    RENAMING_CALLS.into_iter().chain(STARTING_CALLS).chain([ACCESS, SCHED_GETAFFINITY])
 }
 
 pub(super) struct ProgramWatch<'a> {
@@ -31,6 +33,7 @@ pub(super) struct ProgramWatch<'a> {
     /// An overlay in a user namespace cannot rename a folder of the view.
     pub is_on_an_overlay: bool,
     pub processor: ProcessorUse,
+    pub has_looked_for_a_device: bool,
 }
 
 impl ProgramWatch<'_> {
@@ -45,6 +48,11 @@ impl ProgramWatch<'_> {
                 if path.under_forge().is_some() && matches!(self.view.look_up(&path), Ok(Some(Item::Folder(_)))) {
                     return Err(CallError::Untraceable(calls::RENAMES_A_FOLDER));
                 }
+                Ok(())
+            }
+            Some(Call::One(path)) if request.number == u64::from(ACCESS) => {
+                let path = read_text(thread, request.arguments[path.path], libc::PATH_MAX as usize)?;
+                self.has_looked_for_a_device |= devices::is_a_search(&ViewPath::new(path));
                 Ok(())
             }
             _ => Ok(()),
@@ -69,6 +77,7 @@ impl ProgramWatch<'_> {
             }
         }
         let path = path_in(thread, request, program)?;
+        self.has_looked_for_a_device |= devices::is_a_search(&path);
         self.processor.note_program(path.name(), &arguments);
 
         // A program that the command has just compiled, as for `try_run`, is there to find out what works here.

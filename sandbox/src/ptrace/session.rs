@@ -19,7 +19,7 @@ const PTRACE_CURE: &str = "the `trace` sandbox needs ptrace. In Docker, add `--c
 
 /// How a command has ended, as far as tracing goes.
 pub(crate) enum Outcome {
-    Finished(FinishedCommand),
+    Finished(Box<FinishedCommand>),
     /// The tracer has killed the command, which has to run again without one.
     Untraceable(UntraceableReason),
 }
@@ -36,7 +36,12 @@ pub(crate) fn run_with_tracer(
     let space = worker.space_gauge(command);
     let mut watch = if plan.tracing.faults { Some(FaultWatch::new(&space)) } else { None };
     let processor = ProcessorUse::default();
-    let mut programs = ProgramWatch { view: &*recorder.view, is_on_an_overlay: !plan.tracing.paths, processor };
+    let mut programs = ProgramWatch {
+        view: &*recorder.view,
+        is_on_an_overlay: !plan.tracing.paths,
+        processor,
+        has_looked_for_a_device: false,
+    };
     let (finished, untraceable) = std::thread::scope(|scope| {
         let mut tracer = None;
         let watch = watch.as_mut();
@@ -66,8 +71,9 @@ pub(crate) fn run_with_tracer(
         return Ok(Outcome::Untraceable(reason));
     }
     finished.processor = programs.processor;
+    finished.has_looked_for_a_device = programs.has_looked_for_a_device;
     if let Some(watch) = watch {
         finished.interference = watch.outside_signal.map_or(Interference::None, Interference::Signal);
     }
-    Ok(Outcome::Finished(finished))
+    Ok(Outcome::Finished(Box::new(finished)))
 }

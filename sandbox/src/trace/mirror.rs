@@ -19,7 +19,7 @@ use rustc_hash::FxHashMap;
 use crate::recorder::Recorder;
 use crate::{Command, Content, Error, Item, Kind, Layer, View, ViewPath, initial, stamps, upper};
 
-pub(super) struct Mirror {
+pub(crate) struct Mirror {
     /// The path of the view that `folder` stands for.
     top: ViewPath,
     pub folder: PathBuf,

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use self::interceptor::Interceptor;
-use self::mirror::Mirror;
+pub(crate) use self::mirror::Mirror;
 use self::stage::Stage;
 use crate::initial::WithInitialFolders;
 use crate::protocol::{Setup, Tracing, ViewLocation};

@@ -7,9 +7,7 @@ use std::sync::Arc;
 
 use bstr::BString;
 use forge_cache::{RootId, Store, Tree};
-use forge_engine::{
-    ActionView, Case, Event, GraphContext, Kind, OutputFolder, Problem, RealPath, View, ViewPath, World,
-};
+use forge_engine::{ActionView, Case, GraphContext, Kind, OutputFolder, Problem, RealPath, View, ViewPath, World};
 use forge_rules::{ComparedProject, ComparisonPlan, STAGE};
 
 use crate::report::Report;
@@ -65,16 +63,11 @@ pub fn build(
         roots.extend(project.tests.iter().map(|test| test.node));
     }
 
-    let mut cases = BTreeMap::<String, Vec<Case>>::new();
     let mut driver = session.driver(&world);
     // A failed test is a verdict like any other, and must not keep the rest from theirs.
     driver.limits.keep_going = true;
-    driver.run(&mut graph, &roots, &mut |event| {
-        if let Some((target, more)) = cases_in(&event) {
-            cases.entry(target.clone()).or_default().extend_from_slice(more);
-        }
-        report.take(event);
-    })?;
+    driver.run(&mut graph, &roots, &mut |event| report.take(event))?;
+    let cases = report.tally.cases_by_target();
 
     let context = GraphContext { graph: &mut graph, world: &world, events: &mut |_| {} };
     let mut results = Vec::new();
@@ -83,15 +76,6 @@ pub fn build(
         results.push(write_out(project, folder, &cases, &context)?);
     }
     Ok(Built { projects: results, left_out })
-}
-
-fn cases_in(event: &Event) -> Option<(&String, &[Case])> {
-    match event {
-        Event::Finished(finished) => Some((&finished.info.target, &finished.cases)),
-        Event::CannotRun { info, cases, .. } => Some((&info.target, cases)),
-        Event::Blocked { target, cases } => Some((target, cases)),
-        _ => None,
-    }
 }
 
 fn write_out(

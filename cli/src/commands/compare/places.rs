@@ -90,7 +90,7 @@ impl Places {
 
     /// A text of forge's build, with its stand-in for Git named as the real one, and one name for the sources.
     pub fn normalise_forge(&self, text: &[u8]) -> BString {
-        let link = forge_rules::named_link(self.sources.file_name().unwrap_or_default().as_bytes());
+        let link = ViewPath::named_sources(self.sources.file_name().unwrap_or_default().as_bytes());
         let text = text.replace(link, SOURCES);
         match &self.git {
             Some(git) => text.replace(FORGES_GIT, git.as_os_str().as_bytes()).into(),

@@ -25,6 +25,7 @@ use crate::interrupt::INTERRUPTED;
 use crate::settings::Settings;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(10);
+const MAKEFILES: &str = "Unix Makefiles";
 const LINES_OF_A_FAILURE: usize = 20;
 
 type Variables = BTreeMap<OsString, OsString>;
@@ -187,11 +188,22 @@ impl<'a> PlainBuild<'a> {
         Ok(line.and_then(|line| line.strip_suffix(b"\")")).unwrap_or_default().to_vec())
     }
 
-    pub fn configure(&self) -> Result<(), Stop> {
+    /// Replaces the build with one that has Makefiles, unless that has been done.
+    pub fn build_again_with_make(&self, jobs: Option<usize>) -> Result<(), Stop> {
+        if self.cached("CMAKE_GENERATOR")? == MAKEFILES {
+            return Ok(());
+        }
+        fs_err::rename(self.places.build(), self.places.build().with_extension("ninja"))?;
+        fs_err::create_dir(self.places.build())?;
+        self.configure(MAKEFILES)?;
+        self.build(jobs)
+    }
+
+    pub fn configure(&self, generator: &str) -> Result<(), Stop> {
         let project = &self.result.project;
         let mut cmake = self.command("cmake", &project.setting);
         let sources = self.places.for_the_plain_build(project.source_folder.as_bytes());
-        cmake.args(["-G", "Ninja", "-S"]).arg(&sources).env("PWD", &sources).current_dir(&sources);
+        cmake.args(["-G", generator, "-S"]).arg(&sources).env("PWD", &sources).current_dir(&sources);
         cmake.arg("-B").arg(self.places.build());
         for flag in &project.definitions {
             cmake.arg(self.places.for_the_plain_build(flag.as_bytes()));
@@ -204,7 +216,8 @@ impl<'a> PlainBuild<'a> {
         for (target, setting) in &self.result.project.targets {
             let mut ninja = self.tool("CMAKE_MAKE_PROGRAM", setting)?;
             ninja.args(jobs.map(|jobs| format!("-j{jobs}"))).arg("--").arg(target);
-            self.run(&format!("ninja {target}"), &mut ninja)?;
+            let program = Path::new(&self.cached("CMAKE_MAKE_PROGRAM")?).file_name().unwrap_or_default().to_owned();
+            self.run(&format!("{} {target}", program.display()), &mut ninja)?;
         }
         Ok(())
     }

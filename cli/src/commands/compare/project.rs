@@ -40,8 +40,9 @@ fn build_and_compare(comparer: &mut Comparer<'_>, session: &Session<'_>) -> Resu
     let plain = comparer.plain;
     let result = comparer.result;
     let sources_before = generated::signatures(&plain.places.sources)?;
-    plain.configure()?;
-    plain.build(session.options.jobs.or(session.settings.jobs).map(NonZero::get))?;
+    let jobs = session.options.jobs.or(session.settings.jobs).map(NonZero::get);
+    plain.configure("Ninja")?;
+    plain.build(jobs)?;
     if result.is_built {
         command_lines::compare(comparer)?;
         generated::compare_build_folders(comparer)?;
@@ -50,6 +51,9 @@ fn build_and_compare(comparer: &mut Comparer<'_>, session: &Session<'_>) -> Resu
     install_and_compare(comparer)?;
     if result.is_built {
         let test_variables = session.request()?.tests.environment;
+        if !result.project.tests.is_empty() && verdicts::has_a_test_that_needs_make(plain)? {
+            plain.build_again_with_make(jobs)?;
+        }
         for test in &result.project.tests {
             verdicts::compare(comparer, test, &test_variables)?;
         }

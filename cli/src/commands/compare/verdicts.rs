@@ -2,15 +2,33 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use bstr::ByteSlice;
 use forge_engine::{Problem, Verdict};
 use forge_rules::ComparedTest;
 
 use super::difference::Topic;
 use super::files::Comparer;
-use super::plain_side::Stop;
+use super::plain_side::{PlainBuild, Stop};
 
 /// The verdicts of the tests of each name, sorted. Tests in different folders may have one name.
 type Verdicts = BTreeMap<String, Vec<&'static str>>;
+
+/// Whether a test runs `cmake --build` on a subfolder of the build. Only Makefiles allow that, so they are the reference.
+pub fn has_a_test_that_needs_make(plain: &PlainBuild<'_>) -> std::io::Result<bool> {
+    let top = plain.places.build();
+    for file in walkdir::WalkDir::new(&top).into_iter().flatten().filter(|it| it.file_name() == "CTestTestfile.cmake") {
+        // CMake quotes each word of a test's command.
+        for rest in fs_err::read(file.path())?.split_str("\"--build\" \"").skip(1) {
+            let named = rest.split_str("\"").next().unwrap_or_default();
+            let folder = file.path().with_file_name("").join(named.to_path_lossy());
+            let has = |name: &str| folder.join(name).exists();
+            if folder.starts_with(&top) && has("cmake_install.cmake") && !has("CMakeCache.txt") {
+                return Ok(true);
+            }
+        }
+    }
+    Ok(false)
+}
 
 /// `variables` are those of `--test-env`.
 pub fn compare(

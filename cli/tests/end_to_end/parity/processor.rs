@@ -122,3 +122,24 @@ fn a_step_that_reads_the_kernels_list_of_cores_depends_on_it_unless_it_is_tagged
     workspace.builds("");
     with_one_more_core().exits(0).ran(&[]);
 }
+
+#[test]
+fn a_pass_holds_for_its_level_and_a_skip_only_for_its_processor() {
+    let lists = "add_test(NAME passes COMMAND true)\nadd_test(NAME skips COMMAND false)\n\
+        set_tests_properties(skips PROPERTIES SKIP_RETURN_CODE 1)";
+    let workspace = project(lists, &[]);
+    workspace.append("BUILD.forge", "ctest(name = 'test', project = ':p')");
+    let on_the_lowest_level = || {
+        workspace.on_a_changed_machine(
+            "sed '/^flags/s/ popcnt / /' /proc/cpuinfo > ../cpuinfo; mount --bind ../cpuinfo /proc/cpuinfo
+             forge test :test --summary-json ../summary.json",
+        )
+    };
+    workspace.forge("test :test").exits(0);
+    on_another_processor(&workspace, "test :test").exits(0).ran(&["test skips"]);
+    on_the_lowest_level().exits(0).ran(&["list ctest", "test passes", "test skips"]);
+
+    workspace.replace("BUILD.forge", "name = 'test'", "name = 'test', tags = ['any-cpu']");
+    workspace.forge("test :test").exits(0);
+    on_the_lowest_level().exits(0).ran(&["test skips"]);
+}

@@ -75,7 +75,22 @@ fn a_project_that_is_named_after_its_folder_gets_the_checkouts_name() {
         let renamed = workspace.root.with_file_name("copy");
         std::fs::rename(&workspace.root, &renamed).unwrap();
         workspace.root = renamed;
-        workspace.builds("copy").ran(&["configure ."]);
+        workspace.builds("copy");
         workspace.forge("compare").exits(0);
     }
+}
+
+#[test]
+fn a_named_checkout_has_one_path_in_configure_in_compiles_and_in_gits_answers() {
+    let lists = r#"
+        get_filename_component(name ${CMAKE_SOURCE_DIR} NAME)
+        enable_language(C)
+        execute_process(COMMAND git rev-parse --show-toplevel OUTPUT_VARIABLE top OUTPUT_STRIP_TRAILING_WHITESPACE)
+        string(LENGTH "${top}/" length)
+        add_executable(app main.c)
+        target_compile_definitions(app PRIVATE LENGTH=${length})
+        add_custom_target(run ALL app > result)"#;
+    let workspace = project(lists, &[("main.c", "#include <stdio.h>\nint main(void) { puts(&__FILE__[LENGTH]); }")]);
+    workspace.commit();
+    workspace.gives_as_plain("main.c\n");
 }

@@ -39,6 +39,8 @@ fn a_step_reads_what_an_earlier_one_left_in_a_temporary_folder() {
 fn a_missing_dependency_is_found_through_a_temporary_file() {
     let file = Unique::under("/tmp");
     passing_through(file.path(), "step(write)\nstep(read)").gives_as_plain("real\n");
+    // This name could be a random one of Python's.
+    passing_through("/tmp/tmp_version.h", "step(write)\nstep(read)").builds("real\n");
 }
 
 #[test]

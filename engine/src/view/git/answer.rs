@@ -41,7 +41,7 @@ impl ActionView {
         }
         let mut layers = vec![self.layers.read().changes_under(&ViewPath::sources(), &self.visible)];
         layers.extend(own_writes.cloned());
-        self.generation.git.made_once(Key::of(&(question, &layers, self.network)), || {
+        self.generation.git.made_once(Key::of(&(question, &layers, self.network, self.path_of_sources())), || {
             tracing::debug!("asking `{question}`");
             // The caller may be a tracer, which waits for every child of its thread.
             let answer = std::thread::scope(|scope| scope.spawn(|| self.ask(question, &layers)).join());
@@ -72,6 +72,12 @@ impl ActionView {
             }
         }
         Ok(false)
+    }
+
+    /// The path by which the project knows its sources, and which it may compare with Git's top folder.
+    fn path_of_sources(&self) -> ViewPath {
+        let named = ViewPath::named_sources(self.world.workspace.root.name());
+        if self.is_in_a_layer(&named) { named } else { ViewPath::sources() }
     }
 
     fn may_be_about_the_checkout(&self, question: &GitQuestion) -> bool {
@@ -105,7 +111,7 @@ impl ActionView {
         let mut script = String::new();
         for (file, redirection) in [("output", ""), ("errors", " >&2")] {
             if let Some(Entry::File { digest, .. }) = run.layer.get(&ViewPath::new(RESULTS).join(file)) {
-                let printed = self.world.store.read_blob(digest)?.replace(workspace.as_bytes(), "/forge/src");
+                let printed = self.world.store.read_blob(digest)?.replace(workspace.as_bytes(), self.path_of_sources());
                 let printed = printed.replace(format!("{WHOLE_CHECKOUT}/.git"), "/forge/.git");
                 script += &format!("printf -- '{}'{redirection}\n", as_a_format(&printed));
             }

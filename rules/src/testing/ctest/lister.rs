@@ -1,57 +1,77 @@
-//! Asks CTest for its tests: once for all, and again for one whose program an earlier test makes.
+//! Asks CTest for the project's tests, in an action whose files `listing.rs` then reads.
 
-use std::io::Read;
+use std::sync::Arc;
 
-use bstr::BString;
-use forge_cache::Entry;
-use forge_engine::{Action, RunError, ViewPath};
-use serde::Serialize;
+use bstr::{BString, ByteSlice, ByteVec};
+use forge_engine::{Action, ActionView, Problem, ViewPath};
 
-use super::apply;
-use super::listing::{self, Properties, Variables};
-use crate::testing::ProcessSpawner;
+use super::Settings;
+use crate::gpu::IfPresent;
+use crate::testing::gtest::ListingRunner;
 
-pub(super) const LISTING: &str = "/forge/test/listing.json";
-/// Prints the one that belongs to the project's CMake. Another may be too old for the scripts that it has to run.
-const OWN_CTEST: &str = "sed -n s/^CMAKE_CTEST_COMMAND:INTERNAL=//p CMakeCache.txt";
-const CTESTS_LOG: &str = "Testing/Temporary/LastTest.log";
+/// Where the listing runs, and leaves its files.
+pub(super) const FOLDER: &str = "/forge/test/list";
+pub(super) const PROJECTS_CUSTOM_FILE: &str = include_str!("custom.cmake");
+/// The first version that writes JUnit XML.
+const OLDEST_CMAKE: [u32; 2] = [3, 21];
 
-/// The command that writes [`LISTING`], in the build folder.
-pub(super) fn arguments(template: &Action) -> Vec<BString> {
-    let script = format!("exec \"$({OWN_CTEST})\" --show-only=json-v1 \"$@\" > {LISTING}");
-    ["/bin/sh", "-c", &script, "ctest"].map(Into::into).into_iter().chain(template.arguments.clone()).collect()
+const BEFORE_CUSTOM_FILE: &str = "execute_process(COMMAND /bin/sh -c \"export -p\" OUTPUT_FILE /tmp/variables)\n";
+/// CTest would run these commands after a mere listing too, when they have nothing to check.
+const AFTER_CUSTOM_FILE: &str = "unset(CTEST_CUSTOM_POST_TEST)\n";
+
+/// The programs that have configured a project. Another CTest may be too old for the scripts that it has to run.
+pub(super) struct Tools {
+    pub ctest: BString,
+    pub ninja: BString,
 }
 
-/// CTest lists no command for a program that is missing, so this one lists in the view of the test itself.
-#[derive(Serialize)]
-pub(super) struct Lister {
-    arguments: Vec<BString>,
-    /// Undoes the test's own, which CTest does not have while it looks for the program.
-    variables: Variables,
-}
-
-impl Lister {
-    pub fn new(template: &Action, properties: &Properties) -> Self {
-        let touched = properties.variables(|_| None).unwrap_or_default().into_keys();
-        let variables = touched.map(|name| (name.clone(), template.variable(&name))).collect();
-        Self { arguments: arguments(template), variables }
-    }
-
-    /// Empty if the program is still missing.
-    pub fn command(&self, spawner: &mut ProcessSpawner<'_>, name: &str) -> Result<Vec<String>, RunError> {
-        let folder = spawner.processes().action().working_folder.clone();
-        let run = spawner.processes().run_process(Box::new(|command| {
-            apply(&self.variables, command);
-            (command.arguments, command.working_folder) = (self.arguments.clone(), ViewPath::build());
-            command.discard.push(ViewPath::build().join(CTESTS_LOG));
-        }))?;
-        let mut printed = Vec::new();
-        if let Some(Entry::File { digest, .. }) = run.layer.get(&ViewPath::new(LISTING)) {
-            spawner.store().open_blob(digest)?.read_to_end(&mut printed)?;
+impl Tools {
+    pub fn of(view: &ActionView) -> Result<Self, Problem> {
+        let cache = view.read(&ViewPath::build().join("CMakeCache.txt"))?.unwrap_or_default();
+        let value = |name: &str| {
+            let line = cache.lines().find_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b":"));
+            BString::from(line.and_then(|line| line.split_once_str("=")).unwrap_or_default().1)
+        };
+        let number = |part: &str| value(&format!("CMAKE_CACHE_{part}_VERSION")).to_str_lossy().parse().unwrap_or(0);
+        let [major, minor] = ["MAJOR", "MINOR"].map(number);
+        if [major, minor] < OLDEST_CMAKE {
+            return Err(Problem::input(format!(
+                "`ctest` needs CMake 3.21 or later, and the project has {major}.{minor}"
+            ))
+            .hint("put a later one in its toolchain, as with `pip_packages(requirements = [\"cmake\"])`"));
         }
-        // Tests of different folders may have one name.
-        let mut tests = listing::parse(&printed).unwrap_or_default();
-        tests.retain(|test| test.name == name && test.properties.working_folder() == folder);
-        Ok(tests.pop().filter(|_| tests.is_empty()).map(|test| test.command).unwrap_or_default())
+        Ok(Self { ctest: value("CMAKE_CTEST_COMMAND"), ninja: value("CMAKE_MAKE_PROGRAM") })
     }
+}
+
+/// `view` is the one that the tests start with.
+pub(super) fn action(template: &Action, settings: &Settings, tools: &Tools, view: &ActionView) -> Action {
+    let mut action = template.clone();
+    action.info.kind = "list".into();
+    action.info.name = "ctest".into();
+    action.test_runner = Some(Arc::new(ListingRunner));
+    action.resources = Default::default();
+    // A program may have cases for each card that it finds, and its link has listed them without any.
+    let mut script = BString::default();
+    if let Some(device) = &template.resources.device {
+        action.resources.device = Some(IfPresent::of(device.clone()));
+        for listing in settings.project.listings_after_links(view) {
+            script.push_str([b"(", &listing[..], b") || exit\n"].concat());
+        }
+    }
+    script.push_str("exec \"$@\" --show-only=json-v1 > listing.json\n");
+
+    let folder = ViewPath::new(FOLDER);
+    action.files = vec![
+        (folder.join("list.sh"), script),
+        (folder.join("CTestTestfile.cmake"), include_str!("record.cmake").into()),
+        (
+            folder.join("CTestCustom.cmake"),
+            [BEFORE_CUSTOM_FILE, PROJECTS_CUSTOM_FILE, AFTER_CUSTOM_FILE].concat().into(),
+        ),
+    ];
+    action.arguments = vec!["/bin/sh".into(), "list.sh".into(), tools.ctest.clone()];
+    action.arguments.extend_from_slice(&settings.arguments.for_listing);
+    action.working_folder = folder;
+    action
 }

@@ -1,196 +1,216 @@
-//! Runs the tests that CTest lists, each as an action of its own or in a batch.
+//! Runs a project's CTest tests. forge decides which tests share an action, and the real CTest gives each verdict.
+//!
+//! | File                      | Job                                                                    |
+//! |---------------------------|------------------------------------------------------------------------|
+//! | `lister.rs`, `listing.rs` | Ask CTest for the tests, and read its answer                           |
+//! | `units.rs`                | Groups the tests that fixtures, `DEPENDS` or a batch put together      |
+//! | `builds.rs`               | Builds through the cache what a test would build with `cmake --build`  |
+//! | `shards.rs`, `judge.rs`   | Make the action for some units, and have CTest run it                  |
+//! | `ties.rs`                 | Finds the units that share a file, so that they run again as one shard |
 
-mod batch;
+mod arguments;
+mod builds;
+mod judge;
 mod lister;
 mod listing;
-mod order;
 mod pattern;
-mod single;
+mod shards;
+mod shared_process;
+mod ties;
+mod units;
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
+use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
 use forge_cache::Key;
-use forge_engine::{
-    Action, Blame, Command, Dependency, Expanded, GraphContext, NodeId, Pool, Problem, Sources, ViewPath, Work,
-};
+use forge_engine::{Blame, Dependency, Event, Expanded, GraphContext, NodeId, Problem, Sources, Work, temporary};
+use petgraph::unionfind::UnionFind;
 use rustc_hash::FxHashMap;
 
-use self::batch::Batch;
-use self::lister::{LISTING, Lister};
-use self::listing::{Properties, Test, Variables};
-use self::single::Single;
-use super::tester::Predecessor;
-use super::{Name, Shard, Tester, bucket, gtest, set_variable, shard_name};
+pub(crate) use self::arguments::Arguments;
+use self::lister::Tools;
+use self::listing::Listing;
+use self::ties::{Ended, Miss};
+use self::units::{Dependencies, Unit};
+use super::{Name, Tester};
+use crate::lessons;
+use crate::ninja::{BuildInTest, Project};
 
-/// Fewer gain little from sharing a process.
-const SMALLEST_BATCH: usize = 8;
-const LARGEST_BATCH: usize = 250;
+/// What a `ctest` target says, beside what every test target does.
+pub(crate) struct Settings {
+    pub project: Rc<Project>,
+    pub arguments: Arguments,
+    /// The number of batches for each program of discovered cases, or 0 to let forge choose.
+    pub batches: usize,
+    pub shares_processes: bool,
+}
 
-/// The arguments of the tester's template are CTest's, and select the tests.
-/// `batches` is their number for each program, where 0 lets forge choose. With `None`, no tests share a process.
+/// A `ctest` target whose tests are known.
+struct Target {
+    tester: Tester,
+    settings: Settings,
+    tools: Tools,
+    listing: Listing,
+    /// See [`Dependencies::turns`].
+    turns: Vec<usize>,
+    builds: FxHashMap<usize, BuildInTest>,
+    units: Vec<Unit>,
+    /// The units that this machine's partition reports, in rising order.
+    own_units: Vec<usize>,
+    /// The names of the pairs of units that are known to share a file.
+    ties: BTreeSet<(String, String)>,
+    /// The units of each shard that has been started and not discarded, with its node.
+    runs: Vec<(Vec<usize>, NodeId)>,
+}
+
+/// Expands `node` into the listing of the tests, and then their shards.
 pub(crate) fn run(
     mut tester: Tester,
     context: &mut GraphContext<'_>,
     node: NodeId,
-    batches: Option<usize>,
-) -> Expanded {
-    tester.template.working_folder = ViewPath::build();
-    let mut list = tester.template.clone();
-    list.arguments = lister::arguments(&tester.template);
-    (list.info.kind, list.info.name) = ("list".into(), "ctest".into());
-    // Only `DISCOVERY_MODE PRE_TEST` would start a test's program here, and it is worth trying without the GPU.
-    list.resources = Default::default();
-    list.test_runner = Some(Arc::new(gtest::ListingRunner));
-    let list = context.graph.add_with(Work::Run(Arc::new(list)), Dependency::Input, [tester.ready]);
+    settings: Settings,
+) -> Result<Expanded, Problem> {
+    // These name files for one process, and CTest starts many.
+    for name in ["XML_OUTPUT_FILE", "TEST_PREMATURE_EXIT_FILE"] {
+        Arc::make_mut(&mut tester.template.environment).remove(name);
+    }
+    let view = tester.view(context);
+    let tools = Tools::of(&view).map_err(|problem| problem.about(tester.label()))?;
+    let list = Work::Run(Arc::new(lister::action(&tester.template, &settings, &tools, &view)));
+    let list = context.graph.add_with(list, Dependency::Input, [tester.ready]);
     context.graph.depend(node, Dependency::OrderOnly, list);
 
-    Expanded::Then(Work::expand(move |context, node| {
-        let failure = |why: String| Problem::new(Blame::Test, format!("{}: {why}", tester.label()));
-        let json = context.view_after(Some(list), Sources::Workspace).read(&ViewPath::new(LISTING))?;
-        let tests = listing::parse(&json.unwrap_or_default());
-        let mut tests = tests.map_err(|error| failure(format!("CTest's listing cannot be read: {error}")))?;
-        if tests.iter().all(|test| test.properties.disabled) {
-            return Err(tester
-                .no_cases_problem("check its `filter` and `labels`, and that the project calls `enable_testing()`"));
+    Ok(Expanded::Then(Work::expand(move |context, node| {
+        let listing = Listing::read(&context.view_after(Some(list), Sources::Workspace))
+            .map_err(|problem| Problem { blame: Blame::Test, ..problem.about(tester.label()) })?;
+        Ok(Target::plan(tester, settings, tools, listing, context)?.start_shards(context, node))
+    })))
+}
+
+impl Target {
+    fn plan(
+        tester: Tester,
+        settings: Settings,
+        tools: Tools,
+        mut listing: Listing,
+        context: &mut GraphContext<'_>,
+    ) -> Result<Self, Problem> {
+        if listing.tests.iter().all(|test| test.properties.disabled) {
+            let hint = "check its `filter` and `labels`, and that the project calls `enable_testing()`";
+            return Err(tester.no_cases_problem(hint));
         }
         if let Some(filter) = &tester.options.filter {
             // It may have been meant for a test of another kind.
             let filter = pattern::compile(filter);
-            tests = order::select(tests, |test| filter.as_ref().is_some_and(|it| it.is_match(test.name.as_bytes())));
+            let matches = |name: &str| filter.as_ref().is_some_and(|filter| filter.is_match(name.as_bytes()));
+            listing.tests = units::select(listing.tests, |test| matches(&test.name));
         }
-        let (disabled, tests): (Vec<_>, Vec<_>) = tests.into_iter().partition(|test| test.properties.disabled);
-        let mut shards = split(&tester, &tests, batches).map_err(failure)?;
-        shards
-            .iter_mut()
-            .take(1)
-            .for_each(|it| it.disabled.extend(disabled.iter().map(|test| Name::alone(&test.name))));
-        Ok(tester.run(context, node, shards))
-    }))
-}
-
-/// Tests that differ only in their case of GoogleTest.
-struct BatchGroup<'a> {
-    command: Vec<String>,
-    members: Vec<(&'a Test, Name)>,
-}
-
-fn split(tester: &Tester, tests: &[Test], batches: Option<usize>) -> Result<Vec<Shard>, String> {
-    let order = order::of(tests)
-        .map_err(|test| format!("the test {} waits for itself, through DEPENDS or fixtures", test.name))?;
-    let mut sizes = vec![0; tests.len()];
-    order.group.iter().for_each(|group| sizes[*group] += 1);
-    let (mut batch_groups, mut singles) = (BTreeMap::<_, BatchGroup<'_>>::new(), Vec::new());
-    for &number in &order.sorted {
-        let test = &tests[number];
-        let is_free = batches.is_some() && sizes[order.group[number]] == 1 && tester.options.run_under.is_none();
-        let Some((case, command)) = batch::case_and_command(test).filter(|_| is_free) else {
-            singles.push((test, Some(number)));
-            continue;
+        let dependencies = Dependencies::of(&listing.tests).map_err(|test| {
+            let message = format!("the test {} waits for itself, through DEPENDS or fixtures", test.name);
+            Problem::new(Blame::Test, message).about(tester.label())
+        })?;
+        let view = tester.view(context);
+        let mut target = Self {
+            turns: dependencies.turns(&listing.tests),
+            builds: builds::plan(&settings.project, context, &view, &listing.tests, &dependencies)?,
+            units: units::split(&listing, &dependencies, &settings),
+            own_units: Vec::new(),
+            ties: lessons::load(&context.world.store, &key_of_ties(&tester))?,
+            runs: Vec::new(),
+            tester,
+            settings,
+            tools,
+            listing,
         };
-        let kind = batch_groups.entry((command.clone(), Key::of(&test.properties)));
-        kind.or_insert(BatchGroup { command, members: Vec::new() }).members.push((test, case));
+        // The plan leaves out the ties, since two partitions may know of different ones.
+        let shards = Vec::from_iter((0..target.units.len()).map(|unit| target.shard_of(&[unit], |_| true)));
+        target.own_units = target.tester.announce(context, &shards);
+        Ok(target)
     }
-    let (many, few): (Vec<_>, Vec<_>) =
-        batch_groups.into_values().partition(|batch_group| batch_group.members.len() >= SMALLEST_BATCH);
-    singles.extend(few.into_iter().flat_map(|batch_group| batch_group.members).map(|(test, _)| (test, None)));
 
-    let (mut shards, mut shard_indices, mut partition_groups) =
-        (Vec::new(), FxHashMap::default(), FxHashMap::default());
-    for (test, number) in singles {
-        let group = number.map(|number| order.group[number]).filter(|group| sizes[*group] > 1);
-        let mut shard = single(tester, test, group.is_some());
-        shard.partition_group =
-            group.map_or(shards.len(), |group| *partition_groups.entry(group).or_insert(shards.len()));
-        let after = number.into_iter().flat_map(|number| &order.after[number]);
-        shard.predecessors = after
-            .map(|(earlier, must_pass)| Predecessor { shard: shard_indices[earlier], must_pass: *must_pass })
-            .collect();
-        shard_indices.extend(number.map(|number| (number, shards.len())));
-        shards.push(shard);
+    fn is_own(&self, unit: usize) -> bool {
+        self.own_units.binary_search(&unit).is_ok()
     }
-    for batch_group in many {
-        add_batches(tester, batch_group, batches.unwrap_or(0), &mut shards)?;
-    }
-    Ok(shards)
-}
 
-fn single(tester: &Tester, test: &Test, is_ordered: bool) -> Shard {
-    let mut template = tester.template.clone();
-    template.info.name.clone_from(&test.name);
-    template.leaves_temporary_files = is_ordered;
-    let (action, mut single) = match action_of(&template, &test.command, &test.properties) {
-        Ok((action, unset)) => (action, Single::new(test, unset)),
-        Err(why) => {
-            let mut single = Single::new(test, Variables::new());
-            single.setup_error = Some(why);
-            return Shard::new(template, 0, single);
+    /// The sets of units that the known ties make, if they have any of this partition's.
+    fn tied_units(&self) -> Vec<Vec<usize>> {
+        let by_name = FxHashMap::from_iter(self.units.iter().enumerate().map(|(number, unit)| (&unit.name, number)));
+        let mut tied = UnionFind::new(self.units.len());
+        for (first, second) in &self.ties {
+            if let (Some(first), Some(second)) = (by_name.get(first), by_name.get(second)) {
+                tied.union(*first, *second);
+            }
         }
-    };
-    single.lister = (is_ordered && test.command.is_empty()).then(|| Lister::new(&template, &test.properties));
-    Shard::new(action, 0, single)
-}
-
-fn add_batches(
-    tester: &Tester,
-    batch_group: BatchGroup<'_>,
-    wanted: usize,
-    shards: &mut Vec<Shard>,
-) -> Result<(), String> {
-    let (first, _) = batch_group.members[0];
-    let (action, unset) = action_of(&tester.template, &batch_group.command, &first.properties)
-        .map_err(|why| format!("{} {why}", first.name))?;
-    let total = if wanted > 0 { wanted } else { batch_group.members.len().div_ceil(LARGEST_BATCH).next_power_of_two() };
-    let mut batches = BTreeMap::<_, Batch>::new();
-    for (test, case) in batch_group.members {
-        let batch = batches.entry(bucket(test.name.as_bytes(), total)).or_default();
-        batch.add(Single::new(test, unset.clone()), case);
+        let mut sets = units::sets_of(tied);
+        sets.retain(|units| units.iter().any(|unit| self.is_own(*unit)));
+        sets
     }
-    let program = ViewPath::new(&batch_group.command[0]).name().to_string();
-    for (index, batch) in batches {
-        let mut action = action.clone();
-        action.info.name = format!("{program}, {}", shard_name(index, total));
-        while shards.iter().any(|other| other.action.info.name == action.info.name) {
-            action.info.name.push('\'');
+
+    /// Starts a shard for each set of tied units that has none yet, and discards the shards that it replaces.
+    fn start_shards(mut self, context: &mut GraphContext<'_>, node: NodeId) -> Expanded {
+        let mut earlier_runs = FxHashMap::from_iter(std::mem::take(&mut self.runs));
+        let mut runs = Vec::new();
+        for units in self.tied_units() {
+            let run = earlier_runs.remove(&units).unwrap_or_else(|| {
+                let mut shard = self.shard_of(&units, |unit| self.is_own(unit));
+                if units[0] == 0 && self.is_own(0) {
+                    shard.disabled = self.tests_in_no_unit();
+                }
+                self.tester.start(context, node, shard)
+            });
+            runs.push((units, run));
         }
-        shards.push(Shard::new(action, shards.len(), batch));
+        for run in earlier_runs.into_values() {
+            (context.events)(Event::Discarded { id: run.index() });
+        }
+        self.runs = runs;
+        Expanded::Then(Work::expand(move |context, node| self.check_ties(context, node)))
     }
-    Ok(())
-}
 
-fn apply(variables: &Variables, command: &mut Command) {
-    for (name, value) in variables {
-        match value {
-            Some(value) => command.environment.insert(name.clone(), value.clone()),
-            None => command.environment.remove(name),
+    /// These are the disabled ones.
+    fn tests_in_no_unit(&self) -> Vec<Name> {
+        let in_units = BTreeSet::from_iter(self.units.iter().flat_map(|unit| &unit.tests));
+        let others = self.listing.tests.iter().enumerate().filter(|(number, _)| !in_units.contains(number));
+        others.map(|(_, test)| Name::alone(&test.name)).collect()
+    }
+
+    /// Expands `node` now that the shards have ended: into more shards if some have missed a file, or else into the verdict.
+    fn check_ties(mut self, context: &mut GraphContext<'_>, node: NodeId) -> Result<Expanded, Problem> {
+        let ended = Vec::from_iter(self.runs.iter().map(|(units, run)| self.ended(units, *run)));
+        let misses = ties::find(context, &self.tester.view(context), &ended);
+        let first_unit = |shard: usize| self.units[self.runs[shard].0[0]].name.clone();
+        let Some(first_miss) = misses.first() else {
+            return Ok(Expanded::Then(self.tester.conclusion(self.runs.into_iter().map(|(_, run)| run).collect())));
         };
+        (context.events)(Event::Note(self.tester.template.secrets.mask_text(&format!(
+            "{}: {} uses {}, which {} writes before it under CTest; running them again together",
+            self.tester.label(),
+            first_unit(first_miss.reader),
+            temporary::in_sandbox(&first_miss.path),
+            first_unit(first_miss.writer),
+        ))));
+        let mut tied = UnionFind::new(self.runs.len());
+        for Miss { reader, writer, .. } in &misses {
+            if tied.union(*reader, *writer) {
+                self.ties.insert((first_unit(*writer), first_unit(*reader)));
+            }
+        }
+        // The name of a test may hold a secret.
+        let is_shareable = self.tester.template.shareable && self.tester.template.secrets.is_empty();
+        lessons::save(&context.world.store, key_of_ties(&self.tester), &self.ties, is_shareable)?;
+        Ok(self.start_shards(context, node))
+    }
+
+    fn ended(&self, units: &[usize], node: NodeId) -> Ended {
+        let tests = units.iter().flat_map(|unit| &self.units[*unit].tests);
+        let turns = tests.clone().map(|test| self.turns[*test]);
+        let built = tests.filter_map(|test| self.builds.get(test)).flat_map(|build| build.outputs.clone());
+        Ended { node, turns: turns.clone().min().unwrap_or(0)..=turns.max().unwrap_or(0), built: built.collect() }
     }
 }
 
-/// Also gives the variables that it has to unset. The error is the end of a sentence about the test.
-fn action_of(template: &Action, command: &[String], properties: &Properties) -> Result<(Action, Variables), String> {
-    let mut action = template.clone();
-    action.arguments = command.iter().map(|word| word.as_str().into()).collect();
-    action.inputs = command.iter().take(1).map(|program| ViewPath::build().join(program)).collect();
-    action.working_folder = properties.working_folder();
-    set_variable(&mut action, "PWD", properties.working_folder());
-    let mut unset = Variables::new();
-    for (name, value) in properties.variables(|name| action.variable(name))? {
-        match value {
-            Some(value) => set_variable(&mut action, &name, value),
-            None => _ = unset.insert(name, None),
-        }
-    }
-    // With 0, CTest sets no limit.
-    if let Some(seconds) = properties.timeout {
-        action.timeout = Duration::try_from_secs_f64(seconds).ok().filter(|limit| !limit.is_zero());
-    }
-    action.resources.is_exclusive |= properties.run_serial;
-    action.resources.cores = properties.processors.max(action.resources.cores);
-    action
-        .resources
-        .pools
-        .extend(properties.resource_lock.iter().map(|lock| Pool { name: format!("lock {lock}"), depth: 1 }));
-    Ok((action, unset))
+/// The key of the list that leads to the ties of a target's tests.
+fn key_of_ties(tester: &Tester) -> Key {
+    Key::of(&("tied tests", tester.label()))
 }

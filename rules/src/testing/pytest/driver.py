@@ -1,4 +1,4 @@
-"""Runs pytest on the files of one shard, and tells forge of each case as it starts and ends.
+"""Runs pytest on the files of one shard, and tells forge of each case as it starts and ends. Or only lists the files.
 
 Importing from a folder, or collecting in it, would list it, and then a new test file there would rerun every shard.
 So in the folders above the shard's files, both ask for single names instead, and no installed package is looked for
@@ -7,6 +7,7 @@ there unless PYTHONPATH says so.
 
 from __future__ import annotations
 
+import glob
 import json
 import os
 import pkgutil
@@ -64,6 +65,41 @@ class Prober:
         yield from pkgutil.iter_importer_modules(machinery.FileFinder(self.path), prefix)  # type: ignore[attr-defined]
 
 
+class OneProcess:
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Iterator[None]:
+        # Shards do the job of pytest-xdist, whose workers would take every core and not know what forge has selected.
+        if hasattr(config.option, "numprocesses"):
+            config.option.numprocesses, config.option.dist, config.option.tx = 0, "no", []
+        yield
+
+
+class Lister:
+    """Lets pytest walk the folders by the project's own rules, and notes each file in place of importing it."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, list[str]] = {}
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        # `testpaths` applies where pytest is started in the project's top folder, and that is what naming it means.
+        if config.args == [str(config.rootpath)]:
+            patterns = [os.path.join(glob.escape(config.args[0]), path) for path in config.getini("testpaths")]
+            config.args = [path for it in patterns for path in sorted(glob.glob(it, recursive=True))] or config.args
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_collect_file(self, file_path: Path) -> Generator[None, Any, None]:
+        outcome = yield
+        kinds = [type(it).__name__ for it in outcome.get_result() if not isinstance(it, pytest.Package)]
+        if kinds:
+            self.files[str(file_path)] = kinds
+        outcome.force_result([])
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        config = session.config
+        options = [f"--rootdir={config.rootpath}", *([f"-c{config.inipath}"] if config.inipath else [])]
+        (FOLDER / "files.json").write_text(json.dumps({"files": self.files, "options": options}), encoding="utf-8")
+
+
 class Shard:
     def __init__(self, files: list[Path], orders: dict[str, Any]) -> None:
         self.children: dict[Path, set[Path]] = {}
@@ -72,6 +108,8 @@ class Shard:
                 self.children.setdefault(path.parent, set()).add(path)
         self.orders = orders
         self.reports: dict[str, list[Any]] = {}
+        # The first failure of each case that pytest-rerunfailures has run again.
+        self.first_failures: dict[str, Any] = {}
         self.process = os.getpid()
         self.events = (FOLDER / "events").open("w", buffering=1, encoding="utf-8", errors="replace")
 
@@ -86,7 +124,6 @@ class Shard:
         return Prober(path)
 
     def prepare_imports(self) -> None:
-        sys.path.remove(str(FOLDER))
         unlisted = {str(folder) for folder in self.children} - set(sys.path)
         search = machinery.PathFinder.find_distributions
 
@@ -100,15 +137,14 @@ class Shard:
 
         machinery.PathFinder.find_distributions = staticmethod(find_distributions)  # type: ignore[method-assign]
         sys.path_hooks.insert(0, self.finder_for)
-        # As with `python -m pytest`.
-        sys.path.insert(0, os.getcwd())
 
     @pytest.hookimpl(hookwrapper=True)
-    def pytest_cmdline_main(self, config: pytest.Config) -> Iterator[None]:
-        # Shards do the job of pytest-xdist, whose workers would take every core and not know what forge has selected.
-        if hasattr(config.option, "numprocesses"):
-            config.option.numprocesses, config.option.dist, config.option.tx = 0, "no", []
-        yield
+    def pytest_collect_file(self, file_path: Path) -> Generator[None, Any, None]:
+        # pytest takes any file that it is given by name for a module of tests, even one that only has doctests.
+        outcome = yield
+        if kinds := self.orders["files"].get(str(file_path)):
+            kept = [it for it in outcome.get_result() if type(it).__name__ in kinds or isinstance(it, pytest.Package)]
+            outcome.force_result(kept)
 
     @pytest.hookimpl(hookwrapper=True, optionalhook=True)
     def pytest_collect_directory(self, path: Path) -> Generator[None, Any, None]:
@@ -151,13 +187,22 @@ class Shard:
         self.reports.setdefault(report.nodeid, []).append(report)
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
-        self.end(nodeid, self.reports.pop(nodeid, []))
+        reports = self.reports.pop(nodeid, [])
+        reruns = [it for it in reports if it.outcome == "rerun"]
+        # pytest-rerunfailures reports the end of each try.
+        if reruns:
+            self.first_failures.setdefault(nodeid, reruns[0])
+        else:
+            self.end(nodeid, reports)
 
     def end(self, node: str, reports: list[Any]) -> None:
         failed, skipped = [it for it in reports if it.failed], [it for it in reports if it.skipped]
         has_run = any(it.passed and it.when == "call" for it in reports)
         verdict = "failed" if failed else "passed" if has_run else "skipped" if skipped else "not_run"
         message = "" if verdict == "passed" else "\n".join(map(message_of, (failed or skipped)[:3]))
+        first_failure = self.first_failures.pop(node, None)
+        if first_failure and verdict == "passed":
+            verdict, message = "flaky", message_of(first_failure)
         seconds = sum(getattr(it, "duration", 0) for it in reports)
         suite, name = name_of(node)
         self.tell("ended", {"suite": suite, "name": name, "verdict": verdict, "seconds": seconds, "message": message})
@@ -165,10 +210,19 @@ class Shard:
 
 def main() -> int:
     orders = json.loads((FOLDER / "orders").read_text(encoding="utf-8"))
+    sys.path.remove(str(FOLDER))
+    options = ["-p", "no:cacheprovider", *sys.argv[1:]]
+    if "list" in orders:
+        sys.path.insert(0, os.getcwd())
+        status = int(pytest.main([*options, "--collect-only", *orders["list"]], plugins=[OneProcess(), Lister()]))
+        return 0 if status == pytest.ExitCode.NO_TESTS_COLLECTED else status
+
     shard = Shard([Path(file) for file in orders["files"]], orders)
     shard.prepare_imports()
-    options = ["-p", "no:cacheprovider", "--continue-on-collection-errors"]
-    status = int(pytest.main([*options, *sys.argv[1:], *orders["files"]], plugins=[shard]))
+    # As with `python -m pytest`.
+    sys.path.insert(0, os.getcwd())
+    options += ["--continue-on-collection-errors", *orders["files"]]
+    status = int(pytest.main(options, plugins=[OneProcess(), shard]))
     shard.tell("finished", status)
     return status
 

@@ -1,51 +1,40 @@
 //! Runs pytest on shards of whole files, through `driver.py`.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::io::{BufRead, BufReader};
+mod files;
 
-use bstr::ByteSlice;
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader};
+use std::sync::Arc;
+
 use forge_cache::{Entry, Key};
 use forge_engine::{
-    ActionView, Case, Exit, Expanded, GraphContext, Item, Kind, NodeId, Problem, Run, RunError, Verdict, View, ViewPath,
+    Case, Dependency, Exit, Expanded, GraphContext, Item, NodeId, Problem, Run, RunError, Sources, Verdict, View,
+    ViewPath, Work,
 };
-use globset::GlobSet;
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 use serde_json::json;
 
+pub(crate) use self::files::Files;
+use self::files::Found;
 use super::script::output_tail;
 use super::{CaseSelection, Framework, Name, ProcessEnd, ProcessSpawner, Round, Shard, Tester, bucket, shard_name};
 
 const DRIVER: &str = "/forge/test/forge_pytest.py";
-const SELECTION_FILE: &str = "/forge/test/orders";
+const ORDERS: &str = "/forge/test/orders";
 const EVENTS: &str = "/forge/test/events";
 const LARGEST_EVENTS: u64 = 256 << 20;
 const NOTHING_COLLECTED: Exit = Exit::Status(5);
-
-pub(crate) struct Files {
-    /// Files, and folders.
-    pub sources: Vec<ViewPath>,
-    /// What counts in a folder, and what does not after all.
-    pub include: GlobSet,
-    pub exclude: GlobSet,
-}
 
 /// The arguments of the tester's template are pytest's.
 pub(crate) fn run(
     mut tester: Tester,
     context: &mut GraphContext<'_>,
     node: NodeId,
-    files: &Files,
+    files: Files,
     shards: usize,
 ) -> Result<Expanded, Problem> {
-    let (view, total) = (tester.view(context), tester.shard_count(shards));
-    let mut buckets = BTreeMap::<_, Vec<_>>::new();
-    for file in files.find(&view)? {
-        buckets.entry(bucket(file.as_bytes(), total)).or_default().push(file.to_string());
-    }
-    if buckets.is_empty() {
-        return Err(tester.no_cases_problem("its `srcs` hold no test file"));
-    }
+    let view = tester.view(context);
     let template = &mut tester.template;
     // A fetched project has its own settings, and the names of its cases start there.
     if let [only] = &files.sources[..]
@@ -56,49 +45,55 @@ pub(crate) fn run(
     }
     template.arguments.splice(..0, ["python3", DRIVER].map(Into::into));
     template.files.push((ViewPath::new(DRIVER), include_str!("driver.py").into()));
-    template.discard.extend([DRIVER, SELECTION_FILE].map(ViewPath::new));
+    template.discard.extend([DRIVER, ORDERS].map(ViewPath::new));
     template.exact_sizes = true;
+
+    let Some(listing) = files.listing_action(template, &view)? else {
+        let found = files.find(&view)?;
+        return start_shards(tester, context, node, found, shards);
+    };
+    let listing = context.graph.add_with(Work::Run(Arc::new(listing)), Dependency::Input, [tester.ready]);
+    context.graph.depend(node, Dependency::OrderOnly, listing);
+    Ok(Expanded::Then(Work::expand(move |context, node| {
+        let found = files.read_listing(&context.view_after(Some(listing), Sources::Workspace))?;
+        start_shards(tester, context, node, found, shards)
+    })))
+}
+
+fn start_shards(
+    mut tester: Tester,
+    context: &mut GraphContext<'_>,
+    node: NodeId,
+    found: Found,
+    shards: usize,
+) -> Result<Expanded, Problem> {
+    let total = tester.shard_count(shards);
+    let mut buckets = BTreeMap::<_, BTreeMap<_, _>>::new();
+    for (file, collectors) in found.files {
+        buckets.entry(bucket(file.as_bytes(), total)).or_default().insert(file, collectors);
+    }
+    if buckets.is_empty() {
+        return Err(tester.no_cases_problem("its `srcs` hold no test file"));
+    }
     let (id, keywords) = match tester.options.filter.clone() {
         Some(id) if id.contains("::") || id.ends_with(".py") => (Some(id), None),
         keywords => (None, keywords),
     };
-    template.arguments.extend(keywords.map(|keywords| format!("-k{keywords}").into()));
-    let shard = |(index, files): (usize, Vec<String>)| {
+    let arguments = &mut tester.template.arguments;
+    arguments.extend(found.options.into_iter().map(Into::into));
+    arguments.extend(keywords.map(|keywords| format!("-k{keywords}").into()));
+    let mut shards = Vec::new();
+    for (index, files) in buckets {
         let mut action = tester.template.clone();
         action.info.name = if total > 1 { shard_name(index, total) } else { "pytest".into() };
-        Shard::new(action, index, Pytest { files, id: id.clone() })
-    };
-    let shards = buckets.into_iter().map(shard).collect();
+        shards.push(Shard::new(action, index, Pytest { files, id: id.clone() }));
+    }
     Ok(tester.run(context, node, shards))
 }
 
-impl Files {
-    fn find(&self, view: &ActionView) -> Result<BTreeSet<ViewPath>, Problem> {
-        let mut found = BTreeSet::new();
-        for top in &self.sources {
-            let is_folder =
-                matches!(view.resolve(top)?.map(|top| view.look_up(&top)).transpose()?, Some(Some(Item::Folder(_))));
-            let mut folders = Vec::from_iter(is_folder.then(|| top.clone()));
-            let is_a_test = top.name().ends_with(b".py") && top.name() != "conftest.py" && top.name() != "__init__.py";
-            found.extend((!is_folder && is_a_test).then(|| top.clone()));
-            while let Some(folder) = folders.pop() {
-                for (name, kind) in view.list(&view.resolve(&folder)?.unwrap_or_else(|| folder.clone()))? {
-                    let (path, relative) = (folder.join(&name), folder.join(&name).relative_to(top));
-                    match kind {
-                        _ if name.starts_with(b".") || self.exclude.is_match(relative.to_path_lossy()) => {}
-                        Kind::Folder => folders.push(path),
-                        _ if self.include.is_match(relative.to_path_lossy()) => _ = found.insert(path),
-                        _ => {}
-                    }
-                }
-            }
-        }
-        Ok(found)
-    }
-}
-
 struct Pytest {
-    files: Vec<String>,
+    /// See [`Found::files`].
+    files: BTreeMap<String, Vec<String>>,
     /// Of the one file, class or case to run.
     id: Option<String>,
 }
@@ -129,7 +124,7 @@ impl Framework for Pytest {
         };
         let names = Vec::from_iter(names.into_iter().flatten().map(|name| [&name.suite, &name.case]));
         let selection_json = json!({"files": self.files, "id": self.id, "only": only, "names": names}).to_string();
-        let run = spawner.run(|command| command.files.push((ViewPath::new(SELECTION_FILE), selection_json.into())))?;
+        let run = spawner.run(|command| command.files.push((ViewPath::new(ORDERS), selection_json.into())))?;
         let events = match run.layer.get(&ViewPath::new(EVENTS)) {
             Some(Entry::File { digest, .. }) if digest.size <= LARGEST_EVENTS => {
                 Some(spawner.store().open_blob(digest)?)

@@ -1,0 +1,180 @@
+//! Divides a project's tests into units: the sets that run in one sandbox because of what the project declares.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use forge_cache::Key;
+use forge_engine::ViewPath;
+use petgraph::graph::{DiGraph, NodeIndex};
+use petgraph::unionfind::UnionFind;
+use petgraph::visit::DfsPostOrder;
+
+use super::Settings;
+use super::listing::{Listing, Properties, Test};
+use super::shared_process;
+use crate::testing::{bucket, shard_name};
+
+/// A program with fewer cases has an action for each.
+const SMALLEST_BATCH: usize = 8;
+const LARGEST_BATCH: usize = 250;
+
+pub(super) struct Unit {
+    pub name: String,
+    /// Positions in [`Listing::tests`], in rising order.
+    pub tests: Vec<usize>,
+    /// Whether its tests are the discovered cases of one program, so that any of them can run without the others.
+    pub is_a_batch: bool,
+}
+
+/// Keeps the tests that are `wanted`, and those that set up and clean up their fixtures.
+pub(super) fn select(tests: Vec<Test>, wanted: impl Fn(&Test) -> bool) -> Vec<Test> {
+    let mut helpers: BTreeMap<&str, Vec<usize>> = BTreeMap::new();
+    for (number, test) in tests.iter().enumerate() {
+        let Properties { fixtures_setup, fixtures_cleanup, .. } = &test.properties;
+        for fixture in fixtures_setup.iter().chain(fixtures_cleanup) {
+            helpers.entry(fixture).or_default().push(number);
+        }
+    }
+    let mut kept = BTreeSet::new();
+    let mut to_visit = Vec::from_iter((0..tests.len()).filter(|number| wanted(&tests[*number])));
+    while let Some(number) = to_visit.pop() {
+        if kept.insert(number) {
+            let fixtures = tests[number].properties.fixtures_required.iter();
+            to_visit.extend(fixtures.filter_map(|fixture| helpers.get(fixture.as_str())).flatten());
+        }
+    }
+    tests.into_iter().enumerate().filter(|(number, _)| kept.contains(number)).map(|(_, test)| test).collect()
+}
+
+/// An edge leads from each test to one that it waits for.
+pub(super) struct Dependencies(DiGraph<(), ()>);
+
+impl Dependencies {
+    /// The error is a test that waits for itself.
+    pub fn of(tests: &[Test]) -> Result<Self, &Test> {
+        let mut graph = DiGraph::new();
+        let mut first_of_name = BTreeMap::new();
+        for test in tests {
+            let node = graph.add_node(());
+            first_of_name.entry(&test.name).or_insert(node);
+        }
+        for (number, test) in tests.iter().enumerate() {
+            let earlier =
+                BTreeSet::from_iter(test.properties.depends.iter().filter_map(|name| first_of_name.get(name)));
+            for &other in earlier {
+                graph.add_edge(NodeIndex::new(number), other, ());
+            }
+        }
+        petgraph::algo::toposort(&graph, None).map_err(|cycle| &tests[cycle.node_id().index()])?;
+        Ok(Self(graph))
+    }
+
+    pub fn of_test(&self, test: usize) -> impl Iterator<Item = usize> {
+        self.0.neighbors(NodeIndex::new(test)).map(NodeIndex::index)
+    }
+
+    /// Each test's turn under a serial CTest, which takes the costliest first, each after all that it waits for.
+    pub fn turns(&self, tests: &[Test]) -> Vec<usize> {
+        let mut by_cost = Vec::from_iter(0..tests.len());
+        by_cost.sort_by(|a, b| tests[*b].properties.cost.total_cmp(&tests[*a].properties.cost));
+        let mut turns = vec![0; tests.len()];
+        let mut next_turn = 0;
+        let mut walk = DfsPostOrder::empty(&self.0);
+        for start in by_cost {
+            walk.move_to(NodeIndex::new(start));
+            while let Some(test) = walk.next(&self.0) {
+                turns[test.index()] = next_turn;
+                next_turn += 1;
+            }
+        }
+        turns
+    }
+}
+
+/// The units of all tests but the disabled ones that nothing is tied to.
+pub(super) fn split(listing: &Listing, dependencies: &Dependencies, settings: &Settings) -> Vec<Unit> {
+    let tests = &listing.tests;
+    let mut tied = UnionFind::new(tests.len());
+    for test in 0..tests.len() {
+        for other in dependencies.of_test(test) {
+            tied.union(test, other);
+        }
+        // The project's commands may start a server for all tests, or check what all have left.
+        if listing.has_commands {
+            tied.union(test, 0);
+        }
+    }
+
+    let mut units = Vec::new();
+    let mut programs = BTreeMap::<_, Vec<usize>>::new();
+    for members in sets_of(tied) {
+        let first = &tests[members[0]];
+        if members.iter().all(|test| tests[*test].properties.disabled) {
+            continue;
+        }
+        match batch_kind(first, settings).filter(|_| members.len() == 1 && !listing.has_commands) {
+            Some(kind) => programs.entry(kind).or_default().extend(members),
+            None => units.push(Unit { name: name_of(&first.name, members.len()), tests: members, is_a_batch: false }),
+        }
+    }
+    for ((program, _), cases) in programs {
+        if cases.len() >= SMALLEST_BATCH {
+            add_batches(&program, cases, tests, settings.batches, &mut units);
+            continue;
+        }
+        for case in cases {
+            units.push(Unit { name: tests[case].name.clone(), tests: vec![case], is_a_batch: false });
+        }
+    }
+    units.sort_by_key(|unit| unit.tests[0]);
+
+    // Logs and lessons know a unit by its name.
+    let mut names = BTreeSet::new();
+    for unit in &mut units {
+        while !names.insert(unit.name.clone()) {
+            unit.name.push('\'');
+        }
+    }
+    units
+}
+
+/// The members of each set, in the order of the sets' first members.
+pub(super) fn sets_of(sets: UnionFind<usize>) -> Vec<Vec<usize>> {
+    let mut members = BTreeMap::<_, Vec<_>>::new();
+    for (member, set) in sets.into_labeling().into_iter().enumerate() {
+        members.entry(set).or_default().push(member);
+    }
+    let mut sets = Vec::from_iter(members.into_values());
+    sets.sort_unstable();
+    sets
+}
+
+/// The name of a set of `count` tests.
+pub(super) fn name_of(first: &str, count: usize) -> String {
+    if count == 1 { first.to_owned() } else { format!("{first} and {} more", count - 1) }
+}
+
+/// For a discovered case: its program, and a hash of all else that the cases of one batch must have in common.
+fn batch_kind(test: &Test, settings: &Settings) -> Option<(ViewPath, Key)> {
+    let (_, command) = shared_process::case_and_command(test)?;
+    let Properties { processors, run_serial, resource_lock, .. } = &test.properties;
+    let common = if settings.shares_processes {
+        // Recent versions of CMake give each case the place of its definition.
+        let properties = Vec::from_iter(test.definition.iter().filter(|[name, _]| name != "DEF_SOURCE_LINE"));
+        Key::of(&(&command, properties, test.working_folder()))
+    } else {
+        Key::of(&(processors, run_serial, resource_lock))
+    };
+    Some((test.working_folder().join(command.first()?), common))
+}
+
+/// A hash of its name chooses each case's batch, so that a new case changes only one.
+fn add_batches(program: &ViewPath, cases: Vec<usize>, tests: &[Test], wanted: usize, units: &mut Vec<Unit>) {
+    let total = if wanted > 0 { wanted } else { cases.len().div_ceil(LARGEST_BATCH).next_power_of_two() };
+    let mut batches = BTreeMap::<_, Vec<_>>::new();
+    for case in cases {
+        batches.entry(bucket(tests[case].name.as_bytes(), total)).or_default().push(case);
+    }
+    for (index, tests) in batches {
+        units.push(Unit { name: format!("{}, {}", program.name(), shard_name(index, total)), tests, is_a_batch: true });
+    }
+}

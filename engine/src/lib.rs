@@ -44,8 +44,8 @@ pub use graph::{Background, Dependency, DependencyDiscovery, Expanded, Graph, Gr
 pub use model::{
     Action, ActionMetadata, Blame, Case, DISABLED, DeviceRequest, Event, Failure, Finished, FutureToolchain, Info,
     JOBS_VARIABLE, Lease, Location, MemoryUse, NodeId, Origin, Placement, Pool, Problem, ProcessLauncher, ROOT_VERSION,
-    RealPath, RemoteDeviceRequest, Resources, Show, Sources, TestOutcome, TestPlan, TestRunner, ToolConventions,
-    Toolchain, Verdict, variables,
+    RealPath, RemoteDeviceRequest, Resources, SharedFiles, Show, Sources, TestOutcome, TestPlan, TestRunner,
+    ToolConventions, Toolchain, Verdict, variables,
 };
 pub use outputs::{Gatherer, Manifest, OutputFolder};
 pub use scheduler::Limits;

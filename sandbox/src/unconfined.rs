@@ -30,6 +30,9 @@ use crate::{
 /// How often the command is checked for its end, its timeout and the wish to stop, in milliseconds.
 const CHECK_INTERVAL: u8 = 20;
 
+/// In bytes. A generated text file up to this size may be a script, and so gets the new path too.
+const LARGEST_SCRIPT: u64 = 1 << 20;
+
 pub struct Unconfined;
 
 impl Sandbox for Unconfined {
@@ -101,6 +104,17 @@ fn relocated(text: &[u8], top: &Path) -> BString {
     result.into()
 }
 
+fn relocate_text(file: &Path, top: &Path) -> io::Result<()> {
+    let text = fs_err::read(file)?;
+    if !text.contains(&0) && text.contains_str("/forge/") {
+        let permissions = fs_err::metadata(file)?.permissions();
+        fs_err::remove_file(file)?;
+        fs_err::write(file, relocated(&text, top))?;
+        fs_err::set_permissions(file, permissions)?;
+    }
+    Ok(())
+}
+
 fn copy_view(view: &dyn View, mirror: &mut Mirror, stop: &AtomicBool) -> Result<(), Error> {
     let mut folders = vec![ViewPath::forge()];
     while let Some(folder) = folders.pop() {
@@ -112,7 +126,12 @@ fn copy_view(view: &dyn View, mirror: &mut Mirror, stop: &AtomicBool) -> Result<
             let path = folder.join(name);
             match mirror.item(&path).cloned() {
                 Some(Item::Folder(_)) => folders.push(path),
-                Some(Item::File { .. }) => mirror.fill(&path, || view.open(&path))?,
+                Some(Item::File { size, .. }) => {
+                    mirror.fill(&path, || view.open(&path))?;
+                    if size <= LARGEST_SCRIPT && path.under(ViewPath::sources()).is_none() {
+                        relocate_text(&mirror.on_disk(&path), &mirror.folder)?;
+                    }
+                }
                 Some(Item::Link(target)) if target.starts_with(b"/forge/") => {
                     let link = mirror.on_disk(&path);
                     fs_err::remove_file(&link)?;

@@ -8,7 +8,7 @@ use forge_engine::{Blame, Case, Event, Problem, Verdict};
 use crate::arguments::Reports;
 use crate::exit_status::blame_of;
 use crate::report::Report;
-use crate::report::summary::{Part, Summary, VERSION};
+use crate::report::summary::{Part, Split, Summary, VERSION};
 
 pub fn merge(paths: &[PathBuf], reports: &Reports) -> u8 {
     let (mut report, mut summaries, mut gaps) = (Report::new(None), Vec::new(), Vec::new());
@@ -131,6 +131,14 @@ fn gap_in(parts: &[Part]) -> Option<Problem> {
         problem(Blame::Test, "has other cases, flags or variables on one machine than on another")
     } else if !shards.iter().copied().eq(0..splits[0].shards) {
         problem(Blame::Test, &format!("has {} shards, and they did not each run once", splits[0].shards))
+    } else if let Some(path) = file_missed_between(&splits) {
+        let problem = problem(
+            Blame::Test,
+            &format!("has a test that uses {path}, which one of another partition writes before it"),
+        );
+        problem.map(|problem| {
+            problem.hint("tie the two with DEPENDS, or run the target once without `--partition` on a shared cache")
+        })
     } else if verdicts.peek().is_none() {
         problem(Blame::NoTests, "holds no case to run").filter(|_| !splits[0].is_filtered)
     } else if splits[0].needs_gpu && verdicts.all(|verdict| verdict == Verdict::Skipped) {
@@ -140,4 +148,16 @@ fn gap_in(parts: &[Part]) -> Option<Problem> {
     } else {
         None
     }
+}
+
+fn file_missed_between<'a>(splits: &[&'a Split]) -> Option<&'a str> {
+    let partitions = Vec::from_iter(splits.iter().filter_map(|split| split.files.as_ref()).enumerate());
+    for &(number, writer) in &partitions {
+        for &(_, reader) in partitions.iter().filter(|(other, _)| *other != number) {
+            if let Some(path) = writer.missed_by(reader) {
+                return Some(path);
+            }
+        }
+    }
+    None
 }

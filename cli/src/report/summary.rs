@@ -1,6 +1,6 @@
 //! `--summary-json`, version 1. Scripts read it, so fields may be added but never changed.
 
-use forge_engine::{Case, Observer, Origin, Verdict};
+use forge_engine::{Case, Observer, Origin, SharedFiles, Verdict};
 use forge_remote::Traffic;
 use forge_rules::Partition;
 use serde::{Deserialize, Serialize};
@@ -106,6 +106,8 @@ pub struct Split {
     pub opened_gpu: Option<bool>,
     #[serde(default)]
     pub may_repeat_cases: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub files: Option<SharedFiles>,
 }
 
 fn part((target, test): (&String, &TestTarget)) -> Part {
@@ -117,6 +119,7 @@ fn part((target, test): (&String, &TestTarget)) -> Part {
         is_filtered: plan.is_filtered,
         opened_gpu: Some(test.has_opened_its_device),
         may_repeat_cases: plan.may_repeat_cases,
+        files: test.files.clone(),
     });
     Part { target: target.clone(), split, cases: test.sorted_cases().into_iter().cloned().collect() }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bstr::BString;
 use forge_engine::{
-    Blame, Case, Event, Finished, Info, MemoryUse, Observer, Origin, Placement, Problem, TestPlan, Verdict,
+    Blame, Case, Event, Finished, Info, MemoryUse, Observer, Origin, Placement, Problem, SharedFiles, TestPlan, Verdict,
 };
 use forge_remote::Traffic;
 
@@ -48,6 +48,7 @@ pub(super) struct TestTarget {
     /// Whether it did not pass as a whole, whatever its cases say.
     pub unfinished: bool,
     pub has_opened_its_device: bool,
+    pub files: Option<SharedFiles>,
     /// The output of its failed shards.
     pub output: BString,
 }
@@ -128,6 +129,9 @@ impl Tally {
             Event::TestPlanned(plan) => {
                 self.tests.entry(plan.target.clone()).or_default().plan = Some(plan.clone());
                 self.lasting.push(event.clone());
+            }
+            Event::FilesOfPartition { target, files } => {
+                self.tests.entry(target.clone()).or_default().files = Some(files.clone())
             }
             Event::Discarded { id } => self.discard(*id),
             Event::DeviceOpened { target } => {

@@ -180,3 +180,36 @@ fn a_case_that_a_plugin_reruns_is_flaky() {
         workspace.forge("test").exits(3).judges(&[("test_a.test_flaky", "failed"), ("test_a.test_steady", "passed")]);
     });
 }
+
+#[test]
+fn an_excluded_folder_is_not_imported_and_a_named_text_has_doctests() {
+    let files =
+        [("tests/test_a.py", "def test(): pass"), ("tests/gpu/conftest.py", "import absent"), ("a.rst", ">>> 1\n2\n")];
+    each_version("srcs = ['tests', 'a.rst'], exclude = ['gpu']", &files, |workspace| {
+        workspace.forge("test").exits(3).cases([1, 1, 0, 0]);
+    });
+}
+
+#[test]
+fn a_shard_has_the_settings_the_hooks_the_order_and_the_cache_of_a_whole_run() {
+    let notes_its_turn = |name: &str| format!("def test(cache): cache.set('a/b', 1); print('turn of {name}')\n");
+    let files = [
+        ("tests/unit/pytest.ini", "[pytest]\naddopts = -k nothing"),
+        ("tests/unit/test_z.py", &*notes_its_turn("z")),
+        ("tests/unit/a/test_b.py", &notes_its_turn("b")),
+        ("tests/hooks/conftest.py", "def pytest_collection_modifyitems(items): print('turn of the hook')"),
+    ];
+    let turns =
+        |text: &str| Vec::from_iter(text.lines().filter_map(|line| Some(line.split_once("turn of ")?.1.to_owned())));
+    each_version("srcs = ['tests'], args = ['-s']", &files, |workspace| {
+        let build_file = workspace.read("BUILD.forge");
+        let version = build_file.split_once("'PYTHONPATH': '").and_then(|(_, rest)| rest.split('\'').next());
+        let plain =
+            format!("cp -a . ../plain; cd ../plain; PYTHONPATH={} python3 -m pytest -s tests", version.unwrap_or(""));
+        let expected = turns(&workspace.shell(&plain));
+        assert_eq!(expected.len(), 3);
+        workspace.forge("test").exits(0).cases([2, 0, 0, 0]);
+        let log = workspace.forge("test --test-output all").stderr;
+        assert_eq!(turns(log.split_once("test pytest").unwrap().1), expected);
+    });
+}

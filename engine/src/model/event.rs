@@ -4,7 +4,7 @@ use bstr::BString;
 use forge_cache::{Key, Tree};
 use serde::{Deserialize, Serialize};
 
-use super::{ActionMetadata, Case, Info, MemoryUse, Origin, Placement, Problem};
+use super::{ActionMetadata, Case, Info, MemoryUse, Origin, Placement, Problem, SharedFiles};
 
 /// An `id` tells the actions of one build apart.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -60,6 +60,11 @@ pub enum Event {
     /// The verdicts of a finished shard count for nothing, since it has missed another's files. Its cases run again.
     Discarded {
         id: usize,
+    },
+    /// What the tests of this machine's partition have changed and used.
+    FilesOfPartition {
+        target: String,
+        files: SharedFiles,
     },
     /// A process of this test target has opened its device.
     DeviceOpened {

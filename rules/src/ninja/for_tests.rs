@@ -17,11 +17,10 @@ const LISTING_SCRIPT: &str = "AddTests.cmake";
 /// What a test that builds a target has to say about compiling it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Compiling {
-    /// It has to work.
-    IsAMeans,
+    MustWork,
     /// The test matches what is printed. Unless the target has a command of its own, that is the compiler's output.
     MayBeMatched,
-    IsToFail,
+    MustFail,
 }
 
 /// The build of some targets, divided between forge and the test that asks for it.
@@ -31,8 +30,11 @@ pub(crate) struct BuildInTest {
     pub nodes: Vec<NodeId>,
     /// The files that those nodes add to the build folder, apart from object files.
     pub outputs: Vec<ViewPath>,
+    /// The node of every step that leads to the targets, and is not the test's own.
+    pub steps: Vec<NodeId>,
     /// A Ninja file with just the test's own edges.
     pub ninja_file: BString,
+    pub targets: Vec<BString>,
 }
 
 impl Project {
@@ -44,7 +46,7 @@ impl Project {
         targets: &[BString],
         compiling: Compiling,
     ) -> Result<Option<BuildInTest>, Problem> {
-        let mut build = BuildInTest::default();
+        let mut build = BuildInTest { targets: targets.to_vec(), ..BuildInTest::default() };
         let mut for_forge = BTreeSet::new();
         {
             let imported = &mut *self.imported();
@@ -68,6 +70,11 @@ impl Project {
             build.ninja_file = imported.ninja_file_of(&own).map_err(Problem::input)?;
         }
         build.nodes = for_forge.into_iter().map(|edge| self.instantiate(context, edge)).collect();
+        let imported = self.imported();
+        for target in targets {
+            let edges = imported.closure(imported.producers[&in_build_folder(target)], |_| true);
+            build.steps.extend(edges.iter().filter_map(|edge| imported.nodes.get(edge)));
+        }
         Ok(Some(build))
     }
 
@@ -112,24 +119,22 @@ impl Imported {
     /// The edges that a test which builds `target` runs itself, and those that forge builds for it.
     fn divide(&self, target: usize, view: &ActionView, compiling: Compiling) -> (Vec<usize>, Vec<usize>) {
         let edges = &self.manifest.edges;
-        let mut own = last_steps(self, target);
-        own.retain(|&edge| edges[edge].rule.is_some() && self.kind(&edges[edge]) == "custom");
-        if compiling == Compiling::IsToFail || (compiling == Compiling::MayBeMatched && own.is_empty()) {
+        let is_custom = |edge: usize| edges[edge].rule.is_some() && self.kind(&edges[edge]) == "custom";
+        let has_a_command = last_steps(self, target).into_iter().any(is_custom);
+        if compiling == Compiling::MustFail || (compiling == Compiling::MayBeMatched && !has_a_command) {
             return (self.closure(target, |edge| !self.is_built(edge, view)), Vec::new());
         }
-        own.retain(|&edge| !self.is_built(edge, view));
-
-        // forge gets each edge that does not lead to one of the test's own.
-        let mut others = Vec::new();
-        let mut to_visit = vec![target];
-        let on_the_way = last_steps(self, target);
-        while let Some(edge) = to_visit.pop() {
-            if own.contains(&edge) || (edges[edge].rule.is_none() && on_the_way.contains(&edge)) {
-                to_visit.extend(self.dependencies(edge));
-            } else {
-                others.push(edge);
-            }
+        // The test's variables and expressions apply to every custom command that no compile or link waits for.
+        let mut own =
+            self.closure(target, |edge| edges[edge].rule.is_none() || (is_custom(edge) && !self.is_built(edge, view)));
+        let mut others = Vec::from_iter(own.iter().flat_map(|edge| self.dependencies(*edge)).chain([target]));
+        others.retain(|edge| !own.contains(edge));
+        let mut needed_by_others = BTreeSet::new();
+        for &other in &others {
+            let more = self.closure(other, |edge| !needed_by_others.contains(&edge));
+            needed_by_others.extend(more);
         }
+        own.retain(|edge| !needed_by_others.contains(edge));
         (own, others)
     }
 

@@ -40,7 +40,7 @@ pub(super) struct Imported {
     /// The outputs of generators that exist before the build, such as a header that is also checked in.
     pub regenerated: Arc<BTreeSet<ViewPath>>,
     /// The node of each edge that is in the graph.
-    nodes: FxHashMap<usize, NodeId>,
+    pub nodes: FxHashMap<usize, NodeId>,
     /// For each edge, the edges that make its declared inputs. An entry is filled in on first use.
     declared: Vec<OnceCell<Vec<usize>>>,
     /// For each edge, the undeclared dependencies that have been found after a failure, or by `order.rs`.

@@ -18,7 +18,7 @@ use super::{
 /// For a test whose target sets no `timeout`.
 pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(900);
 
-const NO_CARD_HINT: &str = "configure saw no card, so the project may have left out its GPU tests: name the \
+const NO_CARD_HINT: &str = "configure saw no card, so a CMake project may have left out its GPU tests: name the \
     architecture in the `defines` of its `cmake_project`, as with GPU_TARGETS or CMAKE_CUDA_ARCHITECTURES";
 
 /// What all shards of one test target have in common.

@@ -50,3 +50,27 @@ fn a_test_of_a_compilers_verdict_compiles_and_a_later_test_finds_what_was_built(
     let outcome = workspace.forge("test");
     assert_eq!(outcome.exits(3).cases([4, 1, 0, 0]).verdicts(), verdicts_of_ctest(&workspace));
 }
+
+#[test]
+fn a_build_in_a_test_sees_an_earlier_tests_edit_and_its_own_variables() {
+    let lists = r#"
+        file(WRITE ${CMAKE_BINARY_DIR}/value.h 0)
+        add_executable(app main.c)
+        target_include_directories(app PRIVATE ${CMAKE_BINARY_DIR})
+        add_custom_target(check COMMAND sh -c "test $STRICT != 1" VERBATIM)
+        add_custom_target(strict COMMAND true)
+        add_dependencies(strict check)
+        add_custom_target(before app)
+        add_custom_target(after app)
+        builds(strict)
+        set_tests_properties(strict PROPERTIES ENVIRONMENT STRICT=0)
+        builds(before)
+        sh(edit "sleep 0.1 && echo 1 > value.h")
+        builds(after)"#;
+    let workspace =
+        project("", &format!("{BUILDS}{lists}"), &[("main.c", "int main() { return\n#include <value.h>\n; }")]);
+    let expected = [("strict", "passed"), ("before", "passed"), ("edit", "passed"), ("after", "failed")];
+    for _ in 0..2 {
+        super::agrees_with_ctest(&workspace, &expected);
+    }
+}

@@ -60,15 +60,22 @@ fn a_test_gets_what_an_earlier_one_wrote_without_saying_so() {
 #[test]
 fn a_test_that_failed_only_for_want_of_such_a_file_passes_in_the_same_run() {
     let workspace = project("", "sh(write \"touch /tmp/note\")\nsh(read \"test -e /tmp/note\")", &[]);
+    let merged = || {
+        for part in 1..=2 {
+            workspace.forge(&format!("test --partition {part}/2"));
+            workspace.shell(&format!("cp ../summary.json ../{part}.json"));
+        }
+        workspace.forge("report --merge ../1.json ../2.json")
+    };
+    merged().exits(3).says("uses /tmp/note, which one of another partition writes");
+
     let first = workspace.forge("test --junit junit.xml");
     first.exits(0).says("read uses /tmp/note").judges(&[("write", "passed"), ("read", "passed")]);
     assert!(!workspace.read("junit.xml").contains("<failure"));
     workspace.forge("test").exits(0).ran(&[]).cases([2, 0, 0, 0]);
 
     // Each partition runs both, and reports its own.
-    for part in ["1/2", "2/2"] {
-        workspace.forge(&format!("test --partition {part}")).exits(0).cases([1, 0, 0, 0]);
-    }
+    merged().exits(0).cases([2, 0, 0, 0]);
 }
 
 #[test]
@@ -76,4 +83,24 @@ fn caches_and_scratch_files_tie_no_tests() {
     let script = "mkdir -p ~/.cache/kernels /tmp/locks && touch ~/.cache/kernels/db $(mktemp) own && rm own";
     let workspace = project("", &format!("sh(a \"{script}\")\nsh(b \"{script}\")"), &[]);
     workspace.forge("test").exits(0).ran(&["configure .", "list ctest", "test a", "test b"]);
+}
+
+#[test]
+fn tests_share_their_home_a_scripts_files_and_the_folder_outside_the_sandbox() {
+    let lists = "set_property(DIRECTORY PROPERTY TEST_INCLUDE_FILES ${CMAKE_SOURCE_DIR}/script.cmake)\n\
+        sh(a \"cat made >> ~/db\")\nsh(b \"cat made >> ~/db && grep -x 11 ~/db\")";
+    for attributes in ["", "tags = ['no-sandbox']"] {
+        let workspace = project(attributes, lists, &[("script.cmake", "file(WRITE /forge/build/made 1)")]);
+        workspace.forge("test --allow-no-sandbox").exits(0).cases([2, 0, 0, 0]);
+    }
+}
+
+#[test]
+fn a_test_sees_an_earlier_ones_touch_and_its_settings_in_the_home_folder() {
+    let lists = r#"
+        execute_process(COMMAND sh -c "touch old && sleep 0.05 && touch new" WORKING_DIRECTORY ${CMAKE_BINARY_DIR})
+        sh(touches "touch old && echo bad > ~/.settings")
+        sh(compares "test new -nt old")
+        sh(reads "(test -f ~/.settings || echo good > ~/.settings) && grep good ~/.settings")"#;
+    agrees_with_ctest(&project("", lists, &[]), &[("touches", "passed"), ("compares", "failed"), ("reads", "failed")]);
 }

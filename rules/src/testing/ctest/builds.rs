@@ -10,7 +10,6 @@ use forge_engine::{ActionView, GraphContext, Problem, View, ViewPath};
 use rustc_hash::FxHashMap;
 
 use super::listing::Test;
-use super::units::Dependencies;
 use crate::ninja::{BuildInTest, Compiling, Project};
 
 /// The targets that each folder of a Makefile build has for itself. Ninja puts the folder before their names.
@@ -22,38 +21,26 @@ pub(super) fn plan(
     context: &mut GraphContext<'_>,
     view: &ActionView,
     tests: &[Test],
-    dependencies: &Dependencies,
 ) -> Result<FxHashMap<usize, BuildInTest>, Problem> {
-    let requests = Vec::from_iter(tests.iter().map(|test| request_of(test, view)));
     let mut builds = FxHashMap::default();
-    for (number, (test, request)) in tests.iter().zip(&requests).enumerate() {
-        let Some(Request { folder, targets }) = request else { continue };
-        // An earlier test may change a source in order to see it built again. Only Ninja itself can follow that.
-        let follows_another_kind = dependencies.of_test(number).any(|earlier| requests[earlier].is_none());
-        if test.properties.disabled || (follows_another_kind && *folder == ViewPath::build()) {
-            continue;
-        }
+    for (number, test) in tests.iter().enumerate().filter(|(_, test)| !test.properties.disabled) {
+        let Some(targets) = targets_of(test, view) else { continue };
         let is_matched = test.definition.iter().any(|[name, _]| name.ends_with(b"_REGULAR_EXPRESSION"));
         let compiling = match (test.properties.will_fail, is_matched) {
-            (true, _) => Compiling::IsToFail,
+            (true, _) => Compiling::MustFail,
             (false, true) => Compiling::MayBeMatched,
-            (false, false) => Compiling::IsAMeans,
+            (false, false) => Compiling::MustWork,
         };
-        if let Some(build) = project.build_in_test(context, view, targets, compiling)? {
+        if let Some(build) = project.build_in_test(context, view, &targets, compiling)? {
             builds.insert(number, build);
         }
     }
     Ok(builds)
 }
 
-struct Request {
-    folder: ViewPath,
-    /// As Ninja names them.
-    targets: Vec<BString>,
-}
-
-/// `None` unless `test` builds targets of its own project, with no option that would change what is built.
-fn request_of(test: &Test, view: &ActionView) -> Option<Request> {
+/// The targets that `test` builds, as Ninja names them. `None` unless they are its own project's, and no option changes what
+/// is built.
+fn targets_of(test: &Test, view: &ActionView) -> Option<Vec<BString>> {
     let [program, mode, folder, options @ ..] = &test.command[..] else { return None };
     if ViewPath::new(program).name() != "cmake" || mode != "--build" {
         return None;
@@ -85,5 +72,5 @@ fn request_of(test: &Test, view: &ActionView) -> Option<Request> {
             *target = [subfolder.as_bytes(), b"/", target].concat().into();
         }
     }
-    Some(Request { folder, targets })
+    Some(targets)
 }

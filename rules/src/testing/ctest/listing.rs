@@ -29,7 +29,7 @@ pub(super) struct Listing {
 pub(super) struct Test {
     /// As forge reports it.
     pub name: String,
-    /// As the project spells it, with primes if an earlier test has the same.
+    /// As the project spells it, with a `'` added for each earlier test of that name.
     pub unique_name: BString,
     /// As the project wrote it, so the program may still have to be looked for.
     pub command: Vec<BString>,

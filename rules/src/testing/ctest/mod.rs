@@ -2,10 +2,12 @@
 //!
 //! | File                      | Job                                                                    |
 //! |---------------------------|------------------------------------------------------------------------|
+//! | `arguments.rs`            | Sorts the target's `args`, and refuses those that cannot be honoured   |
 //! | `lister.rs`, `listing.rs` | Ask CTest for the tests, and read its answer                           |
 //! | `units.rs`                | Groups the tests that fixtures, `DEPENDS` or a batch put together      |
 //! | `builds.rs`               | Builds through the cache what a test would build with `cmake --build`  |
 //! | `shards.rs`, `judge.rs`   | Make the action for some units, and have CTest run it                  |
+//! | `shared_process.rs`       | Runs a batch in one process, for `batch = True`                        |
 //! | `ties.rs`                 | Finds the units that share a file, so that they run again as one shard |
 
 mod arguments;
@@ -31,7 +33,7 @@ use rustc_hash::FxHashMap;
 pub(crate) use self::arguments::Arguments;
 use self::lister::Tools;
 use self::listing::Listing;
-use self::ties::{Ended, Miss};
+use self::ties::{Changes, Ended, Miss};
 use self::units::{Dependencies, Unit};
 use super::{Name, Tester};
 use crate::lessons;
@@ -84,6 +86,10 @@ pub(crate) fn run(
     Ok(Expanded::Then(Work::expand(move |context, node| {
         let listing = Listing::read(&context.view_after(Some(list), Sources::Workspace))
             .map_err(|problem| Problem { blame: Blame::Test, ..problem.about(tester.label()) })?;
+        // The project's scripts may have written files for its tests. Its commands will run again with the tests.
+        if !listing.has_commands {
+            tester.ready = list;
+        }
         Ok(Target::plan(tester, settings, tools, listing, context)?.start_shards(context, node))
     })))
 }
@@ -110,11 +116,14 @@ impl Target {
             let message = format!("the test {} waits for itself, through DEPENDS or fixtures", test.name);
             Problem::new(Blame::Test, message).about(tester.label())
         })?;
+        // The project's commands may start a server for all tests, or check what all have left. Outside the sandbox nothing
+        // shows which tests share a file.
+        let is_one_unit = listing.has_commands || tester.is_unconfined;
         let view = tester.view(context);
         let mut target = Self {
             turns: dependencies.turns(&listing.tests),
-            builds: builds::plan(&settings.project, context, &view, &listing.tests, &dependencies)?,
-            units: units::split(&listing, &dependencies, &settings),
+            builds: builds::plan(&settings.project, context, &view, &listing.tests)?,
+            units: units::split(&listing, &dependencies, &settings, is_one_unit),
             own_units: Vec::new(),
             ties: lessons::load(&context.world.store, &key_of_ties(&tester))?,
             runs: Vec::new(),
@@ -124,7 +133,7 @@ impl Target {
             listing,
         };
         // The plan leaves out the ties, since two partitions may know of different ones.
-        let shards = Vec::from_iter((0..target.units.len()).map(|unit| target.shard_of(&[unit], |_| true)));
+        let shards = Vec::from_iter((0..target.units.len()).map(|unit| target.shard_of(&[unit], |_| true, false)));
         target.own_units = target.tester.announce(context, &shards);
         Ok(target)
     }
@@ -149,11 +158,12 @@ impl Target {
 
     /// Starts a shard for each set of tied units that has none yet, and discards the shards that it replaces.
     fn start_shards(mut self, context: &mut GraphContext<'_>, node: NodeId) -> Expanded {
-        let mut earlier_runs = FxHashMap::from_iter(std::mem::take(&mut self.runs));
+        let earlier_runs = std::mem::take(&mut self.runs);
+        let by_units = FxHashMap::from_iter(earlier_runs.iter().map(|(units, run)| (units, *run)));
         let mut runs = Vec::new();
         for units in self.tied_units() {
-            let run = earlier_runs.remove(&units).unwrap_or_else(|| {
-                let mut shard = self.shard_of(&units, |unit| self.is_own(unit));
+            let run = by_units.get(&units).copied().unwrap_or_else(|| {
+                let mut shard = self.shard_of(&units, |unit| self.is_own(unit), self.builds_in_full(&units));
                 if units[0] == 0 && self.is_own(0) {
                     shard.disabled = self.tests_in_no_unit();
                 }
@@ -161,40 +171,58 @@ impl Target {
             });
             runs.push((units, run));
         }
-        for run in earlier_runs.into_values() {
+        let kept = BTreeSet::from_iter(runs.iter().map(|(_, run)| *run));
+        for (_, run) in earlier_runs.iter().filter(|(_, run)| !kept.contains(run)) {
             (context.events)(Event::Discarded { id: run.index() });
         }
         self.runs = runs;
         Expanded::Then(Work::expand(move |context, node| self.check_ties(context, node)))
     }
 
-    /// These are the disabled ones.
+    /// The disabled tests that nothing is tied to.
     fn tests_in_no_unit(&self) -> Vec<Name> {
         let in_units = BTreeSet::from_iter(self.units.iter().flat_map(|unit| &unit.tests));
         let others = self.listing.tests.iter().enumerate().filter(|(number, _)| !in_units.contains(number));
         others.map(|(_, test)| Name::alone(&test.name)).collect()
     }
 
+    /// Whether the tests of these units that build a target must leave all of that to Ninja, since a test before them
+    /// changes what it is built from. Such a unit is tied to itself.
+    fn builds_in_full(&self, units: &[usize]) -> bool {
+        units.iter().map(|unit| &self.units[*unit].name).any(|name| self.ties.contains(&(name.clone(), name.clone())))
+    }
+
     /// Expands `node` now that the shards have ended: into more shards if some have missed a file, or else into the verdict.
     fn check_ties(mut self, context: &mut GraphContext<'_>, node: NodeId) -> Result<Expanded, Problem> {
         let ended = Vec::from_iter(self.runs.iter().map(|(units, run)| self.ended(units, *run)));
-        let misses = ties::find(context, &self.tester.view(context), &ended);
-        let first_unit = |shard: usize| self.units[self.runs[shard].0[0]].name.clone();
-        let Some(first_miss) = misses.first() else {
+        let changes = Changes::of(context, &self.tester.view(context), &ended);
+        let missed_by_builds = changes.missed_by_builds();
+        let missed_by_tests = changes.missed_by_tests();
+        let Some(first_miss) = missed_by_builds.first().or(missed_by_tests.first()) else {
+            if self.tester.options.partition.is_some() {
+                let files = changes.for_other_partitions();
+                (context.events)(Event::FilesOfPartition { target: self.tester.label().to_owned(), files });
+            }
             return Ok(Expanded::Then(self.tester.conclusion(self.runs.into_iter().map(|(_, run)| run).collect())));
         };
+        let name_of = |shard: usize| self.units[ended[shard].first_unit].name.clone();
         (context.events)(Event::Note(self.tester.template.secrets.mask_text(&format!(
             "{}: {} uses {}, which {} writes before it under CTest; running them again together",
             self.tester.label(),
-            first_unit(first_miss.reader),
+            name_of(first_miss.reader),
             temporary::in_sandbox(&first_miss.path),
-            first_unit(first_miss.writer),
+            name_of(first_miss.writer),
         ))));
-        let mut tied = UnionFind::new(self.runs.len());
-        for Miss { reader, writer, .. } in &misses {
+        let mut tied = UnionFind::new(ended.len());
+        for Miss { reader, writer, .. } in missed_by_builds.iter().chain(&missed_by_tests) {
             if tied.union(*reader, *writer) {
-                self.ties.insert((first_unit(*writer), first_unit(*reader)));
+                self.ties.insert((name_of(*writer), name_of(*reader)));
             }
+        }
+        for Miss { reader, .. } in &missed_by_builds {
+            self.ties.insert((name_of(*reader), name_of(*reader)));
+            // No set of units is empty, so this run is discarded even if its units stay the same.
+            self.runs[*reader].0.clear();
         }
         // The name of a test may hold a secret.
         let is_shareable = self.tester.template.shareable && self.tester.template.secrets.is_empty();
@@ -205,8 +233,14 @@ impl Target {
     fn ended(&self, units: &[usize], node: NodeId) -> Ended {
         let tests = units.iter().flat_map(|unit| &self.units[*unit].tests);
         let turns = tests.clone().map(|test| self.turns[*test]);
-        let built = tests.filter_map(|test| self.builds.get(test)).flat_map(|build| build.outputs.clone());
-        Ended { node, turns: turns.clone().min().unwrap_or(0)..=turns.max().unwrap_or(0), built: built.collect() }
+        let builds = tests.filter_map(|test| self.builds.get(test)).filter(|_| !self.builds_in_full(units));
+        Ended {
+            node,
+            first_unit: units[0],
+            turns: turns.clone().min().unwrap_or(0)..=turns.max().unwrap_or(0),
+            built: builds.clone().flat_map(|build| build.outputs.clone()).collect(),
+            steps: builds.flat_map(|build| build.steps.clone()).collect(),
+        }
     }
 }
 

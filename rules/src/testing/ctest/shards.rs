@@ -40,7 +40,8 @@ const CONVENTIONS: ToolConventions = ToolConventions {
 
 impl Target {
     /// `units` are positions in [`Self::units`]. The shard reports the tests of those that `is_reported`.
-    pub(super) fn shard_of(&self, units: &[usize], is_reported: impl Fn(usize) -> bool) -> Shard {
+    /// See [`Self::builds_in_full`].
+    pub(super) fn shard_of(&self, units: &[usize], is_reported: impl Fn(usize) -> bool, builds_in_full: bool) -> Shard {
         let mut numbers = Vec::new();
         for &unit in units {
             numbers.extend(self.units[unit].tests.iter().map(|&test| (test, is_reported(unit))));
@@ -57,11 +58,15 @@ impl Target {
         for (&(number, is_reported), test) in numbers.iter().zip(&tests) {
             let mut command = test.command.clone();
             if let Some(build) = self.builds.get(&number) {
-                let file = ViewPath::new(judge::FOLDER).join(format!("{}.ninja", judge.members.len()));
-                command =
-                    [&self.tools.ninja, &b"-C"[..], b"/forge/build", b"-f", file.as_bytes()].map(Into::into).into();
-                action.files.push((file, build.ninja_file.clone()));
-                inputs.extend_from_slice(&build.nodes);
+                command = vec![self.tools.ninja.clone(), "-C".into(), "/forge/build".into()];
+                if builds_in_full {
+                    command.extend_from_slice(&build.targets);
+                } else {
+                    let file = ViewPath::new(judge::FOLDER).join(format!("{}.ninja", judge.members.len()));
+                    command.extend(["-f".into(), file.as_bytes().into()]);
+                    action.files.push((file, build.ninja_file.clone()));
+                    inputs.extend_from_slice(&build.nodes);
+                }
             }
             self.add_needs_of(test, &mut action);
             let name = Name::alone(&test.name);

@@ -110,7 +110,7 @@ impl Framework for SharedProcess {
         let members = self.judge.names.iter().zip(&self.cases).filter(|(name, _)| selection.covers(name));
         let (names, cases): (Vec<_>, Vec<_>) = members.unzip();
         let mut round = run_cases(spawner, &cases, false, |command| self.start_in_place_of_ctest(command))?;
-        // The limit is each test's, so that many together have passed it says nothing.
+        // The limit is for one test, so a process that runs many may exceed it although none of them does.
         let was_cut_off = round.end == ProcessEnd::TimedOut;
         let is_unexplained =
             round.failure_reason.take().is_some() && (round.end == ProcessEnd::Normal || !round.has(Verdict::NotRun));

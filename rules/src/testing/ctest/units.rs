@@ -91,15 +91,19 @@ impl Dependencies {
 }
 
 /// The units of all tests but the disabled ones that nothing is tied to.
-pub(super) fn split(listing: &Listing, dependencies: &Dependencies, settings: &Settings) -> Vec<Unit> {
+pub(super) fn split(
+    listing: &Listing,
+    dependencies: &Dependencies,
+    settings: &Settings,
+    is_one_unit: bool,
+) -> Vec<Unit> {
     let tests = &listing.tests;
     let mut tied = UnionFind::new(tests.len());
     for test in 0..tests.len() {
         for other in dependencies.of_test(test) {
             tied.union(test, other);
         }
-        // The project's commands may start a server for all tests, or check what all have left.
-        if listing.has_commands {
+        if is_one_unit {
             tied.union(test, 0);
         }
     }
@@ -111,7 +115,7 @@ pub(super) fn split(listing: &Listing, dependencies: &Dependencies, settings: &S
         if members.iter().all(|test| tests[*test].properties.disabled) {
             continue;
         }
-        match batch_kind(first, settings).filter(|_| members.len() == 1 && !listing.has_commands) {
+        match batch_kind(first, settings).filter(|_| members.len() == 1 && !is_one_unit) {
             Some(kind) => programs.entry(kind).or_default().extend(members),
             None => units.push(Unit { name: name_of(&first.name, members.len()), tests: members, is_a_batch: false }),
         }

@@ -96,14 +96,22 @@ class Lister:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         config = session.config
-        options = [f"--rootdir={config.rootpath}", *([f"-c{config.inipath}"] if config.inipath else [])]
-        (FOLDER / "files.json").write_text(json.dumps({"files": self.files, "options": options}), encoding="utf-8")
+        # A shard would otherwise take the settings that lie nearest to its own files.
+        options = [f"--rootdir={config.rootpath}", f"-c{config.inipath or os.devnull}"]
+        options.append(f"--confcutdir={config.known_args_namespace.confcutdir or '/'}")
+        # pytest loads the `conftest.py` beside each path that it is given, and one may have hooks for all tests.
+        modules = [getattr(plugin, "__file__", "") for plugin in config.pluginmanager.get_plugins()]
+        options += sorted(it for it in modules if it.endswith("/conftest.py"))
+        listing = {"files": list(self.files.items()), "options": options}
+        (FOLDER / "files.json").write_text(json.dumps(listing), encoding="utf-8")
 
 
 class Shard:
-    def __init__(self, files: list[Path], orders: dict[str, Any]) -> None:
+    def __init__(self, orders: dict[str, Any]) -> None:
+        # For each file: the kinds of collectors that may take it, or none if any may.
+        self.files: dict[str, list[str]] = dict(orders["files"])
         self.children: dict[Path, set[Path]] = {}
-        for file in files:
+        for file in map(Path, self.files):
             for path in [file, *file.parents][:-1]:
                 self.children.setdefault(path.parent, set()).add(path)
         self.orders = orders
@@ -138,11 +146,16 @@ class Shard:
         machinery.PathFinder.find_distributions = staticmethod(find_distributions)  # type: ignore[method-assign]
         sys.path_hooks.insert(0, self.finder_for)
 
+    def pytest_configure(self, config: pytest.Config) -> None:
+        # Each `conftest.py` among the arguments has been loaded, which is all that it was there for.
+        config.args = [path for path in config.args[: -len(self.files)] if not path.endswith("/conftest.py")]
+        config.args += self.files
+
     @pytest.hookimpl(hookwrapper=True)
     def pytest_collect_file(self, file_path: Path) -> Generator[None, Any, None]:
         # pytest takes any file that it is given by name for a module of tests, even one that only has doctests.
         outcome = yield
-        if kinds := self.orders["files"].get(str(file_path)):
+        if kinds := self.files.get(str(file_path)):
             kept = [it for it in outcome.get_result() if type(it).__name__ in kinds or isinstance(it, pytest.Package)]
             outcome.force_result(kept)
 
@@ -211,17 +224,17 @@ class Shard:
 def main() -> int:
     orders = json.loads((FOLDER / "orders").read_text(encoding="utf-8"))
     sys.path.remove(str(FOLDER))
-    options = ["-p", "no:cacheprovider", *sys.argv[1:]]
+    options = ["-o", f"cache_dir={FOLDER}/cache", *sys.argv[1:]]
     if "list" in orders:
         sys.path.insert(0, os.getcwd())
         status = int(pytest.main([*options, "--collect-only", *orders["list"]], plugins=[OneProcess(), Lister()]))
         return 0 if status == pytest.ExitCode.NO_TESTS_COLLECTED else status
 
-    shard = Shard([Path(file) for file in orders["files"]], orders)
+    shard = Shard(orders)
     shard.prepare_imports()
     # As with `python -m pytest`.
     sys.path.insert(0, os.getcwd())
-    options += ["--continue-on-collection-errors", *orders["files"]]
+    options += ["--continue-on-collection-errors", *shard.files]
     status = int(pytest.main(options, plugins=[OneProcess(), shard]))
     shard.tell("finished", status)
     return status

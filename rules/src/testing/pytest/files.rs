@@ -1,6 +1,5 @@
 //! Finds the test files of a `pytest` target: as pytest itself would in a folder, or by the target's `include`.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bstr::ByteSlice;
@@ -23,12 +22,18 @@ pub(crate) struct Files {
     pub exclude: GlobSet,
 }
 
+/// A path, and the kinds of pytest's collectors that take the file. An empty list allows every kind.
+pub(super) type TestFile = (String, Vec<String>);
+
 #[derive(Default, Deserialize)]
 pub(super) struct Found {
-    /// Each test file, with the kinds of pytest's collectors that take it. Any takes one that has none.
-    pub files: BTreeMap<String, Vec<String>>,
-    /// The options that give a shard the settings of the whole, whichever files it has.
+    /// In the order in which pytest is to run them.
+    pub files: Vec<TestFile>,
+    /// The arguments that give a shard the settings and the `conftest.py` files of the whole, whichever files it has.
     pub options: Vec<String>,
+    /// The files and folders that `exclude` has matched.
+    #[serde(skip)]
+    excluded: Vec<ViewPath>,
 }
 
 fn is_a_folder(path: &ViewPath, view: &ActionView) -> Result<bool, Problem> {
@@ -54,6 +59,10 @@ impl Files {
         let mut action = template.clone();
         action.info.kind = "list".into();
         action.info.name = "pytest".into();
+        // Even the `conftest.py` of an excluded folder must not be imported.
+        if !self.exclude.is_empty() {
+            action.arguments.extend(self.find(view)?.excluded.iter().map(|path| format!("--ignore={path}").into()));
+        }
         action.files.push((ViewPath::new(ORDERS), json!({"list": sources}).to_string().into()));
         // A `conftest.py` may leave files out if it finds no GPU.
         action.resources.device = action.resources.device.map(IfPresent::of);
@@ -62,20 +71,9 @@ impl Files {
     }
 
     /// `view` has the files of [`Self::listing_action`].
-    pub(super) fn read_listing(&self, view: &ActionView) -> Result<Found, Problem> {
-        let mut found: Found = serde_json::from_slice(&view.read(&ViewPath::new(LISTING))?.unwrap_or_default())
-            .map_err(|error| Problem::new(Blame::Test, format!("pytest's list of files cannot be read: {error}")))?;
-        found.files.retain(|file, _| !self.is_excluded(&ViewPath::new(file)));
-        Ok(found)
-    }
-
-    /// Whether `exclude` matches `file`, or a folder on the way to it.
-    fn is_excluded(&self, file: &ViewPath) -> bool {
-        let mut paths = std::iter::successors(Some(file.clone()), ViewPath::parent);
-        paths.any(|path| {
-            let mut inside = self.sources.iter().filter_map(|top| path.under(top)).filter(|rest| !rest.is_empty());
-            inside.any(|relative| self.exclude.is_match(relative.to_path_lossy()))
-        })
+    pub(super) fn read_listing(view: &ActionView) -> Result<Found, Problem> {
+        serde_json::from_slice(&view.read(&ViewPath::new(LISTING))?.unwrap_or_default())
+            .map_err(|error| Problem::new(Blame::Test, format!("pytest's list of files cannot be read: {error}")))
     }
 
     /// The files that the target names, and those in its folders that `include` matches.
@@ -85,7 +83,7 @@ impl Files {
             if is_a_folder(top, view)? {
                 self.find_in(top, top, &mut Vec::new(), view, &mut found)?;
             } else if may_be_a_test(top) {
-                found.files.insert(top.to_string(), Vec::new());
+                found.files.push((top.to_string(), Vec::new()));
             }
         }
         Ok(found)
@@ -105,13 +103,15 @@ impl Files {
         for (name, _) in view.list(&real)? {
             let path = folder.join(&name);
             let relative = path.relative_to(top);
-            if name.starts_with(b".") || self.exclude.is_match(relative.to_path_lossy()) {
+            if name.starts_with(b".") {
                 continue;
             }
-            if is_a_folder(&path, view)? {
+            if self.exclude.is_match(relative.to_path_lossy()) {
+                found.excluded.push(path);
+            } else if is_a_folder(&path, view)? {
                 self.find_in(&path, top, above, view, found)?;
             } else if self.include.as_ref().is_some_and(|include| include.is_match(relative.to_path_lossy())) {
-                found.files.insert(path.to_string(), Vec::new());
+                found.files.push((path.to_string(), Vec::new()));
             }
         }
         above.pop();
@@ -121,5 +121,8 @@ impl Files {
 
 /// A `glob` in `srcs` also brings files that only serve the tests.
 fn may_be_a_test(file: &ViewPath) -> bool {
-    file.name().ends_with(b".py") && file.name() != "conftest.py" && file.name() != "__init__.py"
+    // pytest takes a text file that it is given for doctests.
+    [".py", ".rst", ".txt"].iter().any(|ending| file.name().ends_with_str(ending))
+        && file.name() != "conftest.py"
+        && file.name() != "__init__.py"
 }

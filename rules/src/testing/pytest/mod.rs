@@ -16,7 +16,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 pub(crate) use self::files::Files;
-use self::files::Found;
+use self::files::{Found, TestFile};
 use super::script::output_tail;
 use super::{CaseSelection, Framework, Name, ProcessEnd, ProcessSpawner, Round, Shard, Tester, bucket, shard_name};
 
@@ -55,7 +55,7 @@ pub(crate) fn run(
     let listing = context.graph.add_with(Work::Run(Arc::new(listing)), Dependency::Input, [tester.ready]);
     context.graph.depend(node, Dependency::OrderOnly, listing);
     Ok(Expanded::Then(Work::expand(move |context, node| {
-        let found = files.read_listing(&context.view_after(Some(listing), Sources::Workspace))?;
+        let found = Files::read_listing(&context.view_after(Some(listing), Sources::Workspace))?;
         start_shards(tester, context, node, found, shards)
     })))
 }
@@ -68,9 +68,9 @@ fn start_shards(
     shards: usize,
 ) -> Result<Expanded, Problem> {
     let total = tester.shard_count(shards);
-    let mut buckets = BTreeMap::<_, BTreeMap<_, _>>::new();
+    let mut buckets = BTreeMap::<_, Vec<_>>::new();
     for (file, collectors) in found.files {
-        buckets.entry(bucket(file.as_bytes(), total)).or_default().insert(file, collectors);
+        buckets.entry(bucket(file.as_bytes(), total)).or_default().push((file, collectors));
     }
     if buckets.is_empty() {
         return Err(tester.no_cases_problem("its `srcs` hold no test file"));
@@ -92,8 +92,7 @@ fn start_shards(
 }
 
 struct Pytest {
-    /// See [`Found::files`].
-    files: BTreeMap<String, Vec<String>>,
+    files: Vec<TestFile>,
     /// Of the one file, class or case to run.
     id: Option<String>,
 }

@@ -20,7 +20,7 @@ fn equals_lcov(compiler: &str, gcov: &str) {
         int sum = 0;\n  for (int i = 0; i < x; i++)\n    sum += twice(i);\n  return sum;\n}\nint never() {\n  return 1;\n}\n";
     let workspace = Workspace::c_project(
         "add_library(library SHARED library.c)\nadd_executable(app main.c)\ntarget_link_libraries(app library)\nenable_testing()\n\
-         add_test(NAME one COMMAND app a)\nadd_test(NAME three COMMAND app a b c)\nset_tests_properties(three PROPERTIES DEPENDS one)",
+         add_test(NAME one COMMAND app a)\nadd_test(NAME three COMMAND app a b c)",
         &[
             ("library.c", source),
             ("twice.h", "static int twice(int x) {\n  return 2 * x;\n}\n"),

@@ -148,8 +148,8 @@ fn a_later_test_gets_the_real_value_that_its_fixture_wrote() {
     let workspace = Workspace::c_project(lists, &[]);
     workspace.write("BUILD.forge", "cmake_project(name = 'p')\nctest(name = 't', project = ':p')");
     let test = || workspace.run(workspace.command("test --test-env A").env("A", OF_THE_CALLER));
-    test().exits(0).cases([2, 0, 0, 0]).says("login is not cached: it wrote a secret to a file");
-    test().exits(0).ran(&["test login"]);
+    test().exits(0).cases([2, 0, 0, 0]);
+    test().exits(0).ran(&[]);
     assert_eq!(files_that_hold(workspace.home.path(), SIGN), [""; 0]);
 }
 

@@ -74,10 +74,23 @@ class OneProcess:
         yield
 
 
+class Placeholder(pytest.Item):
+    def runtest(self) -> None:
+        raise NotImplementedError("a listing runs nothing")
+
+
+class UnreadFile(pytest.File):
+    """Has one case, which shows the file's turn in a run."""
+
+    def collect(self) -> Iterator[pytest.Item]:
+        yield Placeholder.from_parent(self, name="placeholder")
+
+
 class Lister:
     """Lets pytest walk the folders by the project's own rules, and notes each file in place of importing it."""
 
     def __init__(self) -> None:
+        self.kinds: dict[Path, list[str]] = {}
         self.files: dict[str, list[str]] = {}
 
     def pytest_configure(self, config: pytest.Config) -> None:
@@ -87,12 +100,19 @@ class Lister:
             config.args = [path for it in patterns for path in sorted(glob.glob(it, recursive=True))] or config.args
 
     @pytest.hookimpl(hookwrapper=True)
-    def pytest_collect_file(self, file_path: Path) -> Generator[None, Any, None]:
+    def pytest_collect_file(self, file_path: Path, parent: Any) -> Generator[None, Any, None]:
         outcome = yield
-        kinds = [type(it).__name__ for it in outcome.get_result() if not isinstance(it, pytest.Package)]
+        packages = [it for it in outcome.get_result() if isinstance(it, pytest.Package)]
+        kinds = [type(it).__name__ for it in outcome.get_result() if it not in packages]
         if kinds:
-            self.files[str(file_path)] = kinds
-        outcome.force_result([])
+            self.kinds[file_path] = kinds
+            outcome.force_result([*packages, UnreadFile.from_parent(parent, path=file_path)])
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_collection_modifyitems(self, items: list[Any]) -> Iterator[None]:
+        self.files = {str(item.path): self.kinds[item.path] for item in items}
+        items.clear()
+        yield
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         config = session.config
@@ -114,6 +134,8 @@ class Shard:
         for file in map(Path, self.files):
             for path in [file, *file.parents][:-1]:
                 self.children.setdefault(path.parent, set()).add(path)
+        conftests = [Path(word) for word in sys.argv if word.endswith("/conftest.py")]
+        self.unlisted = {*self.children, *(folder for file in conftests for folder in file.parents)}
         self.orders = orders
         self.reports: dict[str, list[Any]] = {}
         # The first failure of each case that pytest-rerunfailures has run again.
@@ -127,12 +149,12 @@ class Shard:
             self.events.write(json.dumps({kind: value}, ensure_ascii=False) + "\n")
 
     def finder_for(self, path: str) -> Prober:
-        if Path(path) not in self.children:
+        if Path(path) not in self.unlisted:
             raise ImportError(path)
         return Prober(path)
 
     def prepare_imports(self) -> None:
-        unlisted = {str(folder) for folder in self.children} - set(sys.path)
+        unlisted = {str(folder) for folder in self.unlisted} - set(sys.path)
         search = machinery.PathFinder.find_distributions
 
         def find_distributions(context: Any = None) -> Any:

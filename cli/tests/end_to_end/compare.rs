@@ -148,6 +148,25 @@ fn a_failed_build_is_no_match_on_either_side_or_on_both() {
 }
 
 #[test]
+fn a_test_that_fails_only_in_a_user_namespace_is_reported_with_that_cause() {
+    // In a user namespace another user's id is no id at all, and outside one `chown` succeeds or is not permitted.
+    let lists = r#"
+        enable_testing()
+        add_test(NAME c++.owner COMMAND sh -c "touch f; ! LC_ALL=C chown 12345 f 2>&1 | grep Invalid")
+        add_test(NAME other COMMAND printenv PLANT)
+        add_test(NAME once COMMAND sh -c "printenv PLANT && mkdir once")
+    "#;
+    let workspace = script_project("cmake_project(name = 'p')\nctest(name = 'test', project = ':p')", lists);
+    let outcome = compare_with_a_plant(&workspace, "");
+    let cause = "failed\n         it also fails under plain CTest in a user namespace";
+    outcome.exits(1).shows(&format!("c++.owner: in //:test\n  plain: passed\n  forge: {cause}"));
+    outcome.says("hint: the sandbox has one user").says("pass `--allow-no-sandbox`");
+    reports(&outcome, "verdict other: in //:test", "passed", "failed");
+    reports(&outcome, "verdict once: in //:test", "passed", "failed");
+    assert_eq!(outcome.stdout.matches(cause).count(), 1, "{}", outcome.stdout);
+}
+
+#[test]
 fn verdicts_can_be_left_out() {
     let lists = "enable_testing()\nadd_test(NAME t COMMAND printenv PLANT)";
     let workspace = script_project("cmake_project(name = 'p')\nctest(name = 'test', project = ':p')", lists);

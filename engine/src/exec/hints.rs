@@ -23,6 +23,9 @@ const SIGNS_OF_NO_NETWORK: [&str; 5] = [
     "Network is unreachable",
 ];
 
+/// What a failed test prints if it has tried to act as another user, or has expected a refusal of that.
+const SIGNS_OF_OTHER_USERS: [&str; 4] = ["EPERM", "chown", "setuid", "setgid"];
+
 /// The hints for a failed action. `absent` are the paths under `/forge` that the action looked for in vain.
 pub(crate) fn for_failure(
     action: &Action,
@@ -44,6 +47,13 @@ pub(crate) fn for_failure(
     if !action.network && SIGNS_OF_NO_NETWORK.into_iter().any(output_contains) {
         hints.push(
             "an action has no network: pin what it downloads as a source, or add the tag `requires-network`".into(),
+        );
+    }
+    if action.has_test_runner() && !action.is_unconfined && SIGNS_OF_OTHER_USERS.into_iter().any(output_contains) {
+        hints.push(
+            "the sandbox has one user, so `setuid` and `chown` fail there with EINVAL: if the test needs other users, \
+             add the tag `no-sandbox`"
+                .into(),
         );
     }
     if output_contains("not a git repository") && world.workspace.root.join(".git").as_path().exists() {

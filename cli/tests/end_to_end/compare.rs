@@ -160,7 +160,7 @@ fn a_test_that_fails_only_in_a_user_namespace_is_reported_with_that_cause() {
     let outcome = compare_with_a_plant(&workspace, "");
     let cause = "failed\n         it also fails under plain CTest in a user namespace";
     outcome.exits(1).shows(&format!("c++.owner: in //:test\n  plain: passed\n  forge: {cause}"));
-    outcome.says("hint: the sandbox has one user").says("pass `--allow-no-sandbox`");
+    outcome.says("hint: the sandbox has one user").says("put the tests that need other users in a `ctest`");
     reports(&outcome, "verdict other: in //:test", "passed", "failed");
     reports(&outcome, "verdict once: in //:test", "passed", "failed");
     assert_eq!(outcome.stdout.matches(cause).count(), 1, "{}", outcome.stdout);

@@ -51,8 +51,8 @@ pub(crate) fn for_failure(
     }
     if action.has_test_runner() && !action.is_unconfined && SIGNS_OF_OTHER_USERS.into_iter().any(output_contains) {
         hints.push(
-            "the sandbox has one user, so `setuid` and `chown` fail there with EINVAL: if the test needs other users, \
-             add the tag `no-sandbox`"
+            "the sandbox has one user, so `setuid` and `chown` to any other fail with EINVAL: if the test needs other \
+             users, add the tag `no-sandbox` and pass `--allow-no-sandbox`"
                 .into(),
         );
     }

@@ -76,7 +76,9 @@ pub fn compare(
     for verdicts in plain.values_mut().chain(forge.values_mut()) {
         verdicts.sort_unstable();
     }
-    let only_forge_fails = names_with(&plain, "passed").filter(|name| has_verdict(&forge, name, "failed"));
+    // Tests may share a name, and one that fails on both sides would fail in a namespace too.
+    let only_forge_fails = names_with(&forge, "failed")
+        .filter(|name| has_verdict(&plain, name, "passed") && !has_verdict(&plain, name, "failed"));
     let suspects = Vec::from_iter(only_forge_fails.take(MOST_TESTS_TO_EXPLAIN));
     let need_other_users = failing_in_a_user_namespace(comparer, test, variables, &suspects)?;
     if !need_other_users.is_empty() && !comparer.differences.hints.iter().any(|hint| hint == USER_NAMESPACE_CURE) {

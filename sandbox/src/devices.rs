@@ -2,12 +2,11 @@
 
 use std::io;
 
-use nix::errno::Errno;
-use nix::mount::{MntFlags, umount2};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use serde::{Deserialize, Serialize};
 
 use crate::ViewPath;
+use crate::mount_watch::MountWatch;
 
 /// The programs that a configure runs to learn which GPUs there are.
 const FINDERS: [&str; 9] = [
@@ -48,10 +47,10 @@ pub(crate) fn is_a_search(path: &ViewPath) -> bool {
 
 /// Watches one device file from inside the sandbox, with no tracer.
 ///
-/// It takes two signs together. inotify tells that the file was opened, but by any process of the machine. The mount's
-/// mark of expiry tells that this sandbox has used the file, but a `stat` clears that mark too.
+/// It takes two signs together. inotify tells that the file was opened, but by any process of the machine. The
+/// [`MountWatch`] tells that this sandbox has used the file, but a `stat` counts for that too.
 pub(crate) struct DeviceWatch<'a> {
-    file: &'a ViewPath,
+    mount: MountWatch<'a>,
     /// `None` if the user has no inotify instance left.
     openings: Option<Inotify>,
 }
@@ -61,17 +60,12 @@ impl<'a> DeviceWatch<'a> {
         let openings = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).ok();
         let flags = AddWatchFlags::IN_OPEN | AddWatchFlags::IN_ONESHOT;
         let openings = openings.filter(|openings| openings.add_watch(file.as_path(), flags).is_ok());
-        // The first such call only marks the mount, and says so with EAGAIN.
-        match umount2(file.as_path(), MntFlags::MNT_EXPIRE) {
-            Ok(()) | Err(Errno::EAGAIN) => Ok(Self { file, openings }),
-            Err(errno) => Err(errno.into()),
-        }
+        Ok(Self { mount: MountWatch::start(file.as_path())?, openings })
     }
 
     /// Call it once the command has ended.
     pub fn was_opened(&self) -> bool {
         let was_opened_by_anyone = self.openings.as_ref().is_none_or(|openings| openings.read_events().is_ok());
-        // The second call succeeds only if nothing has cleared the mark.
-        was_opened_by_anyone && umount2(self.file.as_path(), MntFlags::MNT_EXPIRE).is_err()
+        was_opened_by_anyone && self.mount.was_used()
     }
 }

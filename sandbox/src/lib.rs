@@ -19,6 +19,7 @@ mod initial;
 mod layer;
 mod limits;
 mod memory;
+mod mount_watch;
 mod output;
 mod path;
 mod processor;

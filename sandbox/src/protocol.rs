@@ -25,6 +25,8 @@ pub(crate) const UPPER: &str = "upper";
 pub(crate) const ROOT_UPPER: &str = "root-upper";
 /// A `/tmp` that starts empty. It is in [`MEMORY_FOLDER`] if the command writes little, and else in the scratch folder.
 pub(crate) const TMP: &str = "tmp";
+/// In [`MEMORY_FOLDER`]: a `/dev/shm` that is [watched](Command::watches_shared_memory).
+pub(crate) const SHM: &str = "shm";
 /// The folders in the scratch folder that last as long as the helper does.
 pub(crate) const PERMANENT_FOLDERS: [&str; 4] = ["root", "view", DISK_FOLDER, MEMORY_FOLDER];
 
@@ -100,6 +102,7 @@ pub(crate) struct Report {
     /// As far as the files that the command has read show it.
     pub processor: ProcessorUse,
     pub has_opened_a_device: bool,
+    pub has_used_shared_memory: bool,
     /// Whether the helper may run another command: this one has left nothing behind that the next could notice.
     pub is_reusable: bool,
 }

@@ -12,6 +12,7 @@ use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
 use crate::devices::DeviceUse;
+use crate::temporary::SHARED_MEMORY;
 use crate::{Layer, ProcessorUse, Question, ResourceLimits, Secrets, View, ViewPath};
 
 /// The user id and the group id of every action. It is fixed, so that no result depends on who runs forge.
@@ -45,6 +46,10 @@ pub struct Command {
     pub temporary_from_view: Vec<ViewPath>,
     /// Whether its layer has what it leaves in the temporary folders.
     pub leaves_temporary_files: bool,
+    /// Whether its layer and its footprint serve to find what it shares with other commands, as those of CTest's tests
+    /// do. The layer then has an empty file for each socket and FIFO. If `/dev/shm` starts empty, any use of it counts as
+    /// a listing, and the layer has what is left there.
+    pub is_compared_with_others: bool,
     /// Whether a file's size enters the footprint only after a real `stat`, and not at each lookup. That costs a FUSE
     /// request for each `stat`.
     pub exact_sizes: bool,
@@ -73,7 +78,7 @@ pub struct Command {
     pub watches_faults: bool,
     /// Whether to show it a `/proc/cpuinfo` without clock rates, and to note in [`Run::processor`] if it reads that, or
     /// the kernel's lists of cores.
-    pub watches_cpuinfo: bool,
+    pub watches_processor_files: bool,
     /// Whether it is over only once all its processes have closed their output, and not as soon as the first has ended.
     pub waits_for_output: bool,
     pub limits: ResourceLimits,
@@ -95,6 +100,7 @@ impl Command {
             discard: Vec::new(),
             temporary_from_view: Vec::new(),
             leaves_temporary_files: false,
+            is_compared_with_others: false,
             exact_sizes: false,
             network: false,
             timeout: None,
@@ -108,7 +114,7 @@ impl Command {
             large_tools: Vec::new(),
             watches_memory: false,
             watches_faults: false,
-            watches_cpuinfo: false,
+            watches_processor_files: false,
             waits_for_output: false,
             limits: ResourceLimits::new(),
             secrets: Secrets::default(),
@@ -118,6 +124,11 @@ impl Command {
     /// Whether `path` is in one of [`Self::temporary_from_view`].
     pub(crate) fn has_temporary_from_view(&self, path: &ViewPath) -> bool {
         self.temporary_from_view.iter().any(|folder| path.under(folder).is_some())
+    }
+
+    /// Whether its `/dev/shm` starts empty, and forge looks at what it has done there.
+    pub(crate) fn watches_shared_memory(&self) -> bool {
+        self.is_compared_with_others && !self.has_temporary_from_view(&ViewPath::new(SHARED_MEMORY))
     }
 
     pub(crate) fn changes_root(&self) -> bool {

@@ -3,7 +3,7 @@
 //! The steps of a plain build share these folders, so one step may leave a file there for another. A layer holds only
 //! paths under `/forge`, so the file `/tmp/x` is `/forge/temporary/tmp/x` in layers, views and footprints.
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use bstr::ByteSlice;
 use forge_cache::Store;
@@ -21,7 +21,7 @@ pub const FORGES_OWN: &str = "/tmp/home/.cache/forge";
 
 /// The paths that start with one of these are never kept. They are caches and locks that change no result, and keeping
 /// them would make each user of a tool wait for the one before.
-const NEVER_KEPT: [&str; 18] = [
+const NEVER_KEPT: [&str; 24] = [
     FORGES_OWN,
     "/dev/shm/__KMP_REGISTERED_LIB_",
     "/dev/shm/rocm_smi_",
@@ -37,9 +37,15 @@ const NEVER_KEPT: [&str; 18] = [
     "/tmp/home/.cache/pocl",
     "/tmp/home/.cache/sccache",
     "/tmp/home/.ccache",
+    "/tmp/home/.config/miopen/",
+    "/tmp/home/.cupy/",
     "/tmp/home/.nv/",
+    "/tmp/home/.triton/",
     "/tmp/hsperfdata_",
+    "/tmp/ompi.",
+    "/tmp/pytest-of-",
     "/tmp/sccache/",
+    "/tmp/torchinductor_",
 ];
 
 /// Where a view has what a command finds at `path`. That is `path` itself, outside the temporary folders.
@@ -79,23 +85,28 @@ pub(crate) fn is_thrown_away(entry: &UpperEntry, command: &Command) -> bool {
         || command.mounts.iter().any(|(mount_point, _)| path.under(mount_point).is_some())
 }
 
-/// Completes `layer` with what `command` has left in `fresh_tmp`, which is its `/tmp` unless that comes from the view.
-pub(crate) fn collect(fresh_tmp: &Path, command: &Command, layer: &mut Layer, store: &Store) -> Result<(), Error> {
-    let tmp = ViewPath::new(TMP);
+/// Completes `layer` with what `command` has left in the temporary folders that do not come from the view. `fresh` has
+/// each of those with its place on disk.
+pub(crate) fn collect(
+    fresh: &[(ViewPath, PathBuf)],
+    command: &Command,
+    layer: &mut Layer,
+    store: &Store,
+) -> Result<(), Error> {
     if !command.leaves_temporary_files {
         layer.deleted.retain(|path| path.under(IN_VIEW).is_none());
         return Ok(());
     }
-    if !command.has_temporary_from_view(&tmp) {
-        for entry in upper::scan(fresh_tmp, &in_view(&tmp))? {
+    for (folder, on_disk) in fresh {
+        for entry in upper::scan(on_disk, &in_view(folder))? {
             if !is_thrown_away(&entry, command) {
-                entry.keep(layer, &command.secrets, store)?;
+                entry.keep(layer, command, store)?;
             }
         }
     }
 
     // A layer has a temporary folder only if it has something to put there, since later commands are slower with one.
-    let mut made_by_others = Vec::from([FORGES_OWN, SHARED_MEMORY].map(ViewPath::new));
+    let mut made_by_others = Vec::from([FORGES_OWN, "/tmp/home/.config", SHARED_MEMORY].map(ViewPath::new));
     made_by_others.extend(command.mounts.iter().map(|(mount_point, _)| mount_point.clone()));
     for path in &made_by_others {
         let folders = std::iter::successors(Some(in_view(path)), ViewPath::parent);

@@ -3,7 +3,7 @@
 use std::fs::{Metadata, Permissions};
 use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use forge_cache::{Entry, Mode, Store};
@@ -56,20 +56,24 @@ impl UpperEntry {
         (!self.metadata.is_dir() && command.discard.contains(&self.path)) || temporary::is_thrown_away(self, command)
     }
 
-    /// Moves this entry into `store` and `layer`, unless it is a socket, a FIFO or an overlay's mark of a deletion.
-    pub fn keep(&self, layer: &mut Layer, secrets: &Secrets, store: &Store) -> Result<(), Error> {
+    /// Moves this entry into `store` and `layer`, unless it is an overlay's mark of a deletion. A layer cannot hold a
+    /// socket or a FIFO, but see [`Command::is_compared_with_others`].
+    pub fn keep(&self, layer: &mut Layer, command: &Command, store: &Store) -> Result<(), Error> {
         let Self { path, on_disk, metadata } = self;
+        let is_special = metadata.file_type().is_fifo() || metadata.file_type().is_socket();
         if metadata.is_dir() {
             layer.insert(path, Entry::Folder(self.mode()));
         } else if metadata.is_symlink() {
             layer.insert(path, Entry::Link(fs_err::read_link(on_disk)?.into_os_string().into_vec().into()));
         } else if metadata.is_file() {
-            let digest = if holds_a_secret(on_disk, secrets)? {
+            let digest = if holds_a_secret(on_disk, &command.secrets)? {
                 store.add_private_file(on_disk)?
             } else {
                 store.add_file(on_disk)?
             };
             layer.insert(path, Entry::File { digest, mode: self.mode() });
+        } else if is_special && command.is_compared_with_others {
+            layer.insert(path, Entry::File { digest: store.add_bytes(b"")?, mode: self.mode() });
         }
         Ok(())
     }
@@ -108,7 +112,7 @@ pub(crate) fn take_from_overlay(
     let mut entries = scan(upper, top)?;
     entries.retain(|entry| !entry.is_discarded_by(command));
     for entry in &entries {
-        entry.keep(layer, &command.secrets, store)?;
+        entry.keep(layer, command, store)?;
         if !entry.metadata.is_dir() || is_opaque(&entry.on_disk)? {
             covered.push(entry.path.clone());
         }

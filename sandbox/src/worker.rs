@@ -24,7 +24,9 @@ use crate::output::Output;
 use crate::processor::ProcessorUse;
 use crate::protocol::{self, LaunchPlan, Ready, Report, Setup, SetupError, Tracing, ViewLocation};
 use crate::recorder::Recorder;
-use crate::{Command, Error, Exit, Interference, Layer, Observer, Run, View, ViewPath, channel, cores, limits};
+use crate::{
+    Ask, Command, Error, Exit, Interference, Layer, Observer, Run, View, ViewPath, channel, cores, limits, temporary,
+};
 
 /// How often a running command is checked against its timeout and the wish to stop, in milliseconds.
 const CHECK_INTERVAL: u8 = 50;
@@ -129,9 +131,13 @@ impl Worker {
     pub fn write_folder(&self, command: &Command) -> PathBuf {
         match self.write_folder_name(command) {
             protocol::DISK_FOLDER => self.scratch.join(protocol::DISK_FOLDER),
-            // Only the helper has the tmpfs mounted, so the way there leads through its working folder.
-            mounted => format!("/proc/{}/cwd/{mounted}", self.process.id()).into(),
+            _ => self.memory_folder(),
         }
+    }
+
+    /// Only the helper has this tmpfs mounted, so the way there leads through its working folder.
+    fn memory_folder(&self) -> PathBuf {
+        format!("/proc/{}/cwd/{}", self.process.id(), protocol::MEMORY_FOLDER).into()
     }
 
     /// The folder that catches the writes of `command` under `/forge`, and so becomes its layer.
@@ -139,9 +145,18 @@ impl Worker {
         self.write_folder(command).join(protocol::UPPER)
     }
 
-    /// The `/tmp` of `command`, unless that comes from its view.
-    pub fn fresh_tmp(&self, command: &Command) -> PathBuf {
-        if command.writes_little { self.write_folder(command) } else { self.scratch.clone() }.join(protocol::TMP)
+    /// The temporary folders of `command` that start empty and that forge can read, each with its place in this process.
+    pub fn fresh_folders(&self, command: &Command) -> Vec<(ViewPath, PathBuf)> {
+        let mut folders = Vec::new();
+        let tmp = ViewPath::new(temporary::TMP);
+        if !command.has_temporary_from_view(&tmp) {
+            let parent = if command.writes_little { self.memory_folder() } else { self.scratch.clone() };
+            folders.push((tmp, parent.join(protocol::TMP)));
+        }
+        if command.watches_shared_memory() {
+            folders.push((ViewPath::new(temporary::SHARED_MEMORY), self.memory_folder().join(protocol::SHM)));
+        }
+        folders
     }
 
     pub fn launch_plan(
@@ -255,7 +270,9 @@ impl Worker {
 
     /// Removes all that `command` wrote, so that the next command starts with empty folders.
     pub fn clear(&self, command: &Command) -> io::Result<()> {
-        remove_whatever(&self.scratch.join(protocol::TMP))?;
+        for (_, folder) in self.fresh_folders(command) {
+            remove_whatever(&folder)?;
+        }
         for entry in fs_err::read_dir(self.write_folder(command))? {
             remove_tree(&entry?.path())?;
         }
@@ -304,9 +321,12 @@ impl FinishedCommand {
         if let Some(error) = recorder.take_error() {
             return Err(error);
         }
-        let Report { exit, peak_memory, mut processor, has_opened_a_device, .. } =
+        let Report { exit, peak_memory, mut processor, has_opened_a_device, has_used_shared_memory, .. } =
             self.report.map_err(was_killed)??;
         processor.add(self.processor);
+        if has_used_shared_memory {
+            recorder.note(&temporary::in_view(&ViewPath::new(temporary::SHARED_MEMORY)), Ask::Content);
+        }
         let Progress { output, memory, time, cut_short } = self.progress;
         let exit = match command.timeout {
             Some(limit) if cut_short => Exit::TimedOut(limit),

@@ -17,7 +17,7 @@ use crate::view::{ActionView, Answer};
 
 /// Raise it whenever an action could behave differently under the same recipe and answers: a change to the sandbox,
 /// to the fixed environment, or to what a stored result means.
-const BEHAVIOUR_VERSION: u32 = 6;
+const BEHAVIOUR_VERSION: u32 = 7;
 
 /// Marks a resource limit among the variables of a [`Recipe`]. No variable's name holds a `=`.
 pub(crate) const LIMIT_PREFIX: &str = "limit=";
@@ -93,12 +93,12 @@ fn hashed_environment(action: &Action) -> BTreeMap<Cow<'_, str>, Key> {
         hashes.insert(format!("{LIMIT_PREFIX}{name}").into(), Key::of(value));
     }
     for (holds, name) in [
-        (action.leaves_temporary_files, "trait=later actions see its temporary files"),
-        (action.holds_for_any_core_count && action.runs_any_tool, "trait=it holds for any number of cores"),
-        (action.holds_for_any_level && action.has_test_runner(), "trait=it holds for any level of processor"),
+        (action.leaves_temporary_files, "later actions see its temporary files"),
+        (action.holds_for_any_core_count && action.runs_any_tool, "it holds for any number of cores"),
+        (action.holds_for_any_level && action.has_test_runner(), "it holds for any level of processor"),
     ] {
         if holds {
-            hashes.insert(name.into(), Key::of(&holds));
+            hashes.insert(format!("{TRAIT_PREFIX}{name}").into(), Key::of(&holds));
         }
     }
     hashes

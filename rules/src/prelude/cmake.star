@@ -72,6 +72,7 @@ def _cmake_project(ctx):
         progress_message = ctx.file.src.short_path or ".",
     )
     ninja = ctx.actions.import_ninja(configure, ctx.file.src, env = run_env)
+    _check_source_path(ninja, configure, source_path)
     everything = ctx.actions.build_ninja(ninja, "all")
     return [
         files_info([everything.file]),

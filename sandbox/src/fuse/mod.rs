@@ -144,7 +144,7 @@ fn collect(worker: &Worker, command: &Command, below: &Recorder, store: &Store) 
     covered.retain(|path| below.has_asked_about(path));
     layer.deleted = deletions(covered, &layer, below)?;
     upper::collect_root(&worker.write_folder(command), command, &mut layer, store)?;
-    temporary::collect(&worker.fresh_tmp(command), command, &mut layer, store)?;
+    temporary::collect(&worker.fresh_folders(command), command, &mut layer, store)?;
     Ok(layer)
 }
 

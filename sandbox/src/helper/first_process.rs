@@ -7,6 +7,7 @@ use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::process;
 use std::time::Duration;
 
@@ -17,9 +18,10 @@ use nix::unistd::{self, Pid};
 
 use super::{NAMESPACE_CURE, mounts, unavailable};
 use crate::devices::DeviceWatch;
+use crate::mount_watch::MountWatch;
 use crate::protocol::{LaunchPlan, Report};
 use crate::ptrace::filter;
-use crate::{Command, Exit, ProcessorUse, channel, system_calls};
+use crate::{Command, Exit, ProcessorUse, channel, system_calls, temporary};
 
 const REAPING_INTERVAL: Duration = Duration::from_millis(2);
 
@@ -47,15 +49,20 @@ pub(super) fn main(
 /// Runs the command, and reaps the orphans until it has ended.
 fn run(command: &Command, plan: &LaunchPlan, input: Option<OwnedFd>) -> io::Result<Report> {
     let device_watches = command.device_files.iter().map(DeviceWatch::start).collect::<io::Result<Vec<_>>>()?;
+    let shared_memory = Path::new(temporary::SHARED_MEMORY);
+    let shared_memory_watch =
+        if command.watches_shared_memory() { Some(MountWatch::start(shared_memory)?) } else { None };
     prepare_process(plan, input)?;
     let exit = if command.waits_for_output { run_until_output_closes(command)? } else { start_and_wait(command)? };
     let peak_memory = getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss().cast_unsigned() * 1024;
     end_all_descendants();
     // A command with the network uses the machine's, so its packets leave nothing in the helper's namespaces.
     let is_reusable = !command.changes_root() && (command.network || !has_sent_packets()?);
-    let processor = if command.watches_cpuinfo { ProcessorUse::shown_by_files()? } else { ProcessorUse::default() };
+    let processor =
+        if command.watches_processor_files { ProcessorUse::shown_by_files()? } else { ProcessorUse::default() };
     let has_opened_a_device = device_watches.iter().any(DeviceWatch::was_opened);
-    Ok(Report { exit, peak_memory, processor, has_opened_a_device, is_reusable })
+    let has_used_shared_memory = shared_memory_watch.is_some_and(|watch| watch.was_used());
+    Ok(Report { exit, peak_memory, processor, has_opened_a_device, has_used_shared_memory, is_reusable })
 }
 
 /// Gives the command a pipe of its own for its output, and passes that on until the last process has closed it.

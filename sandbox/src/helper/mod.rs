@@ -110,7 +110,7 @@ impl CommandRunner<'_> {
     fn run_next(&mut self) -> io::Result<ControlFlow<()>> {
         let (command, plan): (Command, LaunchPlan) = channel::receive(self.socket)?;
         cores::pin_this_thread(plan.core);
-        if command.watches_cpuinfo {
+        if command.watches_processor_files {
             // Reading it is slow on a large machine, so the helper does that once for all its commands.
             LazyLock::force(&CPUINFO);
         }
@@ -169,6 +169,7 @@ impl CommandRunner<'_> {
                 peak_memory: 0,
                 processor: ProcessorUse::default(),
                 has_opened_a_device: false,
+                has_used_shared_memory: false,
                 is_reusable: false,
             };
             channel::send(self.socket, &Ok::<_, SetupError>(report))?;

@@ -12,7 +12,7 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::{chdir, chroot, pivot_root};
 
 use super::{NAMESPACE_CURE, unavailable};
-use crate::protocol::{LaunchPlan, MEMORY_FOLDER, ROOT_UPPER, Ready, Setup, SetupError, TMP, UPPER, ViewLocation};
+use crate::protocol::{LaunchPlan, MEMORY_FOLDER, ROOT_UPPER, Ready, SHM, Setup, SetupError, TMP, UPPER, ViewLocation};
 use crate::{Command, Mount, PinnedRoot, ViewPath, processor, system_calls, temporary};
 
 const FUSE_CURE: &str = "forge needs to read and write /dev/fuse. Load the `fuse` module and `chmod 666 /dev/fuse`; \
@@ -114,7 +114,7 @@ pub(super) fn enter_view(command: &Command, plan: &LaunchPlan) -> Result<(), Set
     mount_temporary_folders(command).map_err(unavailable("mount /tmp", NAMESPACE_CURE))?;
     mount_proc(command.sees_device_drivers).map_err(unavailable("mount /proc", NAMESPACE_CURE))?;
     mount_sys().map_err(unavailable("mount /sys", NAMESPACE_CURE))?;
-    if command.watches_cpuinfo {
+    if command.watches_processor_files {
         mount_processor_files().map_err(unavailable("mount /proc/cpuinfo", NAMESPACE_CURE))?;
     }
     if command.changes_root() || command.mounts.iter().any(|(path, _)| path.under("/run").is_some()) {
@@ -195,6 +195,11 @@ fn mount_temporary_folders(command: &Command) -> io::Result<()> {
         let in_view = under("root", &temporary::in_view(folder));
         std::fs::set_permissions(&in_view, Permissions::from_mode(0o1777))?;
         bind(in_view, under("root", folder))?;
+    }
+    if command.watches_shared_memory() {
+        let shared_memory = Path::new(MEMORY_FOLDER).join(SHM);
+        std::fs::create_dir(&shared_memory)?;
+        bind(shared_memory, "root/dev/shm")?;
     }
     if command.has_temporary_from_view(&ViewPath::new(temporary::TMP)) {
         return Ok(());

@@ -282,13 +282,13 @@ impl Mirror {
             if self.entry(&found.path).is_some_and(|copy| !copy.is_whole) {
                 self.fill(&found.path, || recorder.open(&found.path))?;
             }
-            found.keep(&mut layer, &command.secrets, store)?;
+            found.keep(&mut layer, command, store)?;
             written.push(found);
         }
         // The layer has the folders above its files, which need their modes, and those that forge made for the command.
         for folder in unchanged_folders {
             if layer.get(&folder.path).is_some() || initial_folders.contains(&folder.path) {
-                folder.keep(&mut layer, &command.secrets, store)?;
+                folder.keep(&mut layer, command, store)?;
             }
         }
         stamps::add_to(&mut layer, &written, recorder)?;

@@ -89,7 +89,7 @@ impl TraceSandbox {
         let run = finished.into_run(command, recorder, observer, || {
             let mut layer = stage.project.collect(recorder, command, store)?;
             upper::collect_root(&worker.write_folder(command), command, &mut layer, store)?;
-            temporary::collect(&worker.fresh_tmp(command), command, &mut layer, store)?;
+            temporary::collect(&worker.fresh_folders(command), command, &mut layer, store)?;
             Ok(layer)
         })?;
         if is_reusable && worker.clear(command).is_ok() {

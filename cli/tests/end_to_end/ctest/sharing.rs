@@ -80,9 +80,39 @@ fn a_test_that_failed_only_for_want_of_such_a_file_passes_in_the_same_run() {
 
 #[test]
 fn caches_and_scratch_files_tie_no_tests() {
-    let script = "mkdir -p ~/.cache/kernels /tmp/locks && touch ~/.cache/kernels/db $(mktemp) own && rm own";
-    let workspace = project("", &format!("sh(a \"{script}\")\nsh(b \"{script}\")"), &[]);
+    let script = "mkdir -p ~/.cache/comgr ~/.config/miopen && touch ~/.cache/comgr/db ~/kernels/db $(mktemp) \
+        own /dev/shm/own && rm own /dev/shm/own";
+    let workspace =
+        project("caches = {'kernels': '~/kernels'}", &format!("sh(a \"{script}\")\nsh(b \"{script}\")"), &[]);
     workspace.forge("test").exits(0).ran(&["configure .", "list ctest", "test a", "test b"]);
+}
+
+#[test]
+fn a_test_finds_the_folder_the_fifo_and_the_shared_memory_that_an_earlier_one_left() {
+    let lists = r#"
+        sh(makes_a_folder "mkdir /tmp/folder")
+        sh(makes_it_again "mkdir /tmp/folder")
+        sh(makes_a_fifo "mkfifo pipe")
+        sh(finds_no_fifo "test ! -p pipe")
+        sh(leaks "touch /dev/shm/segment")
+        sh(finds_no_leak "test ! -e /dev/shm/segment")
+        sh(alone "true")"#;
+    let workspace = project("", lists, &[]);
+    let expected = [
+        ("makes_a_folder", "passed"),
+        ("makes_it_again", "failed"),
+        ("makes_a_fifo", "passed"),
+        ("finds_no_fifo", "failed"),
+        ("leaks", "passed"),
+        ("finds_no_leak", "failed"),
+        ("alone", "passed"),
+    ];
+    for sandbox in sandboxes() {
+        workspace.forge("clean --cache").exits(0);
+        workspace.forge(&format!("test --sandbox {sandbox}")).exits(3).judges(&expected);
+        let tied = ["test makes_a_folder and 1 more", "test makes_a_fifo and 1 more", "test leaks and 1 more"];
+        workspace.forge(&format!("test --sandbox {sandbox}")).exits(3).ran(&tied);
+    }
 }
 
 #[test]

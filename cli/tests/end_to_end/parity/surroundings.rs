@@ -81,6 +81,34 @@ fn a_project_that_is_named_after_its_folder_gets_the_checkouts_name() {
 }
 
 #[test]
+fn any_cmake_file_gets_the_checkouts_name_and_a_subfolders_name_costs_nothing() {
+    let write = "file(WRITE ${CMAKE_BINARY_DIR}/result ${name})";
+    for (lists, file, taking) in [
+        ("include(cmake/name.cmake)", "cmake/name.cmake", "get_filename_component(name ${CMAKE_SOURCE_DIR} NAME)"),
+        ("add_subdirectory(sub)", "sub/CMakeLists.txt", "cmake_path(GET PROJECT_SOURCE_DIR FILENAME name)"),
+        (
+            "include(cmake/name.cmake)",
+            "cmake/name.cmake",
+            "get_filename_component(up ${CMAKE_CURRENT_LIST_DIR} DIRECTORY)\nset(top \"${up}\")\n\
+            get_filename_component(name ${top} NAME)",
+        ),
+    ] {
+        let workspace =
+            project(&format!("{lists}\nstep(other)"), &[(file, &format!("{taking}\n{write}")), ("other.sh", "")]);
+        workspace.builds(workspace.root.file_name().unwrap().to_str().unwrap());
+    }
+
+    let own_name = format!("get_filename_component(name ${{CMAKE_CURRENT_SOURCE_DIR}} NAME)\n{write}");
+    let mut workspace =
+        project("add_subdirectory(sub)\nstep(other)", &[("sub/CMakeLists.txt", &own_name), ("other.sh", "")]);
+    workspace.builds("sub");
+    let renamed = workspace.root.with_file_name("copy");
+    std::fs::rename(&workspace.root, &renamed).unwrap();
+    workspace.root = renamed;
+    workspace.forge("build").exits(0).ran(&[]);
+}
+
+#[test]
 fn a_named_checkout_has_one_path_in_configure_in_compiles_and_in_gits_answers() {
     let lists = r#"
         get_filename_component(name ${CMAKE_SOURCE_DIR} NAME)

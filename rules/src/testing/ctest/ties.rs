@@ -80,9 +80,8 @@ impl<'a, 'b> Changes<'a, 'b> {
 
     /// Whether another shard's `path` can be of no use to `reader`.
     fn has_its_own(&self, reader: usize, path: &ViewPath) -> bool {
-        let shard = &self.shards[reader];
         let has_written_it = self.writers.get(path).is_some_and(|writers| writers.contains(&reader));
-        shard.built.contains(path) || (has_written_it && is_each_tests_own(self.context, shard.node, path))
+        self.shards[reader].built.contains(path) || (has_written_it && is_bookkeeping(path))
     }
 
     /// The changes that a shard has missed.
@@ -170,12 +169,12 @@ enum Change {
 fn changes_of(context: &GraphContext<'_>, view: &ActionView, shard: &Ended) -> Vec<(ViewPath, Change)> {
     let mut changes = Vec::from_iter(shard.built.iter().map(|path| (path.clone(), Change::Added)));
     let Some(layer) = context.written_by(shard.node) else { return changes };
-    let home = temporary::in_view(&ViewPath::new(temporary::HOME));
+    let made_beforehand = [temporary::HOME, temporary::SHARED_MEMORY].map(|it| temporary::in_view(&ViewPath::new(it)));
     changes.extend(layer.deleted.iter().map(|path| (path.clone(), Change::Removed)));
     for (path, entry) in layer.written.iter() {
         let path = ViewPath::forge().join(path);
         // Every shard has these for itself.
-        if path.under(TEST_FOLDER).is_some() || home.under(&path).is_some() {
+        if path.under(TEST_FOLDER).is_some() || made_beforehand.iter().any(|folder| folder.under(&path).is_some()) {
             continue;
         }
         match view.look_up(&path) {
@@ -190,11 +189,6 @@ fn changes_of(context: &GraphContext<'_>, view: &ActionView, shard: &Ended) -> V
     changes
 }
 
-/// Whether `path`, which the shard of `node` has written too, is something that it would make anew rather than miss. Tying
-/// all the tests that keep a cache in their home would leave none to run side by side.
-fn is_each_tests_own(context: &GraphContext<'_>, node: NodeId, path: &ViewPath) -> bool {
-    let in_sandbox = temporary::in_sandbox(path);
-    let is_a_folder = context.written_by(node).and_then(|layer| layer.get(path)).is_some_and(|entry| entry.is_folder());
-    (in_sandbox.under(temporary::TMP).is_some() && is_a_folder)
-        || path.as_bytes().split_str("/").any(|name| BOOKKEEPING.iter().any(|end| name.ends_with_str(end)))
+fn is_bookkeeping(path: &ViewPath) -> bool {
+    path.as_bytes().split_str("/").any(|name| BOOKKEEPING.iter().any(|end| name.ends_with_str(end)))
 }

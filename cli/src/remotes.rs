@@ -4,13 +4,15 @@ use std::num::NonZero;
 use std::time::Duration;
 
 use forge_engine::Problem;
-use forge_remote::{Address, Farm, FarmOptions, Remote, RemoteOptions, S3Access};
-use forge_toolchains::Credentials;
+use forge_network::{BucketOptions, Credentials, Login};
+use forge_remote::{Address, Farm, FarmOptions, Remote, RemoteOptions};
 
 use crate::arguments::{Common, FarmFlags};
 use crate::environment::variable;
 use crate::settings::{Settings, executor_address, remote_address};
 
+const TOKEN_VARIABLE: &str = "FORGE_REMOTE_TOKEN";
+const HEADER_VARIABLE: &str = "FORGE_REMOTE_HEADER";
 const DEFAULT_FARM_JOBS: usize = 64;
 const DEFAULT_FARM_WAIT_SECONDS: u32 = 600;
 /// Enough for a server's restart.
@@ -54,34 +56,52 @@ fn farm_address(flags: &FarmFlags, settings: &Settings) -> Result<Option<Address
 }
 
 fn remote_options(address: Address, settings: &Settings) -> Result<RemoteOptions, Problem> {
-    let is_own = settings.own_remotes.iter().any(|own| own.is_same_server(&address));
-    let given = variable("FORGE_REMOTE_TOKEN");
-    let kept = match settings.credentials.get(address.host()) {
-        // The checkout must not get it sent in the clear by writing `grpc` for `grpcs`.
-        Some(Credentials::Token { token }) if is_own || address.is_private() => Some(token.clone()),
-        _ => None,
-    };
-    let token_hint = match (is_own, &given) {
-        (false, Some(_)) => {
-            "FORGE_REMOTE_TOKEN is not sent to a host that only forge.toml names: name it in FORGE_REMOTE_CACHE too"
-        }
-        _ => "set FORGE_REMOTE_TOKEN",
-    };
     let authority = settings.remote_ca.as_ref().map(fs_err::read).transpose();
+    let authority = authority.map_err(|error| Problem::input(format!("`remote_ca` of the settings: {error}")))?;
+    let (credentials, login_hint) = login_for(&address, settings)?;
     Ok(RemoteOptions {
-        token: given.filter(|_| is_own).or(kept),
-        token_hint: token_hint.into(),
+        credentials,
+        login_hint,
         address,
-        authority: authority.map_err(|error| Problem::input(format!("`remote_ca` of the settings: {error}")))?,
-        s3: S3Access {
-            endpoint: variable("AWS_ENDPOINT_URL_S3").or_else(|| variable("AWS_ENDPOINT_URL")),
-            region: variable("AWS_REGION").or_else(|| variable("AWS_DEFAULT_REGION")),
-            key_id: variable("AWS_ACCESS_KEY_ID"),
-            secret_key: variable("AWS_SECRET_ACCESS_KEY"),
-            session_token: variable("AWS_SESSION_TOKEN"),
-        },
+        bucket: BucketOptions { uses_instance_role: settings.site.aws_instance_role, authority: authority.clone() },
+        authority,
         idle_timeout: settings.remote_timeout,
         uploads: false,
         retry_window: Duration::ZERO,
     })
+}
+
+/// The credentials for a gRPC server, and what to tell the user if it refuses them.
+fn login_for(address: &Address, settings: &Settings) -> Result<(Credentials, String), Problem> {
+    let is_own = settings.own_remotes.iter().any(|own| own.is_same_server(address));
+    let mut hint = format!(
+        "set {TOKEN_VARIABLE}, {HEADER_VARIABLE}, or `[credentials.\"{}\"]` in ~/.config/forge/config.toml",
+        address.host()
+    );
+    let mut credentials = match settings.site.credentials.get(address.host()) {
+        // The checkout must not get them sent in the clear by writing `grpc` for `grpcs`.
+        Some(credentials) if is_own || address.is_private() => credentials.clone(),
+        Some(_) => {
+            hint =
+                "`[credentials]` go without TLS only to a host that you name: name it in FORGE_REMOTE_CACHE too".into();
+            Credentials::default()
+        }
+        None => Credentials::default(),
+    };
+    for name in [TOKEN_VARIABLE, HEADER_VARIABLE] {
+        let Some(value) = variable(name) else { continue };
+        if !is_own {
+            hint =
+                format!("{name} is not sent to a host that only forge.toml names: name it in FORGE_REMOTE_CACHE too");
+        } else if name == TOKEN_VARIABLE {
+            credentials.login = Some(Login::Token(value));
+        } else {
+            let added = value
+                .split_once('=')
+                .ok_or("it is NAME=VALUE")
+                .and_then(|(header, value)| credentials.add_header(header, value));
+            added.map_err(|why| Problem::input(format!("{name} is wrong: {why}")))?;
+        }
+    }
+    Ok((credentials, hint))
 }

@@ -16,11 +16,10 @@ pub fn request(settings: &Settings, common: &Common, patterns: &[String]) -> Res
 }
 
 pub fn request_without_flags(settings: &Settings, patterns: &[String]) -> Result<Request, Problem> {
-    let (mirrors, credentials) = (settings.mirrors.clone(), settings.credentials.clone());
     Ok(Request {
         patterns: patterns.iter().map(|pattern| Pattern::parse(pattern, &settings.folder)).collect::<Result<_, _>>()?,
         parameters: Default::default(),
-        fetch: FetchOptions { mirrors, credentials, offline: false, locked: false },
+        fetch: FetchOptions { site: settings.site.clone(), offline: false, locked: false },
         gpu: settings.gpu.clone(),
         find_commit: crate::origin::commit,
         tags: Default::default(),

@@ -11,9 +11,10 @@ use etcetera::BaseStrategy;
 use forge_cache::Key;
 use forge_engine::{Location, OUTPUT_FOLDER, Problem, RealPath, SandboxChoice, ViewPath, Workspace};
 use forge_gpu::GpuSettings;
+use forge_network::Credentials;
 use forge_remote::Address;
 use forge_rules::{suggest, text_file};
-use forge_toolchains::{Credentials, Mirrors};
+use forge_toolchains::{Mirrors, Site};
 use nix::unistd::{AccessFlags, access};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, Error};
@@ -48,8 +49,24 @@ struct SettingsFile {
     exclude: Vec<PathBuf>,
     mirrors: Mirrors,
     credentials: Option<BTreeMap<String, Credentials>>,
+    aws_instance_role: Option<bool>,
     gpu: Option<GpuSettings>,
     config: BTreeMap<String, FlagSet>,
+}
+
+impl SettingsFile {
+    /// The paths that start at the file's own folder, or at `~`.
+    fn paths(&mut self) -> Vec<&mut PathBuf> {
+        let mut paths = Vec::from_iter(self.cache_dir.iter_mut().chain(&mut self.remote_ca));
+        paths.extend(self.mirrors.debian_keyring.iter_mut().chain(&mut self.mirrors.ubuntu_keyring));
+        if let Some(gpu) = &mut self.gpu {
+            paths.extend(gpu.root.iter_mut().chain(&mut gpu.leases));
+        }
+        for credentials in self.credentials.iter_mut().flat_map(BTreeMap::values_mut) {
+            paths.extend(&mut credentials.certificate_files);
+        }
+        paths
+    }
 }
 
 #[derive(Deserialize)]
@@ -156,8 +173,7 @@ pub struct Settings {
     pub outputs: RealPath,
     pub excluded: Vec<RealPath>,
     pub jobs: Option<NonZero<usize>>,
-    pub mirrors: Mirrors,
-    pub credentials: BTreeMap<String, Credentials>,
+    pub site: Site,
     pub gpu: GpuSettings,
     pub cache_size: u64,
     pub remote_cache: Option<Address>,
@@ -196,6 +212,7 @@ impl Settings {
         // A checkout is shared, and must neither hold secrets nor choose commands that run outside the sandbox.
         let personal = [
             ("[credentials]", shared.credentials.is_some()),
+            ("`aws_instance_role`", shared.aws_instance_role.is_some()),
             ("[gpu]", shared.gpu.is_some()),
             ("`remote_ca`", shared.remote_ca.is_some()),
             ("`allow_no_sandbox`", shared.allow_no_sandbox.is_some()),
@@ -220,8 +237,11 @@ impl Settings {
             root,
             folder,
             jobs: own.jobs.or(shared.jobs),
-            mirrors: Mirrors::merged(own.mirrors, shared.mirrors),
-            credentials: own.credentials.unwrap_or_default(),
+            site: Site {
+                mirrors: Mirrors::merged(own.mirrors, shared.mirrors),
+                credentials: own.credentials.unwrap_or_default(),
+                aws_instance_role: own.aws_instance_role.unwrap_or(false),
+            },
             gpu: own.gpu.unwrap_or_default(),
             cache_size: own.cache_size.or(shared.cache_size).map_or(DEFAULT_CACHE_SIZE, |size| size.0),
             own_remotes: (own.remote_cache.iter().map(|it| &it.0).chain(own.remote_executor.iter().map(|it| &it.0)))
@@ -347,14 +367,14 @@ fn read(path: &Path, name: &str) -> Result<SettingsFile, Problem> {
         Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => String::new(),
         bytes => text_file::decode(name, bytes.map_err(|error| Problem::input(error.to_string()))?)?,
     };
-    let mut settings: SettingsFile = parse_toml(name, &text, may_hold_a_secret)
+    // A header may have any name, so no line of such a file is known to be harmless.
+    let has_headers = text.contains("headers");
+    let mut settings: SettingsFile = parse_toml(name, &text, |line| has_headers || may_hold_a_secret(line))
         .map_err(|problem| problem.hint("docs/reference.md in forge's source describes each setting"))?;
-    let (root, leases) = settings.gpu.as_mut().map(|gpu| (gpu.root.as_mut(), gpu.leases.as_mut())).unwrap_or_default();
-    let (keyring, authority) = (settings.mirrors.debian_keyring.as_mut(), settings.remote_ca.as_mut());
-    for cache_folder in [settings.cache_dir.as_mut(), keyring, authority, root, leases].into_iter().flatten() {
-        *cache_folder = match (cache_folder.strip_prefix("~"), std::env::home_dir()) {
+    for named in settings.paths() {
+        *named = match (named.strip_prefix("~"), std::env::home_dir()) {
             (Ok(rest), Some(home)) => home.join(rest),
-            _ => path.with_file_name("").join(&*cache_folder),
+            _ => path.with_file_name("").join(&*named),
         };
     }
     Ok(settings)

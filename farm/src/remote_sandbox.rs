@@ -274,6 +274,17 @@ impl RemoteSandbox<'_> {
         let remote = &self.executor.farm.remote;
         match error {
             FarmError::Unmatched => TryError::NoWorker,
+            // The program is there, so what is missing is the loader that it names.
+            FarmError::Failed(why) if why.contains(protocol::PROGRAM) && why.contains("No such file or directory") => {
+                TryError::Permanent(Error::FarmFailed {
+                    why: format!(
+                        "could not run on {}: the worker has no libc for forge's program ({why})",
+                        remote.options.address
+                    ),
+                    hint: "a worker whose input root is its `/` needs the static release of forge on this machine"
+                        .into(),
+                })
+            }
             FarmError::Failed(why) => TryError::Transient(self.could_not_run(&remote.printable(&why), properties)),
             FarmError::Hopeless(why) => TryError::Permanent(self.could_not_run(&why, properties)),
             FarmError::Stopped => TryError::Permanent(Error::Stopped),

@@ -18,7 +18,7 @@ mod sink;
 mod tier;
 mod wire;
 
-pub use client::{Address, Remote, RemoteOptions, S3Access, Traffic};
+pub use client::{Address, Remote, RemoteOptions, Traffic};
 pub use execution::{
     ExecuteRequest, ExecuteResponse, Farm, FarmError, FarmOptions, Folder, NewFolder, Progress, Properties, Source,
     Stage, escape_name, unescape_name,

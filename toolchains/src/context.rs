@@ -2,16 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::OnceLock;
-use std::time::Duration;
+use std::sync::{Arc, OnceLock};
 
 use forge_cache::Store;
+use forge_network::ObjectUrls;
+use parking_lot::Mutex;
 use rayon::prelude::*;
-use ureq::Agent;
-use ureq::tls::{RootCerts, TlsConfig};
 use url::Url;
 
-use crate::{Credentials, Fault, Mirrors, Result};
+use crate::{Fault, Result, Site};
 
 /// How many files of one source are fetched at once. Half of them may be unpacking, which takes as long as downloading.
 const MOST_AT_ONCE: usize = 8;
@@ -19,11 +18,11 @@ const MOST_AT_ONCE: usize = 8;
 /// The HTTP client, with the mirrors and credentials of this site. All the sources of a build share it.
 #[derive(Default)]
 pub struct Client {
-    pub(crate) mirrors: Mirrors,
-    /// The logins by host, with its port if the URL has one. A key `http://HOST` also allows sending them without TLS.
-    pub(crate) credentials: BTreeMap<String, Credentials>,
+    pub(crate) site: Site,
     offline: bool,
-    agent: OnceLock<Agent>,
+    /// One for each client certificate, by its files, and one for none.
+    pub(crate) http_clients: Mutex<BTreeMap<Vec<PathBuf>, reqwest::blocking::Client>>,
+    pub(crate) buckets: Mutex<BTreeMap<String, Arc<ObjectUrls>>>,
     /// The index that this machine's pip is set up for, found when first needed.
     pub(crate) pips_index: OnceLock<Option<String>>,
     /// The mirrors that this machine's apt is set up for, found when first needed.
@@ -57,8 +56,8 @@ pub struct FetchContext<'a> {
 }
 
 impl Client {
-    pub fn new(mirrors: Mirrors, credentials: BTreeMap<String, Credentials>, offline: bool) -> Self {
-        Self { mirrors, credentials, offline, ..Self::default() }
+    pub fn new(site: Site, offline: bool) -> Self {
+        Self { site, offline, ..Self::default() }
     }
 
     /// Fails if forge is offline. `what` names the thing that would have to be fetched.
@@ -68,19 +67,6 @@ impl Client {
             return Err(Fault::Machine.error(message, "run once without `--offline`"));
         }
         Ok(())
-    }
-
-    pub(crate) fn agent(&self) -> &Agent {
-        self.agent.get_or_init(|| {
-            // The machine's own root certificates count, since a company's mirror is often signed by the company.
-            let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
-            let config =
-                Agent::config_builder().tls_config(tls.build()).user_agent("forge").http_status_as_error(false);
-            let to_connect = Duration::from_secs(30);
-            // A caching mirror may fetch a large file whole before it answers.
-            let to_answer = Duration::from_secs(180);
-            config.timeout_connect(Some(to_connect)).timeout_recv_response(Some(to_answer)).build().into()
-        })
     }
 }
 

@@ -4,15 +4,18 @@ use std::io::{self, Read, Seek, Write};
 use std::time::{Duration, Instant};
 
 use forge_cache::Digest;
+use forge_network::{Credentials, Proxy, root_cause};
+use reqwest::Method;
+use reqwest::blocking::Response;
+use reqwest::header::{ACCEPT, CONTENT_RANGE, CONTENT_TYPE, HeaderName, HeaderValue, RANGE, RETRY_AFTER};
 use sha2::{Digest as _, Sha256};
 use tempfile::NamedTempFile;
-use ureq::http::Response;
-use ureq::{Body, ResponseExt};
 use url::Url;
 
 use crate::context::host_of;
+use crate::http::Call;
 use crate::settings::USER_SETTINGS;
-use crate::{Error, Fault, FetchContext, File, Result, request_log};
+use crate::{Error, Fault, FetchContext, File, Result};
 
 /// The limit on the size of what [`FetchContext::page`] reads into memory.
 const LARGEST_PAGE: u64 = 256 << 20;
@@ -20,23 +23,27 @@ const LARGEST_FILE: u64 = 32 << 30;
 /// A download is given up after this many attempts in a row that get no further.
 const MOST_ATTEMPTS: u32 = 4;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
-/// A connection may stall without closing, so each is given up after a time, which doubles with every attempt.
-const FIRST_TIME_LIMIT: Duration = Duration::from_secs(120);
+/// The longest wait that a busy server may ask for with `Retry-After`.
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
-/// A function that gives an `Authorization` header. It is called for each attempt, since a token may expire.
-pub(crate) type Authorise<'a> = &'a (dyn Fn() -> Result<Option<String>> + Sync);
+/// A function that gives the credentials of a request. It is called for each attempt, since a token may expire.
+pub(crate) type Authorise<'a> = &'a (dyn Fn() -> Result<Credentials> + Sync);
 
 pub(crate) struct Request<'a> {
     pub url: Url,
-    pub accept: &'a str,
+    pub accept: &'static str,
     /// How to log in. Without it, the user's credentials for the host are sent.
     pub authorise: Option<Authorise<'a>>,
+    /// What to do if the server refuses, where that is not to set `[credentials]`.
+    pub login_hint: Option<String>,
+    /// The type and the text of a body, which makes it a POST.
+    pub post: Option<(&'static str, String)>,
 }
 
 impl From<Url> for Request<'_> {
     fn from(url: Url) -> Self {
-        Self { url, accept: "*/*", authorise: None }
+        Self { url, accept: "*/*", authorise: None, login_hint: None, post: None }
     }
 }
 
@@ -72,6 +79,8 @@ pub(crate) fn sha256_of(mut reader: impl Read) -> io::Result<String> {
 enum AttemptError {
     /// Another attempt may succeed. The text is the cause to report if none does.
     Transient(String),
+    /// The same, from a server that has said how long to wait.
+    Busy(String, Duration),
     Permanent(Error),
 }
 
@@ -128,19 +137,18 @@ impl FetchContext<'_> {
         self.client.check_online(name)?;
         let mut failures = 0;
         let mut furthest = 0;
-        let mut time_limit = FIRST_TIME_LIMIT;
         loop {
-            let outcome = self.attempt(name, request, largest, time_limit, file);
+            let outcome = self.attempt(name, request, largest, file);
             self.observer.ended(name);
-            let cause = match outcome {
+            let (cause, asked_pause) = match outcome {
                 Ok(url) => return Ok(url),
                 Err(AttemptError::Permanent(error)) => return Err(error),
-                Err(AttemptError::Transient(cause)) => cause,
+                Err(AttemptError::Transient(cause)) => (cause, Duration::ZERO),
+                Err(AttemptError::Busy(cause, pause)) => (cause, pause.min(LONGEST_PAUSE)),
             };
             let reached = file.stream_position()?;
             failures = if reached > furthest { 1 } else { failures + 1 };
             furthest = furthest.max(reached);
-            time_limit = time_limit.saturating_mul(2).min(FIRST_TIME_LIMIT * 256);
             if failures == MOST_ATTEMPTS {
                 let message = format!("cannot download {name} from {}: {cause}", host_of(&request.url));
                 let hint = format!(
@@ -148,7 +156,10 @@ impl FetchContext<'_> {
                 );
                 return Err(Fault::Machine.error(message, hint));
             }
-            std::thread::sleep(FIRST_PAUSE * 2u32.pow(failures - 1));
+            let next_attempt = Instant::now() + asked_pause.max(FIRST_PAUSE * 2u32.pow(failures - 1));
+            while Instant::now() < next_attempt && !self.observer.wants_to_stop() {
+                std::thread::sleep(FIRST_PAUSE);
+            }
         }
     }
 
@@ -158,7 +169,6 @@ impl FetchContext<'_> {
         name: &str,
         request: &Request<'_>,
         largest: u64,
-        time_limit: Duration,
         file: &mut std::fs::File,
     ) -> Result<Url, AttemptError> {
         let url = &request.url;
@@ -169,10 +179,15 @@ impl FetchContext<'_> {
             return Ok(url.clone());
         }
         let have = file.stream_position()?;
-        let response = self.get(name, request, have, time_limit)?;
+        let credentials = match request.authorise {
+            Some(authorise) => authorise()?,
+            None => self.client.credentials_for(url).cloned().unwrap_or_default(),
+        };
+        let response = self.start(name, request, &credentials, have)?;
         let status = response.status();
         let host = host_of(url);
-        let range = response.headers().get("Content-Range").and_then(|range| range.to_str().ok()).unwrap_or_default();
+        let header = |name: HeaderName| response.headers().get(name).and_then(|value| value.to_str().ok());
+        let range = header(CONTENT_RANGE).unwrap_or_default();
         match status.as_u16() {
             206 if range.starts_with(&format!("bytes {have}-")) => {}
             200 | 206 | 416 => file.set_len(0).and_then(|()| file.rewind())?,
@@ -183,39 +198,54 @@ impl FetchContext<'_> {
             200 => {}
             206 if start > 0 => {}
             404 | 410 => return Err(missing(host).into()),
-            401 | 403 => {
-                let hint = format!("check its name, or {}", self.client.login_hint(url));
-                return Err(Fault::Machine.error(format!("{host} refuses {name}: {status}"), hint).into());
+            // 400 is what nginx says of a client certificate, OAuth of a token, and S3 of a region.
+            400 | 401 | 403 | 407 => return Err(self.refusal(name, request, &credentials, &response).into()),
+            _ => {
+                let cause = format!("the server says {status}");
+                let seconds = header(RETRY_AFTER).and_then(|seconds| seconds.parse().ok());
+                return Err(AttemptError::Busy(cause, Duration::from_secs(seconds.unwrap_or(0))));
             }
-            _ => return Err(AttemptError::Transient(format!("the server says {status}"))),
         }
-        let found_at = Url::parse(&response.get_uri().to_string()).unwrap_or_else(|_| url.clone());
-        let total = response.body().content_length().map(|length| length.saturating_add(start));
-        self.copy(name, response.into_body().into_reader(), total, largest, file).map(|()| found_at)
+        let found_at = response.url().clone();
+        let total = response.content_length().map(|length| length.saturating_add(start));
+        self.copy(name, response, total, largest, file).map(|()| found_at)
     }
 
     /// Sends the HTTP request for all but the first `offset` bytes, and waits for the headers of the answer.
-    fn get(
+    fn start(
         &self,
         name: &str,
         request: &Request<'_>,
+        credentials: &Credentials,
         offset: u64,
-        time_limit: Duration,
-    ) -> Result<Response<Body>, AttemptError> {
+    ) -> Result<Response, AttemptError> {
+        let mut call = Call { credentials: credentials.clone(), ..Call::default() };
+        call.headers.insert(ACCEPT, HeaderValue::from_static(request.accept));
+        if let Some((kind, body)) = &request.post {
+            call.method = Method::POST;
+            call.headers.insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+            call.body = Some(body.clone());
+        } else if offset > 0 {
+            call.headers.insert(RANGE, HeaderValue::try_from(format!("bytes={offset}-")).map_err(io::Error::other)?);
+        }
+        self.client.send(name, &request.url, call).map_err(AttemptError::Transient)
+    }
+
+    fn refusal(&self, name: &str, request: &Request<'_>, sent: &Credentials, response: &Response) -> Error {
         let url = &request.url;
-        let mut call = self.client.agent().get(url.as_str()).header("Accept", request.accept);
-        let authorization = match request.authorise {
-            Some(authorise) => authorise()?,
-            None => self.client.credentials_for(url).map(crate::Credentials::header),
-        };
-        if let Some(authorization) = authorization {
-            call = call.header("Authorization", authorization);
+        let mut message = format!("{} refuses {name}: {}", host_of(url), response.status());
+        // Without TLS, the answer may be the proxy's own.
+        if let Ok(Some(proxy)) = Proxy::for_server(response.url())
+            && response.url().scheme() == "http"
+        {
+            message += &format!(", through {proxy}");
         }
-        if offset > 0 {
-            call = call.header("Range", format!("bytes={offset}-"));
-        }
-        let call = call.config().timeout_recv_body(Some(time_limit)).build();
-        request_log::http(url, name, || call.call()).map_err(|error| AttemptError::Transient(error.to_string()))
+        let hint = request.login_hint.clone().unwrap_or_else(|| {
+            let has_login_in_url = sent.login.is_none() && !url.username().is_empty();
+            let methods = if has_login_in_url { "a user name and password".to_owned() } else { sent.methods() };
+            format!("forge sent {methods}; check its name, or {}", self.client.login_hint(url))
+        });
+        Fault::Machine.error(message, hint)
     }
 
     /// Appends `body` to `file` and reports the progress. `total` is the size of the whole file, if that is known.
@@ -244,7 +274,7 @@ impl FetchContext<'_> {
                 Ok(0) => return Ok(()),
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 length => length.map_err(|error| {
-                    AttemptError::Transient(format!("it was cut short after {done} bytes ({error})"))
+                    AttemptError::Transient(format!("it was cut short after {done} bytes ({})", root_cause(&error)))
                 })?,
             };
             file.write_all(&buffer[..length])?;

@@ -61,7 +61,7 @@ impl FetchContext<'_> {
     fn download_and_unpack(&self, source: &Source, files: &[File], first: &File) -> Result<Tree> {
         self.observer.note(format!("fetching {source}"));
         let blob = match source {
-            Source::DebianSource { .. } => return debian::source_tree(self, files),
+            Source::DebianSource { suite, .. } => return debian::source_tree(self, suite, files),
             Source::PipPackages { .. } => return pypi::wheels(self, files),
             Source::PypiSource { .. } => pypi::download(self, first)?,
             _ => self.download(source, first)?,
@@ -94,9 +94,10 @@ impl FetchContext<'_> {
         let exclude = archive::Exclude::new(exclude)?;
         self.observer.note(format!("fetching {} files for {}", files.len(), self.label));
         match source {
-            Source::DebianToolchain { repositories, .. } => {
-                Ok(Image { root: debian::root(self, files, repositories, &exclude)?, environment: Default::default() })
-            }
+            Source::DebianToolchain { suite, repositories, .. } => Ok(Image {
+                root: debian::root(self, suite, files, repositories, &exclude)?,
+                environment: Default::default(),
+            }),
             Source::OciToolchain { image, .. } => oci::pull(self, image, files, &exclude),
             _ => Err(wrong_use(source)),
         }

@@ -6,11 +6,13 @@
 
 mod archive;
 mod context;
+mod data_remote;
 mod debian;
 mod download;
 mod error;
 mod fetch;
 mod git;
+mod http;
 mod layers;
 mod lock;
 mod logins;
@@ -33,6 +35,6 @@ pub use lock::{LOCK_FILE, Lock, Pin};
 pub use oci::{Image, local_image};
 pub use pack::{Packing, pack};
 pub use pypi::wheels_in_report;
-pub use settings::{Credentials, Mirrors};
+pub use settings::{Mirrors, Site};
 pub use source::{File, Source};
 pub use source_tree::Trim;

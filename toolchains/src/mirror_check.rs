@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
+use reqwest::Method;
 use url::Url;
 
 use crate::context::host_of;
 use crate::debian::Repository;
 use crate::download::below;
+use crate::http::Call;
 use crate::settings::USER_SETTINGS;
-use crate::{Client, Fault, Result, request_log};
+use crate::{Client, Fault, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -28,8 +30,8 @@ impl Client {
         {
             path.with_file_name("").metadata().map(drop).map_err(|error| error.to_string())
         } else {
-            let call = self.agent().head(url.as_str()).config().timeout_global(Some(TIMEOUT)).build();
-            request_log::http(url, "a check of the mirror", || call.call()).map(drop).map_err(|error| error.to_string())
+            let call = Call { method: Method::HEAD, timeout: Some(TIMEOUT), ..Call::default() };
+            self.send("a check of the mirror", url, call).map(drop)
         };
         let hint = format!("check the network, or name another server under `[mirrors]` in {USER_SETTINGS}");
         answer

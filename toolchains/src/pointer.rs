@@ -1,22 +1,18 @@
 //! The small files that DVC and Git LFS keep in a repository in place of large ones, and the data behind them.
 
-use std::collections::BTreeMap;
 use std::io::{self, BufReader};
 
 use forge_cache::Digest;
 use md5::{Digest as _, Md5};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
-use url::Url;
 
-use crate::context::host_of;
-use crate::download::{Request, below, first_success, parse_url};
-use crate::{Credentials, Error, Fault, FetchContext, Result, request_log};
+use crate::data_remote::DataRemote;
+use crate::download::{Request, first_success};
+use crate::{Fault, FetchContext, Result};
 
 /// Git LFS allows 1 KiB, and a DVC file may have comments.
 pub const LARGEST_POINTER: u64 = 1 << 20;
 const LFS_START: &str = "version https://git-lfs.github.com/spec/v1";
-const LFS_JSON: &str = "application/vnd.git-lfs+json";
 
 #[derive(Clone, Serialize)]
 pub enum Hash {
@@ -98,13 +94,12 @@ impl FetchContext<'_> {
     pub fn data_of(&self, pointer: &Pointer, name: &str, remote: &str) -> Result<Digest> {
         let data = self.store.remember(&("pointer", &pointer.hash), || {
             self.client.check_online(&format!("the data of {name}"))?;
-            let base = self.remote_url(remote)?;
-            let mut shown = base.clone();
-            shown.set_password(None).and_then(|()| shown.set_username("")).ok();
-            self.download_data(pointer, name, &base).map_err(|error| {
+            let remote = DataRemote::parse(self, remote)?;
+            let download = |requests: Vec<Request<'_>>| self.download_data(pointer, name, requests);
+            remote.with_requests(self, pointer, download).map_err(|error| {
                 error.if_missing(|| {
                     let hint = "whoever changed the pointer may not have run `dvc push` or `git lfs push`";
-                    Fault::Content.error(format!("the data of {name} is not in the remote {shown}"), hint)
+                    Fault::Content.error(format!("the data of {name} is not in the remote {remote}"), hint)
                 })
             })
         })?;
@@ -124,39 +119,9 @@ impl FetchContext<'_> {
         })
     }
 
-    fn remote_url(&self, remote: &str) -> Result<Url> {
-        match remote.split_once("://") {
-            None => Url::from_file_path(self.folder.join(remote))
-                .map_err(|()| Fault::Request.error("`remote` is no path", "")),
-            Some(("s3", location)) => {
-                let (bucket, prefix) = location.split_once('/').unwrap_or((location, ""));
-                let server = std::env::var("AWS_ENDPOINT_URL")
-                    .map(|server| format!("{}/{bucket}", server.trim_end_matches('/')));
-                let bucket = server.unwrap_or_else(|_| format!("https://{bucket}.s3.amazonaws.com"));
-                parse_url(&format!("{bucket}/{prefix}"), "`remote`")
-            }
-            Some(_) => parse_url(remote, "`remote`"),
-        }
-    }
-
-    fn download_data(&self, pointer: &Pointer, name: &str, base: &Url) -> Result<Digest> {
-        let (places, authorization) = match &pointer.hash {
-            // Where DVC 3 keeps it, and where DVC 2 did.
-            Hash::Md5(md5) => (
-                ["files/md5/", ""].map(|start| below(base, &format!("{start}{}/{}", &md5[..2], &md5[2..]))).into(),
-                None,
-            ),
-            Hash::Sha256(oid) if base.scheme() == "file" => {
-                let object_url = |start| below(base, &format!("{start}objects/{}/{}/{oid}", &oid[..2], &oid[2..4]));
-                (["lfs/", ".git/lfs/", ""].map(object_url).into(), None)
-            }
-            Hash::Sha256(oid) => {
-                self.ask_lfs_server(base, oid, pointer.size).map(|(url, header)| (vec![url], header))?
-            }
-        };
-        let given = || Ok(authorization.clone());
-        first_success(places, |url: Url| {
-            let request = Request { authorise: authorization.as_ref().map(|_| &given as _), ..url.into() };
+    /// Downloads the data from the first of `requests` that has it, and checks it against the pointer's hash.
+    fn download_data(&self, pointer: &Pointer, name: &str, requests: Vec<Request<'_>>) -> Result<Digest> {
+        first_success(requests, |request| {
             let (sha256, download) = self.save(name, &request)?;
             let (found, expected) = match &pointer.hash {
                 Hash::Sha256(expected) => (sha256, expected.as_str()),
@@ -173,49 +138,5 @@ impl FetchContext<'_> {
             }
             Ok(self.store.add_file(download.path())?)
         })
-    }
-
-    /// The batch API of Git LFS. Gives the object's URL, and the `Authorization` header for it.
-    fn ask_lfs_server(&self, base: &Url, oid: &str, size: Option<u64>) -> Result<(Url, Option<String>)> {
-        #[derive(Deserialize)]
-        struct Download {
-            href: String,
-            #[serde(default)]
-            header: BTreeMap<String, String>,
-        }
-        let is_a_repository = base.path().trim_end_matches('/').ends_with(".git");
-        let url = below(base, if is_a_repository { "info/lfs/objects/batch" } else { "objects/batch" });
-        let failed = |why: String| -> Error {
-            Fault::Machine.error(
-                format!("the Git LFS server {} fails: {why}", host_of(base)),
-                format!("check `remote`, or {}", self.client.login_hint(base)),
-            )
-        };
-        let mut call =
-            self.client.agent().post(url.as_str()).header("Accept", LFS_JSON).header("Content-Type", LFS_JSON);
-        let credentials = self.client.credentials_for(base);
-        if let Some(header) = credentials.map(Credentials::header) {
-            call = call.header("Authorization", header);
-        }
-        let question =
-            json!({"operation": "download", "transfers": ["basic"], "objects": [{"oid": oid, "size": size}]});
-        let response = request_log::http(&url, "the address of a Git LFS object", || call.send(question.to_string()));
-        let mut response = response.map_err(|error| failed(error.to_string()))?;
-        if !response.status().is_success() {
-            return Err(failed(response.status().to_string()));
-        }
-        let answer = response.body_mut().read_to_vec().map_err(|error| failed(error.to_string()))?;
-        let answer: serde_json::Value = serde_json::from_slice(&answer).map_err(|error| failed(error.to_string()))?;
-        let download = Download::deserialize(&answer["objects"][0]["actions"]["download"]);
-        let Download { href, header } = download.map_err(|_| Fault::Missing.error("it has no such object", ""))?;
-        // A server must not make forge read this machine's files.
-        let url = Some(parse_url(&href, "the server's answer")?).filter(|url| url.scheme() != "file");
-        let url = url.ok_or_else(|| failed("it names a local file".into()))?;
-        let header = header.into_iter().find(|(name, _)| name.eq_ignore_ascii_case("authorization"));
-        // What the server gives in return for a login is as secret as the login, and is often the same.
-        let has_logged_in = credentials.is_some() || !base.username().is_empty();
-        let header =
-            header.filter(|_| !has_logged_in || url.origin() == base.origin() || self.client.may_send_login(&url));
-        Ok((url, header.map(|(_, value)| value)))
     }
 }

@@ -30,12 +30,15 @@ impl Client {
             String::from_utf8(answer.stdout).ok().filter(|_| answer.status.success())
         };
         let text =
-            self.mirrors.pypi.as_ref().or_else(|| self.pips_index.get_or_init(ask_pip).as_ref()).ok_or_else(|| {
-                let hint = format!("set `pypi = \"URL\"` under `[mirrors]` in {USER_SETTINGS}, or set up pip");
-                Fault::Machine.error("no Python package index is set up", hint)
-            })?;
+            self.site.mirrors.pypi.as_ref().or_else(|| self.pips_index.get_or_init(ask_pip).as_ref()).ok_or_else(
+                || {
+                    let hint = format!("set `pypi = \"URL\"` under `[mirrors]` in {USER_SETTINGS}, or set up pip");
+                    Fault::Machine.error("no Python package index is set up", hint)
+                },
+            )?;
         let mut url = parse_url(text, "the Python package index")?;
-        if let Some(crate::Credentials::Password { username, password }) = self.credentials_for(&url) {
+        let login = self.credentials_for(&url).and_then(|credentials| credentials.login.as_ref());
+        if let Some(forge_network::Login::Password { username, password }) = login {
             url.set_username(username).and_then(|()| url.set_password(Some(password))).ok();
         }
         Ok(url)

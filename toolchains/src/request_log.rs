@@ -5,8 +5,7 @@
 
 use std::time::Instant;
 
-use ureq::Body;
-use ureq::http::Response;
+use reqwest::blocking::Response;
 use url::Url;
 
 use crate::context::host_of;
@@ -16,15 +15,15 @@ use crate::source::last_name;
 pub(crate) fn http(
     url: &Url,
     name: &str,
-    send: impl FnOnce() -> Result<Response<Body>, ureq::Error>,
-) -> Result<Response<Body>, ureq::Error> {
+    send: impl FnOnce() -> reqwest::Result<Response>,
+) -> reqwest::Result<Response> {
     let started = Instant::now();
     let response = send();
     let status = response.as_ref().map(Response::status);
     let outcome = match &status {
         Ok(status) => status.as_str(),
-        Err(ureq::Error::Timeout(_)) => "timed out",
-        Err(ureq::Error::HostNotFound) => "host not found",
+        Err(error) if error.is_timeout() => "timed out",
+        Err(error) if error.is_connect() => "no connection",
         Err(_) => "no answer",
     };
     // A parameter after a `;`, such as `jsessionid`, may be a secret too.

@@ -61,7 +61,7 @@ pub fn doctor(common: &Common, settings: &Settings) -> u8 {
         checks.push(("GPU kernels".into(), Ok(pointer.into()), false));
     }
     if !common.offline {
-        let mirrors = Client::new(settings.mirrors.clone(), settings.credentials.clone(), false).survey();
+        let mirrors = Client::new(settings.site.clone(), false).survey();
         checks.extend(mirrors.map(|(kind, host)| (format!("{kind} mirror"), host.map_err(problem_of), false)));
     }
     let mut blames = Vec::new();

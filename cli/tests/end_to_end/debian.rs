@@ -34,7 +34,7 @@ fn change_repository(workspace: &Workspace, server: &Server, script: &str) {
     server.mirror(&workspace.path("../www"));
 }
 
-fn with_repository() -> (Workspace, Server) {
+pub fn with_repository() -> (Workspace, Server) {
     let (workspace, server) = (Workspace::new(&[("BUILD.forge", BUILD)]), Server::start());
     tiny_root::write(&workspace, "../base");
     workspace.write("../greeter/bin/greeter-1", "#!/bin/sh\ncat /usr/share/words/hello");
@@ -92,6 +92,48 @@ fn a_vendors_repository_is_trusted_by_its_own_key_and_wins() {
     workspace.replace("BUILD.forge", "debian.asc", "vendor.asc");
     assert_eq!(workspace.made(), "vendor\nwords\n");
     assert!(!workspace.read("forge.lock").contains("127.0.0.1"));
+}
+
+#[test]
+fn a_flat_repository_may_have_a_key_that_signed_itself_with_sha1_but_not_such_an_index() {
+    let publish_flat = |digest: &str| {
+        format!(
+            r#"echo flat > words/usr/share/words/hello; package v words 1; export GNUPGHOME=$PWD/old.keys
+            [ -d old.keys ] || {{ mkdir -m700 old.keys; gpg -q --batch --passphrase '' --cert-digest-algo SHA1 \
+              --allow-weak-key-signatures --quick-gen-key old rsa2048; gpg --armor --export > old.asc; cp old.asc my*/; }}
+            gpg --list-packets old.asc | grep -q 'digest algo 2,'
+            cd www/v; dpkg-scanpackages -m . 2> /dev/null > Packages
+            {{ echo SHA256:; sha256sum Packages | sed 's/^/ /; s/  / 0 /'; }} | gpg --digest-algo {digest} --clearsign > InRelease
+            gpgconf --kill gpg-agent"#
+        )
+    };
+    let (workspace, server) = with_repository();
+    let line = format!("repositories = ['deb [signed-by=old.asc] {}/v/ /'], packages", server.url);
+    workspace.replace("BUILD.forge", "packages", &line);
+    change_repository(&workspace, &server, &publish_flat("SHA1"));
+    workspace.forge("build :g").exits(1).says("its digest is too weak");
+    change_repository(&workspace, &server, &publish_flat("SHA512"));
+    assert_eq!(workspace.made(), "flat\nwords\n");
+}
+
+#[test]
+fn each_distribution_has_its_own_mirror_and_keys() {
+    let (workspace, server) = with_repository();
+    change_repository(
+        &workspace,
+        &server,
+        "cp -r www/d www/u; rm www/u/pool/words*; echo ubuntu > words/usr/share/words/hello; package u words 2
+        publish u ubuntu; cp -r www/u/dists/s www/u/dists/noble",
+    );
+    workspace.append(
+        "../.config/forge/config.toml",
+        &format!("\nubuntu = '{}/u'\nubuntu_keyring = '~/ubuntu.asc'", server.url),
+    );
+    assert_eq!(workspace.made(), "hello\nwords\n");
+    for suite in ["noble", "ubuntu/s"] {
+        workspace.write("BUILD.forge", &BUILD.replace("'s'", &format!("'{suite}'")));
+        assert_eq!(workspace.made(), "ubuntu\nwords\n");
+    }
 }
 
 #[test]

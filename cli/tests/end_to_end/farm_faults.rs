@@ -178,3 +178,15 @@ fn a_server_that_only_caches_is_exit_5() {
     cache.on_farm(&sleeper.workspace, "doctor").exits(5).shows("it is a cache, and runs no commands");
     CacheServer::executor().on_farm(&sleeper.workspace, "doctor").exits(0).shows("runs commands");
 }
+
+#[test]
+fn a_worker_that_has_no_libc_for_the_runner_asks_for_the_static_release() {
+    let farm = CacheServer::executor();
+    // Without the loader, a dynamic program fails to start just as it does where the input root is `/`.
+    let hide_the_loader = "mount -t tmpfs none /lib64/; exec /usr/lib/x86_64-linux-gnu/ld-linux-x86-64.so.2 \"$@\"";
+    let folder = farm.folder.path();
+    std::fs::write(folder.join("hide"), hide_the_loader).unwrap();
+    std::fs::write(folder.join("before"), format!("under='unshare -Urm sh {}/hide'", folder.display())).unwrap();
+    let workspace = workspace("genrule(name = 'g', outs = ['out'], cmd = 'echo a > $@')", &[]);
+    farm.on_farm(&workspace, "build :g").exits(5).says("needs the static release");
+}

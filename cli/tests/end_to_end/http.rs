@@ -17,13 +17,15 @@ pub struct State {
     files: HashMap<String, Vec<u8>>,
     /// Each answer ends after this many bytes of its body.
     pub cut_after: Option<usize>,
+    /// So many more requests are told to come back later.
+    pub busy_answers: usize,
     pub ignores_ranges: bool,
     pub needs_authorization: Option<String>,
     /// The status and the headers of the answer for each of these paths, which has no body.
     pub heads: HashMap<String, String>,
     /// Before each answer.
     pub delay: Duration,
-    /// The head of each.
+    /// The head of each, and then its body.
     pub requests: Vec<String>,
 }
 
@@ -61,11 +63,6 @@ impl Server {
 fn answer(mut stream: TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
     let mut reader = BufReader::new(&stream);
     let head: Vec<_> = reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-    // As a proxy it plays every host itself.
-    if head.first().is_some_and(|line| line.starts_with("CONNECT ")) {
-        stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
-        return answer(stream, state);
-    }
     let header = |name: &str| {
         head.iter()
             .filter_map(|line| line.split_once(": "))
@@ -73,16 +70,22 @@ fn answer(mut stream: TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
             .map(|(_, value)| value)
     };
     // Closing on a body that was not read would reset the connection.
-    reader.read_exact(&mut vec![0; header("Content-Length").map_or(0, |length| length.parse().unwrap())])?;
+    let mut sent = vec![0; header("Content-Length").map_or(0, |length| length.parse().unwrap())];
+    reader.read_exact(&mut sent)?;
     let mut state = state.lock().unwrap();
-    state.requests.push(head.join("\n"));
+    state.requests.push(format!("{}\n\n{}", head.join("\n"), String::from_utf8_lossy(&sent)));
     std::thread::sleep(state.delay);
-    let path = head.first().and_then(|line| line.split([' ', '?']).nth(1)).unwrap_or_default();
+    let target = head.first().and_then(|line| line.split([' ', '?']).nth(1)).unwrap_or_default();
+    // As a proxy it plays every host itself, and opens no tunnel.
+    let path = target.strip_prefix("http://").map_or(target, |rest| &rest[rest.find('/').unwrap()..]);
     let start = header("Range")
         .filter(|_| !state.ignores_ranges)
         .map(|range| range[6..range.len() - 1].parse::<usize>().unwrap());
     let is_refused = state.needs_authorization.as_deref().is_some_and(|needed| header("Authorization") != Some(needed));
+    let is_busy = state.busy_answers > 0;
+    state.busy_answers -= usize::from(is_busy);
     let (status, body) = match (state.files.get(path), start) {
+        _ if is_busy => ("429 Busy\r\nRetry-After: 1".to_owned(), &[][..]),
         _ if state.heads.contains_key(path) => (state.heads[path].clone(), &[][..]),
         _ if is_refused => ("401 No".to_owned(), &[][..]),
         (None, _) => ("404 No".to_owned(), &[][..]),

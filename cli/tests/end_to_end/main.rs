@@ -57,6 +57,7 @@ mod remote_faults;
 mod reruns;
 mod scripts;
 mod servers;
+mod services;
 mod shortages;
 mod sources;
 mod staleness;

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::http::{Server, sha256};
 use crate::servers::wait_until;
 use crate::tiny_root;
-use crate::workspace::Workspace;
+use crate::workspace::{PATH, Workspace};
 
 const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 const INDEX: &str = "application/vnd.oci.image.index.v1+json";
@@ -134,11 +134,64 @@ fn an_image_is_pulled_by_tag_or_digest_with_a_token() {
     assert!(!workspace.read("forge.lock").contains("127.0.0.1"));
 
     use_image(&workspace, &format!("team/image@sha256:{}", sha256(&blobs.last().unwrap().1)));
-    workspace.forge("build :g").exits(5).says("set `oci = \"URL\"`");
     workspace.user_settings(&format!("[mirrors]\noci = 'http://{}'", registry.host));
     workspace.forge("build :g").exits(0).ran(&[]);
     use_image(&workspace, "team/image:2.0");
     workspace.forge("build :g").exits(2).says("the registry has no image team/image:2.0");
+}
+
+#[test]
+fn an_identity_token_is_exchanged_whether_docker_or_its_helper_keeps_it() {
+    let (workspace, tokens) = (Workspace::new(&[]), Server::start());
+    let registry = Registry::start(&workspace, &tokens, "team/image");
+    write_layout(&workspace).iter().for_each(|(kind, bytes)| registry.push(kind, bytes));
+    use_image(&workspace, &format!("{}/team/image:1.0", registry.host));
+    let helper = format!(
+        "#!/bin/sh\n[ $(cat) = {} ] && echo '{{\"Username\": \"<token>\", \"Secret\": \"refresher\"}}'",
+        registry.host
+    );
+    workspace.write("../bin/docker-credential-own", &helper);
+    let lock = || {
+        let path = format!("{}:{PATH}", workspace.path("../bin").display());
+        workspace.run(workspace.command("lock --update").env("PATH", path))
+    };
+    let stored =
+        json!({"auths": {&registry.host: {"auth": BASE64_STANDARD.encode("n:"), "identitytoken": "refresher"}}});
+    for config in [stored, json!({"credsStore": "own"})] {
+        workspace.write("../.docker/config.json", &config.to_string());
+        lock().exits(0);
+        let request = tokens.state.lock().unwrap().requests.pop().unwrap();
+        assert!(
+            request.starts_with("POST /token") && request.contains("grant_type=refresh_token&refresh_token=refresher")
+        );
+    }
+    tokens.state.lock().unwrap().needs_authorization = Some("another".into());
+    assert!(
+        !lock().exits(5).says("forge sent Docker's identity token").says("docker login").stderr.contains("refresher")
+    );
+}
+
+#[test]
+fn each_of_docker_hubs_names_leads_to_its_api_or_to_the_mirror() {
+    let hub: oci_spec::distribution::Reference = "image".parse().unwrap();
+    let (workspace, tokens, proxy) = (Workspace::new(&[]), Server::start(), Server::start());
+    let registry = Registry::start(&workspace, &tokens, "library/image");
+    write_layout(&workspace).iter().for_each(|(kind, bytes)| registry.push(kind, bytes));
+    // The proxy keeps every request on this machine.
+    let lock = || workspace.run(workspace.command("lock --update").env("https_proxy", &proxy.url));
+
+    use_image(&workspace, &format!("{}/image:1.0", hub.registry()));
+    lock().exits(5).says("through the proxy");
+    let request = proxy.state.lock().unwrap().requests.pop().unwrap();
+    assert!(request.starts_with(&format!("CONNECT {}:443 ", hub.resolve_registry())), "{request}");
+    use_image(&workspace, "misspelt.tar");
+    lock().exits(2).says("is not the name of an image");
+
+    workspace.user_settings(&format!("[mirrors]\noci = 'http://{}'", registry.host));
+    for host in ["", &format!("{}/", hub.registry()), &format!("{}/library/", hub.resolve_registry())] {
+        use_image(&workspace, &format!("{host}image:1.0"));
+        lock().exits(0);
+    }
 }
 
 #[test]

@@ -1,16 +1,18 @@
 //! `pointer_files`.
 
+use serde_json::json;
+
 use crate::http::{Server, sha256};
 use crate::workspace::Workspace;
 
 const READER: &str = "genrule(name = 'g', srcs = [':data', 'which'], outs = ['out'], cmd = 'cat $$(cat which) > $@')";
 
-fn md5(workspace: &Workspace, text: &str) -> String {
+pub fn md5(workspace: &Workspace, text: &str) -> String {
     workspace.write("../text", text);
     workspace.shell("md5sum ../text")[..32].to_owned()
 }
 
-fn place(md5: &str) -> String {
+pub fn place(md5: &str) -> String {
     format!("files/md5/{}/{}", &md5[..2], &md5[2..])
 }
 
@@ -87,10 +89,13 @@ fn lfs_data_comes_through_the_batch_api_in_place_of_its_pointer() {
     workspace.write("t.sh", "test $(cat a.kdb) = large");
     server.put("/repo.git/info/lfs/objects/batch", r#"{"objects": [{"error": {"code": 404}}]}"#);
     workspace.forge("build :g").exits(1).says("the data of a.kdb is not in the remote");
-    let answer = format!(r#"{{"objects": [{{"actions": {{"download": {{"href": "{}/object"}}}}}}]}}"#, server.url);
-    server.put("/repo.git/info/lfs/objects/batch", answer);
+    let download = json!({"href": format!("{}/object", server.url), "header": {"X-Signature": "signed"}});
+    server
+        .put("/repo.git/info/lfs/objects/batch", json!({"objects": [{"actions": {"download": download}}]}).to_string());
     server.put("/object", "large");
+    server.state.lock().unwrap().busy_answers = 1;
     assert_eq!(workspace.made(), "large and here already");
+    assert!(server.state.lock().unwrap().requests.last().unwrap().contains("x-signature: signed"));
     workspace.forge("test :t").exits(0);
     assert_eq!(workspace.read("a.kdb"), pointer);
 }

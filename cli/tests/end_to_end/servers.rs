@@ -37,7 +37,7 @@ pub struct CacheServer {
     pub folder: TempDir,
     pub address: String,
     pub url: String,
-    variables: Vec<(&'static str, String)>,
+    pub variables: Vec<(&'static str, String)>,
     flags: String,
 }
 

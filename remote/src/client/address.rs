@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use url::{Host, Url};
+use url::Url;
 
 /// A `grpc://`, `grpcs://` or `s3://` URL. It cannot hold a user, a password or a query, so it is safe to print.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,6 +16,12 @@ impl Address {
 
     pub(crate) fn has_tls(&self) -> bool {
         self.0.scheme() == "grpcs"
+    }
+
+    /// The URL of a gRPC server, as HTTP and its proxies know it.
+    pub(crate) fn as_http(&self) -> Result<Url, String> {
+        let scheme = if self.has_tls() { "https" } else { "http" };
+        Url::parse(&format!("{scheme}://{}", self.host())).map_err(|error| error.to_string())
     }
 
     /// The host, with its port if the address has one. For S3 it is the bucket.
@@ -34,13 +40,7 @@ impl Address {
 
     /// Whether nobody on the network can read what is sent to this address: it has TLS, or is on this machine.
     pub fn is_private(&self) -> bool {
-        self.has_tls()
-            || match Host::parse(self.0.host_str().unwrap_or_default()) {
-                Ok(Host::Domain(name)) => name == "localhost",
-                Ok(Host::Ipv4(address)) => address.is_loopback(),
-                Ok(Host::Ipv6(address)) => address.is_loopback(),
-                Err(_) => false,
-            }
+        self.as_http().is_ok_and(|url| forge_network::is_private(&url))
     }
 }
 

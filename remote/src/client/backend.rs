@@ -21,7 +21,10 @@ pub(crate) enum RequestError {
     /// The server did not answer in time.
     #[error("timed out: {0}")]
     TimedOut(String),
-    /// The server will accept no request of this kind, as when the token is wrong.
+    /// The server has not accepted the login, or wants one.
+    #[error("login refused: {0}")]
+    LoginRefused(String),
+    /// The server will accept no request of this kind.
     #[error("refused: {0}")]
     Refused(String),
     /// This request failed for good, but other requests may succeed.
@@ -93,6 +96,14 @@ pub(crate) trait Backend: Send + Sync {
 
     fn write_large(&self, keyspace: Keyspace<'_>, blob: &Digest, content: &File) -> RequestResult<()>;
 
+    /// Says how it has logged in, and what to change if that was refused.
+    fn login_hint(&self) -> String;
+
+    /// The secrets that it has found for itself, and that the server may repeat.
+    fn secrets(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     /// This backend as a client of the Remote Execution API, if it is one.
     fn grpc(&self) -> Option<&Grpc> {
         None
@@ -120,9 +131,4 @@ pub(crate) fn batches(blobs: impl IntoIterator<Item = Digest>) -> Vec<Vec<Digest
         batches.push(open);
     }
     batches
-}
-
-/// The innermost cause is the one that says what happened: the others only say that a request failed.
-pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
 }

@@ -9,16 +9,18 @@ use std::io::Read;
 use bazel_remote_apis::google::bytestream::byte_stream_client::ByteStreamClient;
 use bazel_remote_apis::google::bytestream::{ReadRequest, WriteRequest};
 use bazel_remote_apis::google::rpc;
+use forge_network::root_cause;
 use futures::SinkExt;
 use parking_lot::Mutex;
 use prost::Message;
 use rustc_hash::{FxHashMap, FxHashSet};
-use tonic::metadata::AsciiMetadataValue;
-use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
-use tonic::{Code, Request, Response, Status};
+use tonic::metadata::MetadataMap;
+use tonic::transport::Channel;
+use tonic::{Code, Extensions, Request, Response, Status};
 
 use super::RemoteOptions;
-use super::backend::{BATCH_BYTES, Backend, Fetched, Keyspace, RequestError, RequestResult, root_cause};
+use super::backend::{BATCH_BYTES, Backend, Fetched, Keyspace, RequestError, RequestResult};
+use super::connection::{Connector, WINDOW};
 use super::transport::Transport;
 use crate::sink::{Check, Sink, decode};
 use crate::wire::reapi::action_cache_client::ActionCacheClient;
@@ -31,18 +33,26 @@ use forge_cache::{Digest, DigestFunction, Key, Namespace};
 const VALUE: &str = "value";
 const PARTS: &str = "parts";
 const DIGESTS_PER_REQUEST: usize = 2000;
-/// The HTTP/2 flow-control window of a stream: enough to fill a fast network that has 30 ms of delay.
-const WINDOW: u32 = 4 << 20;
+/// What a TLS library or a web server in front of a gRPC server says of a missing or wrong login.
+const SIGNS_OF_A_REFUSED_LOGIN: [&str; 7] = [
+    "alert: BadCertificate",
+    "alert: CertificateRequired",
+    "alert: CertificateExpired",
+    "alert: UnknownCA",
+    "400 Bad Request",
+    "401 Unauthorized",
+    "403 Forbidden",
+];
 
 pub(crate) struct Grpc {
-    endpoint: Endpoint,
+    connector: Connector,
     /// The open connections. The numbered ones carry the streams that last as long as a command, and `None` carries
     /// every other call.
     channels: Mutex<FxHashMap<Option<usize>, Channel>>,
     pub transport: Transport,
     base_instance: String,
-    authorization: Option<AsciiMetadataValue>,
-    token_hint: String,
+    login: MetadataMap,
+    login_hint: String,
     /// Whether requests are retried for a while, as they are for a farm.
     has_retry_window: bool,
     instances: Mutex<FxHashMap<Namespace, Instance>>,
@@ -61,25 +71,13 @@ pub(crate) struct Instance {
 
 impl Grpc {
     pub fn new(options: &RemoteOptions, transport: Transport) -> Result<Self, String> {
-        let RemoteOptions { address, token, authority, .. } = options;
-        let url = format!("{}://{}", if address.has_tls() { "https" } else { "http" }, address.host());
-        let mut endpoint = Endpoint::from_shared(url).map_err(|error| root_cause(&error))?;
-        if address.has_tls() {
-            let tls = match authority {
-                Some(pem) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)),
-                None => ClientTlsConfig::new().with_native_roots(),
-            };
-            endpoint = endpoint.tls_config(tls).map_err(|error| root_cause(&error))?;
-        }
-        let endpoint = endpoint.initial_stream_window_size(WINDOW).initial_connection_window_size(4 * WINDOW);
-        let authorization = token.as_ref().map(|token| AsciiMetadataValue::try_from(format!("Bearer {token}")));
         Ok(Self {
-            endpoint,
+            connector: Connector::new(options)?,
             channels: Mutex::default(),
             transport,
-            base_instance: address.path().to_owned(),
-            authorization: authorization.transpose().map_err(|_| "the token holds a character that cannot be sent")?,
-            token_hint: if token.is_none() { format!(" ({})", options.token_hint) } else { String::new() },
+            base_instance: options.address.path().to_owned(),
+            login: MetadataMap::from_headers(options.credentials.headers()?),
+            login_hint: format!("forge sent {}; {}", options.credentials.methods(), options.login_hint),
             has_retry_window: !options.retry_window.is_zero(),
             instances: Mutex::default(),
         })
@@ -88,7 +86,7 @@ impl Grpc {
     /// The connection with that number, or the general one. It is opened by its first call.
     pub fn channel(&self, connection: Option<usize>) -> Channel {
         let _runtime = self.transport.runtime.enter();
-        self.channels.lock().entry(connection).or_insert_with(|| self.endpoint.connect_lazy()).clone()
+        self.channels.lock().entry(connection).or_insert_with(|| self.connector.channel()).clone()
     }
 
     /// Makes later calls open new connections, since one can die without closing, as when a laptop changes networks.
@@ -97,13 +95,9 @@ impl Grpc {
         self.channels.lock().clear();
     }
 
-    /// Wraps `message` in a request that carries the token.
+    /// Wraps `message` in a request that carries the login.
     pub fn request<T>(&self, message: T) -> Request<T> {
-        let mut request = Request::new(message);
-        if let Some(value) = &self.authorization {
-            request.metadata_mut().insert("authorization", value.clone());
-        }
-        request
+        Request::from_parts(self.login.clone(), Extensions::default(), message)
     }
 
     /// What went wrong, for the user: the network's error if there is one, or else the server's message.
@@ -114,9 +108,13 @@ impl Grpc {
 
     /// Decides from a gRPC status whether a retry may help.
     pub fn classify(&self, status: Status) -> RequestError {
-        let why = Self::reason(&status);
+        let mut why = Self::reason(&status);
+        if let Some(proxy) = self.connector.proxy.as_ref().filter(|_| std::error::Error::source(&status).is_some()) {
+            why += &format!(", through {proxy}");
+        }
         match status.code() {
-            Code::Unauthenticated | Code::PermissionDenied => RequestError::Refused(why + &self.token_hint),
+            Code::Unauthenticated | Code::PermissionDenied => RequestError::LoginRefused(why),
+            _ if SIGNS_OF_A_REFUSED_LOGIN.iter().any(|sign| why.contains(sign)) => RequestError::LoginRefused(why),
             Code::Unimplemented => RequestError::Refused(format!("it is no cache of the Remote Execution API: {why}")),
             Code::Unavailable | Code::Unknown | Code::Internal | Code::Aborted | Code::Cancelled => {
                 RequestError::Transient(why)
@@ -182,13 +180,36 @@ impl Grpc {
             self.capabilities(self.base_instance.clone(), &[])?
         } else {
             let name = format!("{}/{namespace}", self.base_instance).trim_start_matches('/').to_owned();
-            self.capabilities(name, &[Code::InvalidArgument, Code::NotFound])?
+            match self.capabilities(name, &[Code::InvalidArgument, Code::NotFound])? {
+                Some(instance) if self.has_action_cache(&instance)? => Some(instance),
+                _ => None,
+            }
         };
         let instance = match instance {
             Some(instance) => instance,
             None => self.instance_of(&Namespace::default())?,
         };
         Ok(self.instances.lock().entry(namespace.clone()).or_insert(instance).clone())
+    }
+
+    /// NativeLink gives its capabilities for any instance name, and refuses an unknown one only when it is used.
+    fn has_action_cache(&self, instance: &Instance) -> RequestResult<bool> {
+        let Some(&function) = instance.functions.first() else { return Ok(false) };
+        let request = self.request(reapi::GetActionResultRequest {
+            instance_name: instance.name.clone(),
+            action_digest: Some(to_message(&action_for(function, &Key::of(&"absent")).1)),
+            digest_function: number_of(function),
+            ..Default::default()
+        });
+        let mut client = ActionCacheClient::new(self.channel(None));
+        self.transport.meter(0).wait_for(async {
+            match client.get_action_result(request).await {
+                Ok(_) => Ok(true),
+                Err(status) if status.code() == Code::NotFound => Ok(true),
+                Err(status) if matches!(status.code(), Code::Internal | Code::InvalidArgument) => Ok(false),
+                Err(status) => Err(self.classify(status)),
+            }
+        })
     }
 
     /// The instance for `keyspace`. Fails if it does not support the keyspace's digest function.
@@ -314,6 +335,10 @@ fn tree_of(blobs: &[Digest]) -> Vec<u8> {
 }
 
 impl Backend for Grpc {
+    fn login_hint(&self) -> String {
+        self.login_hint.clone()
+    }
+
     fn functions(&self) -> RequestResult<Vec<DigestFunction>> {
         Ok(self.instance_of(&Namespace::default())?.functions)
     }
@@ -464,3 +489,6 @@ impl Backend for Grpc {
         Some(self)
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -8,6 +8,7 @@
 
 mod address;
 pub(crate) mod backend;
+mod connection;
 pub(crate) mod grpc;
 mod s3;
 mod transport;
@@ -18,13 +19,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use forge_network::{BucketOptions, Credentials};
 use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
 pub use self::address::Address;
 use self::backend::{Backend, Keyspace, RequestError, RequestResult};
-pub use self::s3::S3Access;
 use self::transport::Transport;
 use forge_cache::{Digest, DigestFunction, Key};
 
@@ -35,19 +36,19 @@ const PAUSE: Duration = Duration::from_secs(60);
 /// How many batches of blobs one caller transfers at once.
 const PARALLEL_TRANSFERS: usize = 8;
 /// How many characters of a server's message are shown to the user.
-const LONGEST_REASON: usize = 400;
+const LONGEST_REASON: usize = 600;
 
 /// How to reach one server, and how long to wait for it.
 pub struct RemoteOptions {
     pub address: Address,
-    /// The bearer token for a gRPC server.
-    pub token: Option<String>,
-    /// Tells the user how to supply a token. It is shown when the server refuses a request that had none.
-    pub token_hint: String,
-    /// The certificate authority that signed the server's certificate, in PEM, if this machine does not trust it
+    /// The login for a gRPC server.
+    pub credentials: Credentials,
+    /// Tells the user where the login is set. It is shown when the server refuses it.
+    pub login_hint: String,
+    /// The certificate authority that signed a gRPC server's certificate, in PEM, if this machine does not trust it
     /// already.
     pub authority: Option<Vec<u8>>,
-    pub s3: S3Access,
+    pub bucket: BucketOptions,
     /// For how long the server may give no sign of life before a request fails.
     pub idle_timeout: Duration,
     /// Whether this build writes to the remote cache, as well as reading it.
@@ -230,7 +231,7 @@ impl Remote {
                     self.set_availability(direction, Availability::PausedSince(Instant::now()));
                     why
                 }
-                (RequestError::Refused(why), _) => {
+                (RequestError::Refused(why) | RequestError::LoginRefused(why), _) => {
                     self.set_availability(direction, Availability::Refused);
                     why
                 }
@@ -256,7 +257,12 @@ impl Remote {
             server.reconnect();
         }
         self.has_answered.fetch_or(result.is_ok(), Relaxed);
-        result
+        match result {
+            Err(RequestError::LoginRefused(why)) => {
+                Err(RequestError::Refused(format!("{why} ({})", backend.login_hint())))
+            }
+            other => other,
+        }
     }
 
     /// Makes one call to the server, and writes it to the debug log.
@@ -296,10 +302,13 @@ impl Remote {
 
     /// Makes a server's message safe to print: it may repeat one of our secrets, or hold a terminal's escape sequences.
     pub fn printable(&self, words: &str) -> String {
-        let RemoteOptions { token, s3, .. } = &self.options;
+        let mut secrets = self.options.credentials.secrets();
+        if let Some(Ok(backend)) = self.backend.get() {
+            secrets.extend(backend.secrets());
+        }
         let mut words = words.to_owned();
-        for secret in [token, &s3.key_id, &s3.secret_key, &s3.session_token].into_iter().flatten() {
-            words = words.replace(secret, "(secret)");
+        for secret in secrets {
+            words = words.replace(&secret, "(secret)");
         }
         words.chars().map(|c| if c.is_control() { ' ' } else { c }).take(LONGEST_REASON).collect()
     }

@@ -6,14 +6,14 @@
 use std::fs::File;
 use std::io::{Read, Write};
 
+use forge_network::{Bucket, root_cause};
 use futures::{StreamExt, TryStreamExt};
-use object_store::aws::{AmazonS3, AmazonS3Builder};
 use object_store::path::Path;
-use object_store::{Certificate, ClientOptions, Error, ObjectStoreExt, RetryConfig};
+use object_store::{Error, ObjectStoreExt};
 use tokio::sync::Semaphore;
 
 use super::RemoteOptions;
-use super::backend::{Backend, Fetched, Keyspace, RequestError, RequestResult, root_cause};
+use super::backend::{Backend, Fetched, Keyspace, RequestError, RequestResult};
 use super::transport::Transport;
 use crate::sink::{Check, Sink};
 use crate::wire::PIECE;
@@ -25,18 +25,8 @@ const MOST_REQUESTS: usize = 64;
 /// The size of one part of a multipart upload. S3 takes 10,000 parts of 5 MiB or more, so this allows a blob of 78 GiB.
 const PART: u64 = 8 << 20;
 
-/// The server that has a bucket, and the credentials for it.
-#[derive(Default)]
-pub struct S3Access {
-    pub endpoint: Option<String>,
-    pub region: Option<String>,
-    pub key_id: Option<String>,
-    pub secret_key: Option<String>,
-    pub session_token: Option<String>,
-}
-
 pub(crate) struct S3 {
-    bucket: AmazonS3,
+    bucket: Bucket,
     prefix: String,
     transport: Transport,
     connections: Semaphore,
@@ -56,6 +46,7 @@ fn classify(error: Error) -> RequestError {
     let why = cause_of(&error);
     match error {
         Error::Generic { .. } => RequestError::Transient(why),
+        Error::PermissionDenied { .. } | Error::Unauthenticated { .. } => RequestError::LoginRefused(why),
         _ => RequestError::Refused(why),
     }
 }
@@ -68,7 +59,7 @@ fn unless_absent<T>(answer: Result<T, Error>) -> RequestResult<Option<T>> {
         // The answer to a HEAD has no code. Any other code is about the credentials.
         Err(error @ Error::PermissionDenied { .. }) if code_of(&error).is_none_or(|code| code == "AccessDenied") => {
             let needs = "reading needs s3:GetObject, and s3:ListBucket to tell a miss from a refusal";
-            Err(RequestError::Refused(format!("{} ({needs})", cause_of(&error))))
+            Err(RequestError::LoginRefused(format!("{} ({needs})", cause_of(&error))))
         }
         answer => answer.map(Some).map_err(classify),
     }
@@ -76,29 +67,7 @@ fn unless_absent<T>(answer: Result<T, Error>) -> RequestResult<Option<T>> {
 
 impl S3 {
     pub fn new(options: &RemoteOptions, transport: Transport) -> Result<Self, String> {
-        let S3Access { endpoint, region, key_id, secret_key, session_token } = &options.s3;
-        let mut client = ClientOptions::new().with_allow_http(true).with_timeout_disabled();
-        if let Some(pem) = &options.authority {
-            for certificate in Certificate::from_pem_bundle(pem).map_err(|error| root_cause(&error))? {
-                client = client.with_root_certificate(certificate);
-            }
-        }
-        let mut builder = AmazonS3Builder::new()
-            .with_client_options(client)
-            .with_retry(RetryConfig { max_retries: 0, ..RetryConfig::default() })
-            .with_bucket_name(options.address.host())
-            .with_region(region.as_deref().unwrap_or("us-east-1"))
-            // With no keys at all, the library would ask a cloud's metadata address for some.
-            .with_access_key_id(key_id.as_deref().unwrap_or("none"))
-            .with_secret_access_key(secret_key.as_deref().unwrap_or("none"))
-            .with_skip_signature(key_id.is_none());
-        if let Some(endpoint) = endpoint {
-            builder = builder.with_endpoint(endpoint);
-        }
-        if let Some(token) = session_token {
-            builder = builder.with_token(token);
-        }
-        let bucket = builder.build().map_err(|error| root_cause(&error))?;
+        let bucket = transport.runtime.block_on(Bucket::open(options.address.host(), &options.bucket))?;
         let prefix = options.address.path().into();
         Ok(Self { bucket, prefix, transport, connections: Semaphore::new(MOST_REQUESTS) })
     }
@@ -132,7 +101,7 @@ impl S3 {
         let _connection = self.connections.acquire().await;
         let meter = self.transport.meter(PIECE as u64);
         let receive = async {
-            let Some(object) = unless_absent(self.bucket.get(&path).await)? else { return Ok(Fetched::Absent) };
+            let Some(object) = unless_absent(self.bucket.client.get(&path).await)? else { return Ok(Fetched::Absent) };
             let mut sink = match blob {
                 Some((function, blob)) => Sink::new(out, Check::digest(function, blob), blob.size, true),
                 None => Sink::new(out, Check::nothing(), LARGEST_VALUE, false),
@@ -150,7 +119,7 @@ impl S3 {
     }
 
     async fn send_whole(&self, path: Path, bytes: Vec<u8>) -> RequestResult<()> {
-        self.send(bytes.len(), self.bucket.put(&path, bytes.into())).await.map(drop)
+        self.send(bytes.len(), self.bucket.client.put(&path, bytes.into())).await.map(drop)
     }
 
     async fn send_in_parts(&self, path: Path, mut content: impl Read) -> RequestResult<()> {
@@ -162,7 +131,7 @@ impl S3 {
         if part.len() < PART as usize {
             return self.send_whole(path, part).await;
         }
-        let mut upload = self.send(0, self.bucket.put_multipart(&path)).await?;
+        let mut upload = self.send(0, self.bucket.client.put_multipart(&path)).await?;
         let sent = async {
             while !part.is_empty() {
                 self.send(part.len(), upload.put_part(std::mem::take(&mut part).into())).await?;
@@ -180,6 +149,14 @@ impl S3 {
 }
 
 impl Backend for S3 {
+    fn secrets(&self) -> Vec<String> {
+        self.bucket.secrets()
+    }
+
+    fn login_hint(&self) -> String {
+        self.bucket.login_hint()
+    }
+
     fn functions(&self) -> RequestResult<Vec<DigestFunction>> {
         Ok(DigestFunction::ALL.into())
     }
@@ -196,7 +173,8 @@ impl Backend for S3 {
         let missing = self.all(blobs.iter().map(async |blob| {
             let _connection = self.connections.acquire().await;
             let path = self.path(keyspace, "blobs", &blob.hash);
-            let found = self.transport.meter(0).watch(async { unless_absent(self.bucket.head(&path).await) }).await?;
+            let found =
+                self.transport.meter(0).watch(async { unless_absent(self.bucket.client.head(&path).await) }).await?;
             Ok(found.is_none().then_some(*blob))
         }));
         Ok(missing?.into_iter().flatten().collect())
@@ -234,7 +212,7 @@ mod tests {
     fn a_forbidden_read_names_the_permission_that_a_miss_needs() {
         let warning = |answer: &str| {
             let forbidden = Error::PermissionDenied { path: "key".into(), source: answer.into() };
-            let Err(RequestError::Refused(why)) = unless_absent::<()>(Err(forbidden)) else {
+            let Err(RequestError::LoginRefused(why)) = unless_absent::<()>(Err(forbidden)) else {
                 panic!("it is not refused")
             };
             why

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
 use forge_engine::{Background, Blame, Dependency, Event, Graph, Layer, Location, NodeId, Problem, Work, World};
-use forge_toolchains::{Client, Credentials, Error, Fault, FetchContext, File, Mirrors, Observer, Source};
+use forge_toolchains::{Client, Error, Fault, FetchContext, File, Observer, Site, Source};
 
 pub(crate) use self::pins::Pins;
 pub(crate) use self::pointers::Pointers;
@@ -17,8 +17,7 @@ use crate::Label;
 
 #[derive(Clone, Default)]
 pub struct FetchOptions {
-    pub mirrors: Mirrors,
-    pub credentials: BTreeMap<String, Credentials>,
+    pub site: Site,
     pub offline: bool,
     /// Whether a source that the lock file lacks is an error, rather than added.
     pub locked: bool,
@@ -31,11 +30,8 @@ pub(crate) struct Fetcher {
 
 impl Fetcher {
     pub fn new(world: &Arc<World>, options: &FetchOptions, parameters: &BTreeMap<String, String>) -> Self {
-        let FetchOptions { mirrors, credentials, offline, locked } = options.clone();
-        Self {
-            client: Client::new(mirrors, credentials, offline).into(),
-            pins: Pins::new(world.clone(), locked, parameters),
-        }
+        let FetchOptions { site, offline, locked } = options.clone();
+        Self { client: Client::new(site, offline).into(), pins: Pins::new(world.clone(), locked, parameters) }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Debian's packages, and those of any apt repository: as a root filesystem, or as sources.
 
 mod alternatives;
+mod distribution;
 mod install;
 mod repository;
 mod resolve;
@@ -49,10 +50,16 @@ pub(crate) fn pin_packages(
     catalogue.closure(packages, suite)
 }
 
-pub(crate) fn root(context: &FetchContext<'_>, files: &[File], lines: &[String], exclude: &Exclude) -> Result<Root> {
+pub(crate) fn root(
+    context: &FetchContext<'_>,
+    suite: &str,
+    files: &[File],
+    lines: &[String],
+    exclude: &Exclude,
+) -> Result<Root> {
     let packages = context.in_parallel(files, |file| {
         context.store.remember(&("package", archive::VERSION, &file.sha256, &exclude.patterns), || {
-            Package::read(context.store, &download(context, file, lines)?, file.shown_name(), exclude)
+            Package::read(context.store, &download(context, suite, file, lines)?, file.shown_name(), exclude)
         })
     })?;
     let mut root = Root::default();
@@ -64,17 +71,16 @@ pub(crate) fn root(context: &FetchContext<'_>, files: &[File], lines: &[String],
     install(&mut root, context.store, packages).map(|()| root)
 }
 
-fn download(context: &FetchContext<'_>, file: &File, lines: &[String]) -> Result<Digest> {
+fn download(context: &FetchContext<'_>, suite: &str, file: &File, lines: &[String]) -> Result<Digest> {
     let locate = || {
         let repository = match file.repository.and_then(|number| lines.get(number.checked_sub(1)?)) {
             Some(line) => Repository::parse(line, &context.folder)?,
-            None => Repository::distribution(context.client, "", &[])?,
+            None => Repository::distribution(context.client, suite, &[])?,
         };
         Ok(repository.requests(&file.path))
     };
     let gone = || {
-        let hint =
-            format!("{}; or add a mirror that keeps old files to `debian` under `[mirrors]`", context.update_hint());
+        let hint = format!("{}; or add a mirror that keeps old files under `[mirrors]`", context.update_hint());
         Fault::Request.error(format!("forge.lock pins {}, which the mirror no longer has", file.shown_name()), hint)
     };
     context.pinned(file, locate).map_err(|error| error.if_missing(gone))
@@ -146,8 +152,8 @@ fn component_of(file: &File) -> &str {
 }
 
 /// Upstream's files as `dpkg-source` lays them out, without Debian's own folder and patches.
-pub(crate) fn source_tree(context: &FetchContext<'_>, files: &[File]) -> Result<Tree> {
-    let unpack = |file: &File| archive::unpack(context.store, &download(context, file, &[])?, file.shown_name());
+pub(crate) fn source_tree(context: &FetchContext<'_>, suite: &str, files: &[File]) -> Result<Tree> {
+    let unpack = |file: &File| archive::unpack(context.store, &download(context, suite, file, &[])?, file.shown_name());
     let mut tree = Tree::default();
     for (file, part) in files.iter().zip(context.in_parallel(files, unpack)?) {
         let folder = Some(component_of(file)).filter(|name| !matches!(*name, "" | "." | "..") && !name.contains('/'));

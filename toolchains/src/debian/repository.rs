@@ -4,14 +4,13 @@
 
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 
 use deb822_fast::{Deb822, Paragraph};
 use url::Url;
 
+use super::distribution::{Distribution, UBUNTU_PREFIX};
 use super::signature;
 use crate::download::{Request, below, first_success, parse_url};
-use crate::settings::USER_SETTINGS;
 use crate::source::is_hex;
 use crate::{Client, Error, Fault, FetchContext, File, Result, archive};
 
@@ -37,30 +36,6 @@ pub(super) struct Release {
     name: String,
 }
 
-/// The mirrors from which the machine's apt takes the machine's own release.
-fn ask_apt() -> Vec<String> {
-    let os = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
-    let codename =
-        os.lines().find_map(|line| line.strip_prefix("VERSION_CODENAME=")).unwrap_or_default().trim_matches('"');
-    let arguments = ["indextargets", "--no-release-info", "--format", "$(RELEASE) $(COMPONENT) $(REPO_URI)"];
-    let answer = Command::new("apt-get").args(arguments).stderr(Stdio::null()).output().map(|output| output.stdout);
-    let mut mirrors = Vec::new();
-    for line in String::from_utf8_lossy(&answer.unwrap_or_default()).lines() {
-        if let [suite, "main", url] = line.split(' ').collect::<Vec<_>>()[..]
-            && [codename, "stable", "testing", "unstable", "sid"].contains(&suite)
-            && parse_url(url, "").is_ok()
-            && !mirrors.iter().any(|known| known == url)
-        {
-            mirrors.push(url.to_owned());
-        }
-    }
-    mirrors
-}
-
-fn mirror_hint() -> String {
-    format!("set `debian = \"URL\"` under `[mirrors]` in {USER_SETTINGS}")
-}
-
 /// Each name and SHA-256 in a field whose lines are a hash, a size and a name.
 pub(super) fn checksums(field: &str) -> impl Iterator<Item = (&str, &str)> {
     field.lines().filter_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
@@ -71,16 +46,21 @@ pub(super) fn checksums(field: &str) -> impl Iterator<Item = (&str, &str)> {
 
 impl Repository {
     pub fn distribution(client: &Client, suite: &str, components: &[String]) -> Result<Self> {
-        let mirrors = client.mirrors.debian.as_ref().map(|own| own.to_vec());
-        let mirrors = mirrors.unwrap_or_else(|| client.apts_mirrors.get_or_init(ask_apt).clone());
+        let distribution = Distribution::of_suite(suite);
+        let mirrors = distribution.mirrors(client);
         if mirrors.is_empty() {
-            return Err(Fault::Machine.error("no Debian mirror is set up", mirror_hint()));
+            return Err(
+                Fault::Machine.error(format!("no {distribution:?} mirror is set up"), distribution.mirror_hint())
+            );
         }
         Ok(Self {
-            mirrors: mirrors.iter().map(|url| parse_url(url, "the Debian mirror")).collect::<Result<_>>()?,
-            suite: suite.to_owned(),
+            mirrors: mirrors
+                .iter()
+                .map(|url| parse_url(url, &format!("the {distribution:?} mirror")))
+                .collect::<Result<_>>()?,
+            suite: suite.trim_start_matches(UBUNTU_PREFIX).to_owned(),
             components: components.to_vec(),
-            trust: client.mirrors.debian_keyring.clone().map_or(Trust::Machine, Trust::Keys),
+            trust: distribution.keyring(client).map_or(Trust::Machine, Trust::Keys),
         })
     }
 
@@ -127,10 +107,8 @@ impl Repository {
         let unknown = || {
             let hosts: Vec<_> = self.mirrors.iter().map(crate::context::host_of).collect();
             let message = format!("there is no suite `{}` at {}", self.suite, hosts.join(" or "));
-            Fault::Request.error(
-                message,
-                format!("check its name; for another distribution than this machine's, {}", mirror_hint()),
-            )
+            let hint = Distribution::of_suite(&self.suite).mirror_hint();
+            Fault::Request.error(message, format!("check its name, or {hint}"))
         };
         first_success(&self.mirrors, |mirror| self.release_at(context, mirror))
             .map_err(|error| error.if_missing(unknown))

@@ -1,20 +1,28 @@
 //! Pulls from a registry, by the OCI distribution specification, with Docker's token authentication.
 
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use forge_cache::Digest;
+use forge_network::{Credentials, Login};
+use http_auth::ChallengeRef;
+use oci_spec::distribution::Reference;
 use parking_lot::Mutex;
+use reqwest::blocking::Response;
+use reqwest::header::{CONTENT_TYPE, WWW_AUTHENTICATE};
 use serde::Deserialize;
-use ureq::Body;
-use ureq::http::Response;
-use url::Url;
+use url::{Url, form_urlencoded};
 
-use super::credentials;
+use super::credentials::{self, DockerLogin};
+use crate::context::host_of;
 use crate::download::{Request, below, parse_url};
-use crate::logins::is_this_machine;
+use crate::http::Call;
 use crate::settings::USER_SETTINGS;
 use crate::source::{is_hex, split_registry};
-use crate::{Credentials, Error, Fault, FetchContext, File, Result, request_log};
+use crate::{Error, Fault, FetchContext, File, Result};
+
+/// An image whose name has no registry. The library gives it Docker Hub's domain, and knows the host of its API.
+static DOCKER_HUB: LazyLock<Reference> = LazyLock::new(|| "image".parse().expect("the name is valid"));
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
@@ -25,11 +33,12 @@ const TOKEN_LIFETIME: Duration = Duration::from_secs(45);
 pub(super) struct Registry<'a> {
     context: &'a FetchContext<'a>,
     image: &'a str,
+    /// `None` for Docker Hub.
     host: Option<&'a str>,
     repository: String,
     /// A tag, or `sha256:...`.
     reference: &'a str,
-    authorization: Mutex<Option<(Instant, Option<String>)>>,
+    authorization: Mutex<Option<(Instant, Credentials)>>,
 }
 
 #[derive(Deserialize)]
@@ -51,10 +60,13 @@ impl<'a> Registry<'a> {
         if !repository.split('/').chain([tag]).all(is_word)
             || !digest.is_none_or(is_digest)
             || host.is_some_and(|host| host.starts_with('.'))
+            // This was meant as a file, and Docker Hub need not hear of it.
+            || [".tar", ".tar.gz", ".tgz", ".tar.zst"].iter().any(|ending| image.ends_with(ending))
         {
             let hint = "it is `REGISTRY/NAME:TAG`, `REGISTRY/NAME@sha256:HASH`, or a file or folder that exists";
             return Err(Fault::Request.error(format!("`{image}` is not the name of an image"), hint));
         }
+        let host = host.filter(|host| !is_docker_hub(host));
         let namespace = if host.is_none() && !repository.contains('/') { "library/" } else { "" };
         let (repository, reference) = (format!("{namespace}{repository}"), digest.unwrap_or(tag));
         Ok(Self { context, image, host, repository, reference, authorization: Mutex::default() })
@@ -66,7 +78,7 @@ impl<'a> Registry<'a> {
 
     pub fn manifest(&self, reference: &str) -> Result<Vec<u8>> {
         let url = below(&self.base()?, &format!("v2/{}/manifests/{reference}", self.repository));
-        let request = Request { url, accept: MANIFEST_TYPES, authorise: Some(&|| self.authorization()) };
+        let request = Request { accept: MANIFEST_TYPES, authorise: Some(&|| self.authorization()), ..url.into() };
         let unknown =
             || Fault::Request.error(format!("the registry has no image {}", self.image), "check its name and tag");
         let page = self.context.page(self.image, &request);
@@ -94,19 +106,21 @@ impl<'a> Registry<'a> {
     }
 
     /// Requests the root of the API, whose answer shows whether `base` is a registry and how to log in to it.
-    fn probe(&self, base: &Url) -> Result<Response<Body>, ureq::Error> {
-        let url = below(base, "v2/");
-        request_log::http(&url, "the registry's API", || self.context.client.agent().get(url.as_str()).call())
+    fn probe(&self, base: &Url) -> Result<Response, String> {
+        let mut credentials = self.context.client.credentials_for(base).cloned().unwrap_or_default();
+        credentials.login = None;
+        self.context.client.send("the registry's API", &below(base, "v2/"), Call { credentials, ..Call::default() })
     }
 
-    /// The cause of a failure, if the host is a web site. Docker knows some registries by such a host's name.
+    /// The cause of a failure, if the host is a web site.
     fn no_registry(&self) -> Option<Error> {
         let base = self.base().ok()?;
         let answer = self.probe(&base).ok()?;
-        let is_page = answer.status().is_success() && answer.body().mime_type() == Some("text/html");
+        let is_html = answer.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/html"));
+        let is_page = answer.status().is_success() && is_html;
         let says_so = answer.headers().contains_key("Docker-Distribution-API-Version");
         ((is_page || answer.status() == 404) && !says_so).then(|| {
-            let host = crate::context::host_of(&base);
+            let host = host_of(&base);
             let message = format!("cannot pull {}: {host} does not speak the registry API", self.image);
             let setting = format!("`oci` under `[mirrors]` in {USER_SETTINGS}");
             let hint = match self.host {
@@ -118,72 +132,114 @@ impl<'a> Registry<'a> {
     }
 
     fn base(&self) -> Result<Url> {
-        let Some(host) = self.host else {
-            let mirror = self.context.client.mirrors.oci.as_ref().ok_or_else(|| {
-                let hint = format!(
-                    "put the registry in front of its name, or set `oci = \"URL\"` under `[mirrors]` in {USER_SETTINGS}"
-                );
-                Fault::Machine.error(format!("`{}` is no file, and no default registry is set up", self.image), hint)
-            })?;
-            return parse_url(mirror, "the default registry");
+        let host = match (self.host, &self.context.client.site.mirrors.oci) {
+            (Some(host), _) => host,
+            (None, Some(mirror)) => return parse_url(mirror, "`oci` under `[mirrors]`"),
+            (None, None) => DOCKER_HUB.resolve_registry(),
         };
         let mut url = parse_url(&format!("https://{host}"), "the registry")?;
         // Like Docker, forge expects no TLS of a registry there.
-        if is_this_machine(&url) {
+        if forge_network::is_this_machine(&url) {
             url.set_scheme("http").ok();
         }
         Ok(url)
     }
 
-    fn authorization(&self) -> Result<Option<String>> {
+    fn authorization(&self) -> Result<Credentials> {
         let mut known = self.authorization.lock();
-        if let Some((_, header)) = known.as_ref().filter(|(since, _)| since.elapsed() < TOKEN_LIFETIME) {
-            return Ok(header.clone());
+        if let Some((_, credentials)) = known.as_ref().filter(|(since, _)| since.elapsed() < TOKEN_LIFETIME) {
+            return Ok(credentials.clone());
         }
         let base = self.base()?;
+        let own = self.context.client.credentials_for(&base).cloned().unwrap_or_default();
         // If the registry cannot be reached, the request itself will say so.
-        let Ok(answer) = self.probe(&base) else { return Ok(None) };
-        let challenge = answer.headers().get("WWW-Authenticate").and_then(|header| header.to_str().ok());
-        let header = challenge.map(|challenge| self.answer(challenge, &base)).transpose()?.flatten();
-        *known = (!answer.status().is_server_error()).then(|| (Instant::now(), header.clone()));
-        Ok(header)
+        let Ok(answer) = self.probe(&base) else { return Ok(own) };
+        let login = match answer.headers().get(WWW_AUTHENTICATE).and_then(|header| header.to_str().ok()) {
+            Some(challenge) => self.answer(challenge, &base, own.login.clone())?,
+            None => None,
+        };
+        let mut credentials = own;
+        credentials.login = login;
+        *known = (!answer.status().is_server_error()).then(|| (Instant::now(), credentials.clone()));
+        Ok(credentials)
     }
 
-    fn answer(&self, challenge: &str, base: &Url) -> Result<Option<String>> {
-        let client = self.context.client;
-        let own = client.credentials_for(base);
-        let mut credentials = own.map(Credentials::header);
-        if credentials.is_none() && client.may_send_login(base) {
-            credentials = credentials::from_docker(crate::context::host_of(base));
+    /// What `docker login` has stored for the registry at `base`, if that may be sent there.
+    fn dockers_login(&self, base: &Url) -> Option<DockerLogin> {
+        if !self.context.client.may_send_login(base) {
+            return None;
         }
+        let host = host_of(base);
+        if is_docker_hub(host) {
+            credentials::from_docker(&format!("https://{}/v1/", DOCKER_HUB.resolve_registry()))
+        } else {
+            credentials::from_docker(host)
+        }
+    }
+
+    /// The login that meets the registry's `challenge`. `own` is that of the user's settings.
+    fn answer(&self, challenge: &str, base: &Url, own: Option<Login>) -> Result<Option<Login>> {
+        let stored = own.map(DockerLogin::Plain).or_else(|| self.dockers_login(base));
         let challenges = http_auth::parse_challenges(challenge).unwrap_or_default();
         let bearer = challenges.iter().find(|challenge| challenge.scheme.eq_ignore_ascii_case("Bearer"));
-        let Some(bearer) = bearer.filter(|_| !matches!(own, Some(Credentials::Token { .. }))) else {
-            return Ok(credentials);
-        };
+        match (bearer, stored) {
+            (_, Some(DockerLogin::Plain(token @ Login::Token(_)))) => Ok(Some(token)),
+            (Some(bearer), stored) => self.ask_token_service(bearer, base, stored),
+            (None, Some(DockerLogin::Plain(login))) => Ok(Some(login)),
+            (None, _) => Ok(None),
+        }
+    }
+
+    fn ask_token_service(
+        &self,
+        bearer: &ChallengeRef<'_>,
+        base: &Url,
+        stored: Option<DockerLogin>,
+    ) -> Result<Option<Login>> {
+        let client = self.context.client;
         let parameter = |name: &str| {
             bearer.params.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value.to_unescaped())
         };
-        let mut url = parse_url(&parameter("realm").unwrap_or_default(), "the registry's token service")?;
+        let url = parse_url(&parameter("realm").unwrap_or_default(), "the registry's token service")?;
         if url.scheme() == "file" || (url.scheme() == "http" && base.scheme() == "https") {
             return Err(Fault::Content
                 .error(format!("the registry of {} asks for a login without TLS", self.image), "check the registry"));
         }
         // The registry chooses its token service, which may be on another host.
-        let refuser = if client.may_send_login(&url) { base.clone() } else { url.clone() };
-        let credentials = credentials.filter(|_| client.may_send_login(&url));
-        let scope = ("scope", format!("repository:{}:pull", self.repository));
-        url.query_pairs_mut()
-            .extend_pairs(parameter("service").map(|service| ("service", service)).into_iter().chain([scope]));
-        let request = Request { authorise: Some(&|| Ok(credentials.clone())), ..url.into() };
-        let (json, _) =
-            self.context.page(&format!("a token for {}", self.image), &request).map_err(|error| match error {
-                Error::Other { fault: Fault::Machine, message, .. } => {
-                    Fault::Machine.error(message, format!("run `docker login`, or {}", client.login_hint(&refuser)))
+        let may_log_in = client.may_send_login(&url);
+        let refuser = if may_log_in { base } else { &url };
+        let mut fields = Vec::from_iter(parameter("service").map(|service| ("service", service)));
+        fields.push(("scope", format!("repository:{}:pull", self.repository)));
+
+        let mut credentials = client.credentials_for(&url).cloned().unwrap_or_default();
+        credentials.login = None;
+        let mut request = Request::from(url.clone());
+        let methods = match stored.filter(|_| may_log_in) {
+            Some(DockerLogin::IdentityToken(token)) => {
+                let mut form = form_urlencoded::Serializer::new(String::new());
+                form.extend_pairs([("grant_type", "refresh_token"), ("refresh_token", &token), ("client_id", "forge")]);
+                request.post = Some(("application/x-www-form-urlencoded", form.extend_pairs(fields).finish()));
+                "Docker's identity token".to_owned()
+            }
+            other => {
+                if let Some(DockerLogin::Plain(login)) = other {
+                    credentials.login = Some(login);
                 }
-                other => other,
-            })?;
+                request.url.query_pairs_mut().extend_pairs(fields);
+                credentials.methods()
+            }
+        };
+        request.login_hint =
+            Some(format!("forge sent {methods}; run `docker login`, or {}", client.login_hint(refuser)));
+        let authorise = || Ok(credentials.clone());
+        request.authorise = Some(&authorise);
+        let (json, _) = self.context.page(&format!("a token for {}", self.image), &request)?;
         let token = serde_json::from_slice::<Token>(&json).ok().and_then(|answer| answer.token.or(answer.access_token));
-        Ok(token.map(|token| Credentials::Token { token }.header()))
+        Ok(token.map(Login::Token))
     }
+}
+
+/// Docker Hub goes by its domain, and by several hosts in that.
+fn is_docker_hub(host: &str) -> bool {
+    host.strip_suffix(DOCKER_HUB.registry()).is_some_and(|start| matches!(start, "" | "index." | "registry-1."))
 }

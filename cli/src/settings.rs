@@ -155,6 +155,7 @@ fn choice_of(name: Option<SandboxName>) -> SandboxChoice {
         None | Some(SandboxName::Auto) => SandboxChoice::Auto,
         Some(SandboxName::Fuse) => SandboxChoice::Fuse,
         Some(SandboxName::Trace) => SandboxChoice::Trace,
+        Some(SandboxName::Rewrite) => SandboxChoice::Rewrite,
     }
 }
 

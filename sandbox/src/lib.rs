@@ -3,9 +3,10 @@
 //! The [`View`] is the files that the command can see, the [`Layer`] is what it wrote, and the footprint is the
 //! [`Question`]s that it asked about the view. `run.rs` has the interface, and is the place to start reading.
 //!
-//! There are two sandboxes, which differ in how they learn the footprint: `fuse/` serves the view as a filesystem, and
-//! `trace/` intercepts system calls. Both run their commands in a sandbox worker (`worker.rs`), which is forge's handle
-//! on a helper process (`helper/`) that owns the namespaces and mounts. `protocol.rs` has the messages between the two.
+//! There are three sandboxes. `fuse/` serves the view as a filesystem, `trace/` intercepts system calls, and `rewrite/`
+//! also changes them, so that it needs no namespace. All run their commands in a sandbox worker (`worker.rs`), which is
+//! forge's handle on a helper process (`helper/`) that owns any namespaces and mounts. `protocol.rs` has the messages
+//! between the two.
 
 mod channel;
 mod choice;
@@ -22,14 +23,17 @@ mod memory;
 mod mount_watch;
 mod output;
 mod path;
+mod places;
 mod processor;
 mod protocol;
 mod ptrace;
 mod recorder;
+mod rewrite;
 mod run;
 mod secrets;
 mod stamps;
 mod system_calls;
+mod system_folders;
 pub mod temporary;
 mod trace;
 mod unconfined;

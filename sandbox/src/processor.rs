@@ -108,14 +108,17 @@ impl ProcessorUse {
     pub(crate) fn shown_by_files() -> io::Result<Self> {
         let mut asked = Self::default();
         for path in watched_files() {
-            let was_read = std::fs::metadata(path)?.atime() != 0;
-            if path == CPUINFO_PATH {
-                asked.has_read_cpuinfo = was_read;
-            } else {
-                asked.has_asked_the_kernel_for_cores |= was_read;
+            if std::fs::metadata(path)?.atime() != 0 {
+                asked.note_read(path.as_bytes());
             }
         }
         Ok(asked)
+    }
+
+    /// Notes that the command has read the file at `path`, which may be one of the [`watched_files`].
+    pub(crate) fn note_read(&mut self, path: &[u8]) {
+        self.has_read_cpuinfo |= path == CPUINFO_PATH.as_bytes();
+        self.has_asked_the_kernel_for_cores |= CORE_LISTS.iter().any(|list| path == list.as_bytes());
     }
 
     /// Notes that the program with this file name has asked on which cores it may run.

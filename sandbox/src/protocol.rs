@@ -17,7 +17,8 @@ pub const HELPER_NAME: &str = "forge-sandbox";
 
 /// The write folder on disk. A command's *write folder* is this or [`MEMORY_FOLDER`], and holds all that it writes.
 pub(crate) const DISK_FOLDER: &str = "disk";
-/// The write folder on a tmpfs, which is mounted only in the helper's mount namespace.
+/// The write folder on a tmpfs, which is mounted only in the helper's mount namespace. A helper without namespaces
+/// makes it a link to a folder in the machine's `/dev/shm`, which is small and so is no write folder.
 pub(crate) const MEMORY_FOLDER: &str = "memory";
 /// In the write folder: what the command writes under `/forge`.
 pub(crate) const UPPER: &str = "upper";
@@ -35,18 +36,27 @@ pub(crate) const PERMANENT_FOLDERS: [&str; 4] = ["root", "view", DISK_FOLDER, ME
 pub(crate) struct Setup {
     pub user: u32,
     pub network: bool,
-    pub mounts_fuse: bool,
+    pub method: Method,
     pub changes_root: bool,
 }
 
+/// Which sandbox a helper is for.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Method {
+    Fuse,
+    Trace,
+    /// The only one without namespaces.
+    Rewrite,
+}
+
 impl Setup {
-    pub fn of(command: &Command, mounts_fuse: bool) -> Self {
-        Self { user: command.user(), network: command.network, mounts_fuse, changes_root: command.changes_root() }
+    pub fn of(command: &Command, method: Method) -> Self {
+        Self { user: command.user(), network: command.network, method, changes_root: command.changes_root() }
     }
 
     /// The setup that most commands need, for starting a helper before any command is known.
-    pub fn usual(mounts_fuse: bool) -> Self {
-        Self { user: USER_ID, network: false, mounts_fuse, changes_root: false }
+    pub fn usual(method: Method) -> Self {
+        Self { user: USER_ID, network: false, method, changes_root: false }
     }
 }
 
@@ -77,6 +87,8 @@ pub(crate) enum ViewLocation {
     Served(String),
     /// The view is copied to disk: `/forge` into [`UPPER`], and the rest into `toolchain`.
     Copied { toolchain: ViewPath },
+    /// The tracer leads each path to its place, so nothing is mounted. The command may write only to these.
+    Rewritten { writable: Vec<ViewPath> },
 }
 
 /// What a tracer watches in a command. With neither, the command is not traced.
@@ -84,6 +96,8 @@ pub(crate) enum ViewLocation {
 pub(crate) struct Tracing {
     /// Whether the tracer sees each path that the command names in a system call.
     pub paths: bool,
+    /// Whether it also changes the calls, for the `rewrite` sandbox.
+    pub rewrites: bool,
     /// See [`Command::watches_faults`].
     pub faults: bool,
 }

@@ -18,6 +18,8 @@ use crate::{Layer, ProcessorUse, Question, ResourceLimits, Secrets, View, ViewPa
 /// The user id and the group id of every action. It is fixed, so that no result depends on who runs forge.
 pub const USER_ID: u32 = 1000;
 
+pub(crate) const HOST_NAME: &str = "forge";
+
 pub trait Sandbox: Send + Sync {
     /// Runs `command` on the files of `view`, and ends it early if `stop` is set.
     ///
@@ -219,6 +221,7 @@ pub enum Observer {
     Trace,
     /// Nothing watched the command, so its whole view counts as read.
     Unobserved,
+    Rewrite,
 }
 
 /// Whether something outside a command has tried to end one of its processes.

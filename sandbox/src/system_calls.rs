@@ -12,6 +12,7 @@ use std::path::Path;
 use std::process::{Command, ExitStatus};
 
 use nix::errno::Errno;
+use nix::sched::CloneFlags;
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::sys::socket::{AddressFamily, ControlMessageOwned, MsgFlags, SockFlag, SockType, recvmsg, socket};
 use nix::unistd::Pid;
@@ -29,18 +30,24 @@ pub(crate) fn drop_inherited_state() {
     SigSet::empty().thread_set_mask().ok();
 }
 
-/// Forks into new mount and IPC namespaces, and a new PID namespace if asked. Gives `None` in the child.
+/// Forks into new `namespaces`. Gives `None` in the child.
 ///
 /// It uses `clone`, since with `unshare` a process can make a PID namespace only once.
-pub(crate) fn fork_first_process(new_pid_namespace: bool) -> nix::Result<Option<Pid>> {
-    let mut flags = libc::CLONE_NEWNS | libc::CLONE_NEWIPC | libc::SIGCHLD;
-    if new_pid_namespace {
-        flags |= libc::CLONE_NEWPID;
-    }
-    // SAFETY: without a stack this is `fork`. The helper has one thread, or it could not have entered its user
-    // namespace, so no lock is held.
+pub(crate) fn fork_first_process(namespaces: CloneFlags) -> nix::Result<Option<Pid>> {
+    let flags = namespaces.bits() | libc::SIGCHLD;
+    // SAFETY: without a stack this is `fork`. The helper has one thread, so no lock is held.
     let child = Errno::result(unsafe { libc::syscall(libc::SYS_clone, libc::c_long::from(flags), 0, 0, 0, 0) })?;
     Ok(if child > 0 { Some(Pid::from_raw(child as i32)) } else { None })
+}
+
+/// Gives up all capabilities. With `no_new_privs`, not even root gets them back by starting a program.
+pub(crate) fn drop_capabilities() -> io::Result<()> {
+    // `_LINUX_CAPABILITY_VERSION_3` for this thread, and its three sets in two halves.
+    let header = [0x2008_0522_u32, 0];
+    let sets = [0_u32; 6];
+    // SAFETY: both have the kernel's layout, and outlive the call.
+    Errno::result(unsafe { libc::syscall(libc::SYS_capset, header.as_ptr(), sets.as_ptr()) })?;
+    Ok(())
 }
 
 /// Makes `child` start with the `chosen` limits. They are set in the child alone, since the sandbox's first process
@@ -54,12 +61,6 @@ pub(crate) fn start_with_limits(child: &mut Command, chosen: ResourceLimits) {
 pub(crate) fn exit_at_once(status: i32) -> ! {
     // SAFETY: it runs no code of ours.
     unsafe { libc::_exit(status) }
-}
-
-/// Opens a pidfd for `process`.
-pub(crate) fn process_handle(process: i32) -> io::Result<OwnedFd> {
-    // SAFETY: it takes only numbers, and gives a descriptor that nothing else knows of.
-    unsafe { Ok(OwnedFd::from_raw_fd(Errno::result(libc::syscall(libc::SYS_pidfd_open, process, 0))? as RawFd)) }
 }
 
 /// Waits for any child, with these flags of `waitpid`. Says whether there was a child to wait for.

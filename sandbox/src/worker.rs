@@ -22,7 +22,7 @@ use crate::disk_space::SpaceGauge;
 use crate::memory::MemoryWatch;
 use crate::output::Output;
 use crate::processor::ProcessorUse;
-use crate::protocol::{self, LaunchPlan, Ready, Report, Setup, SetupError, Tracing, ViewLocation};
+use crate::protocol::{self, LaunchPlan, Method, Ready, Report, Setup, SetupError, Tracing, ViewLocation};
 use crate::recorder::Recorder;
 use crate::{
     Ask, Command, Error, Exit, Interference, Layer, Observer, Run, View, ViewPath, channel, cores, limits, temporary,
@@ -61,13 +61,23 @@ impl<T> WorkerPool<T> {
     }
 }
 
+impl WorkerPool<Worker> {
+    /// Takes an idle worker that was started for `setup`, or starts one.
+    pub fn take_or_start(&self, setup: &Setup, store: &Store) -> Result<Worker, Error> {
+        match self.take(Key::of(setup)) {
+            Some(worker) => Ok(worker),
+            None => Ok(Worker::start(setup, store)?.0),
+        }
+    }
+}
+
 /// A running helper process, the socket to it, and its scratch folder.
 ///
 /// The helper ends its sandbox when the socket closes, so not even `kill -9` of forge leaves a process behind.
 pub(crate) struct Worker {
     process: process::Child,
     socket: UnixStream,
-    scratch: PathBuf,
+    pub scratch: PathBuf,
     may_use_the_disk: bool,
 }
 
@@ -79,7 +89,7 @@ pub(crate) struct FinishedCommand {
     pub interference: Interference,
     /// As far as a tracer has seen.
     pub processor: ProcessorUse,
-    pub has_looked_for_a_device: bool,
+    pub devices: DeviceUse,
 }
 
 /// What forge gathers about a command while it runs.
@@ -114,7 +124,7 @@ impl Worker {
         channel::send(&worker.socket, setup).map_err(was_killed)?;
         let ready: Ready = worker.receive_answer()?;
         worker.may_use_the_disk = ready.may_use_the_disk;
-        let device = if setup.mounts_fuse { channel::receive_descriptor(&worker.socket)? } else { None };
+        let device = if setup.method == Method::Fuse { channel::receive_descriptor(&worker.socket)? } else { None };
         Ok((worker, device))
     }
 
@@ -136,7 +146,7 @@ impl Worker {
     }
 
     /// Only the helper has this tmpfs mounted, so the way there leads through its working folder.
-    fn memory_folder(&self) -> PathBuf {
+    pub fn memory_folder(&self) -> PathBuf {
         format!("/proc/{}/cwd/{}", self.process.id(), protocol::MEMORY_FOLDER).into()
     }
 
@@ -203,7 +213,7 @@ impl Worker {
             report,
             interference: Interference::NotWatched,
             processor: ProcessorUse::default(),
-            has_looked_for_a_device: false,
+            devices: DeviceUse::default(),
         })
     }
 
@@ -343,10 +353,7 @@ impl FinishedCommand {
             peak_memory,
             observer,
             processor,
-            devices: DeviceUse {
-                has_opened_one: has_opened_a_device,
-                has_looked_for_one: self.has_looked_for_a_device,
-            },
+            devices: DeviceUse { has_opened_one: has_opened_a_device || self.devices.has_opened_one, ..self.devices },
             memory_ran_out: false,
             // forge's own kill at a timeout also comes from outside the command, but is no interference.
             interference: if cut_short { Interference::None } else { self.interference },
@@ -360,6 +367,10 @@ impl Drop for Worker {
     fn drop(&mut self) {
         self.close();
         self.process.wait().ok();
+        // A helper that was killed has left its folder in `/dev/shm`.
+        if let Ok(outside) = self.scratch.join(protocol::MEMORY_FOLDER).read_link() {
+            remove_tree(&outside).ok();
+        }
         // What cannot be removed now goes with this process's scratch folder, or is removed by the next forge.
         remove_tree(&self.scratch).ok();
     }

@@ -51,11 +51,15 @@ pub struct Watching {
 #[derive(Clone, Copy, ValueEnum, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum SandboxName {
-    /// fuse where /dev/fuse can be used, and else trace
+    /// The first of the others that this machine allows
     #[value(alias = "")]
     Auto,
+    /// Needs user namespaces and /dev/fuse
     Fuse,
+    /// Needs user namespaces and ptrace
     Trace,
+    /// Needs only ptrace, as in a default container
+    Rewrite,
 }
 
 #[derive(Args)]

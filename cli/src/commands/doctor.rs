@@ -30,6 +30,10 @@ pub fn doctor(common: &Common, settings: &Settings) -> u8 {
     if let Ok((store, caches)) = &opened {
         let sandbox = in_sandbox(store, settings, "true").map(|(_, observer)| match observer {
             Some(Observer::Fuse) => "`fuse`, with namespaces, FUSE and an overlay".into(),
+            Some(Observer::Rewrite) => {
+                "`rewrite`, with ptrace alone. With user namespaces, the others are quicker and can run a debugger"
+                    .into()
+            }
             _ => "`trace`, with namespaces and ptrace. With /dev/fuse, `fuse` is quicker".into(),
         });
         let tools = sandbox.is_ok().then(|| {

@@ -16,7 +16,8 @@ pub(super) fn add_to_footprint(execution: &mut Execution, action: &Action) -> Re
         add_model_of_test(execution, action);
     }
     let mut asked = execution.processor;
-    let was_traced = execution.observer == Some(Observer::Trace) || execution.interference != Interference::NotWatched;
+    let was_traced = matches!(execution.observer, Some(Observer::Trace | Observer::Rewrite))
+        || execution.interference != Interference::NotWatched;
     if !was_traced {
         let mut files_read = execution.footprint.iter().filter(|(_, ask)| **ask == Ask::Content);
         asked.has_counted_cores |= files_read.any(|(path, _)| path.name() == "nproc" || path.name() == "getconf");

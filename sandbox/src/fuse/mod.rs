@@ -13,7 +13,8 @@ use forge_cache::{Key, Store};
 use self::server::Server;
 use crate::cores::Core;
 use crate::initial::{self, WithInitialFolders};
-use crate::protocol::{Setup, Tracing};
+use crate::places::Places;
+use crate::protocol::{Method, Setup, Tracing};
 use crate::ptrace::calls::{RENAMES_A_FOLDER, UntraceableReason};
 use crate::ptrace::session::{Outcome, run_with_tracer};
 use crate::recorder::Recorder;
@@ -43,11 +44,11 @@ pub(crate) struct FuseWorker {
 
 impl Sandbox for FuseSandbox {
     fn run(&self, command: &Command, view: Arc<dyn View>, store: &Store, stop: &AtomicBool) -> Result<Run, Error> {
-        self.run_on(self.worker_for(&Setup::of(command, true), store)?, command, view, store, stop)
+        self.run_on(self.worker_for(&Setup::of(command, Method::Fuse), store)?, command, view, store, stop)
     }
 
     fn get_ready(&self, store: &Store) {
-        if let Ok(fuse_worker) = self.worker_for(&Setup::usual(true), store) {
+        if let Ok(fuse_worker) = self.worker_for(&Setup::usual(Method::Fuse), store) {
             self.idle.put(fuse_worker.key, fuse_worker);
         }
     }
@@ -76,7 +77,7 @@ impl FuseSandbox {
         stop: &AtomicBool,
     ) -> Result<Run, Error> {
         let may_trace = cfg!(target_arch = "x86_64") && !self.lacks_ptrace.load(Ordering::Relaxed);
-        let mut tracing = Tracing { paths: false, faults: command.watches_faults && may_trace };
+        let mut tracing = Tracing { faults: command.watches_faults && may_trace, ..Tracing::default() };
         loop {
             match self.attempt(fuse_worker, command, view.clone(), tracing, store, stop) {
                 Ok(Ok(run)) if may_trace && has_failed_to_rename(&run, command) => {
@@ -90,7 +91,7 @@ impl FuseSandbox {
                 Err(error) => return Err(error),
             }
             tracing.faults = false;
-            fuse_worker = self.worker_for(&Setup::of(command, true), store)?;
+            fuse_worker = self.worker_for(&Setup::of(command, Method::Fuse), store)?;
         }
     }
 
@@ -112,7 +113,7 @@ impl FuseSandbox {
         let (location, host_mounts) = server.begin_session(recorder.clone(), command, core_number);
         let mut plan = worker.launch_plan(command, location, host_mounts, tracing);
         plan.core = core_number;
-        let finished = match run_with_tracer(worker, command, &plan, None, &recorder, stop)? {
+        let finished = match run_with_tracer(worker, command, &plan, None, &Places::default(), &recorder, stop)? {
             Outcome::Finished(finished) => finished,
             Outcome::Untraceable(reason) => return Ok(Err(reason)),
         };

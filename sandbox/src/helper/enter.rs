@@ -11,8 +11,9 @@ use std::process::{self, Command};
 use nix::mount::MsFlags;
 use nix::sched::CloneFlags;
 
-use super::mounts::{bind, bind_read_only, change_root, keep_mounts_private, mount_new, mount_point};
+use super::mounts::{bind, bind_read_only, change_root, keep_mounts_private, mount_new};
 use super::{NETWORK_FILES, unshare_as};
+use crate::system_folders::mount_point;
 
 /// The `argv[0]` that makes forge's program start another in a toolchain's root: see [`enter_main`].
 pub const ENTER_NAME: &str = "forge-enter";

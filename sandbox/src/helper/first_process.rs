@@ -48,18 +48,25 @@ pub(super) fn main(
 
 /// Runs the command, and reaps the orphans until it has ended.
 fn run(command: &Command, plan: &LaunchPlan, input: Option<OwnedFd>) -> io::Result<Report> {
-    let device_watches = command.device_files.iter().map(DeviceWatch::start).collect::<io::Result<Vec<_>>>()?;
-    let shared_memory = Path::new(temporary::SHARED_MEMORY);
-    let shared_memory_watch =
-        if command.watches_shared_memory() { Some(MountWatch::start(shared_memory)?) } else { None };
+    // Without mounts, the tracer sees all that these watch for.
+    let has_mounts = !plan.tracing.rewrites;
+    let device_files = command.device_files.iter().filter(|_| has_mounts);
+    let device_watches = device_files.map(DeviceWatch::start).collect::<io::Result<Vec<_>>>()?;
+    let mut shared_memory_watch = None;
+    if has_mounts && command.watches_shared_memory() {
+        shared_memory_watch = Some(MountWatch::start(Path::new(temporary::SHARED_MEMORY))?);
+    }
     prepare_process(plan, input)?;
     let exit = if command.waits_for_output { run_until_output_closes(command)? } else { start_and_wait(command)? };
     let peak_memory = getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss().cast_unsigned() * 1024;
     end_all_descendants();
     // A command with the network uses the machine's, so its packets leave nothing in the helper's namespaces.
-    let is_reusable = !command.changes_root() && (command.network || !has_sent_packets()?);
-    let processor =
-        if command.watches_processor_files { ProcessorUse::shown_by_files()? } else { ProcessorUse::default() };
+    let is_reusable = !command.changes_root() && (command.network || !has_mounts || !has_sent_packets()?);
+    let processor = if has_mounts && command.watches_processor_files {
+        ProcessorUse::shown_by_files()?
+    } else {
+        ProcessorUse::default()
+    };
     let has_opened_a_device = device_watches.iter().any(DeviceWatch::was_opened);
     let has_used_shared_memory = shared_memory_watch.is_some_and(|watch| watch.was_used());
     Ok(Report { exit, peak_memory, processor, has_opened_a_device, has_used_shared_memory, is_reusable })

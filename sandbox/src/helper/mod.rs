@@ -3,11 +3,12 @@
 //! It is forge's own program started again, because only a process with one thread can enter a user namespace. Its
 //! standard input is a socket to forge, and its working folder is its scratch folder. Its commands share its user,
 //! network and UTS namespaces. For each command it forks a [`first_process`] with mount, PID and IPC namespaces of its
-//! own.
+//! own. The helper of the `rewrite` sandbox does all that [`without_namespaces`].
 
 mod enter;
 mod first_process;
 mod mounts;
+mod without_namespaces;
 
 use std::io;
 use std::net::Shutdown;
@@ -21,18 +22,23 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::prctl;
 use nix::sys::signal::{Signal, kill};
+use nix::sys::stat::{Mode, umask};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{self, Pid};
 
 pub use self::enter::{ENTER_NAME, command_in_root, enter_main};
+pub(crate) use self::mounts::MOUNT_CURE;
 use crate::processor::CPUINFO;
-use crate::protocol::{LaunchPlan, Ready, Report, Setup, SetupError};
+use crate::protocol::{LaunchPlan, Method, Ready, Report, Setup, SetupError};
+use crate::run::HOST_NAME;
 use crate::{Command, Exit, ProcessorUse, channel, cores, limits, system_calls};
 
 /// The files that a pinned root takes from the machine when its command has the network.
 pub const NETWORK_FILES: [&str; 2] = ["etc/resolv.conf", "etc/ssl/certs/ca-certificates.crt"];
 
-const NAMESPACE_CURE: &str = "forge needs user namespaces.
+const OF_EACH_COMMAND: CloneFlags = CloneFlags::CLONE_NEWNS.union(CloneFlags::CLONE_NEWIPC);
+
+const NAMESPACE_CURE: &str = "`--sandbox auto` does without namespaces where it must. To allow them:
     Docker: add `--security-opt seccomp=unconfined --security-opt apparmor=unconfined`
     Kubernetes: give the container's `securityContext` `seccompProfile: {type: Unconfined}` and \
     `appArmorProfile: {type: Unconfined}`
@@ -60,29 +66,39 @@ pub fn helper_main() -> ! {
         // The helper stays until forge hangs up: the write folder may be a mount of this process that forge has yet to
         // read.
         socket.shutdown(Shutdown::Write).and_then(|()| io::copy(&mut &socket, &mut io::sink())).ok();
+        without_namespaces::clean_up();
     }
     process::exit(0)
 }
 
 /// Sets this process up as forge asks, and then runs commands until forge hangs up or one leaves the helper unusable.
 fn serve(socket: &UnixStream) -> io::Result<()> {
-    if set_up(socket)?.is_break() {
+    let setup: Setup = channel::receive(socket)?;
+    if set_up(socket, &setup)?.is_break() {
         return Ok(());
     }
-    let uses_pid_namespace = may_mount_proc()?;
+    let namespaces = match setup.method {
+        Method::Rewrite => CloneFlags::empty(),
+        _ if may_mount_proc()? => OF_EACH_COMMAND | CloneFlags::CLONE_NEWPID,
+        _ => OF_EACH_COMMAND,
+    };
     // If a first process is killed and has no PID namespace to take with it, its orphans come here.
     prctl::set_child_subreaper(true)?;
-    let mut runner = CommandRunner { socket, uses_pid_namespace, unreaped: None };
+    let mut runner = CommandRunner { socket, namespaces, unreaped: None };
     while runner.run_next()?.is_continue() {}
     Ok(())
 }
 
-/// Receives the [`Setup`], makes the namespaces and mounts that all commands share, and tells forge how that went.
-fn set_up(socket: &UnixStream) -> io::Result<ControlFlow<()>> {
-    let setup: Setup = channel::receive(socket)?;
+/// Makes the namespaces and mounts that all commands share, and tells forge how that went.
+fn set_up(socket: &UnixStream, setup: &Setup) -> io::Result<ControlFlow<()>> {
     // The limits come first, since a user namespace keeps the limit on processes that its maker had.
     limits::apply_usual()?;
-    let (ready, device) = match enter_namespaces(&setup).and_then(|()| mounts::prepare(&setup)) {
+    umask(Mode::from_bits_truncate(0o022));
+    let prepared = match setup.method {
+        Method::Rewrite => without_namespaces::prepare().map(|ready| (ready, None)),
+        Method::Fuse | Method::Trace => enter_namespaces(setup).and_then(|()| mounts::prepare(setup)),
+    };
+    let (ready, device) = match prepared {
         Ok(prepared) => prepared,
         Err(error) => {
             channel::send(socket, &Err::<Ready, _>(error))?;
@@ -99,7 +115,8 @@ fn set_up(socket: &UnixStream) -> io::Result<ControlFlow<()>> {
 /// Runs the commands that forge sends, one at a time.
 struct CommandRunner<'a> {
     socket: &'a UnixStream,
-    uses_pid_namespace: bool,
+    /// Those that each command gets for itself.
+    namespaces: CloneFlags,
     /// The first process of the previous command, which has reported but may still be unmounting.
     unreaped: Option<Pid>,
 }
@@ -117,7 +134,7 @@ impl CommandRunner<'_> {
         let output = channel::receive_descriptor(self.socket)?.ok_or(io::ErrorKind::UnexpectedEof)?;
         let input = channel::receive_descriptor(self.socket)?;
         let (ours, theirs) = UnixStream::pair()?;
-        let forked = system_calls::fork_first_process(self.uses_pid_namespace);
+        let forked = system_calls::fork_first_process(self.namespaces);
         let first = match forked.map_err(unavailable("enter namespaces", NAMESPACE_CURE)) {
             Ok(Some(first)) => first,
             Ok(None) => {
@@ -145,7 +162,7 @@ impl CommandRunner<'_> {
 
     /// Cleans up after a first process whose report has gone to forge.
     fn reap(&mut self, first: Pid) -> io::Result<()> {
-        if self.uses_pid_namespace {
+        if self.namespaces.contains(CloneFlags::CLONE_NEWPID) {
             // Unmounting waits for every core to pass a quiet point. So that the next command need not wait for that,
             // each first process is reaped one command later.
             if let Some(earlier) = self.unreaped.replace(first) {
@@ -183,7 +200,7 @@ impl CommandRunner<'_> {
 /// Docker and Kubernetes mask parts of `/proc`, and then the kernel mounts no other. A command's process ids must
 /// match the `/proc` that it has, so it gets no PID namespace there.
 fn may_mount_proc() -> io::Result<bool> {
-    match system_calls::fork_first_process(true) {
+    match system_calls::fork_first_process(OF_EACH_COMMAND | CloneFlags::CLONE_NEWPID) {
         Ok(Some(child)) => Ok(waitpid(child, None)? == WaitStatus::Exited(child, 0)),
         Ok(None) => system_calls::exit_at_once(i32::from(mounts::mount_new_proc("root").is_err())),
         Err(_) => Ok(false),
@@ -223,7 +240,7 @@ fn enter_namespaces(setup: &Setup) -> Result<(), SetupError> {
     namespaces.set(CloneFlags::CLONE_NEWNET, !setup.network);
     let enter = || -> io::Result<()> {
         unshare_as(namespaces, setup.user, setup.user)?;
-        unistd::sethostname("forge")?;
+        unistd::sethostname(HOST_NAME)?;
         if setup.network { Ok(()) } else { system_calls::raise_loopback() }
     };
     enter().map_err(unavailable("enter new namespaces", NAMESPACE_CURE))

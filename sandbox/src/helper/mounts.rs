@@ -8,17 +8,22 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
-use nix::sys::stat::{Mode, umask};
 use nix::unistd::{chdir, chroot, pivot_root};
 
-use super::{NAMESPACE_CURE, unavailable};
-use crate::protocol::{LaunchPlan, MEMORY_FOLDER, ROOT_UPPER, Ready, SHM, Setup, SetupError, TMP, UPPER, ViewLocation};
+use super::{NAMESPACE_CURE, unavailable, without_namespaces};
+use crate::protocol::{
+    LaunchPlan, MEMORY_FOLDER, Method, ROOT_UPPER, Ready, SHM, Setup, SetupError, TMP, UPPER, ViewLocation,
+};
+use crate::system_folders::{
+    HARMLESS_DEVICES, KERNEL_SETTINGS, PROCESSORS, fill_dev, fill_tmp, hidden_in_proc, mount_point,
+};
 use crate::{Command, Mount, PinnedRoot, ViewPath, processor, system_calls, temporary};
 
 const FUSE_CURE: &str = "forge needs to read and write /dev/fuse. Load the `fuse` module and `chmod 666 /dev/fuse`; \
     in Docker, add `--device /dev/fuse`. Or use `--sandbox trace`, which does without it";
 const OVERLAY_CURE: &str = "forge needs Linux 5.12 or later, with the `overlay` module";
-const MOUNT_CURE: &str = "choose another path for it in `mounts` or `caches`, or check that the machine still has it";
+pub(crate) const MOUNT_CURE: &str =
+    "choose another path for it in `mounts` or `caches`, or check that the machine still has it";
 
 pub(super) fn mount_new(kind: &str, at: impl AsRef<Path>, flags: MsFlags, options: &str) -> nix::Result<()> {
     mount(Some(kind), at.as_ref(), Some(kind), flags | MsFlags::MS_NOSUID, Some(options))
@@ -35,18 +40,6 @@ pub(super) fn bind_read_only(source: impl AsRef<Path>, at: impl AsRef<Path>) -> 
     system_calls::make_read_only(at.as_ref())
 }
 
-/// Makes sure that there is something at `at` on which `source` can be mounted.
-pub(super) fn mount_point(source: &Path, at: &Path) -> io::Result<()> {
-    if at.exists() {
-        Ok(())
-    } else if source.is_dir() {
-        fs_err::create_dir_all(at)
-    } else {
-        fs_err::create_dir_all(at.parent().unwrap_or(at))?;
-        fs_err::write(at, "")
-    }
-}
-
 pub(super) fn keep_mounts_private() -> nix::Result<()> {
     mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)
 }
@@ -60,10 +53,10 @@ pub(super) fn change_root(new: &Path) -> nix::Result<()> {
 
 /// Mounts what lasts as long as the helper. Also gives the FUSE device, if there is one.
 pub(super) fn prepare(setup: &Setup) -> Result<(Ready, Option<File>), SetupError> {
-    umask(Mode::from_bits_truncate(0o022));
     keep_mounts_private().map_err(unavailable("mount in a user namespace", NAMESPACE_CURE))?;
-    let device = if setup.mounts_fuse { Some(mount_fuse(setup.user)?) } else { None };
-    let needs_overlay = setup.mounts_fuse || setup.changes_root;
+    let mounts_fuse = setup.method == Method::Fuse;
+    let device = if mounts_fuse { Some(mount_fuse(setup.user)?) } else { None };
+    let needs_overlay = mounts_fuse || setup.changes_root;
     // An overlay's upper folder cannot be on another overlay, which is a container's usual root, nor on NFS.
     let may_use_the_disk =
         !needs_overlay || try_overlay().err().is_none_or(|error| forge_cache::is_out_of_space(&error));
@@ -93,11 +86,12 @@ fn try_overlay() -> io::Result<()> {
     is_writable
 }
 
-/// Mounts one command's files at `root`, and makes that the root.
+/// Mounts one command's files at `root`, and makes that the root. A command without mounts is only confined.
 pub(super) fn enter_view(command: &Command, plan: &LaunchPlan) -> Result<(), SetupError> {
     let view = match &plan.view {
         ViewLocation::Served(folder) => Path::new("view").join(folder),
         ViewLocation::Copied { toolchain } => toolchain.as_path().to_owned(),
+        ViewLocation::Rewritten { writable } => return without_namespaces::confine(writable),
     };
     // These need not be made read-only here: whatever is mounted from the view is read-only, and these with it.
     for path in &plan.host_mounts {
@@ -107,12 +101,12 @@ pub(super) fn enter_view(command: &Command, plan: &LaunchPlan) -> Result<(), Set
     mount_root(command, &view, write_folder).map_err(unavailable("mount the toolchain", OVERLAY_CURE))?;
     let project = match plan.view {
         ViewLocation::Served(_) => mount_overlay(&view.join("forge"), &write_folder.join(UPPER), "root/forge"),
-        ViewLocation::Copied { .. } => bind(write_folder.join(UPPER), "root/forge").map_err(io::Error::from),
+        _ => bind(write_folder.join(UPPER), "root/forge").map_err(io::Error::from),
     };
     project.map_err(unavailable("mount /forge", OVERLAY_CURE))?;
     mount_dev().map_err(unavailable("mount /dev", OVERLAY_CURE))?;
     mount_temporary_folders(command).map_err(unavailable("mount /tmp", NAMESPACE_CURE))?;
-    mount_proc(command.sees_device_drivers).map_err(unavailable("mount /proc", NAMESPACE_CURE))?;
+    mount_proc(command).map_err(unavailable("mount /proc", NAMESPACE_CURE))?;
     mount_sys().map_err(unavailable("mount /sys", NAMESPACE_CURE))?;
     if command.watches_processor_files {
         mount_processor_files().map_err(unavailable("mount /proc/cpuinfo", NAMESPACE_CURE))?;
@@ -205,37 +199,22 @@ fn mount_temporary_folders(command: &Command) -> io::Result<()> {
         return Ok(());
     }
     let tmp = Path::new(if command.writes_little { MEMORY_FOLDER } else { "." }).join(TMP);
-    std::fs::create_dir(&tmp)?;
-    std::fs::create_dir(tmp.join("home"))?;
-    std::fs::set_permissions(&tmp, Permissions::from_mode(0o1777))?;
+    fill_tmp(&tmp)?;
     Ok(bind(tmp, "root/tmp")?)
 }
 
 fn mount_dev() -> io::Result<()> {
     mount_new("tmpfs", "root/dev", MsFlags::empty(), "mode=755")?;
-    for name in ["null", "zero", "full", "random", "urandom", "tty"] {
-        let at = format!("root/dev/{name}");
-        File::create(&at)?;
-        bind_read_only(format!("/dev/{name}"), &at)?;
+    fill_dev(Path::new("root/dev"))?;
+    for name in HARMLESS_DEVICES {
+        bind_read_only(format!("/dev/{name}"), format!("root/dev/{name}"))?;
     }
-    for (name, target) in [
-        ("fd", "/proc/self/fd"),
-        ("stdin", "/proc/self/fd/0"),
-        ("stdout", "/proc/self/fd/1"),
-        ("stderr", "/proc/self/fd/2"),
-        ("ptmx", "pts/ptmx"),
-    ] {
-        symlink(target, format!("root/dev/{name}"))?;
-    }
-    std::fs::create_dir("root/dev/shm")?;
-    std::fs::create_dir("root/dev/pts")?;
+    symlink("pts/ptmx", "root/dev/ptmx")?;
     Ok(mount_new("devpts", "root/dev/pts", MsFlags::MS_NOEXEC, "ptmxmode=666")?)
 }
 
-/// Mounts the part of `/sys` that describes the processors and their memory. Without it hwloc fails, and with that PoCL
-/// and Open MPI.
 fn mount_sys() -> io::Result<()> {
-    let processors = Path::new("/sys/devices/system");
+    let processors = Path::new(PROCESSORS);
     let at = Path::new("root/sys/devices/system");
     if processors.is_dir() {
         mount_new("tmpfs", "root/sys", MsFlags::empty(), "mode=755")?;
@@ -260,25 +239,20 @@ pub(super) fn mount_new_proc(at: &str) -> nix::Result<()> {
     mount_new("proc", at, MsFlags::MS_NODEV | MsFlags::MS_NOEXEC, "")
 }
 
-fn mount_proc(sees_device_drivers: bool) -> io::Result<()> {
+fn mount_proc(command: &Command) -> io::Result<()> {
     let has_pid_namespace = std::process::id() == 1;
     if has_pid_namespace {
         mount_new_proc("root/proc")?;
     } else {
         bind("/proc", "root/proc")?;
     }
-    for settings in ["root/proc/sys", "root/proc/sysrq-trigger", "root/proc/irq", "root/proc/bus"] {
-        if Path::new(settings).exists() {
-            bind_read_only(settings, settings)?;
+    for settings in KERNEL_SETTINGS.map(|path| format!("root{path}")) {
+        if Path::new(&settings).exists() {
+            bind_read_only(&settings, &settings)?;
         }
     }
-    // `lspci` would show every GPU of the machine.
-    if Path::new("root/proc/bus/pci").exists() {
-        mount_new("tmpfs", "root/proc/bus/pci", MsFlags::MS_RDONLY, "mode=555")?;
-    }
-    // NVIDIA's driver lists its GPUs in `/proc/driver`, and configure scripts look there.
-    if !sees_device_drivers && Path::new("root/proc/driver/nvidia").exists() {
-        mount_new("tmpfs", "root/proc/driver", MsFlags::MS_RDONLY, "mode=555")?;
+    for folder in hidden_in_proc(command) {
+        mount_new("tmpfs", format!("root{folder}"), MsFlags::MS_RDONLY, "mode=555")?;
     }
     Ok(())
 }

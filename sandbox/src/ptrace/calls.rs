@@ -29,6 +29,8 @@ pub(crate) struct PathArgument {
     pub path: usize,
     pub purpose: PathUse,
     pub follow: Follow,
+    /// Whether the call makes something there if there is nothing.
+    pub creates: bool,
 }
 
 /// Whether a link at the end of the path is followed.
@@ -67,6 +69,7 @@ pub(crate) enum Call {
 
 pub(crate) const USES_PTRACE: UntraceableReason = "uses ptrace, as LeakSanitizer and debuggers do";
 pub(crate) const RENAMES_A_FOLDER: UntraceableReason = "renames a folder of its view";
+pub(crate) const MAKES_32_BIT_CALLS: UntraceableReason = "makes 32-bit system calls";
 pub(crate) const MOVES_ITS_ROOT: UntraceableReason = "changes its mounts or its root";
 
 /// The highest call number that [`describe`] knows. Every higher one gives ENOSYS, as on an older kernel, since it may
@@ -82,17 +85,53 @@ pub(crate) const IO_URING_SETUP: u32 = 425;
 /// ended before its parent can reap it, at which sccache panics.
 pub(crate) const PIDFD_OPEN: u32 = 434;
 
+/// The calls that name no path, and that the `rewrite` sandbox must see too.
+pub(crate) const ALSO_REWRITTEN: [i64; 28] = [
+    libc::SYS_getcwd,
+    libc::SYS_prctl,
+    // These may change a file that is open only for reading.
+    libc::SYS_fchmod,
+    libc::SYS_fchown,
+    libc::SYS_fremovexattr,
+    libc::SYS_fsetxattr,
+    // These show or change the user, or the name of the host.
+    libc::SYS_fstat,
+    libc::SYS_getegid,
+    libc::SYS_geteuid,
+    libc::SYS_getgid,
+    libc::SYS_getgroups,
+    libc::SYS_getresgid,
+    libc::SYS_getresuid,
+    libc::SYS_getuid,
+    libc::SYS_setfsgid,
+    libc::SYS_setfsuid,
+    libc::SYS_setgid,
+    libc::SYS_setgroups,
+    libc::SYS_setregid,
+    libc::SYS_setresgid,
+    libc::SYS_setresuid,
+    libc::SYS_setreuid,
+    libc::SYS_setuid,
+    libc::SYS_uname,
+    // These have the address of a socket, as `sendto` may.
+    libc::SYS_getpeername,
+    libc::SYS_getsockname,
+    libc::SYS_sendmmsg,
+    libc::SYS_sendmsg,
+];
+
 /// What the call with this number does to paths. `None` if it names none.
 pub(crate) fn describe(number: u64) -> Option<Call> {
     use Follow::{Always, If, Never, Unless};
     use PathUse::{Change, Move, Probe, Read, Remove, Replace, Run, Stat};
-    let plain = |path, purpose, follow| PathArgument { folder: None, path, purpose, follow };
-    let at = |folder, purpose, follow| PathArgument { folder: Some(folder), path: folder + 1, purpose, follow };
+    let plain = |path, purpose, follow| PathArgument { folder: None, path, purpose, follow, creates: false };
+    let at = |folder, purpose, follow| PathArgument { folder: Some(folder), ..plain(folder + 1, purpose, follow) };
+    let new = |argument| PathArgument { creates: true, ..argument };
     Some(match number {
         2 /* open */ => Call::Open { folder: None, path: 0 },
         257 /* openat */ => Call::Open { folder: Some(0), path: 1 },
         437 /* openat2 */ => Call::OpenHow,
-        85 /* creat */ => Call::One(plain(0, Replace, Always)),
+        85 /* creat */ => Call::One(new(plain(0, Replace, Always))),
         4 /* stat */ => Call::One(plain(0, Stat, Always)),
         6 /* lstat */ => Call::One(plain(0, Stat, Never)),
         262 /* newfstatat */ => Call::One(at(0, Stat, Unless(3))),
@@ -100,14 +139,15 @@ pub(crate) fn describe(number: u64) -> Option<Call> {
         21 /* access */ | 80 /* chdir */ | 137 /* statfs */ | 191 /* getxattr */ | 194 /* listxattr */ => {
             Call::One(plain(0, Probe, Always))
         }
-        83 /* mkdir */ | 87 /* unlink */ | 89 /* readlink */ | 133 /* mknod */ | 192 /* lgetxattr */
-        | 195 /* llistxattr */ => Call::One(plain(0, Probe, Never)),
-        258 /* mkdirat */ | 259 /* mknodat */ | 267 /* readlinkat */ => Call::One(at(0, Probe, Never)),
+        89 /* readlink */ | 192 /* lgetxattr */ | 195 /* llistxattr */ => Call::One(plain(0, Probe, Never)),
+        267 /* readlinkat */ => Call::One(at(0, Probe, Never)),
+        83 /* mkdir */ | 133 /* mknod */ => Call::One(new(plain(0, Probe, Never))),
+        258 /* mkdirat */ | 259 /* mknodat */ => Call::One(new(at(0, Probe, Never))),
         269 /* faccessat */ => Call::One(at(0, Probe, Always)),
         439 /* faccessat2 */ => Call::One(at(0, Probe, Unless(3))),
         303 /* name_to_handle_at */ => Call::One(at(0, Probe, If(4))),
-        88 /* symlink */ => Call::One(plain(1, Probe, Never)),
-        266 /* symlinkat */ => Call::One(at(1, Probe, Never)),
+        88 /* symlink */ => Call::One(new(plain(1, Probe, Never))),
+        266 /* symlinkat */ => Call::One(new(at(1, Probe, Never))),
         // The copies that come later must not look like the command's own doing.
         254 /* inotify_add_watch */ => Call::One(plain(1, Read, Always)),
         59 /* execve */ => Call::One(plain(0, Run, Always)),
@@ -118,13 +158,13 @@ pub(crate) fn describe(number: u64) -> Option<Call> {
         261 /* futimesat */ | 268 /* fchmodat */ => Call::One(at(0, Change, Always)),
         260 /* fchownat */ => Call::One(at(0, Change, Unless(4))),
         280 /* utimensat */ | 452 /* fchmodat2 */ => Call::One(at(0, Change, Unless(3))),
-        84 /* rmdir */ => Call::One(plain(0, Remove, Never)),
+        84 /* rmdir */ | 87 /* unlink */ => Call::One(plain(0, Remove, Never)),
         263 /* unlinkat */ => Call::One(at(0, Remove, Never)),
-        86 /* link */ => Call::Two(plain(0, Change, Never), plain(1, Probe, Never)),
-        265 /* linkat */ => Call::Two(at(0, Change, If(4)), at(2, Probe, Never)),
-        82 /* rename */ => Call::Two(plain(0, Move, Never), plain(1, Replace, Never)),
-        264 /* renameat */ => Call::Two(at(0, Move, Never), at(2, Replace, Never)),
-        316 /* renameat2 */ => Call::Rename(at(0, Move, Never), at(2, Replace, Never)),
+        86 /* link */ => Call::Two(plain(0, Change, Never), new(plain(1, Probe, Never))),
+        265 /* linkat */ => Call::Two(at(0, Change, If(4)), new(at(2, Probe, Never))),
+        82 /* rename */ => Call::Two(plain(0, Move, Never), new(plain(1, Replace, Never))),
+        264 /* renameat */ => Call::Two(at(0, Move, Never), new(at(2, Replace, Never))),
+        316 /* renameat2 */ => Call::Rename(at(0, Move, Never), new(at(2, Replace, Never))),
         42 /* connect */ | 49 /* bind */ => Call::Socket,
         78 /* getdents */ => Call::List { is_modern: false },
         217 /* getdents64 */ => Call::List { is_modern: true },
@@ -134,15 +174,17 @@ pub(crate) fn describe(number: u64) -> Option<Call> {
     })
 }
 
-/// What `open` does with these flags, and whether it follows a link.
-pub(crate) fn opening(flags: i32) -> (PathUse, bool) {
+/// The path of an `open` with these flags.
+pub(crate) fn opening(folder: Option<usize>, path: usize, flags: i32) -> PathArgument {
     let has = |wanted: i32| flags & wanted == wanted;
+    let is_exclusive = has(libc::O_CREAT | libc::O_EXCL);
     let purpose = match flags & libc::O_ACCMODE {
         _ if has(libc::O_PATH) => PathUse::Stat,
-        _ if has(libc::O_CREAT | libc::O_EXCL) => return (PathUse::Probe, false),
+        _ if is_exclusive => PathUse::Probe,
         _ if has(libc::O_TRUNC) => PathUse::Replace,
         libc::O_RDONLY => PathUse::Read,
         _ => PathUse::Change,
     };
-    (purpose, !has(libc::O_NOFOLLOW))
+    let follow = if is_exclusive || has(libc::O_NOFOLLOW) { Follow::Never } else { Follow::Always };
+    PathArgument { folder, path, purpose, follow, creates: has(libc::O_CREAT) }
 }

@@ -99,7 +99,7 @@ impl<'a> FaultWatch<'a> {
         self.threads.insert(thread);
         match *stop {
             Stop::Forked => {
-                if let Some(child) = system_calls::new_thread_of(thread) {
+                if let Some(child) = system_calls::thread_of_event(thread) {
                     self.threads.insert(child);
                 }
             }

@@ -46,6 +46,9 @@ pub(crate) fn install(tracing: Tracing) -> io::Result<()> {
         program.extend(give_if(BPF_JEQ, calls::IO_URING_SETUP, REFUSE));
         stopped.extend((0..=calls::LAST_KNOWN).filter(|&number| calls::describe(number.into()).is_some()));
     }
+    if tracing.rewrites {
+        stopped.extend(calls::ALSO_REWRITTEN.map(|number| number as u32));
+    }
     stopped.extend(programs::watched_calls());
     if tracing.faults {
         stopped.extend(faults::watched_calls());
@@ -55,8 +58,16 @@ pub(crate) fn install(tracing: Tracing) -> io::Result<()> {
     for number in stopped {
         program.extend(give_if(BPF_JEQ, number, STOP));
     }
-    program.extend([instruction(BPF_JMP | BPF_JEQ, calls::CLONE, 0, 3), load(FIRST_ARGUMENT)]);
-    program.extend(give_if(BPF_JSET, libc::CLONE_UNTRACED as u32, STOP));
+    let mut stop_if_any_bit = |number, argument: u32, bits| {
+        program.extend([instruction(BPF_JMP | BPF_JEQ, number, 0, 4), load(FIRST_ARGUMENT + 8 * argument)]);
+        program.extend(give_if(BPF_JSET, bits, STOP));
+        program.push(give(libc::SECCOMP_RET_ALLOW));
+    };
+    stop_if_any_bit(calls::CLONE, 0, libc::CLONE_UNTRACED as u32);
+    if tracing.rewrites {
+        // `send` is this call too, with an address of no length.
+        stop_if_any_bit(libc::SYS_sendto as u32, 5, u32::MAX);
+    }
     program.push(give(libc::SECCOMP_RET_ALLOW));
     system_calls::install_filter(&mut program)
 }

@@ -3,11 +3,11 @@
 
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
 
 use super::calls::{self, Call, PathArgument, PathUse};
 use super::system_calls::Request;
-use super::tracer::{CallError, read_numbers, read_text};
+use super::tracer::{CallError, read_pointers, read_text};
+use crate::places::Places;
 use crate::processor::ProcessorUse;
 use crate::{Item, View, ViewPath, devices, temporary};
 
@@ -30,6 +30,7 @@ pub(super) fn watched_calls() -> impl Iterator<Item = u32> {
 
 pub(super) struct ProgramWatch<'a> {
     pub view: &'a dyn View,
+    pub places: &'a Places,
     /// An overlay in a user namespace cannot rename a folder of the view.
     pub is_on_an_overlay: bool,
     pub processor: ProcessorUse,
@@ -44,7 +45,7 @@ impl ProgramWatch<'_> {
         match calls::describe(request.number) {
             Some(Call::One(program)) if program.purpose == PathUse::Run => self.note_start(thread, request, program),
             Some(Call::Two(old, _) | Call::Rename(old, _)) if old.purpose == PathUse::Move && self.is_on_an_overlay => {
-                let path = temporary::in_view(&path_in(thread, request, old)?);
+                let path = temporary::in_view(&self.path_in(thread, request, old)?);
                 if path.under_forge().is_some() && matches!(self.view.look_up(&path), Ok(Some(Item::Folder(_)))) {
                     return Err(CallError::Untraceable(calls::RENAMES_A_FOLDER));
                 }
@@ -70,42 +71,37 @@ impl ProgramWatch<'_> {
 
     fn note_start(&mut self, thread: i32, request: &Request, program: PathArgument) -> Result<(), CallError> {
         let mut arguments = Vec::new();
-        for address in (request.arguments[program.path + 1]..).step_by(size_of::<u64>()) {
-            match read_numbers(thread, address)? {
-                [0] => break,
-                [argument] => arguments.push(read_text(thread, argument, LONGEST_ARGUMENT)?),
-            }
+        for argument in read_pointers(thread, request.arguments[program.path + 1])? {
+            arguments.push(read_text(thread, argument, LONGEST_ARGUMENT)?);
         }
-        let path = path_in(thread, request, program)?;
+        let path = self.path_in(thread, request, program)?;
         self.has_looked_for_a_device |= devices::is_a_search(&path);
         self.processor.note_program(path.name(), &arguments);
 
         // A program that the command has just compiled, as for `try_run`, is there to find out what works here.
         let in_view = temporary::in_view(&path);
-        if in_view.under_forge().is_some() && matches!(self.view.look_up(&in_view), Ok(None)) && is_elf(thread, &path) {
+        if in_view.under_forge().is_some()
+            && matches!(self.view.look_up(&in_view), Ok(None))
+            && self.is_elf(thread, &path)
+        {
             self.processor.has_asked_for_features = true;
         }
         Ok(())
     }
-}
 
-/// The absolute path that one argument of a call names.
-fn path_in(thread: i32, request: &Request, argument: PathArgument) -> Result<ViewPath, CallError> {
-    let path = read_text(thread, request.arguments[argument.path], libc::PATH_MAX as usize)?;
-    if path.starts_with(b"/") {
-        return Ok(ViewPath::new(path));
+    /// The absolute path that one argument of a call names.
+    fn path_in(&self, thread: i32, request: &Request, argument: PathArgument) -> Result<ViewPath, CallError> {
+        let path = read_text(thread, request.arguments[argument.path], libc::PATH_MAX as usize)?;
+        if path.starts_with(b"/") {
+            return Ok(ViewPath::new(path));
+        }
+        let folder = argument.folder.map_or(libc::AT_FDCWD, |position| request.arguments[position] as i32);
+        Ok(self.places.path_of(thread, folder)?.ok_or(CallError::NothingToDo)?.join(path))
     }
-    let start = match argument.folder.map(|position| request.arguments[position] as i32) {
-        None | Some(libc::AT_FDCWD) => "cwd".to_owned(),
-        Some(descriptor) => format!("fd/{descriptor}"),
-    };
-    let start = std::fs::read_link(format!("/proc/{thread}/{start}"))?;
-    Ok(ViewPath::new(start.as_os_str().as_bytes()).join(path))
-}
 
-fn is_elf(thread: i32, program: &ViewPath) -> bool {
-    let mut from_outside = PathBuf::from(format!("/proc/{thread}/root")).into_os_string();
-    from_outside.push(program.as_path());
-    let mut magic = [0; 4];
-    std::fs::File::open(from_outside).and_then(|mut file| file.read_exact(&mut magic)).is_ok() && magic == *b"\x7fELF"
+    fn is_elf(&self, thread: i32, program: &ViewPath) -> bool {
+        let mut magic = [0; 4];
+        let file = std::fs::File::open(self.places.locate(thread, program));
+        file.and_then(|mut file| file.read_exact(&mut magic)).is_ok() && magic == *b"\x7fELF"
+    }
 }

@@ -7,14 +7,15 @@ use super::calls::UntraceableReason;
 use super::faults::FaultWatch;
 use super::programs::ProgramWatch;
 use super::system_calls;
-use super::tracer::{self, CallHandler};
+use super::tracer::{CallHandler, Tracer};
+use crate::places::Places;
 use crate::processor::ProcessorUse;
 use crate::protocol::LaunchPlan;
 use crate::recorder::Recorder;
 use crate::worker::{FinishedCommand, Worker};
 use crate::{Command, Error, Interference};
 
-const PTRACE_CURE: &str = "the `trace` sandbox needs ptrace. In Docker, add `--cap-add SYS_PTRACE`; the sysctl \
+const PTRACE_CURE: &str = "without /dev/fuse and user namespaces, forge needs ptrace. Where Docker's profile denies that, add `--cap-add SYS_PTRACE`; the sysctl \
     `kernel.yama.ptrace_scope` must be below 3; and forge cannot itself be under `strace -f`";
 
 /// How a command has ended, as far as tracing goes.
@@ -30,6 +31,7 @@ pub(crate) fn run_with_tracer(
     command: &Command,
     plan: &LaunchPlan,
     handler: Option<&mut dyn CallHandler>,
+    places: &Places,
     recorder: &Recorder,
     stop: &AtomicBool,
 ) -> Result<Outcome, Error> {
@@ -38,6 +40,7 @@ pub(crate) fn run_with_tracer(
     let processor = ProcessorUse::default();
     let mut programs = ProgramWatch {
         view: &*recorder.view,
+        places,
         is_on_an_overlay: !plan.tracing.paths,
         processor,
         has_looked_for_a_device: false,
@@ -50,9 +53,10 @@ pub(crate) fn run_with_tracer(
             // Only the thread that has attached may trace, so the new thread attaches, and sends back how that went.
             let (sender, receiver) = mpsc::channel();
             tracer = Some(scope.spawn(move || {
-                let attached = system_calls::attach(first);
+                let attached = system_calls::attach(first, plan.tracing.rewrites);
                 sender.send(attached).ok();
-                if attached.is_ok() { tracer::follow(first, handler, watch, programs, recorder) } else { None }
+                let tracer = Tracer { handler: handler.map(|handler| handler as _), faults: watch, programs, places };
+                if attached.is_ok() { tracer.follow(first, recorder) } else { None }
             }));
             receiver.recv().unwrap_or(Ok(())).map_err(|errno| Error::Unavailable {
                 cause: format!("cannot trace a process: {}", std::io::Error::from(errno)),
@@ -71,7 +75,7 @@ pub(crate) fn run_with_tracer(
         return Ok(Outcome::Untraceable(reason));
     }
     finished.processor = programs.processor;
-    finished.has_looked_for_a_device = programs.has_looked_for_a_device;
+    finished.devices.has_looked_for_one = programs.has_looked_for_a_device;
     if let Some(watch) = watch {
         finished.interference = watch.outside_signal.map_or(Interference::None, Interference::Signal);
     }

@@ -1,18 +1,23 @@
 //! The tracer's system calls. `nix`'s `waitpid` and `cont` cannot pass on a real-time signal.
 #![allow(unsafe_code)]
 
-use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 
 use nix::errno::Errno;
 use nix::sys::ptrace::{self, Options};
 use nix::unistd::Pid;
 
+/// What `PTRACE_O_TRACESYSGOOD` gives in place of a signal.
+const RETURN_FROM_A_CALL: i32 = libc::SIGTRAP | 0x80;
+
 /// Why a traced thread has stopped.
-pub(super) enum Stop {
+pub(crate) enum Stop {
     /// The thread is about to make a system call that the filter has picked.
     Call,
+    /// The thread is back from a call after which it was asked to stop.
+    Returned,
+    /// The thread has replaced its program. It has its process's id from now on, and had the id `former` before.
+    Started { former: i32 },
     /// The thread is about to get this signal, or none for 0.
     Signal(i32),
     /// SIGSTOP or its like has suspended the thread.
@@ -24,6 +29,7 @@ pub(super) enum Stop {
 }
 
 /// A system call that a stopped thread is about to make.
+#[derive(Clone, Copy)]
 pub(crate) struct Request {
     pub architecture: u32,
     pub number: u64,
@@ -41,9 +47,11 @@ pub(super) fn install_filter(program: &mut [libc::sock_filter]) -> io::Result<()
     Ok(())
 }
 
-pub(super) fn attach(process: i32) -> nix::Result<()> {
-    let children = Options::PTRACE_O_TRACEFORK | Options::PTRACE_O_TRACEVFORK | Options::PTRACE_O_TRACECLONE;
-    ptrace::seize(Pid::from_raw(process), children | Options::PTRACE_O_TRACESECCOMP | Options::PTRACE_O_EXITKILL)
+pub(super) fn attach(process: i32, stops_at_starts: bool) -> nix::Result<()> {
+    let mut options = Options::PTRACE_O_TRACEFORK | Options::PTRACE_O_TRACEVFORK | Options::PTRACE_O_TRACECLONE;
+    options |= Options::PTRACE_O_TRACESECCOMP | Options::PTRACE_O_TRACESYSGOOD | Options::PTRACE_O_EXITKILL;
+    options.set(Options::PTRACE_O_TRACEEXEC, stops_at_starts);
+    ptrace::seize(Pid::from_raw(process), options)
 }
 
 /// Waits for any thread that this one traces. `None` when none is left.
@@ -61,6 +69,8 @@ pub(super) fn next_stop() -> Option<(i32, Stop)> {
             let signal = if libc::WIFSIGNALED(status) { Some(libc::WTERMSIG(status)) } else { None };
             Stop::Ended { signal }
         }
+        (0, RETURN_FROM_A_CALL) => Stop::Returned,
+        (libc::PTRACE_EVENT_EXEC, _) => Stop::Started { former: thread_of_event(thread).unwrap_or(thread) },
         (0, signal) => Stop::Signal(signal),
         (libc::PTRACE_EVENT_SECCOMP, _) => Stop::Call,
         (libc::PTRACE_EVENT_STOP, signal) if signal != libc::SIGTRAP => Stop::Suspended,
@@ -71,20 +81,21 @@ pub(super) fn next_stop() -> Option<(i32, Stop)> {
 }
 
 /// Lets a stopped thread go on. A failure is ignored: it means that the thread has been killed meanwhile.
-pub(super) fn resume(thread: i32, stop: &Stop) {
+pub(super) fn resume(thread: i32, stop: &Stop, stops_at_return: bool) {
     let (request, signal) = match *stop {
         Stop::Ended { .. } => return,
         Stop::Suspended => (libc::PTRACE_LISTEN, 0),
         Stop::Signal(signal) => (libc::PTRACE_CONT, signal),
-        Stop::Call | Stop::Forked => (libc::PTRACE_CONT, 0),
+        Stop::Call if stops_at_return => (libc::PTRACE_SYSCALL, 0),
+        Stop::Call | Stop::Returned | Stop::Started { .. } | Stop::Forked => (libc::PTRACE_CONT, 0),
     };
-    // SAFETY: neither request touches memory.
+    // SAFETY: none of these requests touches memory.
     unsafe { libc::ptrace(request, thread, 0usize, signal as usize) };
 }
 
-/// The thread that `parent` has just started, at a [`Stop::Forked`].
-pub(super) fn new_thread_of(parent: i32) -> Option<i32> {
-    ptrace::getevent(Pid::from_raw(parent)).ok().map(|thread| thread as i32)
+/// The thread that a stop is about: at a [`Stop::Forked`] the one that `stopped` has just started.
+pub(super) fn thread_of_event(stopped: i32) -> Option<i32> {
+    ptrace::getevent(Pid::from_raw(stopped)).ok().map(|thread| thread as i32)
 }
 
 /// Whether a process sent the signal at which `thread` has stopped. The kernel sends some itself, as when a terminal
@@ -105,20 +116,10 @@ pub(super) fn request(thread: i32) -> nix::Result<Request> {
 }
 
 /// Makes the call at which `thread` has stopped return `result` without being made.
-pub(crate) fn answer(thread: i32, result: i64) -> nix::Result<()> {
+pub(super) fn answer(thread: i32, result: i64) -> nix::Result<()> {
     // The offsets of `orig_rax` and `rax` in x86-64's `struct user`.
     let number = 15 * 8;
     let returned = 10 * 8;
     ptrace::write_user(Pid::from_raw(thread), std::ptr::without_provenance_mut(number), -1)?;
     ptrace::write_user(Pid::from_raw(thread), std::ptr::without_provenance_mut(returned), result)
-}
-
-/// Duplicates a descriptor of `process`. The copy is the same open file, so the two share their position.
-pub(crate) fn borrow_file(process: i32, descriptor: i32) -> io::Result<File> {
-    let process = crate::system_calls::process_handle(process)?;
-    // SAFETY: it takes only numbers, and gives a descriptor that nothing else knows of.
-    unsafe {
-        let copy = Errno::result(libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), descriptor, 0))?;
-        Ok(File::from_raw_fd(copy as RawFd))
-    }
 }

@@ -1,19 +1,21 @@
 //! The tracer's loop, which follows every process of a command and handles each of its stops.
 
-use std::io::{self, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut};
 
 use bstr::ByteSlice;
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
-use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
 
 use super::calls::{self, UntraceableReason};
+use super::edits::{Editor, Reply};
 use super::faults::FaultWatch;
 use super::filter;
 use super::programs::ProgramWatch;
 use super::system_calls::{self, Request, Stop};
 use crate::Error;
+use crate::places::Places;
 use crate::recorder::Recorder;
 
 const PAGE: usize = 4096;
@@ -22,7 +24,7 @@ const CANNOT_BE_INSPECTED: UntraceableReason = "has a process that cannot be loo
 /// Does a sandbox's work for each system call that the filter stops.
 pub(crate) trait CallHandler: Send {
     /// Called while `thread` is stopped, before the kernel sees `request`.
-    fn before_call(&mut self, thread: i32, request: Request) -> Result<(), CallError>;
+    fn before_call(&mut self, thread: i32, request: Request) -> Result<Reply, CallError>;
 }
 
 /// Why the handling of a system call ended early.
@@ -61,75 +63,83 @@ impl From<Errno> for CallError {
     }
 }
 
-/// Traces `first` and all that it starts, until they have ended. An error goes to `recorder`.
-///
-/// The `handler` sees their calls, and the `watch` sees their calls and their ends. If the command turns out to be
-/// untraceable, this kills it and gives the reason.
-pub(super) fn follow(
-    first: i32,
-    mut handler: Option<&mut dyn CallHandler>,
-    mut watch: Option<&mut FaultWatch<'_>>,
-    programs: &mut ProgramWatch<'_>,
-    recorder: &Recorder,
-) -> Option<UntraceableReason> {
-    let mut untraceable = None;
-    let mut is_aborting = false;
-    while let Some((thread, stop)) = system_calls::next_stop() {
-        if let Some(watch) = &mut watch {
-            watch.note_stop(thread, &stop);
-        }
-        if matches!(stop, Stop::Call) && !is_aborting {
-            match handle_call(thread, handler.as_deref_mut(), watch.as_deref_mut(), programs) {
-                Ok(()) | Err(CallError::NothingToDo) => {}
-                Err(CallError::Untraceable(reason)) => {
-                    untraceable = Some(reason);
-                    is_aborting = true;
-                }
-                Err(CallError::Failed(error)) => {
-                    recorder.fail(error);
-                    is_aborting = true;
-                }
-            }
-            if is_aborting {
-                kill(Pid::from_raw(first), Signal::SIGKILL).ok();
-            }
-        }
-        resume_or_kill(thread, &stop, is_aborting);
-    }
-    untraceable
+/// Follows the processes of one command.
+pub(super) struct Tracer<'a, 'b, 'c> {
+    /// It sees their calls.
+    pub handler: Option<&'a mut dyn CallHandler>,
+    /// It sees their calls and their ends.
+    pub faults: Option<&'a mut FaultWatch<'b>>,
+    pub programs: &'a mut ProgramWatch<'c>,
+    pub places: &'a Places,
 }
 
-/// Shows the call at which `thread` has stopped to the watches, and then to the `handler`.
-fn handle_call(
-    thread: i32,
-    handler: Option<&mut (dyn CallHandler + '_)>,
-    watch: Option<&mut FaultWatch<'_>>,
-    programs: &mut ProgramWatch<'_>,
-) -> Result<(), CallError> {
-    let request = system_calls::request(thread)?;
-    if let Some(watch) = watch {
-        watch.note_call(&request);
+impl Tracer<'_, '_, '_> {
+    /// Traces `first` and all that it starts, until they have ended. An error goes to `recorder`.
+    ///
+    /// If the command turns out to be untraceable, this kills it and gives the reason.
+    pub fn follow(mut self, first: i32, recorder: &Recorder) -> Option<UntraceableReason> {
+        let mut editor = Editor::default();
+        let mut untraceable = None;
+        let mut is_aborting = false;
+        self.places.note_thread(first);
+        while let Some((thread, stop)) = system_calls::next_stop() {
+            if let Some(faults) = &mut self.faults {
+                faults.note_stop(thread, &stop);
+            }
+            if !is_aborting {
+                match self.handle_stop(thread, &stop, &mut editor) {
+                    Ok(()) | Err(CallError::NothingToDo) => {}
+                    Err(CallError::Untraceable(reason)) => {
+                        untraceable = Some(reason);
+                        is_aborting = true;
+                    }
+                    Err(CallError::Failed(error)) => {
+                        recorder.fail(error);
+                        is_aborting = true;
+                    }
+                }
+                if is_aborting {
+                    kill(Pid::from_raw(first), Signal::SIGKILL).ok();
+                }
+            }
+            if !is_aborting {
+                system_calls::resume(thread, &stop, editor.awaits(thread));
+            } else if !matches!(stop, Stop::Ended { .. }) {
+                // Without a PID namespace, killing the first process does not end a thread that has stopped here.
+                kill(Pid::from_raw(thread), Signal::SIGKILL).ok();
+            }
+        }
+        untraceable
     }
-    check_stays_traced(thread, &request)?;
-    match programs.note_call(thread, &request) {
-        Ok(()) | Err(CallError::NothingToDo) => {}
-        Err(error) => return Err(error),
-    }
-    match handler {
-        Some(handler) => handler.before_call(thread, request),
-        None => Ok(()),
-    }
-}
 
-fn resume_or_kill(thread: i32, stop: &Stop, is_aborting: bool) {
-    if matches!(stop, Stop::Ended { .. }) {
-        return;
+    fn handle_stop(&mut self, thread: i32, stop: &Stop, editor: &mut Editor) -> Result<(), CallError> {
+        match *stop {
+            Stop::Call => return editor.apply(thread, self.handle_call(thread)?),
+            Stop::Returned => return editor.finish(thread),
+            Stop::Started { former } => return editor.finish_start(former, thread),
+            Stop::Ended { .. } => editor.forget(thread),
+            // A new thread and the one that has made it each stop once, in either order.
+            Stop::Forked => self.places.note_thread(system_calls::thread_of_event(thread).unwrap_or(thread)),
+            Stop::Signal(_) | Stop::Suspended => self.places.note_thread(thread),
+        }
+        Ok(())
     }
-    if is_aborting {
-        // Without a PID namespace, killing the first process does not end a thread that has stopped here.
-        kill(Pid::from_raw(thread), Signal::SIGKILL).ok();
-    } else {
-        system_calls::resume(thread, stop);
+
+    /// Shows the call at which `thread` has stopped to the watches, and then to the handler.
+    fn handle_call(&mut self, thread: i32) -> Result<Reply, CallError> {
+        let request = system_calls::request(thread)?;
+        if let Some(faults) = &mut self.faults {
+            faults.note_call(&request);
+        }
+        check_stays_traced(thread, &request)?;
+        match self.programs.note_call(thread, &request) {
+            Ok(()) | Err(CallError::NothingToDo) => {}
+            Err(error) => return Err(error),
+        }
+        match &mut self.handler {
+            Some(handler) => handler.before_call(thread, request),
+            None => Ok(Reply::Proceed),
+        }
     }
 }
 
@@ -138,7 +148,7 @@ fn check_stays_traced(thread: i32, request: &Request) -> Result<(), CallError> {
     // A negative number is no call at all.
     let is_x32 = (filter::FIRST_OF_X32..1 << 31).contains(&(request.number as u32));
     if request.architecture != filter::ARCHITECTURE || is_x32 {
-        return Err(CallError::Untraceable("makes 32-bit system calls"));
+        return Err(CallError::Untraceable(calls::MAKES_32_BIT_CALLS));
     }
     let escapes = match request.number as u32 {
         // The filter stops a `clone` only if it has CLONE_UNTRACED.
@@ -158,6 +168,27 @@ pub(crate) fn read_bytes(thread: i32, address: u64, length: usize) -> Result<Vec
     let there = [RemoteIoVec { base: address as usize, len: length }];
     let read = process_vm_readv(Pid::from_raw(thread), &mut [IoSliceMut::new(&mut bytes)], &there)?;
     if read == length { Ok(bytes) } else { Err(CallError::NothingToDo) }
+}
+
+/// Writes to the memory of a stopped thread.
+pub(crate) fn write_bytes(thread: i32, address: u64, bytes: &[u8]) -> Result<(), CallError> {
+    let there = [RemoteIoVec { base: address as usize, len: bytes.len() }];
+    let written = process_vm_writev(Pid::from_raw(thread), &[IoSlice::new(bytes)], &there)?;
+    if written == bytes.len() { Ok(()) } else { Err(CallError::NothingToDo) }
+}
+
+/// Reads an array of pointers that ends in a null one, such as a program's arguments.
+pub(crate) fn read_pointers(thread: i32, address: u64) -> Result<Vec<u64>, CallError> {
+    let mut pointers = Vec::new();
+    if address == 0 {
+        return Ok(pointers);
+    }
+    loop {
+        match read_numbers(thread, address.wrapping_add(size_of_val(&pointers[..]) as u64))? {
+            [0] => return Ok(pointers),
+            [pointer] => pointers.push(pointer),
+        }
+    }
 }
 
 /// Reads a text that ends in a NUL, and is shorter than `limit`, from the memory of a stopped thread. No read crosses

@@ -1,22 +1,15 @@
 //! Reads the paths out of each stopped system call, and has the stage record and copy them before the call goes on.
 
-use std::io::{IoSlice, Seek, SeekFrom};
-use std::os::unix::ffi::OsStrExt;
-
 use bstr::ByteSlice;
-use nix::sys::uio::{RemoteIoVec, process_vm_writev};
-use nix::unistd::Pid;
 
-use super::interpreter;
+use super::interpreter::{self, MOST_INTERPRETERS};
 use super::listing::Listings;
-use super::stage::{ResolvedPath, Stage, path_through_proc};
+use super::stage::{ResolvedPath, Stage, Walk};
 use crate::ptrace::calls::{self, Call, Follow, PathArgument, PathUse};
-use crate::ptrace::system_calls::{self, Request};
-use crate::ptrace::tracer::{CallError, CallHandler, read_bytes, read_numbers, read_text};
+use crate::ptrace::edits::{Argument, Edit, Reply};
+use crate::ptrace::system_calls::Request;
+use crate::ptrace::tracer::{CallError, CallHandler, read_bytes, read_numbers, read_text, write_bytes};
 use crate::{Kind, ViewPath};
-
-/// The longest chain of interpreters: as many `#!` lines as the kernel follows, and the loader of the last program.
-const MOST_INTERPRETERS: usize = 6;
 
 /// The `trace` sandbox's handler for the system calls of one command.
 pub(super) struct Interceptor<'a, 'b> {
@@ -31,66 +24,86 @@ impl<'a, 'b> Interceptor<'a, 'b> {
 }
 
 impl CallHandler for Interceptor<'_, '_> {
-    fn before_call(&mut self, thread: i32, request: Request) -> Result<(), CallError> {
-        StoppedCall { thread, request, stage: self.stage }.prepare(&mut self.listings)
+    fn before_call(&mut self, thread: i32, request: Request) -> Result<Reply, CallError> {
+        let mut call = StoppedCall { thread, request, stage: self.stage };
+        match calls::describe(request.number).ok_or(CallError::NothingToDo)? {
+            Call::Socket => {
+                let address = call.socket_address(request.arguments[1], request.arguments[2])?;
+                let path = path_in_address(&address).ok_or(CallError::NothingToDo)?;
+                call.stage_path(libc::AT_FDCWD, path, PathUse::Probe, true)?;
+            }
+            Call::List { is_modern } => return call.list(is_modern, &mut self.listings),
+            other => {
+                for argument in call.path_arguments(other)? {
+                    if let Some(staged) = call.stage_argument(argument)?
+                        && argument.purpose == PathUse::Run
+                    {
+                        call.stage_interpreters(staged.walk)?;
+                    }
+                }
+            }
+        }
+        Ok(Reply::Proceed)
     }
 }
 
 /// A system call that a stopped thread is about to make.
-struct StoppedCall<'a, 'b> {
-    thread: i32,
-    request: Request,
-    stage: &'a mut Stage<'b>,
+pub(crate) struct StoppedCall<'a, 'b> {
+    pub thread: i32,
+    pub request: Request,
+    pub stage: &'a mut Stage<'b>,
+}
+
+/// A path whose files are on disk now.
+pub(crate) struct StagedPath {
+    /// As the call has it. It is empty if the call is about a descriptor.
+    pub text: Vec<u8>,
+    /// The folder where it starts.
+    pub start: ViewPath,
+    pub walk: Walk,
+}
+
+/// The path in a socket address, if it has one.
+pub(crate) fn path_in_address(address: &[u8]) -> Option<&[u8]> {
+    let path = address.strip_prefix(&(libc::AF_UNIX as u16).to_ne_bytes())?;
+    path.split_str("\0").next().filter(|path| !path.is_empty())
 }
 
 impl StoppedCall<'_, '_> {
-    fn prepare(&mut self, listings: &mut Listings) -> Result<(), CallError> {
-        let Request { number, arguments, .. } = self.request;
-        match calls::describe(number).ok_or(CallError::NothingToDo)? {
-            Call::One(named) => self.stage_argument(named),
+    /// The paths that the call names, given what [`calls::describe`] says of it.
+    pub fn path_arguments(&self, call: Call) -> Result<Vec<PathArgument>, CallError> {
+        let arguments = self.request.arguments;
+        Ok(match call {
+            Call::One(named) => vec![named],
             Call::Rename(old, new) if arguments[4] & u64::from(libc::RENAME_EXCHANGE) != 0 => {
-                self.stage_argument(old)?;
-                self.stage_argument(PathArgument { purpose: PathUse::Move, ..new })
+                vec![old, PathArgument { purpose: PathUse::Move, ..new }]
             }
-            Call::Two(old, new) | Call::Rename(old, new) => {
-                self.stage_argument(old)?;
-                self.stage_argument(new)
-            }
-            Call::Open { folder, path } => self.open(folder, path, arguments[path + 1]),
+            Call::Two(old, new) | Call::Rename(old, new) => vec![old, new],
+            Call::Open { folder, path } => vec![calls::opening(folder, path, arguments[path + 1] as i32)],
             Call::OpenHow => match read_numbers(self.thread, arguments[2])? {
                 [_, _, resolve] if resolve & libc::RESOLVE_IN_ROOT != 0 => {
-                    Err(CallError::Untraceable(calls::MOVES_ITS_ROOT))
+                    return Err(CallError::Untraceable(calls::MOVES_ITS_ROOT));
                 }
-                [flags, ..] => self.open(Some(0), 1, flags),
+                [flags, ..] => vec![calls::opening(Some(0), 1, flags as i32)],
             },
-            Call::Socket => self.stage_socket(arguments[1], arguments[2] as u32 as usize),
-            Call::List { is_modern } => self.list(if is_modern { Some(listings) } else { None }),
-            Call::Untraceable(reason) => Err(CallError::Untraceable(reason)),
-        }
-    }
-
-    /// Stages the path in a socket address, if the address has one.
-    fn stage_socket(&mut self, pointer: u64, length: usize) -> Result<(), CallError> {
-        let address = read_bytes(self.thread, pointer, length.min(size_of::<libc::sockaddr_un>()))?;
-        let path = address.strip_prefix(&(libc::AF_UNIX as u16).to_ne_bytes()).ok_or(CallError::NothingToDo)?;
-        let path = path.split_str("\0").next().filter(|path| !path.is_empty()).ok_or(CallError::NothingToDo)?;
-        self.stage_path(libc::AT_FDCWD, path, PathUse::Probe, true)?;
-        Ok(())
-    }
-
-    fn open(&mut self, folder: Option<usize>, path: usize, flags: u64) -> Result<(), CallError> {
-        let (purpose, follows) = calls::opening(flags as i32);
-        self.stage_argument(PathArgument {
-            folder,
-            path,
-            purpose,
-            follow: if follows { Follow::Always } else { Follow::Never },
+            Call::Untraceable(reason) => return Err(CallError::Untraceable(reason)),
+            Call::Socket | Call::List { .. } => Vec::new(),
         })
     }
 
-    /// Stages one of the paths that the call names.
-    fn stage_argument(&mut self, argument: PathArgument) -> Result<(), CallError> {
-        let PathArgument { folder, path, purpose, follow } = argument;
+    pub fn socket_address(&self, pointer: u64, length: u64) -> Result<Vec<u8>, CallError> {
+        read_bytes(self.thread, pointer, (length as u32 as usize).min(size_of::<libc::sockaddr_un>()))
+    }
+
+    /// The descriptor at which `argument` starts.
+    pub fn folder_of(&self, argument: PathArgument) -> i32 {
+        argument.folder.map_or(libc::AT_FDCWD, |at| self.request.arguments[at] as i32)
+    }
+
+    /// Stages one of the paths that the call names. `None` if it only examines a descriptor, whose opening has noted
+    /// its kind and size.
+    pub fn stage_argument(&mut self, argument: PathArgument) -> Result<Option<StagedPath>, CallError> {
+        let PathArgument { path, purpose, follow, .. } = argument;
         let arguments = self.request.arguments;
         let follows = match follow {
             Follow::Always => true,
@@ -98,77 +111,78 @@ impl StoppedCall<'_, '_> {
             Follow::Unless(flags) => arguments[flags] as i32 & libc::AT_SYMLINK_NOFOLLOW == 0,
             Follow::If(flags) => arguments[flags] as i32 & libc::AT_SYMLINK_FOLLOW != 0,
         };
-        let folder = folder.map_or(libc::AT_FDCWD, |at| arguments[at] as i32);
-        let path = read_text(self.thread, arguments[path], libc::PATH_MAX as usize)?;
-        // With no path the call is about the descriptor, whose opening has noted its kind and size.
-        let resolved = match purpose {
-            PathUse::Probe | PathUse::Stat if path.is_empty() => return Ok(()),
-            _ if path.is_empty() => {
-                let own = format!("/proc/self/fd/{folder}");
-                self.stage_path(folder, if folder == libc::AT_FDCWD { b"." } else { own.as_bytes() }, purpose, true)?
-            }
-            _ => self.stage_path(folder, &path, purpose, follows)?,
+        let folder = self.folder_of(argument);
+        let text = match arguments[path] {
+            0 => Vec::new(),
+            address => read_text(self.thread, address, libc::PATH_MAX as usize)?,
         };
-        if purpose == PathUse::Run {
-            self.stage_interpreters(resolved)?;
+        if !text.is_empty() {
+            return self.stage_path(folder, &text, purpose, follows).map(Some);
         }
-        Ok(())
+        if matches!(purpose, PathUse::Probe | PathUse::Stat) {
+            return Ok(None);
+        }
+        let own = if folder == libc::AT_FDCWD { ".".to_owned() } else { format!("/proc/self/fd/{folder}") };
+        Ok(Some(StagedPath { text, ..self.stage_path(folder, own.as_bytes(), purpose, true)? }))
     }
 
     /// Stages the interpreters that the kernel opens to run a program, with no system call that would stop here.
-    fn stage_interpreters(&mut self, mut resolved: Option<ResolvedPath>) -> Result<(), CallError> {
+    fn stage_interpreters(&mut self, mut walk: Walk) -> Result<(), CallError> {
         for _ in 0..MOST_INTERPRETERS {
-            let program =
-                resolved.filter(|resolved| resolved.kind == Some(Kind::File)).ok_or(CallError::NothingToDo)?;
-            let next = interpreter::of(&path_through_proc(self.thread, &program.path)).ok_or(CallError::NothingToDo)?;
-            resolved = self.stage_path(libc::AT_FDCWD, &next, PathUse::Run, true)?;
+            let program = walk.ok().filter(|it| it.kind == Some(Kind::File)).ok_or(CallError::NothingToDo)?;
+            let next = interpreter::of(&self.stage.places.locate(self.thread, &program.path));
+            walk = self.stage_path(libc::AT_FDCWD, &next.ok_or(CallError::NothingToDo)?.path, PathUse::Run, true)?.walk;
         }
         Ok(())
     }
 
-    /// Resolves `path` from the descriptor `folder`, and stages what the call needs there.
-    fn stage_path(
+    /// Resolves `text` from the descriptor `folder`, and stages what the call needs there.
+    pub fn stage_path(
         &mut self,
         folder: i32,
-        path: &[u8],
+        text: &[u8],
         purpose: PathUse,
         follows: bool,
-    ) -> Result<Option<ResolvedPath>, CallError> {
-        let start = if path.starts_with(b"/") { ViewPath::root() } else { self.path_of(folder)? };
-        let resolved = self.stage.walk(self.thread, start, path, follows)?;
-        if let Some(resolved) = &resolved {
+    ) -> Result<StagedPath, CallError> {
+        let start = if text.starts_with(b"/") {
+            Some(ViewPath::root())
+        } else {
+            self.stage.places.path_of(self.thread, folder)?
+        };
+        let walk = match &start {
+            Some(start) => self.stage.walk(self.thread, start.clone(), text, follows)?,
+            None => Err(nix::errno::Errno::ENOTDIR),
+        };
+        if let Ok(resolved) = &walk {
             self.stage.serve(resolved, purpose)?;
         }
-        Ok(resolved)
+        Ok(StagedPath { text: text.to_vec(), start: start.unwrap_or_else(ViewPath::root), walk })
     }
 
-    /// Stages a folder that is being listed. With `listings`, also answers the call in the kernel's place, so that the
+    /// Stages a folder that is being listed. A call that `is_modern` is also answered in the kernel's place, so that the
     /// entries are sorted.
-    fn list(&mut self, listings: Option<&mut Listings>) -> Result<(), CallError> {
+    pub fn list(&mut self, is_modern: bool, listings: &mut Listings) -> Result<Reply, CallError> {
         let [descriptor, buffer, capacity, ..] = self.request.arguments;
-        let path = self.path_of(descriptor as i32)?;
+        let path = self.stage.places.path_of(self.thread, descriptor as i32)?.ok_or(CallError::NothingToDo)?;
         let folder = self.stage.observed_folder(&path).ok_or(CallError::NothingToDo)?;
-        self.stage.serve(&ResolvedPath { path, kind: Some(Kind::Folder) }, PathUse::List)?;
-        let listings = listings.ok_or(CallError::NothingToDo)?;
-        let status = std::fs::read(format!("/proc/{}/status", self.thread))?;
-        let process = status.lines().find_map(|line| line.strip_prefix(b"Tgid:")?.to_str().ok()?.trim().parse().ok());
-        let mut file = system_calls::borrow_file(process.ok_or(CallError::NothingToDo)?, descriptor as i32)?;
+        self.stage.serve(&ResolvedPath { path, kind: Some(Kind::Folder), is_behind_a_link: false }, PathUse::List)?;
+        if !is_modern {
+            return Ok(Reply::Proceed);
+        }
+        let details = std::fs::read(format!("/proc/{}/fdinfo/{}", self.thread, descriptor as i32))?;
+        let position = details.lines().find_map(|line| line.strip_prefix(b"pos:")?.to_str().ok()?.trim().parse().ok());
         // If this fails, the call is left to the kernel, which knows which error to give.
-        let next =
-            file.stream_position().and_then(|position| listings.next(folder, position, capacity as u32 as usize));
-        let (entries, position) = next.map_err(|_| CallError::NothingToDo)?;
-        let there = [RemoteIoVec { base: buffer as usize, len: entries.len() }];
-        process_vm_writev(Pid::from_raw(self.thread), &[IoSlice::new(&entries)], &there)?;
-        file.seek(SeekFrom::Start(position))?;
-        Ok(system_calls::answer(self.thread, entries.len() as i64)?)
-    }
-
-    /// The path that one of the thread's descriptors stands for.
-    fn path_of(&self, descriptor: i32) -> Result<ViewPath, CallError> {
-        let link = if descriptor == libc::AT_FDCWD { "cwd".into() } else { format!("fd/{descriptor}") };
-        let path = std::fs::read_link(format!("/proc/{}/{link}", self.thread))?;
-        // A pipe or a socket has no path.
-        let path = path.as_os_str().as_bytes();
-        if path.starts_with(b"/") { Ok(ViewPath::new(path)) } else { Err(CallError::NothingToDo) }
+        let next = position.and_then(|position| listings.next(folder, position, capacity as u32 as usize).ok());
+        let (entries, position) = next.ok_or(CallError::NothingToDo)?;
+        if entries.is_empty() {
+            return Ok(Reply::Answer(0));
+        }
+        write_bytes(self.thread, buffer, &entries)?;
+        // The thread moves its own position, since a container does not let a tracer borrow its descriptor.
+        Ok(Reply::Edit(Edit {
+            number: Some(libc::SYS_lseek),
+            arguments: vec![(1, Argument::Number(position)), (2, Argument::Number(libc::SEEK_SET as u64))],
+            afterwards: Some(Box::new(move |_, result| Ok(if result < 0 { result } else { entries.len() as i64 }))),
+        }))
     }
 }

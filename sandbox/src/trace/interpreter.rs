@@ -10,24 +10,49 @@ use object::{Endianness, ReadCache, elf};
 
 /// How much of a `#!` line the kernel reads: its `BINPRM_BUF_SIZE`.
 const MOST_OF_FIRST_LINE: u64 = 256;
+/// The longest chain of interpreters: as many `#!` lines as the kernel follows, and the loader of the last program.
+pub(crate) const MOST_INTERPRETERS: usize = 6;
 
-/// The path in a script's `#!` line, or that of an ELF program's dynamic loader.
-pub(super) fn of(program: &Path) -> Option<Vec<u8>> {
+pub(crate) struct Interpreter {
+    pub path: Vec<u8>,
+    pub named_by: NamedBy,
+}
+
+pub(crate) enum NamedBy {
+    /// A `#!` line, all the rest of which is one argument.
+    Script { argument: Option<Vec<u8>> },
+    /// The program header at this offset in an ELF file.
+    Elf { header: u64, is_64_bit: bool },
+}
+
+/// The program in a script's `#!` line, or an ELF program's dynamic loader.
+pub(crate) fn of(program: &Path) -> Option<Interpreter> {
     // Without O_NONBLOCK, opening would hang if the program is a FIFO.
     let file = std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(program).ok()?;
     let mut start = Vec::new();
     (&file).take(MOST_OF_FIRST_LINE).read_to_end(&mut start).ok()?;
     if let Some(line) = start.strip_prefix(b"#!") {
-        let mut words = line.split_str("\n").next()?.split(|byte| b" \t\0".contains(byte));
-        return words.find(|word| !word.is_empty()).map(<[u8]>::to_vec);
+        let is_blank = |c: char| c == ' ' || c == '\t';
+        let line = line.split(|byte| b"\n\0".contains(byte)).next()?.trim_with(is_blank);
+        let (path, rest) = line.split_at(line.find_byteset(b" \t").unwrap_or(line.len()));
+        let argument = Some(rest.trim_with(is_blank).to_vec()).filter(|argument| !argument.is_empty());
+        return (!path.is_empty()).then(|| Interpreter { path: path.to_vec(), named_by: NamedBy::Script { argument } });
     }
     let data = &ReadCache::new(file);
     loader::<elf::FileHeader64<Endianness>>(data).or_else(|| loader::<elf::FileHeader32<Endianness>>(data))
 }
 
-fn loader<Header: FileHeader>(data: &ReadCache<std::fs::File>) -> Option<Vec<u8>> {
-    let header = Header::parse(data).ok()?;
-    let endian = header.endian().ok()?;
-    let mut segments = header.program_headers(endian, data).ok()?.iter();
-    segments.find_map(|segment| segment.interpreter(endian, data).ok()?).map(<[u8]>::to_vec)
+fn loader<Header: FileHeader>(data: &ReadCache<std::fs::File>) -> Option<Interpreter> {
+    let file = Header::parse(data).ok()?;
+    let endian = file.endian().ok()?;
+    for (number, segment) in file.program_headers(endian, data).ok()?.iter().enumerate() {
+        if let Ok(Some(path)) = segment.interpreter(endian, data) {
+            let header = file.e_phoff(endian).into() + (number * size_of::<Header::ProgramHeader>()) as u64;
+            return Some(Interpreter {
+                path: path.to_vec(),
+                named_by: NamedBy::Elf { header, is_64_bit: file.is_type_64() },
+            });
+        }
+    }
+    None
 }

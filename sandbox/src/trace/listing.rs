@@ -14,7 +14,7 @@ const HEADER_LENGTH: usize = 19;
 
 /// The state of one command's listings.
 #[derive(Default)]
-pub(super) struct Listings {
+pub(crate) struct Listings {
     /// Every name that has been given to the command. The one at index `n` has the position `n + 1`.
     names: Vec<Vec<u8>>,
     positions: FxHashMap<Vec<u8>, u64>,

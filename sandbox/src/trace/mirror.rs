@@ -105,7 +105,7 @@ fn make(path: &Path, item: Item, modified: i64) -> io::Result<MirroredEntry> {
 ///
 /// A process that another thread is starting holds a copy of each descriptor for a moment. The lock that is taken here
 /// goes with the last copy.
-fn close(file: fs_err::File, path: &Path, executable: bool) -> io::Result<()> {
+pub(crate) fn close(file: fs_err::File, path: &Path, executable: bool) -> io::Result<()> {
     if executable {
         file.file().lock()?;
         drop(file);

@@ -3,11 +3,11 @@
 //! A seccomp filter stops each call that names a path. The tracer walks that path, notes each step, and copies what
 //! the view has there to disk before the call goes on. So a run costs what it looks at, however large its view.
 
-mod interceptor;
-mod interpreter;
-mod listing;
-mod mirror;
-mod stage;
+pub(crate) mod interceptor;
+pub(crate) mod interpreter;
+pub(crate) mod listing;
+pub(crate) mod mirror;
+pub(crate) mod stage;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -20,7 +20,7 @@ use self::interceptor::Interceptor;
 pub(crate) use self::mirror::Mirror;
 use self::stage::Stage;
 use crate::initial::WithInitialFolders;
-use crate::protocol::{Setup, Tracing, ViewLocation};
+use crate::protocol::{Method, Setup, Tracing, ViewLocation};
 use crate::ptrace::calls::UntraceableReason;
 use crate::ptrace::session::{Outcome, run_with_tracer};
 use crate::recorder::Recorder;
@@ -29,17 +29,26 @@ use crate::{Command, Console, Error, Observer, Run, Sandbox, View, ViewPath, tem
 
 #[derive(Default)]
 pub(crate) struct TraceSandbox {
-    idle: WorkerPool<Worker>,
-    /// The copy on disk of each toolchain, by its identity. Commands share it, since they cannot write to it.
-    toolchains: Mutex<FxHashMap<Key, Arc<Mutex<Mirror>>>>,
+    pub idle: WorkerPool<Worker>,
+    toolchains: ToolchainMirrors,
+}
+
+/// The copy on disk of each toolchain, by its identity. Commands share it, since they cannot write to it.
+#[derive(Default)]
+pub(crate) struct ToolchainMirrors(Mutex<FxHashMap<Key, Arc<Mutex<Mirror>>>>);
+
+/// Fails on a processor whose system calls the tracer does not know.
+pub(crate) fn check_architecture() -> Result<(), Error> {
+    if cfg!(target_arch = "x86_64") {
+        return Ok(());
+    }
+    let cause = "the `trace` and `rewrite` sandboxes know only x86-64".into();
+    Err(Error::Unavailable { cause, cure: "give forge /dev/fuse and user namespaces".into() })
 }
 
 impl Sandbox for TraceSandbox {
     fn run(&self, command: &Command, view: Arc<dyn View>, store: &Store, stop: &AtomicBool) -> Result<Run, Error> {
-        if !cfg!(target_arch = "x86_64") {
-            let cause = "the `trace` sandbox knows only x86-64".into();
-            return Err(Error::Unavailable { cause, cure: "give forge /dev/fuse".into() });
-        }
+        check_architecture()?;
         // A command with the console is never traced: a person may start a debugger at any moment, and would not want
         // their shell to start over.
         let mut is_traced = command.console != Console::Attached;
@@ -67,19 +76,17 @@ impl TraceSandbox {
         store: &Store,
         stop: &AtomicBool,
     ) -> Result<Result<Run, UntraceableReason>, Error> {
-        let setup = Setup::of(command, false);
-        let worker = match self.idle.take(Key::of(&setup)) {
-            Some(worker) => worker,
-            None => Worker::start(&setup, store)?.0,
-        };
-        let toolchain = self.toolchain(&*recorder.view, store)?;
+        let setup = Setup::of(command, Method::Trace);
+        let worker = self.idle.take_or_start(&setup, store)?;
+        let toolchain = self.toolchains.of(&*recorder.view, store)?;
         let mut stage = Stage::new(command, recorder, &toolchain, worker.upper(command))?;
         let host_mounts = if is_traced { stage.stage_large_tools()? } else { stage.copy_everything(stop)? };
         let view = ViewLocation::Copied { toolchain: toolchain.lock().folder.as_path().into() };
-        let tracing = Tracing { paths: is_traced, faults: is_traced && command.watches_faults };
+        let tracing = Tracing { paths: is_traced, rewrites: false, faults: is_traced && command.watches_faults };
         let plan = worker.launch_plan(command, view, host_mounts, tracing);
+        let places = stage.places.clone();
         let outcome =
-            run_with_tracer(&worker, command, &plan, Some(&mut Interceptor::new(&mut stage)), recorder, stop)?;
+            run_with_tracer(&worker, command, &plan, Some(&mut Interceptor::new(&mut stage)), &places, recorder, stop)?;
         let finished = match outcome {
             Outcome::Finished(finished) => finished,
             Outcome::Untraceable(reason) => return Ok(Err(reason)),
@@ -97,10 +104,12 @@ impl TraceSandbox {
         }
         Ok(Ok(run))
     }
+}
 
+impl ToolchainMirrors {
     /// The shared copy of the view's toolchain, which starts empty.
-    fn toolchain(&self, view: &dyn View, store: &Store) -> Result<Arc<Mutex<Mirror>>, Error> {
-        let mut toolchains = self.toolchains.lock();
+    pub fn of(&self, view: &dyn View, store: &Store) -> Result<Arc<Mutex<Mirror>>, Error> {
+        let mut toolchains = self.0.lock();
         if let Some(toolchain) = toolchains.get(&view.toolchain_identity()) {
             return Ok(toolchain.clone());
         }

@@ -4,14 +4,17 @@
 use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bstr::{BString, ByteSlice};
 use forge_cache::MOST_LINKS;
+use nix::errno::Errno;
 use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 
 use super::mirror::Mirror;
+use crate::places::Places;
 use crate::ptrace::calls::PathUse;
 use crate::recorder::Recorder;
 use crate::{Ask, Command, Error, Item, Kind, Mount, ViewPath, initial, temporary};
@@ -20,10 +23,12 @@ use crate::{Ask, Command, Error, Item, Kind, Mount, ViewPath, initial, temporary
 const SANDBOX_MOUNTS: [&str; 5] = ["/dev", "/proc", "/run", "/sys", "/tmp"];
 
 /// One command's files on disk: a mirror of `/forge` that is its own, and a shared mirror of the toolchain.
-pub(super) struct Stage<'a> {
+pub(crate) struct Stage<'a> {
     command: &'a Command,
     recorder: &'a Recorder,
     toolchain: &'a Mutex<Mirror>,
+    /// For finding what is in no mirror.
+    pub places: Arc<Places>,
     pub project: Mirror,
     /// The folders that need no second look: they were reached with no link on the way, and no call has tried to remove
     /// or move them.
@@ -49,25 +54,24 @@ impl Owner {
 }
 
 /// A path with no link above it, and what is there now.
-pub(super) struct ResolvedPath {
+pub(crate) struct ResolvedPath {
     pub path: ViewPath,
     pub kind: Option<Kind>,
+    /// Whether the way there has led through a link.
+    pub is_behind_a_link: bool,
 }
 
-/// Where forge finds what `thread` has at `path`, which has no link above it.
-pub(super) fn path_through_proc(thread: i32, path: &ViewPath) -> PathBuf {
-    let (start, rest) = match path.under("/proc/self").or_else(|| path.under("/proc/thread-self")) {
-        Some(rest) => (format!("/proc/{thread}/"), rest.as_bytes()),
-        None => (format!("/proc/{thread}/root"), path.as_bytes()),
-    };
-    std::ffi::OsString::from_vec([start.as_bytes(), rest].concat()).into()
-}
+/// Where a walk ends, or the error with which the kernel would end it before its last name.
+pub(crate) type Walk = Result<ResolvedPath, Errno>;
 
-/// The kind of what is on disk at `path`, with its target if it is a link.
-fn examine(path: &Path) -> io::Result<(Kind, BString)> {
-    let found = path.symlink_metadata()?;
+/// The kind of what is at a path, with its target if it is a link.
+type Finding = Result<(Kind, BString), Errno>;
+
+fn examine(path: &Path) -> Finding {
+    let errno = |error: io::Error| Errno::from_raw(error.raw_os_error().unwrap_or(libc::ENOENT));
+    let found = path.symlink_metadata().map_err(errno)?;
     if found.is_symlink() {
-        return Ok((Kind::Link, path.read_link()?.into_os_string().into_vec().into()));
+        return Ok((Kind::Link, path.read_link().map_err(errno)?.into_os_string().into_vec().into()));
     }
     let kind = if found.is_dir() { Kind::Folder } else { Kind::File };
     Ok((kind, BString::default()))
@@ -92,6 +96,7 @@ impl<'a> Stage<'a> {
             command,
             recorder,
             toolchain,
+            places: Arc::default(),
             project: Mirror::new(ViewPath::forge(), folder)?,
             known_folders: FxHashSet::from_iter([ViewPath::root()]),
             unsteady_folders: FxHashSet::default(),
@@ -180,9 +185,9 @@ impl<'a> Stage<'a> {
     }
 
     /// One step of a walk: as [`Self::find`], but remembers the folders that cannot change.
-    fn step(&mut self, thread: i32, path: &ViewPath) -> Result<Option<(Kind, BString)>, Error> {
+    fn step(&mut self, thread: i32, path: &ViewPath) -> Result<Finding, Error> {
         if self.known_folders.contains(path) {
-            return Ok(Some((Kind::Folder, BString::default())));
+            return Ok(Ok((Kind::Folder, BString::default())));
         }
         let found = self.find(thread, path)?;
         // Other programs may change what is in `/proc` and in what is mounted from the machine.
@@ -192,40 +197,49 @@ impl<'a> Stage<'a> {
                 && path.under("/proc").is_none()
                 && !self.command.mounts.iter().any(|(at, _)| path.under(at).is_some())
         };
-        if matches!(found, Some((Kind::Folder, _))) && is_steady() {
+        if matches!(found, Ok((Kind::Folder, _))) && is_steady() {
             self.known_folders.insert(path.clone());
         }
         Ok(found)
     }
 
     /// The kind of what `thread` finds at `path` now, with its target if it is a link.
-    fn find(&mut self, thread: i32, path: &ViewPath) -> Result<Option<(Kind, BString)>, Error> {
+    fn find(&mut self, thread: i32, path: &ViewPath) -> Result<Finding, Error> {
         Ok(match self.owner(path) {
-            Owner::Nobody => examine(&path_through_proc(thread, path)).ok(),
-            Owner::Toolchain => self.materialise(Owner::Toolchain, path)?.map(|item| match item {
-                Item::Link(target) => (Kind::Link, target),
-                other => (other.kind(), BString::default()),
-            }),
+            Owner::Nobody if self.places.is_a_strangers(path) => Err(Errno::ENOENT),
+            Owner::Nobody => examine(&self.places.locate(thread, path)),
+            Owner::Toolchain => match self.materialise(Owner::Toolchain, path)? {
+                Some(Item::Link(target)) => Ok((Kind::Link, target)),
+                Some(other) => Ok((other.kind(), BString::default())),
+                None => Err(Errno::ENOENT),
+            },
             Owner::Project => {
                 let path = &temporary::in_view(path);
                 self.materialise(Owner::Project, path)?;
                 let found = examine(&self.project.on_disk(path));
-                if found.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
+                if found == Err(Errno::ENOENT) {
                     self.project.touch(path);
                 }
-                found.ok()
+                found
             }
         })
     }
 
-    /// Walks `path` from the folder `start`, as the kernel is about to. `None` if it fails before its last name.
-    pub fn walk(
-        &mut self,
-        thread: i32,
-        start: ViewPath,
-        path: &[u8],
-        follows: bool,
-    ) -> Result<Option<ResolvedPath>, Error> {
+    /// Where a `link` with this `target` leads. `None` for one in `/proc` that only the kernel can follow, since it stands
+    /// for a pipe, a removed file or one outside the sandbox.
+    fn destination(&self, link: &ViewPath, target: BString) -> Option<BString> {
+        if link.under("/proc").is_none() {
+            return Some(target);
+        }
+        if target.starts_with(b"/") && target != "/" {
+            let path = self.places.seen_as(&target).filter(|_| !target.ends_with(b" (deleted)"))?;
+            return Some(path.as_bytes().into());
+        }
+        if target.contains(&b':') { None } else { Some(target) }
+    }
+
+    /// Walks `path` from the folder `start`, as the kernel is about to.
+    pub fn walk(&mut self, thread: i32, start: ViewPath, path: &[u8], follows: bool) -> Result<Walk, Error> {
         let mut here = start;
         let mut rest = path.to_vec();
         let mut position = 0;
@@ -246,26 +260,34 @@ impl<'a> Stage<'a> {
             let is_last = rest[end..].iter().all(|&byte| byte == b'/');
             let next = if name.is_empty() && position == 0 { ViewPath::root() } else { here.join(name) };
             let is_known = matches!(name, b"" | b"." | b"..");
-            let found = if is_known { Some((Kind::Folder, BString::default())) } else { self.step(thread, &next)? };
-            match found {
-                // A slash at the end follows a link too.
-                Some((Kind::Link, target)) if follows || end < rest.len() => {
-                    // What `/proc` says of a pipe or of a removed file is no path.
-                    let is_made_up = next.under("/proc").is_some() && target.ends_with(b" (deleted)");
-                    if links == MOST_LINKS || is_made_up {
-                        return Ok(None);
-                    }
+            let mut found = if is_known { Ok((Kind::Folder, BString::default())) } else { self.step(thread, &next)? };
+            // A slash at the end follows a link too.
+            if let Ok((Kind::Link, target)) = &mut found
+                && (follows || end < rest.len())
+            {
+                if links == MOST_LINKS {
+                    return Ok(Err(Errno::ELOOP));
+                }
+                if let Some(target) = self.destination(&next, std::mem::take(target)) {
                     rest = [target.as_slice(), &rest[end..]].concat();
                     position = 0;
                     links += 1;
+                    continue;
                 }
-                _ if is_last => return Ok(Some(ResolvedPath { path: next, kind: found.map(|(kind, _)| kind) })),
-                Some((Kind::Folder, _)) => {
+                found = Ok((Kind::File, BString::default()));
+            }
+            let kind = match found {
+                Ok((Kind::Folder, _)) if !is_last => {
                     here = next;
                     position = end + 1;
+                    continue;
                 }
-                _ => return Ok(None),
-            }
+                Ok(_) if !is_last => return Ok(Err(Errno::ENOTDIR)),
+                Ok((kind, _)) => Some(kind),
+                Err(Errno::ENOENT) if is_last => None,
+                Err(errno) => return Ok(Err(errno)),
+            };
+            return Ok(Ok(ResolvedPath { path: next, kind, is_behind_a_link: links > 0 }));
         }
     }
 

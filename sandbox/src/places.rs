@@ -29,7 +29,9 @@ pub(crate) struct Places {
     pub list: Vec<Place>,
     /// The folders with changed copies of programs, each of which is at `FOLDER/ID/PATH OF THE ORIGINAL`.
     pub program_folders: Vec<ViewPath>,
-    /// Every thread that the command has had. Without a PID namespace, `/proc` has the machine's other processes too.
+    /// Whether `/proc` must show only the command's own processes, as a PID namespace would.
+    pub hides_strangers: bool,
+    /// Every thread that the command has had.
     threads: Mutex<FxHashSet<i32>>,
 }
 
@@ -103,6 +105,6 @@ impl Places {
     /// Whether `path` is the folder in `/proc` of a process that is not the command's.
     pub fn is_a_strangers(&self, path: &ViewPath) -> bool {
         let process = path.under("/proc").and_then(|name| name.to_str().ok()?.parse().ok());
-        process.is_some_and(|process| !self.list.is_empty() && !self.threads.lock().contains(&process))
+        process.is_some_and(|process| self.hides_strangers && !self.threads.lock().contains(&process))
     }
 }

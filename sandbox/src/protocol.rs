@@ -75,6 +75,8 @@ pub(crate) struct LaunchPlan {
     pub write_folder: String,
     /// The machine's files and folders that are mounted over the same paths of the view, to save serving or copying.
     pub host_mounts: Vec<ViewPath>,
+    /// The folders of the view that are empty on disk. The report says if the command has gone into one.
+    pub left_out: Vec<ViewPath>,
     /// The core that the command starts on. See [`crate::cores`].
     pub core: Option<usize>,
     pub tracing: Tracing,
@@ -117,6 +119,8 @@ pub(crate) struct Report {
     pub processor: ProcessorUse,
     pub has_opened_a_device: bool,
     pub has_used_shared_memory: bool,
+    /// Those of [`LaunchPlan::left_out`] that the command may have gone into.
+    pub missed: Vec<ViewPath>,
     /// Whether the helper may run another command: this one has left nothing behind that the next could notice.
     pub is_reusable: bool,
 }

@@ -33,9 +33,9 @@ pub(crate) fn drop_inherited_state() {
 /// Forks into new `namespaces`. Gives `None` in the child.
 ///
 /// It uses `clone`, since with `unshare` a process can make a PID namespace only once.
-pub(crate) fn fork_first_process(namespaces: CloneFlags) -> nix::Result<Option<Pid>> {
+pub(crate) fn fork_into(namespaces: CloneFlags) -> nix::Result<Option<Pid>> {
     let flags = namespaces.bits() | libc::SIGCHLD;
-    // SAFETY: without a stack this is `fork`. The helper has one thread, so no lock is held.
+    // SAFETY: without a stack this is `fork`. Its callers have one thread, so no lock is held.
     let child = Errno::result(unsafe { libc::syscall(libc::SYS_clone, libc::c_long::from(flags), 0, 0, 0, 0) })?;
     Ok(if child > 0 { Some(Pid::from_raw(child as i32)) } else { None })
 }
@@ -48,6 +48,12 @@ pub(crate) fn drop_capabilities() -> io::Result<()> {
     // SAFETY: both have the kernel's layout, and outlive the call.
     Errno::result(unsafe { libc::syscall(libc::SYS_capset, header.as_ptr(), sets.as_ptr()) })?;
     Ok(())
+}
+
+/// Lets a process that is not an ancestor trace this one, which Yama otherwise forbids. Without Yama it fails, harmlessly.
+pub(crate) fn allow_any_tracer() {
+    // SAFETY: it takes only numbers.
+    unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY, 0, 0, 0) };
 }
 
 /// Makes `child` start with the `chosen` limits. They are set in the child alone, since the sandbox's first process

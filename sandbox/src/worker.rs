@@ -176,7 +176,14 @@ impl Worker {
         host_mounts: Vec<ViewPath>,
         tracing: Tracing,
     ) -> LaunchPlan {
-        LaunchPlan { view, host_mounts, core: None, write_folder: self.write_folder_name(command).into(), tracing }
+        LaunchPlan {
+            view,
+            host_mounts,
+            left_out: Vec::new(),
+            core: None,
+            write_folder: self.write_folder_name(command).into(),
+            tracing,
+        }
     }
 
     pub fn space_gauge(&self, command: &Command) -> SpaceGauge {
@@ -317,6 +324,11 @@ impl FinishedCommand {
     /// Whether the worker may run another command, which must not be able to tell that the worker has been used.
     pub fn is_worker_reusable(&self) -> bool {
         !self.progress.cut_short && matches!(self.report, Ok(Ok(Report { is_reusable: true, .. })))
+    }
+
+    /// See [`Report::missed`].
+    pub fn missed(&self) -> Vec<ViewPath> {
+        if let Ok(Ok(report)) = &self.report { report.missed.clone() } else { Vec::new() }
     }
 
     /// Builds the result. `collect` stores the written files, and is called only if the result can be believed.

@@ -26,10 +26,15 @@ fn without_fuse_auto_traces_and_says_so() {
 }
 
 #[test]
-fn without_user_namespaces_each_platform_is_told_its_setting() {
-    for sandbox in sandboxes().into_iter().chain(["auto".into()]) {
-        let script = format!("echo 0 > /proc/sys/user/max_user_namespaces; forge build --sandbox {sandbox}");
-        let outcome = project().on_a_changed_machine(&script);
+fn without_user_namespaces_auto_rewrites_and_the_others_name_each_platforms_setting() {
+    let build = |sandbox: &str| {
+        project().on_a_changed_machine(&format!(
+            "echo 0 > /proc/sys/user/max_user_namespaces; forge build --sandbox {sandbox}"
+        ))
+    };
+    build("auto").exits(0).says("ran in the `rewrite` sandbox, since forge cannot enter new namespaces");
+    for sandbox in ["fuse", "trace"] {
+        let outcome = build(sandbox);
         outcome.exits(5).says("--security-opt seccomp=unconfined").says("seccompProfile: {type: Unconfined}");
         outcome.says("kernel.apparmor_restrict_unprivileged_userns=0").says("user.max_user_namespaces");
     }

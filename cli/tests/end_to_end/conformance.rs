@@ -1,4 +1,4 @@
-//! What both sandboxes must do alike: see every way to learn of a file, and catch every way to write one.
+//! What all sandboxes must do alike: see every way to learn of a file, and catch every way to write one.
 
 use crate::workspace::{Outcome, Workspace, sandboxes};
 
@@ -97,7 +97,7 @@ fn each_way_to_learn_of_a_file_is_seen_and_the_entries_are_shared() {
         let outcome = build_and_expect(&workspace, &sandbox, &ways, 1);
         for action in outcome.summary["ran"].as_array().unwrap() {
             // An overlay cannot rename a folder of the view.
-            let expected = if action["name"] == "moved_folder" { "trace" } else { &sandbox };
+            let expected = if action["name"] == "moved_folder" && sandbox == "fuse" { "trace" } else { &sandbox };
             assert_eq!(action["sandbox"], expected, "{action}");
         }
         workspace.write("d/other/unread", "");
@@ -111,20 +111,44 @@ fn each_way_to_learn_of_a_file_is_seen_and_the_entries_are_shared() {
 }
 
 #[test]
-fn what_cannot_be_traced_runs_unobserved_and_depends_on_its_whole_view() {
+fn what_cannot_be_traced_runs_unobserved_or_is_refused() {
     for sandbox in sandboxes() {
         let workspace = project(&UNOBSERVED_WAYS);
         fill(&workspace, 1);
+        if sandbox == "rewrite" {
+            let outcome = workspace.forge("build -k --sandbox rewrite");
+            outcome.exits(1).says("it uses ptrace").says("it makes 32-bit system calls").says("detect_leaks=0");
+            assert!(UNOBSERVED_WAYS.iter().all(|(name, _)| !workspace.path(&format!("forge-out/{name}")).exists()));
+            continue;
+        }
         let outcome = build_and_expect(&workspace, &sandbox, &UNOBSERVED_WAYS, 1);
         build_and_expect(&workspace, &sandbox, &UNOBSERVED_WAYS, 1).ran(&[]);
         if sandbox == "trace" {
-            outcome.says("uses ptrace").says("makes 32-bit system calls").says("its whole view counts as read");
-            workspace.write("d/other/unread", "");
+            outcome.says("uses ptrace").says("makes 32-bit system calls").says("counts as read");
+            workspace.write("d/unread", "");
             workspace.forge("build :int80 --sandbox trace").exits(0).ran(&["genrule int80"]);
         }
         fill(&workspace, 2);
         build_and_expect(&workspace, &sandbox, &UNOBSERVED_WAYS, 2);
     }
+}
+
+#[test]
+fn an_unobserved_action_gets_a_folder_of_the_checkout_only_if_it_goes_there() {
+    // The traced attempt ends at `gdb`, so it shows none of the folders that are read after that.
+    let script =
+        "test -d d; gdb -q -batch -ex run /bin/true > /dev/null; cat d/a/f; [ $(cat d/a/f) = 1 ] || cat d/b/deep/f";
+    let workspace = Workspace::genrule("srcs = ['run.sh', 'd'], cmd = 'bash run.sh > $@'", &[("run.sh", script)]);
+    workspace.shell("mkdir -p d/a d/b/deep d/old-build; echo 1 > d/a/f; echo 3 > d/b/deep/f; echo 1 > d/old-build/f");
+    let build = |ran: &[&str], out: &str| {
+        workspace.forge("build --sandbox trace").exits(0).ran(ran);
+        assert_eq!(workspace.read("forge-out/g/out"), out);
+    };
+    build(&["genrule out"], "1\n");
+    workspace.shell("echo 2 > d/old-build/f; echo 4 > d/b/deep/f");
+    build(&[], "1\n");
+    workspace.write("d/a/f", "2\n");
+    build(&["genrule out"], "2\n4\n");
 }
 
 #[test]
@@ -160,7 +184,7 @@ genrule(name = 'apart', outs = ['apart'], cmd = 'cat /opt/other > $@')";
 fn a_large_tool_that_is_mounted_counts_as_read_if_and_only_if_it_is_used() {
     let after_link = "if grep -q use ../src/in; then /opt/tool; stat -c %Y /opt/tool; ! echo >> /opt/tool; fi > out";
     let lists = "add_executable(app main.c)\nadd_custom_command(TARGET app POST_BUILD COMMAND sh ../src/post.sh BYPRODUCTS out)";
-    for sandbox in sandboxes() {
+    for sandbox in sandboxes().into_iter().filter(|name| name != "rewrite") {
         let workspace = Workspace::c_project(lists, &[("main.c", "int main(void) {}"), ("post.sh", after_link)]);
         workspace.replace("BUILD.forge", "project = ':p'", "project = ':p', outs = ['out']");
         let script = format!(

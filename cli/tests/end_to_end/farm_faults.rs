@@ -183,7 +183,7 @@ fn a_server_that_only_caches_is_exit_5() {
 fn a_worker_that_has_no_libc_for_the_runner_asks_for_the_static_release() {
     let farm = CacheServer::executor();
     // Without the loader, a dynamic program fails to start just as it does where the input root is `/`.
-    let hide_the_loader = "mount -t tmpfs none /lib64/; exec /usr/lib/x86_64-linux-gnu/ld-linux-x86-64.so.2 \"$@\"";
+    let hide_the_loader = "mount -t tmpfs none /lib64/; runner=$1; shift; . \"$runner\"";
     let folder = farm.folder.path();
     std::fs::write(folder.join("hide"), hide_the_loader).unwrap();
     std::fs::write(folder.join("before"), format!("under='unshare -Urm sh {}/hide'", folder.display())).unwrap();

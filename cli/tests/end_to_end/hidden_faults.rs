@@ -56,6 +56,10 @@ fn an_action_may_end_its_own_processes_and_use_a_debugger() {
         "gdb -batch -ex run /bin/true | grep 'exited normally' > $@",
     ];
     for (sandbox, command) in sandboxes().iter().flat_map(|it| commands.map(|command| (it, command))) {
+        // That sandbox has no room for a namespace or a debugger.
+        if sandbox == "rewrite" && command != commands[0] {
+            continue;
+        }
         let workspace = Workspace::genrule(&format!("cmd = \"{command}\""), &[]);
         let first = workspace.forge(&format!("build --sandbox {sandbox}"));
         assert!(!first.exits(0).stderr.contains("runs again alone"), "{}", first.stderr);

@@ -11,6 +11,7 @@ mod cmake;
 mod command_line;
 mod compare;
 mod conformance;
+mod container;
 mod coverage;
 mod ctest;
 mod damage;

@@ -14,9 +14,10 @@ pub const PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub const FORGE: &str = env!("CARGO_BIN_EXE_forge");
 
-/// Both, unless FORGE_SANDBOX names the one that the whole suite is about.
+/// All three, unless FORGE_SANDBOX names the one that the whole suite is about.
 pub fn sandboxes() -> Vec<String> {
-    std::env::var("FORGE_SANDBOX").map_or_else(|_| vec!["fuse".into(), "trace".into()], |name| vec![name])
+    std::env::var("FORGE_SANDBOX")
+        .map_or_else(|_| ["fuse", "trace", "rewrite"].map(String::from).into(), |name| vec![name])
 }
 
 pub struct Workspace {

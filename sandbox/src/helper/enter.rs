@@ -10,15 +10,17 @@ use std::process::{self, Command};
 
 use nix::mount::MsFlags;
 use nix::sched::CloneFlags;
+use nix::sys::wait::{WaitStatus, waitpid};
 
 use super::mounts::{bind, bind_read_only, change_root, keep_mounts_private, mount_new};
 use super::{NETWORK_FILES, unshare_as};
+use crate::system_calls;
 use crate::system_folders::mount_point;
 
 /// The `argv[0]` that makes forge's program start another in a toolchain's root: see [`enter_main`].
 pub const ENTER_NAME: &str = "forge-enter";
 
-const FROM_THE_TOOLCHAIN: [&str; 8] = ["bin", "etc", "lib", "lib32", "lib64", "libx32", "sbin", "usr"];
+pub(crate) const FROM_THE_TOOLCHAIN: [&str; 8] = ["bin", "etc", "lib", "lib32", "lib64", "libx32", "sbin", "usr"];
 
 /// A command that starts `program` in the root at `folder`.
 pub fn command_in_root(folder: &Path, program: &Path) -> Command {
@@ -31,7 +33,9 @@ pub fn command_in_root(folder: &Path, program: &Path) -> Command {
 pub fn enter_main() -> ! {
     let arguments: Vec<OsString> = std::env::args_os().collect();
     if let [_, root, program, rest @ ..] = arguments.as_slice() {
-        let error = match enter(Path::new(root)) {
+        let root = Path::new(root);
+        let entered = if may_mount() { enter(root) } else { crate::rewrite::enter::enter(root) };
+        let error = match entered {
             Ok(()) => Command::new(program).args(rest).exec(),
             Err(error) => error,
         };
@@ -40,12 +44,31 @@ pub fn enter_main() -> ! {
     process::exit(1)
 }
 
+fn enter_namespaces() -> io::Result<()> {
+    unshare_as(CloneFlags::empty(), nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw())?;
+    Ok(keep_mounts_private()?)
+}
+
+/// A child finds out, since AppArmor lets a process into a user namespace and only then denies it the rest.
+fn may_mount() -> bool {
+    match system_calls::fork_into(CloneFlags::empty()) {
+        Ok(Some(child)) => waitpid(child, None) == Ok(WaitStatus::Exited(child, 0)),
+        Ok(None) => system_calls::exit_at_once(i32::from(enter_namespaces().is_err())),
+        Err(_) => false,
+    }
+}
+
+/// The files of `root` that describe a machine, and that this one has too.
+pub(crate) fn files_from_the_machine(root: &Path) -> Vec<&'static str> {
+    let files = NETWORK_FILES.into_iter().chain(["etc/passwd", "etc/group", "etc/hosts"]);
+    files.filter(|file| Path::new("/").join(file).is_file() && root.join(file).is_file()).collect()
+}
+
 /// Gives this process a root with the system folders of `root`, and with the machine's own for all the rest.
 fn enter(root: &Path) -> io::Result<()> {
     let here = std::env::current_dir()?;
     let machine = Path::new("/");
-    unshare_as(CloneFlags::empty(), nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw())?;
-    keep_mounts_private()?;
+    enter_namespaces()?;
     // Any empty folder serves to build the new root on.
     let new = root.join("proc");
     mount_new("tmpfs", &new, MsFlags::empty(), "mode=755")?;
@@ -58,10 +81,8 @@ fn enter(root: &Path) -> io::Result<()> {
     fs_err::create_dir(new.join("opt"))?;
     mount_entries(&root.join("opt"), &new.join("opt"), true, |_| true)?;
     mount_entries(&machine.join("opt"), &new.join("opt"), false, |_| true)?;
-    for file in NETWORK_FILES.into_iter().chain(["etc/passwd", "etc/group", "etc/hosts"]) {
-        if machine.join(file).is_file() && new.join(file).is_file() {
-            bind_read_only(machine.join(file), new.join(file))?;
-        }
+    for file in files_from_the_machine(&new) {
+        bind_read_only(machine.join(file), new.join(file))?;
     }
     change_root(&new)?;
     std::env::set_current_dir(here)

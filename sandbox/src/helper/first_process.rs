@@ -56,6 +56,8 @@ fn run(command: &Command, plan: &LaunchPlan, input: Option<OwnedFd>) -> io::Resu
     if has_mounts && command.watches_shared_memory() {
         shared_memory_watch = Some(MountWatch::start(Path::new(temporary::SHARED_MEMORY))?);
     }
+    let folder_watches = plan.left_out.iter().map(|folder| MountWatch::start(folder.as_path()));
+    let folder_watches = folder_watches.collect::<io::Result<Vec<_>>>()?;
     prepare_process(plan, input)?;
     let exit = if command.waits_for_output { run_until_output_closes(command)? } else { start_and_wait(command)? };
     let peak_memory = getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss().cast_unsigned() * 1024;
@@ -69,7 +71,9 @@ fn run(command: &Command, plan: &LaunchPlan, input: Option<OwnedFd>) -> io::Resu
     };
     let has_opened_a_device = device_watches.iter().any(DeviceWatch::was_opened);
     let has_used_shared_memory = shared_memory_watch.is_some_and(|watch| watch.was_used());
-    Ok(Report { exit, peak_memory, processor, has_opened_a_device, has_used_shared_memory, is_reusable })
+    let used = plan.left_out.iter().zip(folder_watches).filter(|(_, watch)| watch.was_used());
+    let missed = used.map(|(folder, _)| folder.clone()).collect();
+    Ok(Report { missed, exit, peak_memory, processor, has_opened_a_device, has_used_shared_memory, is_reusable })
 }
 
 /// Gives the command a pipe of its own for its output, and passes that on until the last process has closed it.

@@ -27,6 +27,7 @@ use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{self, Pid};
 
 pub use self::enter::{ENTER_NAME, command_in_root, enter_main};
+pub(crate) use self::enter::{FROM_THE_TOOLCHAIN, files_from_the_machine};
 pub(crate) use self::mounts::MOUNT_CURE;
 use crate::processor::CPUINFO;
 use crate::protocol::{LaunchPlan, Method, Ready, Report, Setup, SetupError};
@@ -134,7 +135,7 @@ impl CommandRunner<'_> {
         let output = channel::receive_descriptor(self.socket)?.ok_or(io::ErrorKind::UnexpectedEof)?;
         let input = channel::receive_descriptor(self.socket)?;
         let (ours, theirs) = UnixStream::pair()?;
-        let forked = system_calls::fork_first_process(self.namespaces);
+        let forked = system_calls::fork_into(self.namespaces);
         let first = match forked.map_err(unavailable("enter namespaces", NAMESPACE_CURE)) {
             Ok(Some(first)) => first,
             Ok(None) => {
@@ -156,7 +157,7 @@ impl CommandRunner<'_> {
             self.reap(first)?;
             return Ok(ControlFlow::Continue(()));
         }
-        self.kill_and_report(first)?;
+        self.kill_and_report(first, &plan)?;
         Ok(ControlFlow::Break(()))
     }
 
@@ -176,7 +177,7 @@ impl CommandRunner<'_> {
     }
 
     /// Ends a command for which forge has no report. If a signal ended its first process, reports that signal.
-    fn kill_and_report(&self, first: Pid) -> io::Result<()> {
+    fn kill_and_report(&self, first: Pid, plan: &LaunchPlan) -> io::Result<()> {
         kill(first, Signal::SIGKILL)?;
         let status = waitpid(first, None)?;
         first_process::end_all_descendants();
@@ -187,6 +188,7 @@ impl CommandRunner<'_> {
                 processor: ProcessorUse::default(),
                 has_opened_a_device: false,
                 has_used_shared_memory: false,
+                missed: plan.left_out.clone(),
                 is_reusable: false,
             };
             channel::send(self.socket, &Ok::<_, SetupError>(report))?;
@@ -200,7 +202,7 @@ impl CommandRunner<'_> {
 /// Docker and Kubernetes mask parts of `/proc`, and then the kernel mounts no other. A command's process ids must
 /// match the `/proc` that it has, so it gets no PID namespace there.
 fn may_mount_proc() -> io::Result<bool> {
-    match system_calls::fork_first_process(OF_EACH_COMMAND | CloneFlags::CLONE_NEWPID) {
+    match system_calls::fork_into(OF_EACH_COMMAND | CloneFlags::CLONE_NEWPID) {
         Ok(Some(child)) => Ok(waitpid(child, None)? == WaitStatus::Exited(child, 0)),
         Ok(None) => system_calls::exit_at_once(i32::from(mounts::mount_new_proc("root").is_err())),
         Err(_) => Ok(false),

@@ -104,6 +104,9 @@ pub(super) fn enter_view(command: &Command, plan: &LaunchPlan) -> Result<(), Set
         _ => bind(write_folder.join(UPPER), "root/forge").map_err(io::Error::from),
     };
     project.map_err(unavailable("mount /forge", OVERLAY_CURE))?;
+    for folder in plan.left_out.iter().map(|folder| under("root", folder)) {
+        bind(&folder, &folder).map_err(unavailable("mount /forge", NAMESPACE_CURE))?;
+    }
     mount_dev().map_err(unavailable("mount /dev", OVERLAY_CURE))?;
     mount_temporary_folders(command).map_err(unavailable("mount /tmp", NAMESPACE_CURE))?;
     mount_proc(command).map_err(unavailable("mount /proc", NAMESPACE_CURE))?;

@@ -29,15 +29,19 @@ pub(super) fn watched_calls() -> impl Iterator<Item = u32> {
 }
 
 pub(super) struct ProgramWatch<'a> {
-    pub view: &'a dyn View,
-    pub places: &'a Places,
+    view: &'a dyn View,
+    places: &'a Places,
     /// An overlay in a user namespace cannot rename a folder of the view.
-    pub is_on_an_overlay: bool,
+    is_on_an_overlay: bool,
     pub processor: ProcessorUse,
     pub has_looked_for_a_device: bool,
 }
 
-impl ProgramWatch<'_> {
+impl<'a> ProgramWatch<'a> {
+    pub fn new(view: &'a dyn View, places: &'a Places, is_on_an_overlay: bool) -> Self {
+        Self { view, places, is_on_an_overlay, processor: ProcessorUse::default(), has_looked_for_a_device: false }
+    }
+
     pub fn note_call(&mut self, thread: i32, request: &Request) -> Result<(), CallError> {
         if request.number == u64::from(SCHED_GETAFFINITY) {
             return self.note_affinity_call(thread, request);

@@ -9,7 +9,6 @@ use super::programs::ProgramWatch;
 use super::system_calls;
 use super::tracer::{CallHandler, Tracer};
 use crate::places::Places;
-use crate::processor::ProcessorUse;
 use crate::protocol::LaunchPlan;
 use crate::recorder::Recorder;
 use crate::worker::{FinishedCommand, Worker};
@@ -37,14 +36,7 @@ pub(crate) fn run_with_tracer(
 ) -> Result<Outcome, Error> {
     let space = worker.space_gauge(command);
     let mut watch = if plan.tracing.faults { Some(FaultWatch::new(&space)) } else { None };
-    let processor = ProcessorUse::default();
-    let mut programs = ProgramWatch {
-        view: &*recorder.view,
-        places,
-        is_on_an_overlay: !plan.tracing.paths,
-        processor,
-        has_looked_for_a_device: false,
-    };
+    let mut programs = ProgramWatch::new(&*recorder.view, places, !plan.tracing.paths);
     let (finished, untraceable) = std::thread::scope(|scope| {
         let mut tracer = None;
         let watch = watch.as_mut();
@@ -80,4 +72,19 @@ pub(crate) fn run_with_tracer(
         finished.interference = watch.outside_signal.map_or(Interference::None, Interference::Signal);
     }
     Ok(Outcome::Finished(Box::new(finished)))
+}
+
+/// Traces a `process` that no worker has started, until all that it starts have ended. `attached` is called once it may
+/// install its filter.
+pub(crate) fn follow_alone(
+    process: i32,
+    attached: impl FnOnce(),
+    handler: &mut dyn CallHandler,
+    places: &Places,
+    recorder: &Recorder,
+) -> nix::Result<Option<UntraceableReason>> {
+    system_calls::attach(process, true)?;
+    attached();
+    let programs = &mut ProgramWatch::new(&*recorder.view, places, false);
+    Ok(Tracer { handler: Some(handler), faults: None, programs, places }.follow(process, recorder))
 }

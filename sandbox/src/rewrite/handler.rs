@@ -21,7 +21,8 @@ use crate::worker::FinishedCommand;
 pub(super) struct Rewriter<'a, 'b> {
     stage: &'a mut Stage<'b>,
     listings: Listings,
-    identity: Identity,
+    /// `None` shows the real one.
+    pub identity: Option<Identity>,
     paths: Paths<'a>,
     programs: Programs<'a>,
     sockets: Sockets<'a>,
@@ -38,7 +39,7 @@ impl<'a, 'b> Rewriter<'a, 'b> {
         Self {
             stage,
             listings: Listings::default(),
-            identity: Identity::of(command),
+            identity: Some(Identity::of(command)),
             paths: Paths::new(command, recorder, layout),
             programs: Programs::new(command, layout),
             sockets: Sockets::new(command, layout, turn),
@@ -77,6 +78,9 @@ impl CallHandler for Rewriter<'_, '_> {
             (libc::SYS_prctl, _) if request.arguments[0] as i32 == libc::PR_SET_DUMPABLE => Reply::Answer(0),
             _ => Reply::Proceed,
         };
-        self.identity.adjust(thread, &request, reply)
+        match self.identity {
+            Some(identity) => identity.adjust(thread, &request, reply),
+            None => Ok(reply),
+        }
     }
 }

@@ -58,6 +58,7 @@ impl Layout {
         let own_programs = ViewPath::from(fs_err::canonicalize(own_programs)?.as_path());
         let shared_programs = ViewPath::from(fs_err::canonicalize(shared_programs)?.as_path());
         places.program_folders = vec![own_programs.clone(), shared_programs.clone()];
+        places.hides_strangers = true;
         Ok(Self { places: Arc::new(places), small_files, own_programs, shared_programs })
     }
 

@@ -13,8 +13,10 @@
 //! | `identity.rs`     | Shows the fixed user and host name                                        |
 //! | `sockets.rs`      | Keeps a command to its own servers                                        |
 //! | `changed_root.rs` | Stands in for the overlay on a root that the command may change           |
+//! | `enter.rs`        | Lends all that to `forge run`, for a program of a pinned toolchain        |
 
 mod changed_root;
+pub(crate) mod enter;
 mod handler;
 mod identity;
 mod layout;

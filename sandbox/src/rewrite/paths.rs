@@ -124,7 +124,8 @@ fn refusal(
         _ => false,
     };
     if takes_the_name && place.at == resolved.path {
-        return Some(Errno::EBUSY);
+        let is_in_a_writable_folder = places.holding(&resolved.path.join(".."))?.is_writable;
+        return Some(if is_in_a_writable_folder { Errno::EBUSY } else { Errno::EROFS });
     }
     let is_access = matches!(call.request.number as i64, libc::SYS_access | libc::SYS_faccessat | libc::SYS_faccessat2);
     let asks_to_write = is_access && call.request.arguments[argument.path + 1] as i32 & libc::W_OK != 0;

@@ -8,6 +8,7 @@ pub(crate) mod interpreter;
 pub(crate) mod listing;
 pub(crate) mod mirror;
 pub(crate) mod stage;
+mod unobserved;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -18,9 +19,10 @@ use rustc_hash::FxHashMap;
 
 use self::interceptor::Interceptor;
 pub(crate) use self::mirror::Mirror;
-use self::stage::Stage;
+use self::stage::{NotCopied, Stage};
+use self::unobserved::Wanted;
 use crate::initial::WithInitialFolders;
-use crate::protocol::{Method, Setup, Tracing, ViewLocation};
+use crate::protocol::{LaunchPlan, Method, Setup, Tracing, ViewLocation};
 use crate::ptrace::calls::UntraceableReason;
 use crate::ptrace::session::{Outcome, run_with_tracer};
 use crate::recorder::Recorder;
@@ -51,46 +53,65 @@ impl Sandbox for TraceSandbox {
         check_architecture()?;
         // A command with the console is never traced: a person may start a debugger at any moment, and would not want
         // their shell to start over.
-        let mut is_traced = command.console != Console::Attached;
+        let mut unobserved = if command.console == Console::Attached { Some(Wanted::default()) } else { None };
         let view = WithInitialFolders::around(view, command);
         let mut notes = Vec::new();
         loop {
-            match self.attempt(command, &Recorder::new(view.clone()), is_traced, store, stop)? {
-                Ok(run) => return Ok(Run { notes, ..run }),
-                Err(reason) => {
-                    notes.push(format!("{reason}, so it ran again unobserved: its whole view counts as read"))
+            let recorder = Recorder::new(view.clone());
+            match self.attempt(command, &recorder, unobserved.as_ref(), store, stop)? {
+                Attempt::Done(run) => return Ok(Run { notes, ..*run }),
+                Attempt::Untraceable(reason) => {
+                    notes.push(format!("{reason}, so it ran again unobserved: all that it could see counts as read"));
+                    unobserved = Some(Wanted::after_tracing(recorder.footprint()));
                 }
+                Attempt::Missed(folders) => unobserved.get_or_insert_default().add(folders),
             }
-            is_traced = false;
         }
     }
 }
 
+/// How one run of a command has ended.
+enum Attempt {
+    Done(Box<Run>),
+    /// It has to run again without a tracer.
+    Untraceable(UntraceableReason),
+    /// It has to run again with these folders, which were left out.
+    Missed(Vec<ViewPath>),
+}
+
 impl TraceSandbox {
-    /// Runs `command` once. The inner error says why it has to run again without a tracer.
+    /// Runs `command` once: traced, or else with the copy that `unobserved` asks for.
     fn attempt(
         &self,
         command: &Command,
         recorder: &Recorder,
-        is_traced: bool,
+        unobserved: Option<&Wanted>,
         store: &Store,
         stop: &AtomicBool,
-    ) -> Result<Result<Run, UntraceableReason>, Error> {
+    ) -> Result<Attempt, Error> {
+        let is_traced = unobserved.is_none();
         let setup = Setup::of(command, Method::Trace);
         let worker = self.idle.take_or_start(&setup, store)?;
         let toolchain = self.toolchains.of(&*recorder.view, store)?;
         let mut stage = Stage::new(command, recorder, &toolchain, worker.upper(command))?;
-        let host_mounts = if is_traced { stage.stage_large_tools()? } else { stage.copy_everything(stop)? };
+        let NotCopied { host_mounts, left_out } = match unobserved {
+            Some(wanted) => stage.copy_everything(wanted, stop)?,
+            None => NotCopied { host_mounts: stage.stage_large_tools()?, left_out: Vec::new() },
+        };
         let view = ViewLocation::Copied { toolchain: toolchain.lock().folder.as_path().into() };
         let tracing = Tracing { paths: is_traced, rewrites: false, faults: is_traced && command.watches_faults };
-        let plan = worker.launch_plan(command, view, host_mounts, tracing);
+        let plan = LaunchPlan { left_out, ..worker.launch_plan(command, view, host_mounts, tracing) };
         let places = stage.places.clone();
         let outcome =
             run_with_tracer(&worker, command, &plan, Some(&mut Interceptor::new(&mut stage)), &places, recorder, stop)?;
         let finished = match outcome {
             Outcome::Finished(finished) => finished,
-            Outcome::Untraceable(reason) => return Ok(Err(reason)),
+            Outcome::Untraceable(reason) => return Ok(Attempt::Untraceable(reason)),
         };
+        let missed = finished.missed();
+        if !missed.is_empty() {
+            return Ok(Attempt::Missed(missed));
+        }
         let is_reusable = finished.is_worker_reusable();
         let observer = if is_traced { Observer::Trace } else { Observer::Unobserved };
         let run = finished.into_run(command, recorder, observer, || {
@@ -102,7 +123,7 @@ impl TraceSandbox {
         if is_reusable && worker.clear(command).is_ok() {
             self.idle.put(Key::of(&setup), worker);
         }
-        Ok(Ok(run))
+        Ok(Attempt::Done(Box::new(run)))
     }
 }
 

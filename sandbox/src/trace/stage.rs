@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 
 use super::mirror::Mirror;
+use super::unobserved::Wanted;
 use crate::places::Places;
 use crate::ptrace::calls::PathUse;
 use crate::recorder::Recorder;
@@ -59,6 +60,15 @@ pub(crate) struct ResolvedPath {
     pub kind: Option<Kind>,
     /// Whether the way there has led through a link.
     pub is_behind_a_link: bool,
+}
+
+/// The parts of a view that the helper must see to.
+#[derive(Default)]
+pub(crate) struct NotCopied {
+    /// See [`crate::protocol::LaunchPlan::host_mounts`].
+    pub host_mounts: Vec<ViewPath>,
+    /// See [`crate::protocol::LaunchPlan::left_out`].
+    pub left_out: Vec<ViewPath>,
 }
 
 /// Where a walk ends, or the error with which the kernel would end it before its last name.
@@ -351,31 +361,31 @@ impl<'a> Stage<'a> {
         Some(self.in_mirror(owner, |mirror, _| mirror.on_disk(&owner.path_in_mirror(folder))))
     }
 
-    /// Copies the whole view and notes it as read, for a command that is not traced. Gives the parts of the machine
-    /// that must be mounted in place of a copy.
-    pub fn copy_everything(&mut self, stop: &AtomicBool) -> Result<Vec<ViewPath>, Error> {
-        self.copy_all_under(&ViewPath::forge(), Owner::Project, Some(stop))?;
+    /// Copies the view and notes it as read, for a command that is not traced.
+    pub fn copy_everything(&mut self, wanted: &Wanted, stop: &AtomicBool) -> Result<NotCopied, Error> {
+        let mut not_copied = self.copy_all_under(&ViewPath::forge(), Owner::Project, Some((wanted, stop)))?;
         self.project.settle();
-        match self.command.root {
-            Some(_) => Ok(Vec::new()),
-            None => self.copy_all_under(&ViewPath::root(), Owner::Toolchain, Some(stop)),
+        if self.command.root.is_none() {
+            not_copied.host_mounts =
+                self.copy_all_under(&ViewPath::root(), Owner::Toolchain, Some((wanted, stop)))?.host_mounts;
         }
+        Ok(not_copied)
     }
 
-    /// Copies all at and under `top`, and notes it as read. Gives the parts of the machine to mount in place of a copy.
+    /// Copies all at and under `top`, and notes it as read.
     ///
-    /// `stop` is given only for a command that is not traced. Then a file that cannot be read is no error yet.
+    /// `untraced` is given only for a command that is not traced. Then a file that cannot be read is no error yet.
     fn copy_all_under(
         &mut self,
         top: &ViewPath,
         owner: Owner,
-        stop: Option<&AtomicBool>,
-    ) -> Result<Vec<ViewPath>, Error> {
+        untraced: Option<(&Wanted, &AtomicBool)>,
+    ) -> Result<NotCopied, Error> {
         let recorder = self.recorder;
         let mut to_copy = vec![top.clone()];
-        let mut host_mounts = Vec::new();
+        let mut not_copied = NotCopied::default();
         while let Some(path) = to_copy.pop() {
-            if stop.is_some_and(|stop| stop.load(Ordering::Relaxed)) {
+            if untraced.is_some_and(|(_, stop)| stop.load(Ordering::Relaxed)) {
                 return Err(Error::Stopped);
             }
             if self.materialise(owner, &path)?.is_none() || (owner == Owner::Toolchain && path == ViewPath::forge()) {
@@ -383,7 +393,11 @@ impl<'a> Stage<'a> {
             }
             if owner == Owner::Toolchain && recorder.view.may_mount_from_host(&path)? {
                 recorder.note(&path, Ask::Everything);
-                host_mounts.push(path);
+                not_copied.host_mounts.push(path);
+                continue;
+            }
+            if self.project.shows_the_view_in(&path) && untraced.is_some_and(|(wanted, _)| wanted.leaves_out(&path)) {
+                not_copied.left_out.push(path);
                 continue;
             }
             self.in_mirror(owner, |mirror, _| {
@@ -394,7 +408,7 @@ impl<'a> Stage<'a> {
                 let open = || recorder.view.open(&path).inspect(|_| recorder.note(&path, Ask::Content));
                 match mirror.fill(&path, open) {
                     // Only a command that opens such a file should fail.
-                    Err(error) if stop.is_some() && is_unreadable(&error) => {
+                    Err(error) if untraced.is_some() && is_unreadable(&error) => {
                         recorder.note(&path, Ask::Size);
                         Ok(mirror.withhold(&path)?)
                     }
@@ -402,7 +416,7 @@ impl<'a> Stage<'a> {
                 }
             })?;
         }
-        Ok(host_mounts)
+        Ok(not_copied)
     }
 }
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import cases
 import chart
+import container
 import edges
 import farm
 import generated
@@ -23,6 +24,7 @@ RACES: dict[str, Callable[[Path, Field], Iterator[Race | Figure]]] = {
     "pinned": generated.compare_pinned,
     "large": generated.compare_large,
     "tvm": tvm.compare,
+    "container": container.compare,
     "rocrand": rocrand.compare,
 }
 COMPARISONS: dict[str, Callable[[Path], Iterator[Comparison | Figure]]] = {

@@ -115,9 +115,9 @@ fn a_checkout_reached_through_a_link_has_the_same_keys() {
     let workspace = project();
     workspace.forge("build").exits(0);
     let script = "ln -s \"$PWD\" ../link; cd ../link/d; forge build //:g --summary-json ~/summary.json";
-    workspace.on_a_changed_machine(script).exits(0).ran(&[]);
+    workspace.in_a_shell(script).exits(0).ran(&[]);
     workspace.write("d/f", "edited");
-    workspace.on_a_changed_machine(&script.replace("ln -s", "ln -sfn")).exits(0).ran(&["genrule out"]);
+    workspace.in_a_shell(&script.replace("ln -s", "ln -sfn")).exits(0).ran(&["genrule out"]);
     assert_eq!(workspace.read("forge-out/g/out"), "edited");
 }
 

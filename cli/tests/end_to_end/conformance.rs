@@ -3,7 +3,7 @@
 use crate::workspace::{Outcome, Workspace, sandboxes};
 
 /// Each prints 1 and then 2, as `fill` leaves `$D`. A folder among the sources is in no key, but for its own names.
-const WAYS: [(&str, &str); 34] = [
+const WAYS: [(&str, &str); 35] = [
     ("cat", "cat $D/f"),
     ("dots", "cat $D/sub/../../in/f"),
     ("link", "cat $D/link"),
@@ -41,14 +41,12 @@ const WAYS: [(&str, &str); 34] = [
     ("signals", "$PROBE signals $D"),
     ("ring", "$PROBE ring $D"),
     ("fexecve", "$PROBE fexecve $D"),
+    ("leak_check", "gcc -fsanitize=address -o /tmp/p probe.c && /tmp/p plain $D"),
 ];
 
 /// A tracer cannot follow these, or would break them.
-const UNOBSERVED_WAYS: [(&str, &str); 3] = [
-    ("int80", "$PROBE int80 $D"),
-    ("leak_check", "gcc -fsanitize=address -o /tmp/p probe.c && /tmp/p plain $D"),
-    ("debugger", "gdb -q -batch -ex run --args $PROBE plain $D 2>&1 | grep -x '[12]'"),
-];
+const UNOBSERVED_WAYS: [(&str, &str); 2] =
+    [("int80", "$PROBE int80 $D"), ("debugger", "gdb -q -batch -ex run --args $PROBE plain $D 2>&1 | grep -x '[12]'")];
 
 fn project(ways: &[(&str, &str)]) -> Workspace {
     let mut build =
@@ -117,7 +115,7 @@ fn what_cannot_be_traced_runs_unobserved_or_is_refused() {
         fill(&workspace, 1);
         if sandbox == "rewrite" {
             let outcome = workspace.forge("build -k --sandbox rewrite");
-            outcome.exits(1).says("it uses ptrace").says("it makes 32-bit system calls").says("detect_leaks=0");
+            outcome.exits(1).says("it uses ptrace").says("it makes 32-bit system calls").says("no-sandbox");
             assert!(UNOBSERVED_WAYS.iter().all(|(name, _)| !workspace.path(&format!("forge-out/{name}")).exists()));
             continue;
         }
@@ -133,11 +131,48 @@ fn what_cannot_be_traced_runs_unobserved_or_is_refused() {
     }
 }
 
+/// With an argument it leaks. Its threads each keep the only pointer to a block: on a stack, or in a register.
+const LEAKER: &str = r#"#include <pthread.h>
+#include <stdlib.h>
+#include <unistd.h>
+static volatile int started;
+static void *sleeps(void *_) { void *volatile block = malloc(1); __sync_fetch_and_add(&started, 1); pause(); return block; }
+static void *calls(void *_) { void *volatile block = malloc(2); __sync_fetch_and_add(&started, 1); while (block) access("/tmp", 0); }
+static void *spins(void *hidden) { __asm__ volatile("not %0; lock incl %1; 1: jmp 1b" : "+r"(hidden), "+m"(started)); return 0; }
+static void *hides(void *_) { return (void *)~(long)malloc(3); }
+int main(int count, char **_) {
+  pthread_t thread;
+  void *hidden;
+  pthread_create(&thread, 0, hides, 0);
+  pthread_join(thread, &hidden);
+  pthread_create(&thread, 0, sleeps, 0);
+  pthread_create(&thread, 0, calls, 0);
+  if (count == 1) pthread_create(&thread, 0, spins, hidden);
+  while (started < (count == 1 ? 3 : 2)) {}
+}"#;
+
+#[test]
+fn a_leak_check_gives_its_plain_verdict_and_stays_observed() {
+    let script = "for compiler in gcc clang; do $compiler -w -fsanitize=address -o $TMPDIR/leaker leaker.c
+        for round in 1 2 3; do $TMPDIR/leaker; echo $?; $TMPDIR/leaker leak 2>&1 | grep -o 'Direct leak of 3 byte'; done; done";
+    let workspace = Workspace::genrule(
+        "srcs = ['run.sh', 'leaker.c'], cmd = 'bash run.sh > $@'",
+        &[("run.sh", script), ("leaker.c", LEAKER)],
+    );
+    let plain = workspace.shell("TMPDIR=.. bash run.sh");
+    assert_eq!(plain, "0\nDirect leak of 3 byte\n".repeat(6));
+    for sandbox in sandboxes() {
+        let outcome = workspace.forge(&format!("build --rerun --sandbox {sandbox}"));
+        assert_eq!(outcome.exits(0).summary["ran"][0]["sandbox"], sandbox);
+        assert_eq!(workspace.read("forge-out/g/out"), plain);
+    }
+}
+
 #[test]
 fn an_unobserved_action_gets_a_folder_of_the_checkout_only_if_it_goes_there() {
     // The traced attempt ends at `gdb`, so it shows none of the folders that are read after that.
     let script =
-        "test -d d; gdb -q -batch -ex run /bin/true > /dev/null; cat d/a/f; [ $(cat d/a/f) = 1 ] || cat d/b/deep/f";
+        "test -d d; gdb -q -batch -ex run /bin/true > /dev/null; cat d/a/f; ! grep -q 2 d/a/f || cat d/b/deep/f";
     let workspace = Workspace::genrule("srcs = ['run.sh', 'd'], cmd = 'bash run.sh > $@'", &[("run.sh", script)]);
     workspace.shell("mkdir -p d/a d/b/deep d/old-build; echo 1 > d/a/f; echo 3 > d/b/deep/f; echo 1 > d/old-build/f");
     let build = |ran: &[&str], out: &str| {

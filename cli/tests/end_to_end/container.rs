@@ -87,21 +87,19 @@ fn tests_that_choose_the_same_port_take_turns() {
 }
 
 #[test]
-fn a_leaking_test_is_never_green_and_the_error_names_the_line_to_add() {
+fn a_leaking_test_fails_and_one_that_needs_a_debugger_is_told_the_line_to_add() {
     let lists = "add_executable(app main.c)\ntarget_link_options(app PRIVATE -fsanitize=address)";
-    let workspace = Workspace::c_project(
-        lists,
-        &[("main.c", "void *malloc(unsigned long);\nint main(void) { return !malloc(7); }")],
-    );
-    workspace.append("BUILD.forge", "sh_test(name = 't', src = ':app')");
-    let outcome = in_a_container(&workspace, "test :t");
-    outcome.exits(1).cases([0, 0, 0, 1]);
-    let line = outcome.after("add `").split('`').next().unwrap();
+    let leaker = "void *malloc(unsigned long);\nint main(void) { for (int i = 0; i < 99; i++) malloc(7); }";
+    let workspace =
+        Workspace::c_project(lists, &[("main.c", leaker), ("debug.sh", "gdb -batch -ex run true | grep normally")]);
+    workspace
+        .append("BUILD.forge", "sh_test(name = 'leaks', src = ':app')\nsh_test(name = 'debugs', src = 'debug.sh')");
+    in_a_container(&workspace, "test :leaks").exits(3).says("LeakSanitizer: detected memory leaks");
 
-    workspace.replace("BUILD.forge", "':app')", "':app', tags = ['no-sandbox'])");
-    in_a_container(&workspace, "test :t --allow-no-sandbox").exits(3).says("LeakSanitizer: detected memory leaks");
-    workspace.replace("BUILD.forge", "tags = ['no-sandbox']", line);
-    in_a_container(&workspace, "test :t").exits(0).cases([1, 0, 0, 0]);
+    let outcome = in_a_container(&workspace, "test :debugs");
+    let line = outcome.exits(1).cases([0, 0, 0, 1]).after("add `").split('`').next().unwrap();
+    workspace.replace("BUILD.forge", "'debug.sh'", &format!("'debug.sh', {line}"));
+    in_a_container(&workspace, "test :debugs --allow-no-sandbox").exits(0).cases([1, 0, 0, 0]);
 }
 
 #[test]

@@ -121,7 +121,7 @@ fn a_report_replaces_only_an_earlier_one_of_its_format() {
         }
     }
     workspace.write("../log", "earlier lines\n");
-    workspace.on_a_changed_machine("forge build --junit /dev/stdout >> ../log").exits(0);
+    workspace.in_a_shell("forge build --junit /dev/stdout >> ../log").exits(0);
     assert!(workspace.read("../log").starts_with("earlier lines\n<?xml"));
 }
 

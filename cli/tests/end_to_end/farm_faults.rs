@@ -160,13 +160,16 @@ fn a_real_failure_is_one_and_runs_again_each_time() {
 }
 
 #[test]
-fn a_worker_that_cannot_sandbox_leaves_the_action_to_this_machine() {
+fn a_worker_without_namespaces_rewrites_and_one_that_may_not_leaves_the_action_to_this_machine() {
     let (farm, sleeper) = (CacheServer::executor(), Sleeper::new(0));
     let deny = farm.folder.path().join("deny");
     std::fs::write(&deny, "echo 0 > /proc/sys/user/max_user_namespaces; exec \"$@\"").unwrap();
     let under = format!("under='unshare --map-root-user sh {}'", deny.display());
     std::fs::write(farm.folder.path().join("before"), under).unwrap();
-    let outcome = farm.on_farm(&sleeper.workspace, "test :t");
+    assert!(farm.on_farm(&sleeper.workspace, "test :t").exits(0).kinds_run("remote").contains("test"));
+
+    std::fs::write(farm.folder.path().join("worker.toml"), "sandbox = 'trace'").unwrap();
+    let outcome = farm.on_farm(&sleeper.workspace, "test :t --no-cache-tests");
     outcome.exits(0).says("//:t runs on this machine: it met a worker that cannot sandbox");
     assert!(outcome.kinds_run("local").contains("test"));
 }

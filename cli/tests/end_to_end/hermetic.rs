@@ -178,7 +178,7 @@ fn an_action_may_hold_more_files_open_than_forge_can() {
     let hold_open = "ulimit -n 400; for file in d/*; do exec {held}< $$file; read -u $$held; done; touch $@";
     let workspace = Workspace::genrule(&format!("srcs = ['d'], cmd = '{hold_open}'"), &[]);
     (0..300).for_each(|number| workspace.write(&format!("d/{number}"), "line\n"));
-    build_after(&workspace, "ulimit -Sn 100").exits(0);
+    workspace.in_a_shell("ulimit -Sn 100; forge build").exits(0);
 }
 
 #[test]

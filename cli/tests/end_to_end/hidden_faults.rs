@@ -102,7 +102,7 @@ fn an_action_has_the_same_soft_limits_whatever_its_callers_are() {
     let show = "cmd = 'for limit in s n v d f t; do ulimit -S -$$limit; done | xargs > $@'";
     let workspace = Workspace::genrule(show, &[]);
     let lowered = "ulimit -S -s 4000 -n 500 -v 90000000 -d 80000000 -f 9000000 -t 5000; forge build";
-    workspace.on_a_changed_machine(lowered).exits(0);
+    workspace.in_a_shell(lowered).exits(0);
     assert_eq!(workspace.read("forge-out/g/out"), "8192 4096 unlimited unlimited unlimited unlimited\n");
     workspace.forge("build").exits(0).ran(&[]);
 
@@ -120,7 +120,7 @@ fn a_run_under_a_lower_hard_limit_warns_and_is_not_stored() {
     let check = "include(CheckCSourceRuns)\nset(CMAKE_REQUIRED_FLAGS -fsanitize=address)
         check_c_source_runs(\"int main(void) { return 0; }\" HAVE_IT)";
     let workspace = project(check, &[]);
-    let limited = workspace.on_a_changed_machine("ulimit -v 8000000; forge test");
+    let limited = workspace.in_a_shell("ulimit -v 8000000; forge test");
     limited.says("the hard limit on `address_space` is 8192000000 instead of unlimited");
     workspace.forge("test").exits(3).judges(&WITH_THE_FEATURE);
 }

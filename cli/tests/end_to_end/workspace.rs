@@ -109,14 +109,20 @@ impl Workspace {
         String::from_utf8(output.stdout).unwrap()
     }
 
-    /// As [`Self::shell`], as root of new user and mount namespaces, where the script may change the machine before
-    /// it runs `forge`.
+    /// Runs a script that may run `forge`, and gives the outcome of that.
+    pub fn in_a_shell(&self, script: &str) -> Outcome {
+        self.run_script(&mut Command::new("bash"), script)
+    }
+
+    /// As [`Self::in_a_shell`], as root of new user and mount namespaces, where the script may change the machine.
     pub fn on_a_changed_machine(&self, script: &str) -> Outcome {
-        let mut unshare = Command::new("unshare");
-        let function = format!("forge() {{ '{FORGE}' \"$@\"; }}");
-        unshare.args(["--map-root-user", "--mount", "bash", "-euc", &format!("{function}\n{script}")]).env_clear();
+        self.run_script(Command::new("unshare").args(["--map-root-user", "--mount", "bash"]), script)
+    }
+
+    fn run_script(&self, bash: &mut Command, script: &str) -> Outcome {
+        bash.args(["-euc", &format!("forge() {{ '{FORGE}' \"$@\"; }}\n{script}")]).env_clear();
         let like = self.command("build");
-        self.run(unshare.envs(like.get_envs().filter_map(|(name, value)| Some((name, value?)))).current_dir(&self.root))
+        self.run(bash.envs(like.get_envs().filter_map(|(name, value)| Some((name, value?)))).current_dir(&self.root))
     }
 
     /// The processes that have a mount or their working folder in this checkout's cache, and the mounts there.

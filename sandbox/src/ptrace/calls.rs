@@ -67,7 +67,7 @@ pub(crate) enum Call {
     Untraceable(UntraceableReason),
 }
 
-pub(crate) const USES_PTRACE: UntraceableReason = "uses ptrace, as LeakSanitizer and debuggers do";
+pub(crate) const USES_PTRACE: UntraceableReason = "uses ptrace, as debuggers do";
 pub(crate) const RENAMES_A_FOLDER: UntraceableReason = "renames a folder of its view";
 pub(crate) const MAKES_32_BIT_CALLS: UntraceableReason = "makes 32-bit system calls";
 pub(crate) const MOVES_ITS_ROOT: UntraceableReason = "changes its mounts or its root";
@@ -77,6 +77,7 @@ pub(crate) const MOVES_ITS_ROOT: UntraceableReason = "changes its mounts or its 
 pub(crate) const LAST_KNOWN: u32 = 452;
 pub(crate) const CLONE: u32 = 56;
 pub(crate) const CLONE3: u32 = 435;
+pub(crate) const WAIT4: u32 = 61;
 pub(crate) const PTRACE: u32 = 101;
 /// The filter answers this call with ENOSYS, since no filter sees the paths that go through a ring. Programs then use
 /// older calls.

@@ -26,6 +26,8 @@ pub(crate) enum Reply {
     /// The call is not made, and returns this.
     Answer(i64),
     Edit(Edit),
+    /// The thread stays stopped, and its call is handled again later.
+    Later,
 }
 
 impl From<Errno> for Reply {
@@ -109,7 +111,7 @@ impl Editor {
 
     pub fn apply(&mut self, thread: i32, reply: Reply) -> Result<(), CallError> {
         match reply {
-            Reply::Proceed => Ok(()),
+            Reply::Proceed | Reply::Later => Ok(()),
             Reply::Answer(result) => Ok(system_calls::answer(thread, result)?),
             Reply::Edit(edit) => self.start(thread, edit),
         }

@@ -64,6 +64,8 @@ pub(crate) fn install(tracing: Tracing) -> io::Result<()> {
         program.push(give(libc::SECCOMP_RET_ALLOW));
     };
     stop_if_any_bit(calls::CLONE, 0, libc::CLONE_UNTRACED as u32);
+    // A leak check waits in this way for each thread that it has stopped.
+    stop_if_any_bit(calls::WAIT4, 2, libc::__WALL as u32);
     if tracing.rewrites {
         // `send` is this call too, with an address of no length.
         stop_if_any_bit(libc::SYS_sendto as u32, 5, u32::MAX);

@@ -9,6 +9,7 @@ pub(crate) mod calls;
 pub(crate) mod edits;
 mod faults;
 pub(crate) mod filter;
+mod leak_check;
 mod programs;
 pub(crate) mod session;
 pub(crate) mod system_calls;

@@ -30,7 +30,7 @@ pub(super) fn watched_calls() -> impl Iterator<Item = u32> {
 
 pub(super) struct ProgramWatch<'a> {
     view: &'a dyn View,
-    places: &'a Places,
+    pub places: &'a Places,
     /// An overlay in a user namespace cannot rename a folder of the view.
     is_on_an_overlay: bool,
     pub processor: ProcessorUse,

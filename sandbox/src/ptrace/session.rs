@@ -47,7 +47,7 @@ pub(crate) fn run_with_tracer(
             tracer = Some(scope.spawn(move || {
                 let attached = system_calls::attach(first, plan.tracing.rewrites);
                 sender.send(attached).ok();
-                let tracer = Tracer { handler: handler.map(|handler| handler as _), faults: watch, programs, places };
+                let tracer = Tracer::new(handler.map(|handler| handler as _), watch, programs);
                 if attached.is_ok() { tracer.follow(first, recorder) } else { None }
             }));
             receiver.recv().unwrap_or(Ok(())).map_err(|errno| Error::Unavailable {
@@ -86,5 +86,5 @@ pub(crate) fn follow_alone(
     system_calls::attach(process, true)?;
     attached();
     let programs = &mut ProgramWatch::new(&*recorder.view, places, false);
-    Ok(Tracer { handler: Some(handler), faults: None, programs, places }.follow(process, recorder))
+    Ok(Tracer::new(Some(handler), None, programs).follow(process, recorder))
 }

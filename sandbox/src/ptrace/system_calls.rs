@@ -11,6 +11,7 @@ use nix::unistd::Pid;
 const RETURN_FROM_A_CALL: i32 = libc::SIGTRAP | 0x80;
 
 /// Why a traced thread has stopped.
+#[derive(Clone, Copy)]
 pub(crate) enum Stop {
     /// The thread is about to make a system call that the filter has picked.
     Call,
@@ -86,7 +87,7 @@ pub(super) fn resume(thread: i32, stop: &Stop, stops_at_return: bool) {
         Stop::Ended { .. } => return,
         Stop::Suspended => (libc::PTRACE_LISTEN, 0),
         Stop::Signal(signal) => (libc::PTRACE_CONT, signal),
-        Stop::Call if stops_at_return => (libc::PTRACE_SYSCALL, 0),
+        Stop::Call | Stop::Forked if stops_at_return => (libc::PTRACE_SYSCALL, 0),
         Stop::Call | Stop::Returned | Stop::Started { .. } | Stop::Forked => (libc::PTRACE_CONT, 0),
     };
     // SAFETY: none of these requests touches memory.
@@ -113,6 +114,16 @@ pub(super) fn request(thread: i32) -> nix::Result<Request> {
         Errno::result(libc::ptrace(libc::PTRACE_GET_SYSCALL_INFO, thread, size_of_val(&info), &raw mut info))?;
         Ok(Request { architecture: info.arch, number: info.u.seccomp.nr, arguments: info.u.seccomp.args })
     }
+}
+
+/// At most `capacity` bytes of the registers of a stopped `thread`. `kind` is an ELF note's type, such as `NT_PRSTATUS`.
+pub(super) fn register_set(thread: i32, kind: u64, capacity: usize) -> nix::Result<Vec<u8>> {
+    let mut bytes = vec![0_u8; capacity];
+    let mut vector = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: capacity };
+    // SAFETY: the kernel writes at most `iov_len` bytes, and then the length. Both places outlive the call.
+    Errno::result(unsafe { libc::ptrace(libc::PTRACE_GETREGSET, thread, kind, &raw mut vector) })?;
+    bytes.truncate(vector.iov_len);
+    Ok(bytes)
 }
 
 /// Makes the call at which `thread` has stopped return `result` without being made.

@@ -12,10 +12,10 @@ use super::calls::{self, UntraceableReason};
 use super::edits::{Editor, Reply};
 use super::faults::FaultWatch;
 use super::filter;
+use super::leak_check::LeakChecks;
 use super::programs::ProgramWatch;
 use super::system_calls::{self, Request, Stop};
 use crate::Error;
-use crate::places::Places;
 use crate::recorder::Recorder;
 
 const PAGE: usize = 4096;
@@ -66,63 +66,69 @@ impl From<Errno> for CallError {
 /// Follows the processes of one command.
 pub(super) struct Tracer<'a, 'b, 'c> {
     /// It sees their calls.
-    pub handler: Option<&'a mut dyn CallHandler>,
+    handler: Option<&'a mut dyn CallHandler>,
     /// It sees their calls and their ends.
-    pub faults: Option<&'a mut FaultWatch<'b>>,
-    pub programs: &'a mut ProgramWatch<'c>,
-    pub places: &'a Places,
+    faults: Option<&'a mut FaultWatch<'b>>,
+    programs: &'a mut ProgramWatch<'c>,
+    editor: Editor,
+    leak_checks: LeakChecks,
 }
 
-impl Tracer<'_, '_, '_> {
+impl<'a, 'b, 'c> Tracer<'a, 'b, 'c> {
+    pub fn new(
+        handler: Option<&'a mut dyn CallHandler>,
+        faults: Option<&'a mut FaultWatch<'b>>,
+        programs: &'a mut ProgramWatch<'c>,
+    ) -> Self {
+        Self { handler, faults, programs, editor: Editor::default(), leak_checks: LeakChecks::default() }
+    }
+
     /// Traces `first` and all that it starts, until they have ended. An error goes to `recorder`.
     ///
     /// If the command turns out to be untraceable, this kills it and gives the reason.
     pub fn follow(mut self, first: i32, recorder: &Recorder) -> Option<UntraceableReason> {
-        let mut editor = Editor::default();
-        let mut untraceable = None;
-        let mut is_aborting = false;
-        self.places.note_thread(first);
-        while let Some((thread, stop)) = system_calls::next_stop() {
+        self.programs.places.note_thread(first);
+        while let Some((thread, stop)) = self.leak_checks.next_released().or_else(system_calls::next_stop) {
+            if self.leak_checks.holds_back(thread, stop) {
+                continue;
+            }
             if let Some(faults) = &mut self.faults {
                 faults.note_stop(thread, &stop);
             }
-            if !is_aborting {
-                match self.handle_stop(thread, &stop, &mut editor) {
-                    Ok(()) | Err(CallError::NothingToDo) => {}
-                    Err(CallError::Untraceable(reason)) => {
-                        untraceable = Some(reason);
-                        is_aborting = true;
-                    }
-                    Err(CallError::Failed(error)) => {
-                        recorder.fail(error);
-                        is_aborting = true;
-                    }
+            let untraceable = match self.handle_stop(thread, stop) {
+                Ok(false) => continue,
+                Ok(true) | Err(CallError::NothingToDo) => {
+                    system_calls::resume(thread, &stop, self.editor.awaits(thread));
+                    continue;
                 }
-                if is_aborting {
-                    kill(Pid::from_raw(first), Signal::SIGKILL).ok();
+                Err(CallError::Untraceable(reason)) => Some(reason),
+                Err(CallError::Failed(error)) => {
+                    recorder.fail(error);
+                    None
                 }
-            }
-            if !is_aborting {
-                system_calls::resume(thread, &stop, editor.awaits(thread));
-            } else if !matches!(stop, Stop::Ended { .. }) {
-                // Without a PID namespace, killing the first process does not end a thread that has stopped here.
-                kill(Pid::from_raw(thread), Signal::SIGKILL).ok();
-            }
+            };
+            kill_all([first, thread]);
+            return untraceable;
         }
-        untraceable
+        None
     }
 
-    fn handle_stop(&mut self, thread: i32, stop: &Stop, editor: &mut Editor) -> Result<(), CallError> {
-        match *stop {
-            Stop::Call => return editor.apply(thread, self.handle_call(thread)?),
-            Stop::Returned => return editor.finish(thread),
-            Stop::Started { former } => return editor.finish_start(former, thread),
-            Stop::Ended { .. } => editor.forget(thread),
+    /// Says whether the thread may go on.
+    fn handle_stop(&mut self, thread: i32, stop: Stop) -> Result<bool, CallError> {
+        let places = self.programs.places;
+        match stop {
+            Stop::Call => match self.handle_call(thread)? {
+                Reply::Later => return Ok(false),
+                reply => self.editor.apply(thread, reply)?,
+            },
+            Stop::Returned => self.editor.finish(thread)?,
+            Stop::Started { former } => self.editor.finish_start(former, thread)?,
+            Stop::Ended { .. } => self.editor.forget(thread),
             // A new thread and the one that has made it each stop once, in either order.
-            Stop::Forked => self.places.note_thread(system_calls::thread_of_event(thread).unwrap_or(thread)),
-            Stop::Signal(_) | Stop::Suspended => self.places.note_thread(thread),
+            Stop::Forked => places.note_thread(system_calls::thread_of_event(thread).unwrap_or(thread)),
+            Stop::Signal(_) | Stop::Suspended => places.note_thread(thread),
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Shows the call at which `thread` has stopped to the watches, and then to the handler.
@@ -130,6 +136,10 @@ impl Tracer<'_, '_, '_> {
         let request = system_calls::request(thread)?;
         if let Some(faults) = &mut self.faults {
             faults.note_call(&request);
+        }
+        check_is_64_bit(&request)?;
+        if let Some(reply) = self.leak_checks.reply_to(thread, &request)? {
+            return Ok(reply);
         }
         check_stays_traced(thread, &request)?;
         match self.programs.note_call(thread, &request) {
@@ -143,13 +153,26 @@ impl Tracer<'_, '_, '_> {
     }
 }
 
-/// Fails at a call that cannot work under a tracer, or that would take a process out of its sight.
-fn check_stays_traced(thread: i32, request: &Request) -> Result<(), CallError> {
+/// Kills these `threads`, and then each that stops, until none is left. Without a PID namespace, killing the first process
+/// does not end a thread that has stopped for the tracer.
+fn kill_all(threads: [i32; 2]) {
+    let later = std::iter::from_fn(system_calls::next_stop).filter(|(_, stop)| !matches!(stop, Stop::Ended { .. }));
+    for thread in threads.into_iter().chain(later.map(|(thread, _)| thread)) {
+        kill(Pid::from_raw(thread), Signal::SIGKILL).ok();
+    }
+}
+
+fn check_is_64_bit(request: &Request) -> Result<(), CallError> {
     // A negative number is no call at all.
     let is_x32 = (filter::FIRST_OF_X32..1 << 31).contains(&(request.number as u32));
     if request.architecture != filter::ARCHITECTURE || is_x32 {
         return Err(CallError::Untraceable(calls::MAKES_32_BIT_CALLS));
     }
+    Ok(())
+}
+
+/// Fails at a call that cannot work under a tracer, or that would take a process out of its sight.
+fn check_stays_traced(thread: i32, request: &Request) -> Result<(), CallError> {
     let escapes = match request.number as u32 {
         // The filter stops a `clone` only if it has CLONE_UNTRACED.
         calls::PTRACE | calls::CLONE | calls::PIDFD_OPEN => true,

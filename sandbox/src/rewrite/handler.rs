@@ -41,7 +41,7 @@ impl<'a, 'b> Rewriter<'a, 'b> {
             listings: Listings::default(),
             identity: Some(Identity::of(command)),
             paths: Paths::new(command, recorder, layout),
-            programs: Programs::new(command, layout),
+            programs: Programs::new(layout),
             sockets: Sockets::new(command, layout, turn),
         }
     }

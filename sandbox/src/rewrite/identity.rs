@@ -37,7 +37,7 @@ impl Identity {
     /// Adds to `reply`, which may have changed the call's paths, what the call needs for ids and names.
     pub fn adjust(self, thread: i32, request: &Request, reply: Reply) -> Result<Reply, CallError> {
         let mut edit = match reply {
-            Reply::Answer(_) => return Ok(reply),
+            Reply::Answer(_) | Reply::Later => return Ok(reply),
             Reply::Edit(edit) => edit,
             Reply::Proceed => Edit::default(),
         };

@@ -37,7 +37,7 @@ use self::layout::Layout;
 use self::sockets::{NEEDS_FIXED_PORTS, PortsTurn};
 use crate::initial::WithInitialFolders;
 use crate::protocol::{Method, ROOT_UPPER, Setup, Tracing, ViewLocation};
-use crate::ptrace::calls::{USES_PTRACE, UntraceableReason};
+use crate::ptrace::calls::UntraceableReason;
 use crate::ptrace::session::{Outcome, run_with_tracer};
 use crate::recorder::Recorder;
 use crate::trace::stage::Stage;
@@ -130,13 +130,6 @@ impl RewriteSandbox {
 
 /// Without its tracer a command would find none of its files, so it cannot run again unobserved.
 fn cannot_run(reason: UntraceableReason) -> Error {
-    let outside = "tag a test `no-sandbox`, or allow user namespaces (docs/agents.md)";
-    let hint = if reason == USES_PTRACE {
-        format!(
-            "to go without the leak check, add `env = {{\"ASAN_OPTIONS\": \"detect_leaks=0\"}}` to the target; or {outside}"
-        )
-    } else {
-        outside.to_owned()
-    };
+    let hint = "add `tags = [\"no-sandbox\"]` to a test, or allow user namespaces (docs/agents.md)".into();
     Error::Unanswerable { why: format!("it {reason}, which the `rewrite` sandbox cannot follow"), hint }
 }

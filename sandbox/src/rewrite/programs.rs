@@ -23,17 +23,18 @@ use crate::trace::interceptor::StoppedCall;
 use crate::trace::interpreter::{self, Interpreter, MOST_INTERPRETERS, NamedBy};
 use crate::trace::mirror;
 use crate::trace::stage::Walk;
-use crate::{Command, Error, Kind, ViewPath};
+use crate::{Error, Kind, ViewPath};
 
 // Offsets in an `Elf64_Phdr`.
 const P_OFFSET: u64 = 8;
 const P_FILESZ: u64 = 32;
 
 pub(super) struct Programs<'a> {
-    command: &'a Command,
     layout: &'a Layout,
     /// The link that has been made for each name and real program.
     links: FxHashMap<(Vec<u8>, PathBuf), PathBuf>,
+    /// The answers of [`Self::is_the_machines`].
+    machines_loaders: FxHashMap<Vec<u8>, bool>,
 }
 
 /// A file that the command may run.
@@ -43,8 +44,8 @@ struct Program {
 }
 
 impl<'a> Programs<'a> {
-    pub fn new(command: &'a Command, layout: &'a Layout) -> Self {
-        Self { command, layout, links: FxHashMap::default() }
+    pub fn new(layout: &'a Layout) -> Self {
+        Self { layout, links: FxHashMap::default(), machines_loaders: FxHashMap::default() }
     }
 
     /// Handles `execve` and `execveat`, whose program is `argument`.
@@ -87,7 +88,7 @@ impl<'a> Programs<'a> {
     /// Follows `#!` lines to the file that the kernel can start. `new_arguments` gets what takes the place of the first
     /// argument, if the program is a script.
     fn find_binary(
-        &self,
+        &mut self,
         call: &mut StoppedCall<'_, '_>,
         mut walk: Walk,
         name: &[u8],
@@ -133,13 +134,17 @@ impl<'a> Programs<'a> {
         }
     }
 
-    /// Whether the kernel finds `loader` by the `text` that names it.
-    fn is_the_machines(&self, text: &[u8], loader: &Program) -> bool {
-        let is_in_the_root = self.layout.places.holding(&loader.path).is_some_and(|place| place.at.is_root());
-        self.command.root.is_none()
-            && is_in_the_root
+    /// Whether the kernel finds the same file at the same place as the command's `loader`, by the `text` that names it.
+    fn is_the_machines(&mut self, text: &[u8], loader: &Program) -> bool {
+        let is_steady = self.layout.places.holding(&loader.path).is_some_and(|place| !place.is_writable);
+        let is_the_same = || {
+            let real =
+                ViewPath::new(text).as_path().canonicalize().ok().filter(|real| real == loader.path.as_path())?;
+            Some(std::fs::read(real).ok()? == std::fs::read(&loader.on_disk).ok()?)
+        };
+        is_steady
             && text.starts_with(b"/")
-            && ViewPath::new(text).as_path().canonicalize().is_ok_and(|real| real == loader.path.as_path())
+            && *self.machines_loaders.entry(text.to_vec()).or_insert_with(|| is_the_same() == Some(true))
     }
 
     /// A copy of `program` whose program `header` names the real place of `loader`. The new name goes at the end of the

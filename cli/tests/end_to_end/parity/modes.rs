@@ -48,7 +48,7 @@ fn a_source_keeps_a_mode_that_no_umask_has_given_it() {
 fn forge_out_and_archives_have_the_modes_whatever_the_umask() {
     let rules = rule() + "archive(name = 'a', srcs = [':g'], format = 'tar.gz')";
     let workspace = Workspace::new(&[("BUILD.forge", &rules)]);
-    workspace.on_a_changed_machine("umask 077; forge build :g :a").exits(0);
+    workspace.in_a_shell("umask 077; forge build :g :a").exits(0);
     assert_modes_in(&workspace, "forge-out/g/d");
     workspace.shell("mkdir ../unpacked; tar -xpf forge-out/a/a.tar.gz -C ../unpacked");
     assert_modes_in(&workspace, "$(dirname $(find ../unpacked -name private))");

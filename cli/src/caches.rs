@@ -102,7 +102,7 @@ impl<'a> Caches<'a> {
                     restarts_for_edits += 1;
                     problem
                 }
-                Err(problem) if problem.blame == Blame::Misordered && restarts_for_order < MOST_RESTARTS_FOR_ORDER => {
+                Err(problem) if problem.blame == Blame::Lesson && restarts_for_order < MOST_RESTARTS_FOR_ORDER => {
                     restarts_for_order += 1;
                     problem
                 }

@@ -8,7 +8,7 @@ const EXIT_STATUSES: [(Blame, u8); 9] = [
     (Blame::Input, 2),
     (Blame::Action, 1),
     (Blame::Edited, 1),
-    (Blame::Misordered, 1),
+    (Blame::Lesson, 1),
     (Blame::Test, 3),
     (Blame::Machine, 5),
     (Blame::Transient, 5),

@@ -35,8 +35,8 @@ pub(crate) struct AwsSettings {
     pub region: String,
     /// The server, if it is not Amazon's.
     pub endpoint: Option<String>,
-    /// `None` if there are no keys anywhere.
-    pub keys: Option<Arc<KeySource>>,
+    /// The error says why there are none.
+    pub keys: Result<Arc<KeySource>, String>,
 }
 
 /// The place that has given keys, and that is asked again when they expire.
@@ -54,8 +54,8 @@ pub(crate) struct KeySource {
 impl AwsSettings {
     /// The machine's metadata service is asked only with `uses_instance_role`, or if the environment turns it on.
     pub async fn load(uses_instance_role: bool) -> Result<Self, String> {
-        let client = http_client().timeout(TIMEOUT).build().map_err(|error| root_cause(&error))?;
-        let http = http_client_fn(move |_, _| SharedHttpConnector::new(Connector(client.clone())));
+        let connector = Connector::new().map_err(|error| root_cause(&error))?;
+        let http = http_client_fn(move |_, _| SharedHttpConnector::new(connector.clone()));
         // The library's own chains for the region and the keys each end with the metadata service.
         let regions = RegionProviderChain::first_try(EnvironmentVariableRegionProvider::new());
         let region = regions.or_else(ProfileFileRegionProvider::new()).region().await;
@@ -68,18 +68,28 @@ impl AwsSettings {
         let of_s3 = key.build().ok().and_then(|key| shared.service_config()?.load_config(key));
         let endpoint = of_s3.or(shared.endpoint_url().map(str::to_owned)).filter(|url| !url.is_empty());
 
-        for (name, provider) in providers(&config, uses_instance_role) {
-            match provider.provide_credentials().await {
-                Ok(keys) => {
-                    let source = KeySource { name, provider, given: vec![keys].into(), renewal: Default::default() };
-                    return Ok(Self { region: region.to_string(), endpoint, keys: Some(Arc::new(source)) });
-                }
-                Err(CredentialsError::CredentialsNotLoaded(_)) => {}
-                Err(error) => return Err(failure(&name, &error)),
-            }
-        }
-        Ok(Self { region: region.to_string(), endpoint, keys: None })
+        Ok(Self { region: region.to_string(), endpoint, keys: find_keys(&config, uses_instance_role).await })
     }
+}
+
+async fn find_keys(config: &ProviderConfig, uses_instance_role: bool) -> Result<Arc<KeySource>, String> {
+    for (name, provider) in providers(config, uses_instance_role) {
+        match provider.provide_credentials().await {
+            Ok(keys) => {
+                return Ok(Arc::new(KeySource {
+                    name,
+                    provider,
+                    given: vec![keys].into(),
+                    renewal: Default::default(),
+                }));
+            }
+            Err(CredentialsError::CredentialsNotLoaded(_)) => {}
+            Err(error) => return Err(failure(&name, &error)),
+        }
+    }
+    Err("forge found no keys: set AWS_PROFILE, AWS_ACCESS_KEY_ID or a role's variables, or for this machine's role \
+        `aws_instance_role = true` in ~/.config/forge/config.toml"
+        .into())
 }
 
 /// The places that may have keys, each with its name, in the order of AWS's library.
@@ -159,12 +169,24 @@ impl object_store::CredentialProvider for KeySource {
 }
 
 /// Sends the requests of AWS's library with forge's own client, so that they use the same proxies.
-#[derive(Debug)]
-struct Connector(reqwest::Client);
+#[derive(Clone, Debug)]
+struct Connector {
+    with_tls: reqwest::Client,
+    /// The services of a container and of an instance have no TLS. They are local, and a proxy would see the keys.
+    without_tls: reqwest::Client,
+}
+
+impl Connector {
+    fn new() -> reqwest::Result<Self> {
+        // A redirect would take a token along to another host.
+        let builder = || http_client().timeout(TIMEOUT).redirect(reqwest::redirect::Policy::none());
+        Ok(Self { with_tls: builder().build()?, without_tls: builder().no_proxy().build()? })
+    }
+}
 
 impl HttpConnector for Connector {
     fn call(&self, request: HttpRequest) -> HttpConnectorFuture {
-        let client = self.0.clone();
+        let client = if request.uri().starts_with("https:") { &self.with_tls } else { &self.without_tls }.clone();
         let send = async move {
             let request = request.try_into_http1x()?.map(|body| body.bytes().unwrap_or_default().to_vec());
             let response = client.execute(request.try_into()?).await?;

@@ -31,7 +31,8 @@ pub struct Bucket {
     pub client: AmazonS3,
     /// Where anyone can ask for its objects, which works if it is public.
     public_url: Url,
-    keys: Option<Arc<KeySource>>,
+    /// Without keys, for the reason in the error, its requests are anonymous.
+    keys: Result<Arc<KeySource>, String>,
 }
 
 impl Bucket {
@@ -44,6 +45,8 @@ impl Bucket {
         let AwsSettings { region, endpoint, keys } = AwsSettings::load(options.uses_instance_role).await?;
         let public_url = match &endpoint {
             Some(server) => format!("{}/{name}", server.trim_end_matches('/')),
+            // Amazon's certificate covers only one level of names.
+            None if name.contains('.') => format!("https://s3.{region}.amazonaws.com/{name}"),
             None => format!("https://{name}.s3.amazonaws.com"),
         };
         let public_url = Url::parse(&public_url).map_err(|error| format!("AWS_ENDPOINT_URL is no URL: {error}"))?;
@@ -58,9 +61,9 @@ impl Bucket {
             builder = builder.with_endpoint(endpoint);
         }
         builder = match &keys {
-            Some(keys) => builder.with_credentials(keys.clone()),
+            Ok(keys) => builder.with_credentials(keys.clone()),
             // With no keys at all, the library would ask a cloud's metadata address for some.
-            None => builder.with_access_key_id("none").with_secret_access_key("none").with_skip_signature(true),
+            Err(_) => builder.with_access_key_id("none").with_secret_access_key("none").with_skip_signature(true),
         };
         Ok(Self { client: builder.build().map_err(|error| root_cause(&error))?, public_url, keys })
     }
@@ -68,10 +71,8 @@ impl Bucket {
     /// Says where the keys of a refused request came from, or how to supply some.
     pub fn login_hint(&self) -> String {
         match &self.keys {
-            Some(keys) => format!("the keys were from {}; check that, and AWS_REGION", keys.name),
-            None => "forge found no keys: set AWS_PROFILE, AWS_ACCESS_KEY_ID or a role's variables, or for this \
-                machine's role `aws_instance_role = true` in ~/.config/forge/config.toml"
-                .into(),
+            Ok(keys) => format!("the keys were from {}; check that, and AWS_REGION", keys.name),
+            Err(why) => why.clone(),
         }
     }
 
@@ -99,7 +100,7 @@ impl ObjectUrls {
     pub fn of(&self, path: &str) -> Result<Vec<Url>, String> {
         let path = Path::parse(path).map_err(|error| error.to_string())?;
         let mut urls = Vec::new();
-        if self.bucket.keys.is_some() {
+        if self.bucket.keys.is_ok() {
             let signed =
                 self.runtime.block_on(self.bucket.client.signed_url(http::Method::GET, &path, LIFETIME_OF_A_URL));
             urls.push(signed.map_err(|error| root_cause(&error))?);

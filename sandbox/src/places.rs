@@ -29,7 +29,7 @@ pub(crate) struct Places {
     pub list: Vec<Place>,
     /// The folders with changed copies of programs, each of which is at `FOLDER/ID/PATH OF THE ORIGINAL`.
     pub program_folders: Vec<ViewPath>,
-    /// Whether `/proc` must show only the command's own processes, as a PID namespace would.
+    /// Whether `/proc` and `/dev/pts` must have only the command's own processes and terminals, as new mounts would.
     pub hides_strangers: bool,
     /// Every thread that the command has had.
     threads: Mutex<FxHashSet<i32>>,
@@ -45,6 +45,10 @@ impl Places {
     /// The place that holds `path`. `None` in a sandbox with mounts.
     pub fn holding(&self, path: &ViewPath) -> Option<&Place> {
         self.list.iter().rfind(|place| path.under(&place.at).is_some())
+    }
+
+    pub fn is_read_only(&self, path: &ViewPath) -> bool {
+        self.holding(path).is_some_and(|place| !place.is_writable)
     }
 
     /// The path by which the command itself gets at `path`, which has no link above it.
@@ -102,9 +106,28 @@ impl Places {
         self.threads.lock().insert(thread);
     }
 
-    /// Whether `path` is the folder in `/proc` of a process that is not the command's.
+    /// Whether `path` stands for a process or a terminal that is not the command's, and must be hidden.
     pub fn is_a_strangers(&self, path: &ViewPath) -> bool {
-        let process = path.under("/proc").and_then(|name| name.to_str().ok()?.parse().ok());
-        process.is_some_and(|process| self.hides_strangers && !self.threads.lock().contains(&process))
+        let number_in =
+            |folder: &str| path.under(folder)?.to_str().ok()?.parse::<i32>().ok().filter(|_| self.hides_strangers);
+        if let Some(process) = number_in("/proc") {
+            return !self.threads.lock().contains(&process);
+        }
+        number_in("/dev/pts")
+            .is_some_and(|terminal| !self.threads.lock().iter().any(|thread| has_open(*thread, terminal)))
     }
+}
+
+/// Whether `thread` has either end of the pseudo-terminal with this number open.
+fn has_open(thread: i32, terminal: i32) -> bool {
+    let process = PathBuf::from(format!("/proc/{thread}"));
+    for descriptor in process.join("fd").read_dir().into_iter().flatten().flatten() {
+        let details = std::fs::read_to_string(process.join("fdinfo").join(descriptor.file_name())).unwrap_or_default();
+        if details.lines().any(|line| line == format!("tty-index:\t{terminal}"))
+            || descriptor.path().read_link().is_ok_and(|file| file == Path::new(&format!("/dev/pts/{terminal}")))
+        {
+            return true;
+        }
+    }
+    false
 }

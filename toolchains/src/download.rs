@@ -206,7 +206,11 @@ impl FetchContext<'_> {
                 return Err(AttemptError::Busy(cause, Duration::from_secs(seconds.unwrap_or(0))));
             }
         }
-        let found_at = response.url().clone();
+        // The library takes the login out of the URL, and a page's relative links need it.
+        let mut found_at = response.url().clone();
+        if found_at.origin() == url.origin() {
+            found_at.set_username(url.username()).and_then(|()| found_at.set_password(url.password())).ok();
+        }
         let total = response.content_length().map(|length| length.saturating_add(start));
         self.copy(name, response, total, largest, file).map(|()| found_at)
     }
@@ -233,6 +237,16 @@ impl FetchContext<'_> {
 
     fn refusal(&self, name: &str, request: &Request<'_>, sent: &Credentials, response: &Response) -> Error {
         let url = &request.url;
+        if response.url().host() != url.host() {
+            let message = format!(
+                "{} sends forge to {}, which refuses {name}: {}",
+                host_of(url),
+                host_of(response.url()),
+                response.status()
+            );
+            return Fault::Machine
+                .error(message, "no login follows a redirect to another host: use that host's own URL");
+        }
         let mut message = format!("{} refuses {name}: {}", host_of(url), response.status());
         // Without TLS, the answer may be the proxy's own.
         if let Ok(Some(proxy)) = Proxy::for_server(response.url())

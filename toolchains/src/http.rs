@@ -9,6 +9,7 @@ use reqwest::header::{HeaderMap, LOCATION};
 use reqwest::redirect::Policy;
 use url::Url;
 
+use crate::context::host_of;
 use crate::{Client, request_log};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -38,6 +39,10 @@ impl Client {
             let Some(location) = location.filter(|_| response.status().is_redirection()) else { return Ok(response) };
             let mut next = url.join(location).map_err(|error| format!("it redirects to no URL: {error}"))?;
             if !is_same_server(&url, &next) {
+                // The body may hold a token.
+                if call.body.is_some() {
+                    return Err(format!("it redirects a POST to {}", host_of(&next)));
+                }
                 call.credentials = Credentials::default();
             } else if next.username().is_empty() {
                 next.set_username(url.username()).and_then(|()| next.set_password(url.password())).ok();

@@ -42,6 +42,8 @@ fn paths_owners_and_errors_are_those_of_the_other_sandboxes() {
         ln -s loop loop; cat loop own/ own/x absent/x ../../tmp/own; mkdir gone; rmdir gone/.; (cd gone; rmdir ../gone; /bin/pwd)
         printf '#!/bin/echo  one  two \n' > a; printf '#!./a three\n' > b; echo '#!/absent' > c; echo 'echo plain' > d
         ./a; chmod +x a b c d; ./b four; ./c; ./d; /tmp; echo piped > /dev/stdout | cat; cat <(echo substituted)
+        mkdir real; ln -s real link; ln -s absent dangling; mv link/ moved; rmdir link/; mkdir dangling/; rm -rf link/; ls
+        cat /proc/sys/kernel/hostname; valgrind -q /bin/echo under valgrind
         mkdir locked; touch locked/f; chmod 0 locked; cat locked/f; ls /dev; ls /"#;
     let seen = prints_as_with_mounts(&Workspace::genrule(RUN_THE_SCRIPT, &[]), script);
     assert!(seen.contains("1000 1000 forge") && seen.contains("one  two ./a three ./b four"), "{seen}");
@@ -53,6 +55,9 @@ def attempt(what):
     except OSError as error: print(error.strerror)
 server = socket.create_server(("127.0.0.1", 0))
 attempt(lambda: socket.create_connection(server.getsockname()))
+attempt(lambda: socket.create_connection(("127.0.0.1", int(sys.argv[1]))))
+for address, kind in [("127.0.0.1", socket.SOCK_DGRAM), ("127.0.0.2", socket.SOCK_STREAM)]:
+    socket.socket(type=kind).bind((address, int(sys.argv[1])))
 attempt(lambda: socket.create_connection(("127.0.0.1", int(sys.argv[1]))))
 datagrams = socket.socket(type=socket.SOCK_DGRAM)
 attempt(lambda: datagrams.connect(("192.0.2.1", 9)))
@@ -72,7 +77,7 @@ fn an_action_reaches_its_own_servers_and_no_other() {
     let workspace = Workspace::genrule(RUN_THE_SCRIPT, &[("sockets.py", SOCKETS)]);
     let seen =
         prints_as_with_mounts(&workspace, &format!("python3 sockets.py {}", outside.local_addr().unwrap().port()));
-    assert!(seen.starts_with("done\nConnection refused\nNetwork is unreachable\n"), "{seen}");
+    assert!(seen.starts_with("done\nConnection refused\nConnection refused\nNetwork is unreachable\n"), "{seen}");
 }
 
 #[test]
@@ -120,9 +125,25 @@ fn a_pinned_toolchain_is_set_up_and_run_with_its_own_loader() {
 }
 
 #[test]
-fn an_action_cannot_look_into_another_process() {
-    let script = format!("cat /proc/{0}/environ; ls /proc/{0}/cwd; true", std::process::id());
+fn ldd_lists_a_64_bit_programs_libraries_though_the_machine_has_a_32_bit_loader() {
+    assert!(std::path::Path::new("/lib/ld-linux.so.2").exists(), "libc6-i386 is not installed");
+    let workspace = Workspace::genrule("cmd = 'ldd /bin/ls > $@'", &[]);
+    in_a_container(&workspace, "build").exits(0);
+    assert!(workspace.read("forge-out/g/out").contains("libc.so.6 => "));
+}
+
+#[test]
+fn an_action_finds_its_own_processes_and_terminals_and_no_others() {
+    let terminal = nix::pty::openpty(None, None).unwrap();
+    let name = nix::unistd::ttyname(&terminal.slave).unwrap();
+    let script = format!(
+        "cat /proc/{0}/environ; ls /proc/{0}/cwd; ls {1}; python3 -c 'import os; open(os.ttyname(os.openpty()[1])); print(1)'",
+        std::process::id(),
+        name.display()
+    );
     let workspace = Workspace::genrule(RUN_THE_SCRIPT, &[("run.sh", &script)]);
     in_a_container(&workspace, "build").exits(0);
-    assert_eq!(workspace.read("forge-out/g/out").matches("No such file or directory").count(), 2);
+    let seen = workspace.read("forge-out/g/out");
+    assert!(seen.matches("No such file or directory").count() == 3, "{seen}");
+    assert!(seen.ends_with("\n1\n"), "{seen}");
 }

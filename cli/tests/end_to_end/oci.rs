@@ -172,6 +172,27 @@ fn an_identity_token_is_exchanged_whether_docker_or_its_helper_keeps_it() {
 }
 
 #[test]
+fn a_registry_gets_no_other_hosts_login_and_a_redirect_no_identity_token() {
+    let (workspace, registry, other) = (Workspace::new(&[]), Server::start(), Server::start());
+    let challenge = |realm: &str| {
+        let head = format!("401 No\r\nWWW-Authenticate: Bearer realm=\"{realm}/token\"");
+        registry.state.lock().unwrap().heads.insert("/v2/".into(), head);
+    };
+    use_image(&workspace, &format!("{}/image:1.0", registry.host()));
+    workspace.user_settings(&format!("[credentials.'{}']\nheaders = {{ x-key = 'sesame' }}", other.host()));
+    challenge(&other.url);
+    workspace.forge("build :g").exits(2);
+
+    challenge(&registry.url);
+    registry.state.lock().unwrap().heads.insert("/token".into(), format!("307 Go\r\nLocation: {}/token", other.url));
+    workspace
+        .write("../.docker/config.json", &json!({"auths": {registry.host(): {"identitytoken": "sesame"}}}).to_string());
+    workspace.forge("build :g").exits(5).says("redirects a POST");
+    let requests = other.state.lock().unwrap().requests.concat();
+    assert!(requests.contains("GET /token") && !requests.contains("sesame"), "{requests}");
+}
+
+#[test]
 fn each_of_docker_hubs_names_leads_to_its_api_or_to_the_mirror() {
     let hub: oci_spec::distribution::Reference = "image".parse().unwrap();
     let (workspace, tokens, proxy) = (Workspace::new(&[]), Server::start(), Server::start());

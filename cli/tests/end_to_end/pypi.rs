@@ -1,5 +1,7 @@
 //! `pypi_source` and the lock file, against an index on loopback.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+
 use crate::http::{Server, sha256};
 use crate::workspace::Workspace;
 
@@ -44,6 +46,14 @@ fn a_source_is_pinned_without_its_mirror_and_fetched_once() {
     workspace.write("BUILD.forge", "");
     workspace.forge("lock").exits(0);
     assert!(!workspace.read("forge.lock").contains("tiny"));
+}
+
+#[test]
+fn a_password_in_the_indexs_url_serves_its_files_too() {
+    let (workspace, server) = with_mirror();
+    server.state.lock().unwrap().needs_authorization = Some(format!("Basic {}", BASE64_STANDARD.encode("me:a@b")));
+    workspace.replace("../.config/forge/config.toml", "http://", "http://me:a%40b@");
+    assert_eq!(workspace.made(), "xx");
 }
 
 #[test]

@@ -18,8 +18,8 @@ pub enum Blame {
     Transient,
     /// A file was saved during the build. Starting again builds what had read it, and the cache is not in doubt.
     Edited,
-    /// Two actions ran in the wrong order. The right one is now known, and starting again uses it.
-    Misordered,
+    /// The build has learnt too late how it should have run, such as the order of two actions. Starting again uses that.
+    Lesson,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

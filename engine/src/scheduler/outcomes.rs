@@ -210,7 +210,7 @@ impl Scheduler<'_, '_> {
 
     /// Fails `node` with `problem`. A problem that interrupts or restarts the whole build is returned instead.
     pub(super) fn report(&mut self, node: NodeId, problem: Problem) -> Result<(), Problem> {
-        if matches!(problem.blame, Blame::Transient | Blame::Edited | Blame::Misordered | Blame::Interrupt) {
+        if matches!(problem.blame, Blame::Transient | Blame::Edited | Blame::Lesson | Blame::Interrupt) {
             return Err(self.without_a_second_chance(problem));
         }
         self.record_failure(node, problem.blame);
@@ -220,8 +220,9 @@ impl Scheduler<'_, '_> {
 
     /// Keeps a build from starting again in a new order once a test has failed, since that might turn the test green.
     pub(super) fn without_a_second_chance(&self, problem: Problem) -> Problem {
-        if problem.blame == Blame::Misordered && self.has_failed_tests {
-            return Problem { blame: Blame::Action, ..problem }.hint("forge now knows the right order: build again");
+        if problem.blame == Blame::Lesson && self.has_failed_tests {
+            return Problem { blame: Blame::Action, ..problem }
+                .hint("forge has stored what it needs for that: build again");
         }
         problem
     }

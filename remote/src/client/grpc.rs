@@ -39,9 +39,9 @@ const SIGNS_OF_A_REFUSED_LOGIN: [&str; 7] = [
     "alert: CertificateRequired",
     "alert: CertificateExpired",
     "alert: UnknownCA",
-    "400 Bad Request",
-    "401 Unauthorized",
-    "403 Forbidden",
+    "while receiving response with status: 400",
+    "while receiving response with status: 401",
+    "while receiving response with status: 403",
 ];
 
 pub(crate) struct Grpc {

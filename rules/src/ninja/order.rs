@@ -183,7 +183,7 @@ impl Imported {
 }
 
 impl Project {
-    /// Fails with [`Blame::Misordered`] if the edges that have ended teach a new lesson.
+    /// Fails with [`Blame::Lesson`] if the edges that have ended teach a new lesson.
     pub(super) fn check_order(&self, context: &GraphContext<'_>) -> Result<(), Problem> {
         let imported = &mut *self.imported();
         let ended = imported.order.edges.keys().filter(|node| context.has_ended(**node)).count();
@@ -216,7 +216,7 @@ impl Project {
         }
         let Some(message) = first_news else { return Ok(()) };
         lessons::save(&context.world.store, self.key_of_lessons(), &imported.order.lessons, self.is_shareable())?;
-        Err(Problem::new(Blame::Misordered, message).about(self.label()))
+        Err(Problem::new(Blame::Lesson, message).about(self.label()))
     }
 
     /// The key of the list that leads to the project's lessons.

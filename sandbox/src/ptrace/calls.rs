@@ -151,6 +151,7 @@ pub(crate) fn describe(number: u64) -> Option<Call> {
         266 /* symlinkat */ => Call::One(new(at(1, Probe, Never))),
         // The copies that come later must not look like the command's own doing.
         254 /* inotify_add_watch */ => Call::One(plain(1, Read, Always)),
+        301 /* fanotify_mark */ => Call::One(at(3, Read, Always)),
         59 /* execve */ => Call::One(plain(0, Run, Always)),
         322 /* execveat */ => Call::One(at(0, Run, Unless(4))),
         76 /* truncate */ | 90 /* chmod */ | 92 /* chown */ | 132 /* utime */ | 235 /* utimes */

@@ -15,8 +15,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::system_calls;
 use super::tracer::{CallError, write_bytes};
 
-/// It lies below where linkers put a program, and where every sanitizer allows a program's own memory.
-const REGION: Range<u64> = 0x3_0000..0x1F_0000;
+/// It lies below where linkers and Valgrind put a program, and where every sanitizer allows a program's own memory.
+const REGION: Range<u64> = 0x2_0000..0x10_0000;
 /// The length of the instruction `syscall`.
 const INSTRUCTION_LENGTH: u64 = 2;
 

@@ -20,7 +20,7 @@ const PTRACE_CURE: &str = "without /dev/fuse and user namespaces, forge needs pt
 /// How a command has ended, as far as tracing goes.
 pub(crate) enum Outcome {
     Finished(Box<FinishedCommand>),
-    /// The tracer has killed the command, which has to run again without one.
+    /// The tracer has killed the command: see [`super::tracer::CallError::Untraceable`].
     Untraceable(UntraceableReason),
 }
 

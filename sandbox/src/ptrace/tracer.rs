@@ -7,6 +7,7 @@ use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
+use rustc_hash::FxHashSet;
 
 use super::calls::{self, UntraceableReason};
 use super::edits::{Editor, Reply};
@@ -32,7 +33,9 @@ pub(crate) enum CallError {
     /// There is nothing more to do for the call, as when the thread has gone or the kernel will refuse the call.
     /// The command goes on.
     NothingToDo,
-    /// The command is killed, and has to run again without a tracer.
+    /// The call is not made, and fails with this error.
+    Refused(Errno),
+    /// The command is killed. Its sandbox decides by the reason whether it runs again, and how.
     Untraceable(UntraceableReason),
     /// The command is killed, and the run fails.
     Failed(Error),
@@ -44,8 +47,8 @@ impl From<Error> for CallError {
     }
 }
 
-/// Sorts the errors of reading a thread's memory or its files in `/proc`. A call that was not understood must not go
-/// on.
+/// Sorts the errors of reading a thread's memory or its files in `/proc`: either the kernel would fail in the same way, or
+/// the tracer has not understood the call.
 impl From<io::Error> for CallError {
     fn from(error: io::Error) -> Self {
         match error.raw_os_error() {
@@ -88,7 +91,13 @@ impl<'a, 'b, 'c> Tracer<'a, 'b, 'c> {
     /// If the command turns out to be untraceable, this kills it and gives the reason.
     pub fn follow(mut self, first: i32, recorder: &Recorder) -> Option<UntraceableReason> {
         self.programs.places.note_thread(first);
+        let mut alive = FxHashSet::from_iter([first]);
         while let Some((thread, stop)) = self.leak_checks.next_released().or_else(system_calls::next_stop) {
+            match stop {
+                Stop::Ended { .. } => _ = alive.remove(&thread),
+                Stop::Started { former } if former != thread => _ = alive.remove(&former),
+                _ => _ = alive.insert(thread),
+            }
             if self.leak_checks.holds_back(thread, stop) {
                 continue;
             }
@@ -97,7 +106,7 @@ impl<'a, 'b, 'c> Tracer<'a, 'b, 'c> {
             }
             let untraceable = match self.handle_stop(thread, stop) {
                 Ok(false) => continue,
-                Ok(true) | Err(CallError::NothingToDo) => {
+                Ok(true) | Err(CallError::NothingToDo | CallError::Refused(_)) => {
                     system_calls::resume(thread, &stop, self.editor.awaits(thread));
                     continue;
                 }
@@ -107,7 +116,7 @@ impl<'a, 'b, 'c> Tracer<'a, 'b, 'c> {
                     None
                 }
             };
-            kill_all([first, thread]);
+            kill_all(alive);
             return untraceable;
         }
         None
@@ -117,9 +126,10 @@ impl<'a, 'b, 'c> Tracer<'a, 'b, 'c> {
     fn handle_stop(&mut self, thread: i32, stop: Stop) -> Result<bool, CallError> {
         let places = self.programs.places;
         match stop {
-            Stop::Call => match self.handle_call(thread)? {
-                Reply::Later => return Ok(false),
-                reply => self.editor.apply(thread, reply)?,
+            Stop::Call => match self.handle_call(thread) {
+                Ok(Reply::Later) => return Ok(false),
+                Err(CallError::Refused(errno)) => self.editor.apply(thread, errno.into())?,
+                reply => self.editor.apply(thread, reply?)?,
             },
             Stop::Returned => self.editor.finish(thread)?,
             Stop::Started { former } => self.editor.finish_start(former, thread)?,
@@ -143,7 +153,7 @@ impl<'a, 'b, 'c> Tracer<'a, 'b, 'c> {
         }
         check_stays_traced(thread, &request)?;
         match self.programs.note_call(thread, &request) {
-            Ok(()) | Err(CallError::NothingToDo) => {}
+            Ok(()) | Err(CallError::NothingToDo | CallError::Refused(_)) => {}
             Err(error) => return Err(error),
         }
         match &mut self.handler {
@@ -154,8 +164,8 @@ impl<'a, 'b, 'c> Tracer<'a, 'b, 'c> {
 }
 
 /// Kills these `threads`, and then each that stops, until none is left. Without a PID namespace, killing the first process
-/// does not end a thread that has stopped for the tracer.
-fn kill_all(threads: [i32; 2]) {
+/// does not end the others.
+fn kill_all(threads: FxHashSet<i32>) {
     let later = std::iter::from_fn(system_calls::next_stop).filter(|(_, stop)| !matches!(stop, Stop::Ended { .. }));
     for thread in threads.into_iter().chain(later.map(|(thread, _)| thread)) {
         kill(Pid::from_raw(thread), Signal::SIGKILL).ok();
@@ -227,7 +237,7 @@ pub(crate) fn read_text(thread: i32, address: u64, limit: usize) -> Result<Vec<u
             return Ok(text);
         }
     }
-    Err(CallError::NothingToDo)
+    Err(CallError::Refused(Errno::ENAMETOOLONG))
 }
 
 /// Reads 64-bit numbers from the memory of a stopped thread.

@@ -55,9 +55,21 @@ impl<'a, 'b> Rewriter<'a, 'b> {
 
 impl CallHandler for Rewriter<'_, '_> {
     fn before_call(&mut self, thread: i32, request: Request) -> Result<Reply, CallError> {
+        if let Some(Call::List { is_modern }) = calls::describe(request.number) {
+            return StoppedCall { thread, request, stage: self.stage }.list(is_modern, &mut self.listings);
+        }
+        match self.rewrite(thread, request) {
+            // A call that could not be read must not go on, since its paths would be the machine's.
+            Err(CallError::NothingToDo) => Err(CallError::Refused(Errno::EFAULT)),
+            reply => reply,
+        }
+    }
+}
+
+impl Rewriter<'_, '_> {
+    fn rewrite(&mut self, thread: i32, request: Request) -> Result<Reply, CallError> {
         let call = &mut StoppedCall { thread, request, stage: self.stage };
         let reply = match (request.number as i64, calls::describe(request.number)) {
-            (_, Some(Call::List { is_modern })) => return call.list(is_modern, &mut self.listings),
             (_, Some(Call::Untraceable(_))) => Errno::EPERM.into(),
             (_, Some(Call::One(program))) if program.purpose == PathUse::Run => self.programs.start(call, program)?,
             (_, Some(Call::Socket))
@@ -72,7 +84,7 @@ impl CallHandler for Rewriter<'_, '_> {
             (_, Some(described)) => self.paths.rewrite(call, described)?,
             (libc::SYS_getcwd, _) => paths::working_folder(call)?,
             (libc::SYS_fchmod | libc::SYS_fchown | libc::SYS_fsetxattr | libc::SYS_fremovexattr, _) => {
-                paths::change_through_descriptor(call)?
+                paths::change_through_descriptor(call)
             }
             // In a container, the tracer could no longer look into the process.
             (libc::SYS_prctl, _) if request.arguments[0] as i32 == libc::PR_SET_DUMPABLE => Reply::Answer(0),

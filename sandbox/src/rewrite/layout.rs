@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use crate::places::Places;
 use crate::protocol::ROOT_UPPER;
+use crate::run::HOST_NAME;
 use crate::system_folders::{
     HARMLESS_DEVICES, KERNEL_SETTINGS, PROCESSORS, fill_dev, fill_tmp, hidden_in_proc, mount_point,
 };
@@ -134,6 +135,9 @@ impl Builder<'_> {
         for settings in KERNEL_SETTINGS {
             self.add_from_the_machine(settings, false)?;
         }
+        let host_name = self.new_name();
+        fs_err::write(&host_name, format!("{HOST_NAME}\n"))?;
+        self.places.add("/proc/sys/kernel/hostname", host_name, false)?;
         for folder in hidden_in_proc(command) {
             self.add_empty_folder(folder, false)?;
         }
@@ -157,7 +161,7 @@ impl Builder<'_> {
         if at.ancestors().any(Path::is_symlink) {
             return Err(io::Error::other("a link is in its way"));
         }
-        if !at.exists() && !self.places.holding(path).is_some_and(|place| place.is_writable) {
+        if !at.exists() && self.places.is_read_only(path) {
             return Err(io::ErrorKind::ReadOnlyFilesystem.into());
         }
         let link =

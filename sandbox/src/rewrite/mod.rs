@@ -60,11 +60,15 @@ impl Sandbox for RewriteSandbox {
         let command = &Command { writes_little: false, large_tools: Vec::new(), ..command.clone() };
         let view = WithInitialFolders::around(view, command);
         let mut turn = None;
+        let mut notes = Vec::new();
         loop {
             match self.attempt(command, &Recorder::new(view.clone()), turn.take(), store, stop)? {
-                Ok(run) => return Ok(run),
+                Ok(run) => return Ok(Run { notes, ..run }),
                 // It waits before it starts, so that no timeout counts the wait.
-                Err(NEEDS_FIXED_PORTS) => turn = Some(PortsTurn::wait(stop)?),
+                Err(NEEDS_FIXED_PORTS) => {
+                    notes.push(format!("{NEEDS_FIXED_PORTS}, so it waited and started again"));
+                    turn = Some(PortsTurn::wait(stop)?);
+                }
                 Err(reason) => return Err(cannot_run(reason)),
             }
         }

@@ -59,7 +59,8 @@ impl<'a> Paths<'a> {
             {
                 return Ok(reply);
             }
-            // A file without a name is linked from `/proc`.
+            // As between mounts, no link or rename may lead from one place to another. A file without a name is linked
+            // from `/proc`, which says nothing of its place.
             if resolved.path.under("/proc").is_none() {
                 mount_points.extend(places.holding(&resolved.path).map(|place| place.at.clone()));
             }
@@ -194,9 +195,10 @@ pub(super) fn working_folder(call: &StoppedCall<'_, '_>) -> Result<Reply, CallEr
 }
 
 /// Refuses `fchmod` and its like on a file that a mount would make read-only. Landlock does not cover those.
-pub(super) fn change_through_descriptor(call: &StoppedCall<'_, '_>) -> Result<Reply, CallError> {
+pub(super) fn change_through_descriptor(call: &StoppedCall<'_, '_>) -> Reply {
     let places = &call.stage.places;
-    let file = places.path_of(call.thread, call.request.arguments[0] as i32)?;
-    let is_read_only = file.is_some_and(|file| places.holding(&file).is_some_and(|place| !place.is_writable));
-    Ok(if is_read_only { Errno::EROFS.into() } else { Reply::Proceed })
+    match places.path_of(call.thread, call.request.arguments[0] as i32) {
+        Ok(Some(file)) if places.is_read_only(&file) => Errno::EROFS.into(),
+        _ => Reply::Proceed,
+    }
 }

@@ -5,7 +5,7 @@
 //! copy that names the real place of its loader. Its arguments, its name and its memory are then as the original's.
 
 use std::ffi::OsStr;
-use std::io::{self, Seek, SeekFrom, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
@@ -58,10 +58,11 @@ impl<'a> Programs<'a> {
             folder => ViewPath::new(format!("/dev/fd/{folder}")).join(&staged.text).as_bytes().to_vec(),
         };
         let mut new_arguments = Vec::new();
-        let real = match self.find_binary(call, staged.walk, &name, &mut new_arguments)? {
-            Ok(real) => real,
-            Err(errno) => return Ok(errno.into()),
-        };
+        let mut walk = staged.walk;
+        if is_a_vain_try_of_ldd(call, argument, &name)? {
+            walk = call.stage_path(libc::AT_FDCWD, b"/bin/false", PathUse::Run, true)?.walk;
+        }
+        let real = self.find_binary(call, walk, &name, &mut new_arguments)?;
 
         let link = self.link_named(ViewPath::new(&name).name(), real).map_err(Error::from)?;
         let mut edit = Edit::default();
@@ -93,14 +94,11 @@ impl<'a> Programs<'a> {
         mut walk: Walk,
         name: &[u8],
         new_arguments: &mut Vec<Vec<u8>>,
-    ) -> Result<Result<PathBuf, Errno>, CallError> {
+    ) -> Result<PathBuf, CallError> {
         for _ in 0..MOST_INTERPRETERS {
-            let program = match self.runnable(call.thread, walk) {
-                Ok(program) => program,
-                Err(errno) => return Ok(Err(errno)),
-            };
-            let Some(Interpreter { path, named_by }) = interpreter::of(&program.on_disk) else {
-                return Ok(Ok(program.on_disk));
+            let program = self.runnable(call.thread, walk).map_err(CallError::Refused)?;
+            let Some(Interpreter { path, named_by }) = interpreter::of(&program.on_disk)? else {
+                return Ok(program.on_disk);
             };
             walk = call.stage_path(libc::AT_FDCWD, &path, PathUse::Run, true)?.walk;
             match named_by {
@@ -112,15 +110,15 @@ impl<'a> Programs<'a> {
                 }
                 NamedBy::Elf { is_64_bit: false, .. } => return Err(CallError::Untraceable(MAKES_32_BIT_CALLS)),
                 NamedBy::Elf { header, .. } => {
-                    return Ok(match self.runnable(call.thread, walk) {
-                        Ok(loader) if self.is_the_machines(&path, &loader) => Ok(program.on_disk),
-                        Ok(loader) => Ok(self.copy_with_loader(&program, header, &loader).map_err(Error::from)?),
-                        Err(errno) => Err(errno),
-                    });
+                    let loader = self.runnable(call.thread, walk).map_err(CallError::Refused)?;
+                    if self.is_the_machines(&path, &loader) {
+                        return Ok(program.on_disk);
+                    }
+                    return Ok(self.copy_with_loader(&program, header, &loader).map_err(Error::from)?);
                 }
             }
         }
-        Ok(Err(Errno::ELOOP))
+        Err(CallError::Refused(Errno::ELOOP))
     }
 
     fn runnable(&self, thread: i32, walk: Walk) -> Result<Program, Errno> {
@@ -136,13 +134,12 @@ impl<'a> Programs<'a> {
 
     /// Whether the kernel finds the same file at the same place as the command's `loader`, by the `text` that names it.
     fn is_the_machines(&mut self, text: &[u8], loader: &Program) -> bool {
-        let is_steady = self.layout.places.holding(&loader.path).is_some_and(|place| !place.is_writable);
         let is_the_same = || {
             let real =
                 ViewPath::new(text).as_path().canonicalize().ok().filter(|real| real == loader.path.as_path())?;
             Some(std::fs::read(real).ok()? == std::fs::read(&loader.on_disk).ok()?)
         };
-        is_steady
+        self.layout.places.is_read_only(&loader.path)
             && text.starts_with(b"/")
             && *self.machines_loaders.entry(text.to_vec()).or_insert_with(|| is_the_same() == Some(true))
     }
@@ -151,8 +148,7 @@ impl<'a> Programs<'a> {
     /// file, where only the kernel looks, so the program's memory has the old one.
     fn copy_with_loader(&self, program: &Program, header: u64, loader: &Program) -> io::Result<PathBuf> {
         let places = &self.layout.places;
-        let is_steady = |file: &Program| places.holding(&file.path).is_some_and(|place| !place.is_writable);
-        let folder = if is_steady(program) && is_steady(loader) {
+        let folder = if places.is_read_only(&program.path) && places.is_read_only(&loader.path) {
             &self.layout.shared_programs
         } else {
             &self.layout.own_programs
@@ -190,7 +186,7 @@ impl<'a> Programs<'a> {
         if let Some(link) = self.links.get(&key) {
             return Ok(link.clone());
         }
-        // The number is long, so that most of the command's paths fit where the kernel has put this one.
+        // The number is padded, since `restore_name` can put only a shorter path in the place of this one.
         let folder = self.layout.small_files.join(format!("{:0200}", self.links.len()));
         let link = folder.join(OsStr::from_bytes(name));
         fs_err::create_dir(folder)?;
@@ -198,6 +194,25 @@ impl<'a> Programs<'a> {
         self.links.insert(key, link.clone());
         Ok(link)
     }
+}
+
+/// Whether the call asks a 32-bit loader if it can load a 64-bit file, to which the answer is the status 1. `ldd` does that
+/// for every file, on a machine that has such a loader, and the tracer could not follow the loader.
+fn is_a_vain_try_of_ldd(call: &mut StoppedCall<'_, '_>, program: PathArgument, name: &[u8]) -> Result<bool, CallError> {
+    if !name.ends_with(b"/ld-linux.so.2") {
+        return Ok(false);
+    }
+    let [_, option, file] = read_pointers(call.thread, call.request.arguments[program.path + 1])?[..] else {
+        return Ok(false);
+    };
+    if read_text(call.thread, option, libc::PATH_MAX as usize)? != b"--verify" {
+        return Ok(false);
+    }
+    let file = read_text(call.thread, file, libc::PATH_MAX as usize)?;
+    let Ok(file) = call.stage_path(libc::AT_FDCWD, &file, PathUse::Read, true)?.walk else { return Ok(false) };
+    let mut start = [0; 5];
+    std::fs::File::open(call.stage.places.locate(call.thread, &file.path))?.read_exact(&mut start).ok();
+    Ok(start != *b"\x7fELF\x01")
 }
 
 /// Puts `name` where a new program finds the path that has started it, `AT_EXECFN`.

@@ -4,7 +4,7 @@
 //! one, as a file does.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixDatagram;
@@ -21,7 +21,7 @@ use crate::ptrace::calls::{PathUse, UntraceableReason};
 use crate::ptrace::edits::{Argument, Edit, Reply};
 use crate::ptrace::tracer::{CallError, read_bytes, read_numbers, write_bytes};
 use crate::trace::interceptor::{StoppedCall, path_in_address};
-use crate::{Command, Error, ViewPath};
+use crate::{Command, Console, Error, ViewPath};
 
 pub(super) const NEEDS_FIXED_PORTS: UntraceableReason = "binds a port of its own choosing while another action has one";
 
@@ -68,8 +68,9 @@ pub(super) struct Sockets<'a> {
 
 #[derive(Default)]
 struct Known {
-    /// The ports that the command has bound. It learns of one that the kernel has chosen through `getsockname`.
-    ports: FxHashSet<u16>,
+    /// The addresses that the command has bound, each after its protocol. It learns of a port that the kernel has chosen
+    /// through `getsockname`.
+    addresses: FxHashSet<(Vec<u8>, SocketAddr)>,
     /// For each real path that a socket is bound to, the command's own text.
     names: FxHashMap<Vec<u8>, Vec<u8>>,
 }
@@ -91,6 +92,24 @@ fn internet_address(bytes: &[u8]) -> Option<SocketAddr> {
         _ => return None,
     };
     Some(SocketAddr::new(host.to_canonical(), port))
+}
+
+/// The protocol of the socket that a call is about, such as `TCP`, for either version of IP.
+fn protocol_of(call: &StoppedCall<'_, '_>) -> Vec<u8> {
+    let socket = format!("/proc/{}/fd/{}", call.thread, call.request.arguments[0] as i32);
+    let name = xattr::get_deref(socket, "system.sockprotoname").ok().flatten().unwrap_or_default();
+    name.into_iter().take_while(u8::is_ascii_uppercase).collect()
+}
+
+/// Whether a packet to the local `address` gets to a socket that is bound to `bound`.
+fn leads_to(address: SocketAddr, bound: SocketAddr) -> bool {
+    let host = match address.ip() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+        host => host,
+    };
+    let takes_any = bound.ip().is_unspecified() && (bound.is_ipv6() || host.is_ipv4());
+    address.port() == bound.port() && (takes_any || bound.ip() == host)
 }
 
 fn unix_address(path: &[u8]) -> Vec<u8> {
@@ -122,19 +141,16 @@ impl<'a> Sockets<'a> {
     ) -> Result<Reply, CallError> {
         let address = call.socket_address(call.request.arguments[position], call.request.arguments[position + 1])?;
         let mut edit = Edit::default();
-        match self.translate(call, &address, purpose)? {
-            Err(errno) => return Ok(errno.into()),
-            Ok(None) => {}
-            Ok(Some(real)) => {
-                edit.arguments =
-                    vec![(position + 1, Argument::Number(real.len() as u64)), (position, Argument::Bytes(real))];
-            }
+        if let Some(real) = self.translate(call, &address, purpose)? {
+            edit.arguments =
+                vec![(position + 1, Argument::Number(real.len() as u64)), (position, Argument::Bytes(real))];
         }
-        if let Some(bound) = internet_address(&address).filter(|_| purpose == AddressUse::Bind) {
+        if let Some(bound) = internet_address(&address).filter(|it| purpose == AddressUse::Bind && it.port() != 0) {
             let known = self.known.clone();
+            let protocol = protocol_of(call);
             edit.afterwards = Some(Box::new(move |_, result| {
                 if result == 0 {
-                    known.lock().ports.insert(bound.port());
+                    known.lock().addresses.insert((protocol, bound));
                 }
                 Ok(result)
             }));
@@ -149,16 +165,11 @@ impl<'a> Sockets<'a> {
             return Ok(Reply::Proceed);
         }
         let address = call.socket_address(pointer, length)?;
-        Ok(match self.translate(call, &address, AddressUse::Send)? {
-            Err(errno) => errno.into(),
-            Ok(None) => Reply::Proceed,
-            Ok(Some(real)) => {
-                let mut fields = Vec::from(message.map(Argument::Number));
-                fields[1] = Argument::Number(real.len() as u64);
-                fields[0] = Argument::Bytes(real);
-                Edit { arguments: vec![(1, Argument::Array(fields))], ..Edit::default() }.into()
-            }
-        })
+        let Some(real) = self.translate(call, &address, AddressUse::Send)? else { return Ok(Reply::Proceed) };
+        let mut fields = Vec::from(message.map(Argument::Number));
+        fields[1] = Argument::Number(real.len() as u64);
+        fields[0] = Argument::Bytes(real);
+        Ok(Edit { arguments: vec![(1, Argument::Array(fields))], ..Edit::default() }.into())
     }
 
     fn send_messages(&mut self, call: &mut StoppedCall<'_, '_>) -> Result<Reply, CallError> {
@@ -169,64 +180,67 @@ impl<'a> Sockets<'a> {
                 continue;
             }
             let address = call.socket_address(pointer, length)?;
-            match self.translate(call, &address, AddressUse::Send)? {
-                Err(errno) => return Ok(errno.into()),
-                Ok(None) => {}
-                // The kernel writes into these messages, so they cannot be copied. Programs then send each alone.
-                Ok(Some(_)) => return Ok(Errno::ENOSYS.into()),
+            // The kernel writes into these messages, so they cannot be copied. Programs then send each alone.
+            if self.translate(call, &address, AddressUse::Send)?.is_some() {
+                return Ok(Errno::ENOSYS.into());
             }
         }
         Ok(Reply::Proceed)
     }
 
-    /// The address that the kernel must get in place of `address`, if that is another, or the error of the call.
+    /// The address that the kernel must get in place of `address`, if that is another.
     fn translate(
         &mut self,
         call: &mut StoppedCall<'_, '_>,
         address: &[u8],
         purpose: AddressUse,
-    ) -> Result<Result<Option<Vec<u8>>, Errno>, CallError> {
+    ) -> Result<Option<Vec<u8>>, CallError> {
         if let Some(address) = internet_address(address).filter(|_| !self.command.network) {
-            return Ok(self.check_internet(address, purpose)?.map(|()| None));
+            return self.check_internet(&protocol_of(call), address, purpose).map(|()| None);
         }
-        let Some(text) = path_in_address(address) else { return Ok(Ok(None)) };
+        let Some(text) = path_in_address(address) else { return Ok(None) };
         // A datagram's sender comes with its real path.
         if self.known.lock().names.contains_key(text) {
-            return Ok(Ok(None));
+            return Ok(None);
         }
-        let path = match call.stage_path(libc::AT_FDCWD, text, PathUse::Probe, purpose != AddressUse::Bind)?.walk {
-            Ok(resolved) => resolved.path,
-            Err(errno) => return Ok(Err(errno)),
-        };
+        let staged = call.stage_path(libc::AT_FDCWD, text, PathUse::Probe, purpose != AddressUse::Bind)?;
+        let path = staged.walk.map_err(CallError::Refused)?.path;
         let places = &self.layout.places;
-        if purpose == AddressUse::Bind && !places.holding(&path).is_some_and(|place| place.is_writable) {
-            return Ok(Err(Errno::EROFS));
+        if purpose == AddressUse::Bind && places.is_read_only(&path) {
+            return Err(CallError::Refused(Errno::EROFS));
         }
         let real = self.shortened(&places.real(&path)).map_err(Error::from)?;
         if purpose == AddressUse::Bind {
             self.known.lock().names.insert(real.as_bytes().to_vec(), text.to_vec());
         }
-        Ok(Ok(Some(unix_address(real.as_bytes()))))
+        Ok(Some(unix_address(real.as_bytes())))
     }
 
     /// Gives the errors of a network that has only loopback, and on it only the command's own servers.
-    fn check_internet(&mut self, address: SocketAddr, purpose: AddressUse) -> Result<Result<(), Errno>, CallError> {
+    fn check_internet(&mut self, protocol: &[u8], address: SocketAddr, purpose: AddressUse) -> Result<(), CallError> {
         let is_local = address.ip().is_loopback() || address.ip().is_unspecified();
-        let is_own_port = address.port() == 0 || self.known.lock().ports.contains(&address.port());
-        Ok(match purpose {
-            AddressUse::Bind if !is_local => Err(Errno::EADDRNOTAVAIL),
-            _ if !is_local => Err(Errno::ENETUNREACH),
-            _ if is_own_port => Ok(()),
-            AddressUse::Bind => {
-                if self.turn.is_none() {
-                    let turn = PortsTurn::try_take().map_err(Error::from)?;
-                    self.turn = Some(turn.ok_or(CallError::Untraceable(NEEDS_FIXED_PORTS))?);
-                }
-                Ok(())
-            }
-            AddressUse::Send if address.port() >= FIRST_UNPRIVILEGED_PORT => Ok(()),
-            AddressUse::Send | AddressUse::Connect => Err(Errno::ECONNREFUSED),
-        })
+        let is_own =
+            self.known.lock().addresses.iter().any(|(own, bound)| own == protocol && leads_to(address, *bound));
+        let errno = match purpose {
+            AddressUse::Bind if !is_local => Errno::EADDRNOTAVAIL,
+            _ if !is_local => Errno::ENETUNREACH,
+            _ if is_own || address.port() == 0 => return Ok(()),
+            AddressUse::Bind => return self.take_turn(address.port()),
+            AddressUse::Send if protocol == b"UDP" && address.port() >= FIRST_UNPRIVILEGED_PORT => return Ok(()),
+            AddressUse::Send | AddressUse::Connect => Errno::ECONNREFUSED,
+        };
+        Err(CallError::Refused(errno))
+    }
+
+    /// Makes sure that the command may bind `port`.
+    fn take_turn(&mut self, port: u16) -> Result<(), CallError> {
+        let is_the_kernels_choice = self.known.lock().addresses.iter().any(|(_, bound)| bound.port() == port);
+        // A person's shell must neither start again, nor keep others waiting for as long as it is open.
+        if self.turn.is_none() && !is_the_kernels_choice && self.command.console != Console::Attached {
+            let turn = PortsTurn::try_take().map_err(Error::from)?;
+            self.turn = Some(turn.ok_or(CallError::Untraceable(NEEDS_FIXED_PORTS))?);
+        }
+        Ok(())
     }
 
     fn shortened(&mut self, real: &ViewPath) -> io::Result<ViewPath> {
@@ -249,6 +263,7 @@ impl<'a> Sockets<'a> {
         let capacity = read_length(call.thread)?;
         let is_own_end = call.request.number as i64 == libc::SYS_getsockname;
         let known = self.known.clone();
+        let protocol = protocol_of(call);
         let afterwards = move |thread, result| {
             if result != 0 {
                 return Ok(result);
@@ -256,7 +271,7 @@ impl<'a> Sockets<'a> {
             let address = read_bytes(thread, buffer, read_length(thread)?.min(capacity))?;
             let mut known = known.lock();
             if let Some(address) = internet_address(&address).filter(|_| is_own_end) {
-                known.ports.insert(address.port());
+                known.addresses.insert((protocol, address));
             }
             if let Some(text) = path_in_address(&address).and_then(|real| known.names.get(real)) {
                 let mut shown = [&unix_address(text), &b"\0"[..]].concat();

@@ -1,6 +1,9 @@
 //! Reads the paths out of each stopped system call, and has the stage record and copy them before the call goes on.
 
+use std::io;
+
 use bstr::ByteSlice;
+use nix::errno::Errno;
 
 use super::interpreter::{self, MOST_INTERPRETERS};
 use super::listing::Listings;
@@ -117,7 +120,12 @@ impl StoppedCall<'_, '_> {
             address => read_text(self.thread, address, libc::PATH_MAX as usize)?,
         };
         if !text.is_empty() {
-            return self.stage_path(folder, &text, purpose, follows).map(Some);
+            // A call that makes or removes a name follows no link there, even if a slash comes after it.
+            let is_about_the_name = argument.creates || matches!(purpose, PathUse::Remove | PathUse::Move);
+            let name = text.trim_end_with(|c| c == '/');
+            let walked = if is_about_the_name && !follows && !name.is_empty() { name } else { &text };
+            let staged = self.stage_path(folder, walked, purpose, follows)?;
+            return Ok(Some(StagedPath { text, ..staged }));
         }
         if matches!(purpose, PathUse::Probe | PathUse::Stat) {
             return Ok(None);
@@ -130,7 +138,7 @@ impl StoppedCall<'_, '_> {
     fn stage_interpreters(&mut self, mut walk: Walk) -> Result<(), CallError> {
         for _ in 0..MOST_INTERPRETERS {
             let program = walk.ok().filter(|it| it.kind == Some(Kind::File)).ok_or(CallError::NothingToDo)?;
-            let next = interpreter::of(&self.stage.places.locate(self.thread, &program.path));
+            let next = interpreter::of(&self.stage.places.locate(self.thread, &program.path))?;
             walk = self.stage_path(libc::AT_FDCWD, &next.ok_or(CallError::NothingToDo)?.path, PathUse::Run, true)?.walk;
         }
         Ok(())
@@ -144,19 +152,18 @@ impl StoppedCall<'_, '_> {
         purpose: PathUse,
         follows: bool,
     ) -> Result<StagedPath, CallError> {
-        let start = if text.starts_with(b"/") {
-            Some(ViewPath::root())
-        } else {
-            self.stage.places.path_of(self.thread, folder)?
+        let start = match text {
+            [b'/', ..] => ViewPath::root(),
+            _ => match self.stage.places.path_of(self.thread, folder) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(CallError::Refused(Errno::EBADF)),
+                start => start?.ok_or(CallError::Refused(Errno::ENOTDIR))?,
+            },
         };
-        let walk = match &start {
-            Some(start) => self.stage.walk(self.thread, start.clone(), text, follows)?,
-            None => Err(nix::errno::Errno::ENOTDIR),
-        };
+        let walk = self.stage.walk(self.thread, start.clone(), text, follows)?;
         if let Ok(resolved) = &walk {
             self.stage.serve(resolved, purpose)?;
         }
-        Ok(StagedPath { text: text.to_vec(), start: start.unwrap_or_else(ViewPath::root), walk })
+        Ok(StagedPath { text: text.to_vec(), start, walk })
     }
 
     /// Stages a folder that is being listed. A call that `is_modern` is also answered in the kernel's place, so that the

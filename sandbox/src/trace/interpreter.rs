@@ -1,7 +1,7 @@
 //! The program that the kernel opens to run another, with no system call that a tracer could see.
 
-use std::io::Read;
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::Path;
 
 use bstr::ByteSlice;
@@ -26,11 +26,19 @@ pub(crate) enum NamedBy {
 }
 
 /// The program in a script's `#!` line, or an ELF program's dynamic loader.
-pub(crate) fn of(program: &Path) -> Option<Interpreter> {
-    // Without O_NONBLOCK, opening would hang if the program is a FIFO.
-    let file = std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(program).ok()?;
+pub(crate) fn of(program: &Path) -> io::Result<Option<Interpreter>> {
+    // Opening a FIFO would hang, and the kernel runs only regular files.
+    if !program.metadata()?.is_file() {
+        return Ok(None);
+    }
+    let file = File::open(program)?;
     let mut start = Vec::new();
-    (&file).take(MOST_OF_FIRST_LINE).read_to_end(&mut start).ok()?;
+    (&file).take(MOST_OF_FIRST_LINE).read_to_end(&mut start)?;
+    Ok(named_in(file, &start))
+}
+
+/// `start` has the first bytes of `file`.
+fn named_in(file: File, start: &[u8]) -> Option<Interpreter> {
     if let Some(line) = start.strip_prefix(b"#!") {
         let is_blank = |c: char| c == ' ' || c == '\t';
         let line = line.split(|byte| b"\n\0".contains(byte)).next()?.trim_with(is_blank);
@@ -42,7 +50,7 @@ pub(crate) fn of(program: &Path) -> Option<Interpreter> {
     loader::<elf::FileHeader64<Endianness>>(data).or_else(|| loader::<elf::FileHeader32<Endianness>>(data))
 }
 
-fn loader<Header: FileHeader>(data: &ReadCache<std::fs::File>) -> Option<Interpreter> {
+fn loader<Header: FileHeader>(data: &ReadCache<File>) -> Option<Interpreter> {
     let file = Header::parse(data).ok()?;
     let endian = file.endian().ok()?;
     for (number, segment) in file.program_headers(endian, data).ok()?.iter().enumerate() {

@@ -82,8 +82,13 @@ impl<'a> Registry<'a> {
         let unknown =
             || Fault::Request.error(format!("the registry has no image {}", self.image), "check its name and tag");
         let page = self.context.page(self.image, &request);
-        let (json, _) = page.map_err(|error| error.if_missing(|| self.no_registry().unwrap_or_else(unknown)))?;
-        if json.trim_ascii_start().starts_with(b"{") { Ok(json) } else { self.no_registry().map_or(Ok(json), Err) }
+        let (json, _) =
+            page.map_err(|error| error.if_missing(|| self.error_if_no_registry().unwrap_or_else(unknown)))?;
+        if json.trim_ascii_start().starts_with(b"{") {
+            Ok(json)
+        } else {
+            self.error_if_no_registry().map_or(Ok(json), Err)
+        }
     }
 
     pub fn blob(&self, file: &File) -> Result<Digest> {
@@ -101,7 +106,7 @@ impl<'a> Registry<'a> {
         };
         self.context.pinned(&file, locate).map_err(|error| {
             let may_be_a_web_site = error.is(Fault::Missing) || error.is(Fault::Content);
-            may_be_a_web_site.then(|| self.no_registry()).flatten().unwrap_or_else(|| error.if_missing(gone))
+            may_be_a_web_site.then(|| self.error_if_no_registry()).flatten().unwrap_or_else(|| error.if_missing(gone))
         })
     }
 
@@ -113,7 +118,7 @@ impl<'a> Registry<'a> {
     }
 
     /// The cause of a failure, if the host is a web site.
-    fn no_registry(&self) -> Option<Error> {
+    fn error_if_no_registry(&self) -> Option<Error> {
         let base = self.base().ok()?;
         let answer = self.probe(&base).ok()?;
         let is_html = answer.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/html"));
@@ -211,7 +216,9 @@ impl<'a> Registry<'a> {
         let mut fields = Vec::from_iter(parameter("service").map(|service| ("service", service)));
         fields.push(("scope", format!("repository:{}:pull", self.repository)));
 
-        let mut credentials = client.credentials_for(&url).cloned().unwrap_or_default();
+        // A registry must not get a token in return for the user's login to another one, by naming that as its service.
+        let of_the_registry = client.credentials_for(base).filter(|_| url.origin() == base.origin());
+        let mut credentials = of_the_registry.cloned().unwrap_or_default();
         credentials.login = None;
         let mut request = Request::from(url.clone());
         let methods = match stored.filter(|_| may_log_in) {

@@ -89,7 +89,7 @@ fn any_cmake_file_gets_the_checkouts_name_and_a_subfolders_name_costs_nothing() 
         (
             "include(cmake/name.cmake)",
             "cmake/name.cmake",
-            "get_filename_component(up ${CMAKE_CURRENT_LIST_DIR} DIRECTORY)\nset(top \"${up}\")\n\
+            "set(here ${CMAKE_CURRENT_LIST_DIR})\nget_filename_component(up ${here} DIRECTORY)\nset(top \"${up}\")\n\
             get_filename_component(name ${top} NAME)",
         ),
     ] {

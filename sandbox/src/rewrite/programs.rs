@@ -59,8 +59,8 @@ impl<'a> Programs<'a> {
         };
         let mut new_arguments = Vec::new();
         let mut walk = staged.walk;
-        if is_a_vain_try_of_ldd(call, argument, &name)? {
-            walk = call.stage_path(libc::AT_FDCWD, b"/bin/false", PathUse::Run, true)?.walk;
+        if let Some(other) = stand_in_for_ldd(call, argument, &name)? {
+            walk = call.stage_path(libc::AT_FDCWD, other.as_bytes(), PathUse::Run, true)?.walk;
         }
         let real = self.find_binary(call, walk, &name, &mut new_arguments)?;
 
@@ -196,23 +196,28 @@ impl<'a> Programs<'a> {
     }
 }
 
-/// Whether the call asks a 32-bit loader if it can load a 64-bit file, to which the answer is the status 1. `ldd` does that
-/// for every file, on a machine that has such a loader, and the tracer could not follow the loader.
-fn is_a_vain_try_of_ldd(call: &mut StoppedCall<'_, '_>, program: PathArgument, name: &[u8]) -> Result<bool, CallError> {
-    if !name.ends_with(b"/ld-linux.so.2") {
-        return Ok(false);
+/// For every file, `ldd` first asks a 32-bit loader, which the tracer could not follow, for its version and whether it can
+/// load the file. It uses only the exit status. This gives a program with the same status, unless the file has 32 bits.
+fn stand_in_for_ldd(
+    call: &mut StoppedCall<'_, '_>,
+    program: PathArgument,
+    name: &[u8],
+) -> Result<Option<&'static str>, CallError> {
+    if !name.ends_with(b"/ld-linux.so.2") || std::fs::read(format!("/proc/{}/comm", call.thread))? != b"ldd\n" {
+        return Ok(None);
     }
-    let [_, option, file] = read_pointers(call.thread, call.request.arguments[program.path + 1])?[..] else {
-        return Ok(false);
-    };
-    if read_text(call.thread, option, libc::PATH_MAX as usize)? != b"--verify" {
-        return Ok(false);
+    let text = |pointer| read_text(call.thread, pointer, libc::PATH_MAX as usize);
+    match read_pointers(call.thread, call.request.arguments[program.path + 1])?[..] {
+        [_, option] if text(option)? == b"--version" => Ok(Some("/bin/true")),
+        [_, option, file] if text(option)? == b"--verify" => {
+            let file = text(file)?;
+            let file = call.stage_path(libc::AT_FDCWD, &file, PathUse::Read, true)?.walk.map_err(CallError::Refused)?;
+            let mut start = [0; 5];
+            std::fs::File::open(call.stage.places.locate(call.thread, &file.path))?.read_exact(&mut start).ok();
+            Ok((start != *b"\x7fELF\x01").then_some("/bin/false"))
+        }
+        _ => Ok(None),
     }
-    let file = read_text(call.thread, file, libc::PATH_MAX as usize)?;
-    let Ok(file) = call.stage_path(libc::AT_FDCWD, &file, PathUse::Read, true)?.walk else { return Ok(false) };
-    let mut start = [0; 5];
-    std::fs::File::open(call.stage.places.locate(call.thread, &file.path))?.read_exact(&mut start).ok();
-    Ok(start != *b"\x7fELF\x01")
 }
 
 /// Puts `name` where a new program finds the path that has started it, `AT_EXECFN`.

@@ -6,6 +6,7 @@
 
 mod analysis;
 mod catalogue;
+pub mod cmake_cache;
 mod comparison;
 mod conventions;
 mod editing;

@@ -13,6 +13,7 @@ use bstr::ByteSlice;
 use forge_engine::variables::{EARLIER, resolve};
 use forge_engine::{Blame, Problem, Toolchain};
 use forge_rules::Setting;
+use forge_rules::cmake_cache::CMakeCache;
 use forge_sandbox::command_in_root;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -174,9 +175,8 @@ impl<'a> PlainBuild<'a> {
     /// The value of a variable of `CMakeCache.txt`.
     pub fn cached(&self, name: &str) -> Result<OsString, Problem> {
         let cache = fs_err::read(self.places.build().join("CMakeCache.txt"))?;
-        let line = cache.lines().find_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b":"));
-        match line.and_then(|line| line.split_once_str("=")) {
-            Some((_, value)) => Ok(OsStr::from_bytes(value).to_owned()),
+        match CMakeCache::parse(&cache.to_str_lossy()).value(name) {
+            Some(value) => Ok(value.into()),
             None => Err(Problem::new(Blame::Action, format!("the plain build's CMakeCache.txt has no {name}"))),
         }
     }

@@ -7,7 +7,6 @@
 mod build_file;
 mod checkout;
 mod choices;
-mod cmake_cache;
 mod downloads;
 mod host_paths;
 mod mentions;
@@ -28,11 +27,11 @@ use std::sync::Arc;
 
 use forge_cache::{DigestFunction, Store};
 use forge_engine::{Blame, Event, Problem};
+use forge_rules::cmake_cache::CMakeCache;
 
 use self::build_file::BuildFile;
 use self::checkout::Checkout;
 use self::choices::Choices;
-use self::cmake_cache::CMakeCache;
 use self::downloads::Downloads;
 use self::old_build::OldBuild;
 use self::trial::{Trial, TrialRunner};

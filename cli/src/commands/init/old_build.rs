@@ -8,9 +8,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use forge_engine::{Problem, RealPath};
+use forge_rules::cmake_cache::{CMakeCache, CacheEntry};
 
 use super::choices::Choices;
-use super::cmake_cache::{CMakeCache, CacheEntry};
 use super::mentions::paths_in;
 use crate::paths_in_text::{as_actions_see, replace_folder};
 use crate::settings::Settings;

@@ -10,9 +10,9 @@ use forge_engine::{
     ViewPath, World, is_about_git,
 };
 use forge_rules::Plan;
+use forge_rules::cmake_cache::CMakeCache;
 
 use super::build_file::BuildFile;
-use super::cmake_cache::CMakeCache;
 use super::targets;
 use super::trace::Trace;
 use crate::driver::Driver;

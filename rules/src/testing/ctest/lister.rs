@@ -6,6 +6,7 @@ use bstr::{BString, ByteSlice, ByteVec};
 use forge_engine::{Action, ActionView, Problem, ViewPath};
 
 use super::Settings;
+use crate::cmake_cache::CMakeCache;
 use crate::gpu::IfPresent;
 use crate::testing::gtest::ListingRunner;
 
@@ -28,10 +29,8 @@ pub(super) struct Tools {
 impl Tools {
     pub fn of(view: &ActionView) -> Result<Self, Problem> {
         let cache = view.read(&ViewPath::build().join("CMakeCache.txt"))?.unwrap_or_default();
-        let value = |name: &str| {
-            let line = cache.lines().find_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b":"));
-            BString::from(line.and_then(|line| line.split_once_str("=")).unwrap_or_default().1)
-        };
+        let cache = CMakeCache::parse(&cache.to_str_lossy());
+        let value = |name: &str| BString::from(cache.value(name).unwrap_or_default());
         let number = |part: &str| value(&format!("CMAKE_CACHE_{part}_VERSION")).to_str_lossy().parse().unwrap_or(0);
         let [major, minor] = ["MAJOR", "MINOR"].map(number);
         if [major, minor] < OLDEST_CMAKE {

@@ -7,6 +7,8 @@ use crate::workspace::{Outcome, Workspace};
 /// Squid with the rules that its package installs. It alone knows the host `inside.test`, so nothing gets there without it.
 struct Squid {
     url: String,
+    /// It starts the names of its files in `/dev/shm`.
+    name: String,
     _daemon: Daemon,
     _folder: Workspace,
 }
@@ -28,7 +30,17 @@ impl Squid {
             &["-N", "-n", &name, "-f", settings.to_str().unwrap()],
             &address,
         );
-        Self { url: format!("http://{address}"), _daemon: daemon, _folder: folder }
+        Self { url: format!("http://{address}"), name, _daemon: daemon, _folder: folder }
+    }
+}
+
+impl Drop for Squid {
+    fn drop(&mut self) {
+        for file in std::fs::read_dir("/dev/shm").unwrap().flatten() {
+            if file.file_name().to_string_lossy().starts_with(&format!("{}-", self.name)) {
+                std::fs::remove_file(file.path()).ok();
+            }
+        }
     }
 }
 

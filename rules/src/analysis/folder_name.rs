@@ -18,7 +18,7 @@ use starlark::eval::Evaluator;
 use starlark::starlark_module;
 use starlark::values::none::NoneType;
 
-use self::search::{LISTS, file_that_takes_the_name};
+use self::search::{LISTS, file_that_takes_the_name, file_that_takes_the_resolved_name};
 use super::expanders::step;
 use super::values::{FileValue, NinjaValue, StepValue};
 use super::{Registry, analysing};
@@ -48,12 +48,14 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         source_path: &str,
         eval: &mut Evaluator,
     ) -> anyhow::Result<NoneType> {
-        if ViewPath::new(source_path) == ViewPath::sources() {
+        let source_path = ViewPath::new(source_path);
+        let is_named = source_path != ViewPath::sources();
+        if source_path.without_checkout_name() == ViewPath::sources() {
             let context = analysing(eval)?;
             let is_shareable = context.template.borrow().shareable;
             let Registry { graph, projects, .. } = &mut *context.registry.borrow_mut();
             let configure = NodeId::from(configure.0);
-            let check = Work::expand(move |context, _| check(context, configure, is_shareable));
+            let check = Work::expand(move |context, _| check(context, configure, is_named, is_shareable));
             let check = graph.add_with(check, Dependency::OrderOnly, [configure]);
             graph.depend(projects[ninja.0 as usize].node, Dependency::OrderOnly, check);
         }
@@ -82,7 +84,12 @@ fn is_known_to_take_its_name(world: &World) -> Result<bool, Problem> {
         || !lessons::load::<ViewPath>(&world.store, &lesson)?.is_empty())
 }
 
-fn check(context: &GraphContext<'_>, configure: NodeId, is_shareable: bool) -> Result<Expanded, Problem> {
+fn check(
+    context: &GraphContext<'_>,
+    configure: NodeId,
+    is_named: bool,
+    is_shareable: bool,
+) -> Result<Expanded, Problem> {
     let view = context.view_after(Some(configure), Sources::Workspace);
     let mut files = Vec::new();
     for (path, knowledge) in context.questions_of(configure) {
@@ -94,7 +101,17 @@ fn check(context: &GraphContext<'_>, configure: NodeId, is_shareable: bool) -> R
             files.push((path.clone(), text));
         }
     }
-    let Some(file) = file_that_takes_the_name(&files) else { return Ok(Expanded::Then(Work::Join)) };
+    if let Some(file) =
+        file_that_takes_the_resolved_name(&files).filter(|_| context.world.workspace.root.name() != "src")
+    {
+        let message = format!("{file} takes the name of the checkout's real path, where forge can only show `src`");
+        return Err(
+            Problem::input(message).hint("resolve no links there: use `get_filename_component` with `ABSOLUTE`")
+        );
+    }
+    let Some(file) = file_that_takes_the_name(&files).filter(|_| !is_named) else {
+        return Ok(Expanded::Then(Work::Join));
+    };
     let lesson = key_of_lesson(&top_file(context.world)?);
     lessons::save(&context.world.store, lesson, &BTreeSet::from([file]), is_shareable)?;
     Err(Problem::new(Blame::Lesson, format!("{file} takes the name of the checkout's folder")))

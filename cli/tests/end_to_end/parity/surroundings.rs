@@ -109,6 +109,16 @@ fn any_cmake_file_gets_the_checkouts_name_and_a_subfolders_name_costs_nothing() 
 }
 
 #[test]
+fn the_name_of_the_checkouts_real_path_is_refused() {
+    for resolving in
+        ["get_filename_component(real ${CMAKE_SOURCE_DIR} REALPATH)", "file(REAL_PATH ${PROJECT_SOURCE_DIR} real)"]
+    {
+        let lists = format!("{resolving}\ncmake_path(GET real FILENAME name)\nstep(other)");
+        project(&lists, &[("other.sh", "")]).forge("build").exits(2).says("takes the name of the checkout's real path");
+    }
+}
+
+#[test]
 fn a_named_checkout_has_one_path_in_configure_in_compiles_and_in_gits_answers() {
     let lists = r#"
         get_filename_component(name ${CMAKE_SOURCE_DIR} NAME)

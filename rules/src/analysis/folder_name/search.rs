@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use bstr::{BString, ByteSlice};
 use forge_engine::ViewPath;
-use regex::bytes::{Regex, RegexBuilder};
+use regex::bytes::{Captures, Regex, RegexBuilder};
 
 pub(super) const LISTS: &str = "CMakeLists.txt";
 
@@ -25,15 +25,19 @@ const WAYS_TO_TAKE_THE_NAME: [&str; 7] = [
 const COPY: &str = r#"(?x) (?:set|foreach|get_filename_component) \s*\(\s* (?<copy>\w+) \s+ "?\$\{(?<original>\w+)\} (?<up>/\.\.)* /?"?
     \s* (?: \) | CACHE | PARENT_SCOPE | ABSOLUTE | REALPATH | (?<how>DIRECTORY|PATH) )"#;
 
+/// Sets a variable to the folder in another, with its links resolved.
+const RESOLVE: &str = r#"(?x) get_filename_component \s*\(\s* (?<copy>\w+) \s+ "?\$\{(?<original>\w+)\}/?"? \s+ REALPATH
+    | REAL_PATH \s+ "?\$\{(?<path>\w+)\}/?"? \s+ (?<result>\w+)"#;
+
+static TAKING: LazyLock<Regex> = LazyLock::new(|| compile(&WAYS_TO_TAKE_THE_NAME.join("|")));
+
 fn compile(pattern: &str) -> Regex {
     RegexBuilder::new(pattern).unicode(false).case_insensitive(true).build().expect("the patterns are valid")
 }
 
 /// The first of the `files`, which come with their text, that may take the name of the top folder.
 pub(super) fn file_that_takes_the_name(files: &[(ViewPath, Vec<u8>)]) -> Option<&ViewPath> {
-    static TAKING: LazyLock<Regex> = LazyLock::new(|| compile(&WAYS_TO_TAKE_THE_NAME.join("|")));
     static COPYING: LazyLock<Regex> = LazyLock::new(|| compile(COPY));
-
     static COMMENT: LazyLock<Regex> = LazyLock::new(|| compile(r#"(?m)(^|[ \t])#[^"\n]*$|^[ \t]*#.*"#));
 
     let files = Vec::from_iter(files.iter().map(|(file, text)| (file, COMMENT.replace_all(text, b""))));
@@ -81,6 +85,25 @@ pub(super) fn file_that_takes_the_name(files: &[(ViewPath, Vec<u8>)]) -> Option<
     let is_of_the_top =
         |file, variable: &[u8]| copies.contains(variable.as_bstr()) || may_hold_the_top_folder(variable, file);
     takings.into_iter().find(|(file, variable)| is_of_the_top(file, variable)).map(|(file, _)| file)
+}
+
+/// The first of the `files` that resolves the links in the top folder's path, and takes the name of what it gets.
+pub(super) fn file_that_takes_the_resolved_name(files: &[(ViewPath, Vec<u8>)]) -> Option<&ViewPath> {
+    static RESOLVING: LazyLock<Regex> = LazyLock::new(|| compile(RESOLVE));
+
+    for (file, text) in files {
+        for resolving in RESOLVING.captures_iter(text) {
+            let either = |first, second| resolving.name(first).or(resolving.name(second)).map(|it| it.as_bytes());
+            let takes_it = |taking: Captures<'_>| {
+                taking.iter().flatten().any(|it| Some(it.as_bytes()) == either("copy", "result"))
+            };
+            let is_of_the_top = either("original", "path").is_some_and(|it| may_hold_the_top_folder(it, file));
+            if is_of_the_top && TAKING.captures_iter(text).any(takes_it) {
+                return Some(file);
+            }
+        }
+    }
+    None
 }
 
 /// The parameters of the functions and macros that some file calls with the top folder among its arguments.

@@ -27,7 +27,7 @@ def expect_only(sandbox: str, checkout: Checkout) -> None:
 
 
 def expect_same_results(example: str, arguments: list[str], inside: Checkout, folder: Path) -> None:
-    """`inside` has built the example in the container. Checks that a build in `fuse` agrees, and that each has the other's hits."""
+    """Checks that a build in `fuse` gives what `inside` has built, and that each hits on what the other stored."""
     outside = Checkout.of_example(example, folder / "outside", folder / "outside-cache")
     outside.forge(*arguments, "--sandbox", "fuse")
     expect_only("fuse", outside)

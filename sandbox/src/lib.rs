@@ -43,7 +43,7 @@ mod worker;
 
 pub use choice::Choice;
 pub use cores::{allowed_cores, step_aside};
-pub use helper::{ENTER_NAME, NETWORK_FILES, command_in_root, enter_main, helper_main};
+pub use helper::{ENTER_NAME, command_in_root, enter_main, helper_main};
 pub use layer::{Layer, Stamp};
 pub use limits::{ResourceLimits, UNLIMITED, limit_names};
 pub use output::Output;
@@ -55,5 +55,6 @@ pub use run::{
 };
 pub use secrets::Secrets;
 pub use system_calls::tune_allocator;
+pub use system_folders::NETWORK_FILES;
 pub use unconfined::Unconfined;
 pub use view::{Ask, Content, Item, Kind, Question, View};

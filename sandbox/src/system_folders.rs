@@ -1,4 +1,4 @@
-//! What a command finds in `/dev`, `/proc`, `/sys` and `/tmp`, in every sandbox.
+//! What a command finds in `/dev`, `/proc` and the other system folders, with mounts or without.
 
 use std::fs::{File, Permissions};
 use std::io;
@@ -7,6 +7,13 @@ use std::path::Path;
 
 use crate::Command;
 
+/// The files that a pinned root takes from the machine when its command has the network.
+pub const NETWORK_FILES: [&str; 2] = ["etc/resolv.conf", "etc/ssl/certs/ca-certificates.crt"];
+/// The folders that `forge run` takes from a pinned toolchain.
+pub(crate) const FROM_THE_TOOLCHAIN: [&str; 8] = ["bin", "etc", "lib", "lib32", "lib64", "libx32", "sbin", "usr"];
+/// The hint for a mount that cannot be made.
+pub(crate) const MOUNT_CURE: &str =
+    "choose another path for it in `mounts` or `caches`, or check that the machine still has it";
 pub(crate) const HARMLESS_DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 /// The parts of `/proc` that are shown read-only. When forge runs as root, their permissions would not protect them.
 pub(crate) const KERNEL_SETTINGS: [&str; 4] = ["/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus"];
@@ -59,4 +66,10 @@ pub(crate) fn hidden_in_proc(command: &Command) -> Vec<&'static str> {
         folders.push("/proc/driver");
     }
     folders
+}
+
+/// The files of `root` that describe a machine, and that this one has too.
+pub(crate) fn files_from_the_machine(root: &Path) -> Vec<&'static str> {
+    let files = NETWORK_FILES.into_iter().chain(["etc/passwd", "etc/group", "etc/hosts"]);
+    files.filter(|file| Path::new("/").join(file).is_file() && root.join(file).is_file()).collect()
 }

@@ -3,7 +3,7 @@
 
 use std::process::Command;
 
-use crate::workspace::{Outcome, REPOSITORY, Workspace};
+use crate::workspace::{FORGE, Outcome, REPOSITORY, Workspace};
 
 /// Runs forge under what Docker's default seccomp profile denies.
 fn in_a_container(workspace: &Workspace, arguments: &str) -> Outcome {
@@ -78,6 +78,21 @@ fn an_action_reaches_its_own_servers_and_no_other() {
     let seen =
         prints_as_with_mounts(&workspace, &format!("python3 sockets.py {}", outside.local_addr().unwrap().port()));
     assert!(seen.starts_with("done\nConnection refused\nConnection refused\nNetwork is unreachable\n"), "{seen}");
+}
+
+#[test]
+fn an_action_may_serve_on_the_machines_own_interface_as_nccl_does() {
+    let script = "import socket
+for host in ['192.0.2.1', '']:
+    port = (server := socket.create_server((host, 0))).getsockname()[1]
+    print([socket.socket().connect_ex((peer, port)) for peer in ['192.0.2.1', '192.0.2.2']])";
+    let workspace = Workspace::genrule("srcs = ['s.py'], cmd = 'python3 s.py > $@'", &[("s.py", script)]);
+    let network =
+        "ip link set lo up; ip link add own type veth; ip address add 192.0.2.1/24 dev own; ip link set own up";
+    workspace
+        .in_a_shell(&format!("unshare -Urn sh -ec '{network}; \"$0\" build --sandbox rewrite' '{FORGE}'"))
+        .exits(0);
+    assert_eq!(workspace.read("forge-out/g/out"), format!("[0, {}]\n", nix::libc::ENETUNREACH).repeat(2));
 }
 
 #[test]

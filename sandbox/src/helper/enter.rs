@@ -13,14 +13,12 @@ use nix::sched::CloneFlags;
 use nix::sys::wait::{WaitStatus, waitpid};
 
 use super::mounts::{bind, bind_read_only, change_root, keep_mounts_private, mount_new};
-use super::{NETWORK_FILES, unshare_as};
+use super::unshare_as;
 use crate::system_calls;
-use crate::system_folders::mount_point;
+use crate::system_folders::{FROM_THE_TOOLCHAIN, files_from_the_machine, mount_point};
 
 /// The `argv[0]` that makes forge's program start another in a toolchain's root: see [`enter_main`].
 pub const ENTER_NAME: &str = "forge-enter";
-
-pub(crate) const FROM_THE_TOOLCHAIN: [&str; 8] = ["bin", "etc", "lib", "lib32", "lib64", "libx32", "sbin", "usr"];
 
 /// A command that starts `program` in the root at `folder`.
 pub fn command_in_root(folder: &Path, program: &Path) -> Command {
@@ -56,12 +54,6 @@ fn may_mount() -> bool {
         Ok(None) => system_calls::exit_at_once(i32::from(enter_namespaces().is_err())),
         Err(_) => false,
     }
-}
-
-/// The files of `root` that describe a machine, and that this one has too.
-pub(crate) fn files_from_the_machine(root: &Path) -> Vec<&'static str> {
-    let files = NETWORK_FILES.into_iter().chain(["etc/passwd", "etc/group", "etc/hosts"]);
-    files.filter(|file| Path::new("/").join(file).is_file() && root.join(file).is_file()).collect()
 }
 
 /// Gives this process a root with the system folders of `root`, and with the machine's own for all the rest.

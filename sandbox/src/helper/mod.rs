@@ -27,15 +27,10 @@ use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{self, Pid};
 
 pub use self::enter::{ENTER_NAME, command_in_root, enter_main};
-pub(crate) use self::enter::{FROM_THE_TOOLCHAIN, files_from_the_machine};
-pub(crate) use self::mounts::MOUNT_CURE;
 use crate::processor::CPUINFO;
 use crate::protocol::{LaunchPlan, Method, Ready, Report, Setup, SetupError};
 use crate::run::HOST_NAME;
 use crate::{Command, Exit, ProcessorUse, channel, cores, limits, system_calls};
-
-/// The files that a pinned root takes from the machine when its command has the network.
-pub const NETWORK_FILES: [&str; 2] = ["etc/resolv.conf", "etc/ssl/certs/ca-certificates.crt"];
 
 const OF_EACH_COMMAND: CloneFlags = CloneFlags::CLONE_NEWNS.union(CloneFlags::CLONE_NEWIPC);
 

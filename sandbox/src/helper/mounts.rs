@@ -15,15 +15,13 @@ use crate::protocol::{
     LaunchPlan, MEMORY_FOLDER, Method, ROOT_UPPER, Ready, SHM, Setup, SetupError, TMP, UPPER, ViewLocation,
 };
 use crate::system_folders::{
-    HARMLESS_DEVICES, KERNEL_SETTINGS, PROCESSORS, fill_dev, fill_tmp, hidden_in_proc, mount_point,
+    HARMLESS_DEVICES, KERNEL_SETTINGS, MOUNT_CURE, PROCESSORS, fill_dev, fill_tmp, hidden_in_proc, mount_point,
 };
 use crate::{Command, Mount, PinnedRoot, ViewPath, processor, system_calls, temporary};
 
 const FUSE_CURE: &str = "forge needs to read and write /dev/fuse. Load the `fuse` module and `chmod 666 /dev/fuse`; \
     in Docker, add `--device /dev/fuse`. Or use `--sandbox trace`, which does without it";
 const OVERLAY_CURE: &str = "forge needs Linux 5.12 or later, with the `overlay` module";
-pub(crate) const MOUNT_CURE: &str =
-    "choose another path for it in `mounts` or `caches`, or check that the machine still has it";
 
 pub(super) fn mount_new(kind: &str, at: impl AsRef<Path>, flags: MsFlags, options: &str) -> nix::Result<()> {
     mount(Some(kind), at.as_ref(), Some(kind), flags | MsFlags::MS_NOSUID, Some(options))

@@ -16,11 +16,11 @@ use parking_lot::Mutex;
 
 use super::handler::Rewriter;
 use super::layout::Layout;
-use crate::helper::{FROM_THE_TOOLCHAIN, files_from_the_machine};
 use crate::places::{Place, Places};
 use crate::protocol::Tracing;
 use crate::ptrace::{filter, session};
 use crate::recorder::Recorder;
+use crate::system_folders::{FROM_THE_TOOLCHAIN, files_from_the_machine};
 use crate::trace::Mirror;
 use crate::trace::stage::Stage;
 use crate::{Command, Content, Error, Item, Kind, Mount, PinnedRoot, View, ViewPath, system_calls};

@@ -12,7 +12,7 @@ use crate::places::Places;
 use crate::protocol::ROOT_UPPER;
 use crate::run::HOST_NAME;
 use crate::system_folders::{
-    HARMLESS_DEVICES, KERNEL_SETTINGS, PROCESSORS, fill_dev, fill_tmp, hidden_in_proc, mount_point,
+    HARMLESS_DEVICES, KERNEL_SETTINGS, MOUNT_CURE, PROCESSORS, fill_dev, fill_tmp, hidden_in_proc, mount_point,
 };
 use crate::worker::Worker;
 use crate::{Command, Error, Mount, ViewPath, processor, temporary};
@@ -51,7 +51,7 @@ impl Layout {
         for (path, wanted) in &command.mounts {
             builder.provide(path, wanted, toolchain).map_err(|error| Error::Unavailable {
                 cause: format!("cannot provide {path}: {error}"),
-                cure: crate::helper::MOUNT_CURE.into(),
+                cure: MOUNT_CURE.into(),
             })?;
         }
 

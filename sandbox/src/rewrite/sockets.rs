@@ -1,10 +1,10 @@
 //! Keeps a command to its own servers, although it shares the machine's network.
 //!
-//! It may send only to loopback, and connect only to a port that it has bound itself. A socket with a path gets the real
+//! It may send only to this machine, and connect only to a port that it has bound itself. A socket with a path gets the real
 //! one, as a file does.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixDatagram;
@@ -99,6 +99,18 @@ fn protocol_of(call: &StoppedCall<'_, '_>) -> Vec<u8> {
     let socket = format!("/proc/{}/fd/{}", call.thread, call.request.arguments[0] as i32);
     let name = xattr::get_deref(socket, "system.sockprotoname").ok().flatten().unwrap_or_default();
     name.into_iter().take_while(u8::is_ascii_uppercase).collect()
+}
+
+/// NCCL, Gloo and MPI serve on the first interface that they find, which here is the machine's own and not loopback.
+fn is_this_machines(host: IpAddr) -> bool {
+    // To connect a datagram socket sends nothing. It only chooses the sender's address, which for the machine is the same.
+    let sender = || {
+        let any: IpAddr = if host.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let socket = UdpSocket::bind((any, 0))?;
+        socket.connect((host, 1))?;
+        socket.local_addr()
+    };
+    host.is_loopback() || host.is_unspecified() || sender().is_ok_and(|sender| sender.ip() == host)
 }
 
 /// Whether a packet to the local `address` gets to a socket that is bound to `bound`.
@@ -216,9 +228,9 @@ impl<'a> Sockets<'a> {
         Ok(Some(unix_address(real.as_bytes())))
     }
 
-    /// Gives the errors of a network that has only loopback, and on it only the command's own servers.
+    /// Gives the errors of a network that has only this machine, and on it only the command's own servers.
     fn check_internet(&mut self, protocol: &[u8], address: SocketAddr, purpose: AddressUse) -> Result<(), CallError> {
-        let is_local = address.ip().is_loopback() || address.ip().is_unspecified();
+        let is_local = is_this_machines(address.ip());
         let is_own =
             self.known.lock().addresses.iter().any(|(own, bound)| own == protocol && leads_to(address, *bound));
         let errno = match purpose {

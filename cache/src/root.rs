@@ -1,7 +1,7 @@
 //! The root filesystem of a pinned toolchain: a tree, and the time of each file.
 //!
 //! Times are kept because Python trusts a `.pyc` file only if it names the time of its source. In format 1 a root is
-//! one postcard record, and the digest of that record is what keys hold.
+//! one postcard record, named by its digest.
 
 use std::collections::BTreeMap;
 
@@ -36,7 +36,12 @@ impl Root {
         &self.tree
     }
 
+    /// The time that actions see. No key holds a time, so only Python's sources show their own.
     pub fn time_of(&self, path: &[u8]) -> u64 {
+        if path.ends_with(b".py") { self.stored_time_of(path) } else { FIXED_TIME }
+    }
+
+    fn stored_time_of(&self, path: &[u8]) -> u64 {
         self.times.get(path.as_bstr()).copied().unwrap_or(FIXED_TIME)
     }
 
@@ -107,7 +112,7 @@ impl Root {
         match self.tree.get(&original).cloned() {
             None | Some(Entry::Folder(_)) => false,
             Some(entry) => {
-                self.insert_dated(path, entry, self.time_of(&original));
+                self.insert_dated(path, entry, self.stored_time_of(&original));
                 true
             }
         }

@@ -6,7 +6,7 @@
 //! | `HASH.stamp`  | A hash of what `stat` said of all of it when it was last known to be right             |
 //! | `files/`      | A second name for each file, so that roots with the same file at one path share it     |
 //!
-//! No sandbox observes a root, so damage to one would go into results unseen. Each process therefore checks a root
+//! Keys hold what a root should have, so damage to its folder would go into results unseen. Each process checks the folder
 //! before its first use. The stamp covers the boot too: nothing is synced, and a power cut may lose content alone.
 
 use std::ffi::OsStr;
@@ -24,6 +24,9 @@ use walkdir::WalkDir;
 
 use crate::blobs::BLOCK;
 use crate::{Digest, Entry, Key, Mode, Result, Root, RootId, Signature, Store, remove_tree};
+
+/// Raise it when the same root would give another folder.
+const LAYOUT_VERSION: u32 = 2;
 
 impl Store {
     /// A folder that holds exactly that root. It must only be mounted read-only.
@@ -174,7 +177,7 @@ fn lock_folder(folder: &Path) -> io::Result<std::fs::File> {
 fn stamp_of(folder: &Path) -> io::Result<Key> {
     let signature = |item: walkdir::Result<walkdir::DirEntry>| Ok(Signature::of(&item?.metadata()?));
     let signatures = WalkDir::new(folder).into_iter().map(signature).collect::<walkdir::Result<Vec<_>>>()?;
-    Ok(Key::of(&(signatures, fs_err::read("/proc/sys/kernel/random/boot_id")?)))
+    Ok(Key::of(&(LAYOUT_VERSION, signatures, fs_err::read("/proc/sys/kernel/random/boot_id")?)))
 }
 
 /// A root keeps only the executable bit. Its files have one owner, who must be able to read and check them all.
@@ -203,7 +206,7 @@ mod tests {
         let store = Store::open(cache.path(), crate::DigestFunction::Blake3).unwrap();
         let mut root = Root::default();
         root.insert_dated(
-            b"bin/tool",
+            b"bin/tool.py",
             Entry::File { digest: store.add_bytes(b"right").unwrap(), mode: Mode::PROGRAM },
             7,
         );
@@ -211,8 +214,8 @@ mod tests {
         let id = root.save(&store).unwrap();
         let damages = [
             "true",
-            "cp -p bin/tool x; printf wrong > bin/tool; touch -r x bin/tool; rm x",
-            "chmod -x bin/tool",
+            "cp -p bin/tool.py x; printf wrong > bin/tool.py; touch -r x bin/tool.py; rm x",
+            "chmod -x bin/tool.py",
             "rm -r bin",
             "rm link; mkdir -p link/extra",
             "rm -r \"$PWD\"",
@@ -224,7 +227,7 @@ mod tests {
                 std::process::Command::new("sh").args(["-c", &script]).current_dir(&folder).status().unwrap().success()
             );
             Store::open(cache.path(), crate::DigestFunction::Blake3).unwrap().root_folder(id).unwrap();
-            let tool = folder.join("link/tool");
+            let tool = folder.join("link/tool.py");
             assert_eq!(std::fs::read(&tool).unwrap(), b"right", "{damage}");
             assert_eq!((tool.metadata().unwrap().mode() & 0o777, tool.metadata().unwrap().mtime()), (0o755, 7));
             assert_eq!(WalkDir::new(&folder).into_iter().count(), 4, "{damage}");

@@ -105,6 +105,23 @@ impl Tree {
         self.0.range(start.clone()..).take_while(move |(path, _)| path.starts_with(&start))
     }
 
+    /// What is directly in `folder`, sorted by name.
+    pub fn children(&self, folder: &[u8]) -> Vec<(&BStr, &Entry)> {
+        let start = if folder.is_empty() { Vec::new() } else { [folder, b"/"].concat() };
+        let mut children = Vec::new();
+        let mut rest = self.0.range(BString::from(start.clone())..);
+        while let Some((path, entry)) = rest.next()
+            && let Some(name) = path.strip_prefix(start.as_slice())
+        {
+            match name.find_byte(b'/') {
+                None => children.push((name.as_bstr(), entry)),
+                // `0` is the byte after `/`, so this skips all that is in one subfolder.
+                Some(slash) => rest = self.0.range(BString::from([&start, &name[..slash], b"0"].concat())..),
+            }
+        }
+        children
+    }
+
     pub fn get(&self, path: &[u8]) -> Option<&Entry> {
         self.0.get(path.as_bstr())
     }
@@ -175,6 +192,18 @@ mod tests {
         tree.insert(b"latin1-\xe9/\xff", Entry::Link(b"../\xfe".into()));
         tree.insert("é \u{10FFE9} \u{FFFD}".as_bytes(), file(""));
         assert_eq!(postcard::from_bytes(&encode(&tree)), Ok(tree));
+    }
+
+    #[test]
+    fn a_folders_children_are_found_among_names_that_sort_between_them() {
+        let mut tree = Tree::default();
+        for path in ["top/a/deep/x", "top/a-b", "top/a0", "top/b/y", "top-other", "top0"] {
+            tree.insert(path.as_bytes(), file(""));
+        }
+        let names =
+            |folder: &str| Vec::from_iter(tree.children(folder.as_bytes()).iter().map(|(name, _)| name.to_string()));
+        assert_eq!(names("top"), ["a", "a-b", "a0", "b"]);
+        assert_eq!(names(""), ["top", "top-other", "top0"]);
     }
 
     #[test]

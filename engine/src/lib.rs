@@ -45,7 +45,7 @@ pub use model::{
     Action, ActionMetadata, Blame, Case, DISABLED, DeviceRequest, Event, Failure, Finished, FutureToolchain, Info,
     JOBS_VARIABLE, Lease, Location, MemoryUse, NodeId, Origin, Placement, Pool, Problem, ProcessLauncher, ROOT_VERSION,
     RealPath, RemoteDeviceRequest, Resources, SharedFiles, Show, Sources, TestOutcome, TestPlan, TestRunner,
-    ToolConventions, Toolchain, Verdict, variables,
+    ToolConventions, Toolchain, Verdict, grant_in_pinned_toolchain, variables,
 };
 pub use outputs::{Gatherer, Manifest, OutputFolder};
 pub use scheduler::Limits;

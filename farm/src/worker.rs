@@ -11,7 +11,9 @@ use std::{io, thread};
 
 use bstr::BString;
 use forge_cache::{Entry, FIXED_NANOS, Key, Mode, NANOS, Root, Store};
-use forge_engine::{DeviceRequest, JOBS_VARIABLE, Lease, count_memory_kills, time_from_path};
+use forge_engine::{
+    DeviceRequest, JOBS_VARIABLE, Lease, count_memory_kills, grant_in_pinned_toolchain, time_from_path,
+};
 use forge_remote::{escape_name, unescape_name};
 use forge_sandbox::{Choice, Content, Error, Exit, Item, Kind, Run, View, ViewPath};
 
@@ -72,8 +74,9 @@ impl Worker<'_> {
 
         toolchain.add_mounts(&mut command, &store).map_err(other)?;
         let lease = device.map(|description| self.wait_for_device(&description)).transpose()?;
+        let mut asked_for_the_device = Vec::new();
         if let Some(lease) = &lease {
-            lease.grant_access(&mut command);
+            asked_for_the_device = grant_in_pinned_toolchain(&**lease, &mut command, &*view)?;
         }
         if wants_every_core {
             let cores = thread::available_parallelism().map_err(other)?;
@@ -90,8 +93,7 @@ impl Worker<'_> {
         }
         run.memory_ran_out = count_memory_kills() != kills_before;
         run.processor.remote_model = Some(*forge_sandbox::PROCESSOR_MODEL);
-        // The toolchain is pinned, and is observed only because it is served like the rest.
-        run.footprint.retain(|question| question.path.under_forge().is_some());
+        run.footprint.extend(asked_for_the_device);
         write_outputs(&run, &store)?;
         Ok(WorkerRun { run, device: lease.map(|lease| lease.identity()) })
     }
@@ -183,8 +185,7 @@ impl View for StagedView {
         let is_directly_inside = |path: &ViewPath| path.parent().as_ref() == Some(folder);
         let mut paths = Vec::from_iter(self.links.keys().filter(|path| is_directly_inside(path)).cloned());
         if folder.under_forge().is_none() {
-            let inside = self.root.tree().inside(&folder.as_bytes()[1..]);
-            paths.extend(inside.map(|(path, _)| ViewPath::new(path)).filter(is_directly_inside));
+            paths.extend(self.root.tree().children(&folder.as_bytes()[1..]).iter().map(|(name, _)| folder.join(name)));
         } else {
             for entry in fs_err::read_dir(staged(folder))? {
                 paths.push(folder.join(unescape_name(&entry?.file_name().to_string_lossy())));

@@ -31,7 +31,7 @@ pub use self::error::{Error, Fault, Result};
 use self::health::Health;
 use self::lease::{Ledger, Offer};
 pub use self::need::Need;
-pub use self::nvidia::compat_folder;
+pub use self::nvidia::{COMPAT_FOLDER, is_newer_driver};
 
 const ACCESS_HINT: &str = "if that is for want of permission, add this user to the group that owns the file, such as \
     `render` or `video`. No other user's forge is affected";

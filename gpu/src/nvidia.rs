@@ -3,12 +3,8 @@
 //! Unlike AMD's, this driver has libraries that must match its kernel module, so no toolchain can hold them.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-
-use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 
 use super::card::{Access, Card, Vendor};
 use super::health::run_with_timeout;
@@ -19,7 +15,7 @@ const LIBRARIES: &str = "/run/gpu/lib";
 const PROGRAMS: &str = "/run/gpu/bin";
 
 /// Where a CUDA toolkit has the driver's libraries of its own time, for use with an older kernel module.
-const COMPAT: &str = "/usr/local/cuda/compat";
+pub const COMPAT_FOLDER: &str = "/usr/local/cuda/compat";
 /// The version of every driver starts with at least this number, and that of a library's own interface is far below it.
 const OLDEST_DRIVER: u32 = 100;
 
@@ -161,31 +157,9 @@ fn major_version(version: &str) -> Option<u32> {
     version.split('.').next()?.parse().ok()
 }
 
-/// The folder of a pinned toolchain whose libraries must come before those of a driver with this major version.
+/// Whether a file in [`COMPAT_FOLDER`] shows that its libraries must come before those of a driver with this major version.
 ///
-/// It follows the hook `enable-cuda-compat` of NVIDIA's container toolkit. `toolchain` is the toolchain's root on this machine.
-pub fn compat_folder(toolchain: &Path, driver: u32) -> Option<&'static str> {
-    // `/usr/local/cuda` is usually an absolute link, which must stay inside the toolchain.
-    let how = OpenHow::new().flags(OFlag::O_DIRECTORY | OFlag::O_CLOEXEC).resolve(ResolveFlag::RESOLVE_IN_ROOT);
-    let folder = openat2(File::open(toolchain).ok()?, COMPAT, how).ok()?;
-    let is_newer = |name: &str| name.strip_prefix("libcuda.so.").and_then(major_version) > Some(driver);
-    let mut entries = std::fs::read_dir(format!("/proc/self/fd/{}", folder.as_raw_fd())).ok()?.flatten();
-    entries.any(|entry| is_newer(&entry.file_name().to_string_lossy())).then_some(COMPAT)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_toolchains_compat_libraries_serve_only_an_older_driver() {
-        let root = tempfile::tempdir().unwrap();
-        let folder = root.path().join("usr/local/cuda-12.8/compat");
-        std::fs::create_dir_all(&folder).unwrap();
-        std::os::unix::fs::symlink("/usr/local/cuda-12.8", root.path().join("usr/local/cuda")).unwrap();
-        for name in ["libcuda.so.1", "libcuda.so.570.86.10"] {
-            std::fs::write(folder.join(name), "").unwrap();
-        }
-        assert_eq!([535, 570, 580].map(|driver| compat_folder(root.path(), driver)), [Some(COMPAT), None, None]);
-    }
+/// It follows the hook `enable-cuda-compat` of NVIDIA's container toolkit.
+pub fn is_newer_driver(file_name: &str, driver: u32) -> bool {
+    file_name.strip_prefix("libcuda.so.").and_then(major_version) > Some(driver)
 }

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use forge_engine::{Blame, Command, DeviceRequest, Lease, Mount, Problem, RemoteDeviceRequest};
-use forge_gpu::{Fault, GpuSettings, Gpus, Need};
+use bstr::BString;
+use forge_engine::{Blame, Command, DeviceRequest, Lease, Mount, Problem, RemoteDeviceRequest, ViewPath};
+use forge_gpu::{COMPAT_FOLDER, Fault, GpuSettings, Gpus, Need, is_newer_driver};
 
 const NO_GPU: &str = "no card";
 
@@ -17,6 +18,10 @@ pub(crate) struct GpuRequest {
 pub fn request_from(description: &[u8], settings: &GpuSettings) -> Option<Arc<dyn DeviceRequest>> {
     let (specs, amount): (Vec<&str>, f64) = postcard::from_bytes(description).ok()?;
     Some(Arc::new(GpuRequest { gpus: Gpus::new(settings), need: Need::new(&specs, amount).ok()? }))
+}
+
+pub(crate) fn any_card(gpus: &Arc<Gpus>) -> Arc<dyn DeviceRequest> {
+    Arc::new(GpuRequest { gpus: gpus.clone(), need: Need::new(&["any"], 1.0).expect("the need is valid") })
 }
 
 pub(crate) fn problem_of_gpu(error: forge_gpu::Error) -> Problem {
@@ -58,7 +63,11 @@ impl Lease for GpuLease {
         self.0.identity.clone()
     }
 
-    fn grant_access(&self, command: &mut Command) {
+    fn toolchain_folder(&self) -> Option<ViewPath> {
+        self.0.access.nvidia_driver.map(|_| ViewPath::new(COMPAT_FOLDER))
+    }
+
+    fn grant_access(&self, command: &mut Command, in_toolchain_folder: &[BString]) {
         let forge_gpu::Access { files, devices, texts, nvidia_driver, variables, search_paths } = &self.0.access;
         for (path, real) in files {
             let bind = Mount::Bind { real: real.as_path().into(), writable: false };
@@ -74,9 +83,8 @@ impl Lease for GpuLease {
                 command.environment.insert(name.to_owned(), value.clone());
             }
         }
-        let root_and_driver = command.root.as_ref().zip(*nvidia_driver);
-        let compat = root_and_driver.and_then(|(root, driver)| forge_gpu::compat_folder(root.folder.as_path(), driver));
-        let compat = compat.map(|folder| ("LD_LIBRARY_PATH", folder));
+        let is_newer = |name: &BString| nvidia_driver.is_some_and(|driver| is_newer_driver(&name.to_string(), driver));
+        let compat = in_toolchain_folder.iter().any(is_newer).then_some(("LD_LIBRARY_PATH", COMPAT_FOLDER));
         for (name, folder) in compat.into_iter().chain(search_paths.iter().map(|(name, folder)| (*name, *folder))) {
             let list = command.environment.entry(name.to_owned()).or_default();
             *list = format!("{list}:{folder}").trim_start_matches(':').to_owned();
@@ -134,7 +142,7 @@ impl Lease for NoGpu {
         NO_GPU.into()
     }
 
-    fn grant_access(&self, _: &mut Command) {}
+    fn grant_access(&self, _: &mut Command, _: &[BString]) {}
 
     fn check_health(&self, after_trouble: bool) -> Result<(), String> {
         if after_trouble { Err("it had no GPU".into()) } else { Ok(()) }

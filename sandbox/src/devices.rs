@@ -8,18 +8,11 @@ use serde::{Deserialize, Serialize};
 use crate::ViewPath;
 use crate::mount_watch::MountWatch;
 
-/// The programs that a configure runs to learn which GPUs there are.
-const FINDERS: [&str; 9] = [
-    "__nvcc_device_query",
-    "amd-smi",
-    "amdgpu-arch",
-    "nvidia-smi",
-    "nvptx-arch",
-    "offload-arch",
-    "rocm-smi",
-    "rocm_agent_enumerator",
-    "rocminfo",
-];
+/// The programs that a compiler runs to learn which GPU to compile for.
+pub const COMPILERS_FINDERS: [&str; 5] =
+    ["__nvcc_device_query", "amdgpu-arch", "nvptx-arch", "offload-arch", "rocm_agent_enumerator"];
+/// The other programs that a configure runs to learn which GPUs there are.
+const OTHER_FINDERS: [&str; 4] = ["amd-smi", "nvidia-smi", "rocm-smi", "rocminfo"];
 /// The starts of the paths that exist only on a machine with a GPU.
 const SIGNS: [&str; 7] = [
     "/dev/dri",
@@ -41,7 +34,7 @@ pub struct DeviceUse {
 
 /// Whether a command that runs `path`, or asks if it exists, is looking for a GPU.
 pub(crate) fn is_a_search(path: &ViewPath) -> bool {
-    FINDERS.iter().any(|name| path.name() == name)
+    COMPILERS_FINDERS.iter().chain(&OTHER_FINDERS).any(|name| path.name() == name)
         || SIGNS.iter().any(|start| path.as_bytes().starts_with(start.as_bytes()))
 }
 

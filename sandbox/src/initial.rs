@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -99,6 +100,10 @@ impl View for WithInitialFolders {
 
     fn may_mount_from_host(&self, path: &ViewPath) -> Result<bool, Error> {
         self.view.may_mount_from_host(path)
+    }
+
+    fn root_folder(&self) -> Result<Option<PathBuf>, Error> {
+        self.view.root_folder()
     }
 
     fn time_spent_fetching(&self) -> Duration {

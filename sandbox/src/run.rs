@@ -57,7 +57,7 @@ pub struct Command {
     pub exact_sizes: bool,
     pub network: bool,
     pub timeout: Option<Duration>,
-    /// The root filesystem of a pinned toolchain. Without one, the view is the root.
+    /// A folder to use as the root. Without one, the view is the root.
     pub root: Option<PinnedRoot>,
     /// What is mounted where before the command starts, in order.
     pub mounts: Vec<(ViewPath, Mount)>,
@@ -133,6 +133,17 @@ impl Command {
         self.is_compared_with_others && !self.has_temporary_from_view(&ViewPath::new(SHARED_MEMORY))
     }
 
+    /// This command with [`View::root_folder`] as its root, unless it has one.
+    pub(crate) fn with_root_of(&self, view: &dyn View) -> Result<Self, Error> {
+        let mut command = self.clone();
+        if command.root.is_none()
+            && let Some(folder) = view.root_folder()?
+        {
+            command.root = Some(PinnedRoot { folder: folder.as_path().into(), writable: false });
+        }
+        Ok(command)
+    }
+
     pub(crate) fn changes_root(&self) -> bool {
         self.root.as_ref().is_some_and(|root| root.writable)
     }
@@ -159,7 +170,7 @@ pub enum Console {
 /// written.
 pub const CHANGED_ROOT: &str = "/forge/changed root";
 
-/// A folder of the machine that is mounted as the root, and not observed.
+/// A folder of the machine that is mounted as the root. A tracer observes it, unless it is writable.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PinnedRoot {
     pub folder: ViewPath,

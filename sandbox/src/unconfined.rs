@@ -37,7 +37,7 @@ pub struct Unconfined;
 
 impl Sandbox for Unconfined {
     fn run(&self, command: &Command, view: Arc<dyn View>, store: &Store, stop: &AtomicBool) -> Result<Run, Error> {
-        if command.root.is_some() || !command.mounts.is_empty() {
+        if view.root_folder()?.is_some() || !command.mounts.is_empty() {
             return Err(Error::Unanswerable {
                 why: "outside the sandbox it can have no pinned toolchain, no GPU, and no mount outside /forge".into(),
                 hint: "remove those, or the tag `no-sandbox`".into(),

@@ -1,6 +1,7 @@
 //! The files that an action can see, and the questions it can put to them.
 
 use std::fs::File;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -34,6 +35,12 @@ pub trait View: Send + Sync {
     /// Whether all at and under `path` is just what the machine has there, so that the machine's own may be mounted in
     /// place of a copy. If so, the answer to [`Ask::Everything`] about `path` dates from before this call returned.
     fn may_mount_from_host(&self, path: &ViewPath) -> Result<bool, Error>;
+
+    /// A folder of this machine that holds exactly what the view has outside `/forge`, if there can be one. A sandbox that
+    /// would have to copy each file uses that.
+    fn root_folder(&self) -> Result<Option<PathBuf>, Error> {
+        Ok(None)
+    }
 
     /// For how long [`Self::open`] has waited for downloads so far. That time does not count against a timeout.
     fn time_spent_fetching(&self) -> Duration {

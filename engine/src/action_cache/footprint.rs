@@ -98,7 +98,9 @@ impl ResultAddress {
             references.list(device_list_of(&recipe), &device);
             recipe = recipe_on_device(&recipe, device);
         }
-        if asked.keys().any(|path| matches!(Fact::at(path), Some(Fact::Cpuinfo | Fact::Cores | Fact::Features)))
+        if asked
+            .keys()
+            .any(|path| matches!(Fact::at(path), Some(Fact::Cpuinfo | Fact::Cores | Fact::Features | Fact::Devices)))
             || is_for_this_processor(action, &view.toolchain)
         {
             references.list(processor_list_of(action, view)?, &view.processor());

@@ -17,7 +17,7 @@ use crate::view::{ActionView, Answer};
 
 /// Raise it whenever an action could behave differently under the same recipe and answers: a change to the sandbox,
 /// to the fixed environment, or to what a stored result means.
-const BEHAVIOUR_VERSION: u32 = 7;
+const BEHAVIOUR_VERSION: u32 = 8;
 
 /// Marks a resource limit among the variables of a [`Recipe`]. No variable's name holds a `=`.
 pub(crate) const LIMIT_PREFIX: &str = "limit=";
@@ -57,11 +57,12 @@ impl<'a> Recipe<'a> {
             };
             inputs.push((Cow::Borrowed(input), AnswerHash::of(&answer)));
         }
+        let unobserved_root = if action.changes_root { view.toolchain.root } else { None };
         Ok(Self {
             version: BEHAVIOUR_VERSION,
             architecture: std::env::consts::ARCH.into(),
             arguments: Cow::Borrowed(&action.arguments),
-            toolchain: view.toolchain.key(),
+            toolchain: Key::of(&(view.toolchain.key(), unobserved_root)),
             changes_root: action.changes_root,
             environment: hashed_environment(action),
             working_folder: Cow::Borrowed(&action.working_folder),

@@ -273,11 +273,15 @@ impl ProcessLauncher for Processes<'_> {
 }
 
 impl Execution {
-    fn add_files_of(&mut self, run: &Run) {
-        for Question { path, ask } in &run.footprint {
+    pub(super) fn add_questions(&mut self, questions: &[Question]) {
+        for Question { path, ask } in questions {
             let deepest = self.footprint.entry(path.clone()).or_insert(*ask);
             *deepest = (*deepest).max(*ask);
         }
+    }
+
+    fn add_files_of(&mut self, run: &Run) {
+        self.add_questions(&run.footprint);
         for path in run.layer.deleted.iter().filter_map(ViewPath::under_forge) {
             self.layer.written.remove(path);
         }

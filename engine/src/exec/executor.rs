@@ -7,7 +7,7 @@ use forge_cache::Store;
 use forge_sandbox::{Error, Sandbox, Unconfined, ViewPath};
 
 use super::{Destination, Execution, RunContext, command_for, count_memory_kills, run_commands};
-use crate::model::Action;
+use crate::model::{Action, grant_in_pinned_toolchain};
 use crate::view::ActionView;
 
 pub trait Executor: Sync {
@@ -46,12 +46,18 @@ impl Executor for LocalExecutor<'_> {
         command.watches_memory = self.watches_memory;
         view.toolchain.provide_to(&mut command, action.changes_root, &view.world.store)?;
         let lease = context.grant.lease.as_ref();
-        if let Some(lease) = lease {
-            lease.grant_access(&mut command);
+        let mut asked_for_the_device = Vec::new();
+        match lease {
+            Some(lease) if view.toolchain.root.is_some() => {
+                asked_for_the_device = grant_in_pinned_toolchain(&**lease, &mut command, &**view)?;
+            }
+            Some(lease) => lease.grant_access(&mut command, &[]),
+            None => {}
         }
         let kills_before = count_memory_kills();
         let sandbox = if action.is_unconfined { &Unconfined } else { self.sandbox };
         let mut execution = run_commands(action, command, view, sandbox, context)?;
+        execution.add_questions(&asked_for_the_device);
         execution.memory_ran_out = count_memory_kills() != kills_before;
         execution.device = lease.map(|lease| lease.identity());
         execution.seconds = started.elapsed().as_secs_f64();

@@ -15,6 +15,7 @@ mod commands;
 mod conclusion;
 mod debug;
 mod device_checks;
+mod device_query;
 mod executor;
 mod hidden_faults;
 mod hints;

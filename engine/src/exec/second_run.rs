@@ -10,9 +10,9 @@ use std::sync::atomic::Ordering;
 use bstr::BString;
 use forge_sandbox::{Ask, Command, Console, Error, Question, ViewPath};
 
-use super::{Execution, Executor, RunContext, processor, temporary_files};
+use super::{Execution, Executor, RunContext, device_query, processor, temporary_files};
 use crate::model::Action;
-use crate::view::{ActionView, Fact};
+use crate::view::{ActionView, Fact, loader_cache};
 
 /// Takes pairs of paths up to a `--`, makes the second of each a hard link to the first, and runs the rest.
 /// The first is then linked anew too, since an overlay would go on showing its old inode number.
@@ -45,6 +45,8 @@ pub(super) fn execute_adjusted(
             execution.footprint.insert(Fact::RealTimes.path(), Ask::Kind);
         }
         processor::add_to_footprint(&mut execution, action)?;
+        device_query::check(&mut execution, action, view)?;
+        loader_cache::narrow(&mut execution.footprint);
         temporary_files::settle_footprint(&mut execution, action, view);
         drop_unchanged_hard_links(&mut execution, view)?;
         return Ok(execution);

@@ -9,7 +9,7 @@ use forge_sandbox::{Ask, Question, ViewPath};
 use super::ExecutionRecord;
 use super::record::{ShortAnswer, load};
 use crate::action_cache::{LIMIT_PREFIX, Recipe, TRAIT_PREFIX, short_hash};
-use crate::view::{Fact, GitQuestion};
+use crate::view::{Fact, GitQuestion, loader_cache};
 
 /// One difference between two runs.
 #[derive(Clone)]
@@ -100,6 +100,9 @@ impl ExecutionRecord<'_> {
 fn describe_made_up(path: &ViewPath) -> Option<String> {
     if let Some(fact) = Fact::at(path) {
         return Some(format!("{} changed", fact.name()));
+    }
+    if let Some(name) = loader_cache::library_asked_at(path) {
+        return Some(format!("the entry for {name} in /etc/ld.so.cache changed"));
     }
     let question = GitQuestion::at(path)?;
     Some(format!("`{question}` has another answer (`git = False` on a `cmake_project` hides Git)"))

@@ -13,7 +13,7 @@ pub mod variables;
 
 pub use self::action::{Action, Info, JOBS_VARIABLE, Pool, Resources, Show, Sources};
 pub use self::conventions::ToolConventions;
-pub use self::device::{DeviceRequest, Lease, RemoteDeviceRequest};
+pub use self::device::{DeviceRequest, Lease, RemoteDeviceRequest, grant_in_pinned_toolchain};
 pub use self::event::{Event, Failure, Finished, TestPlan};
 pub use self::metadata::{ActionMetadata, MemoryUse, Origin, Placement};
 pub use self::problem::{Blame, Location, Problem};

@@ -29,7 +29,7 @@ pub(crate) const FIXED_ENVIRONMENT: [(&str, &str); 8] = [
 /// An action's tools and variables. The default is the plain `host` toolchain.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Toolchain {
-    /// A pinned root, which is mounted and not observed. Without one, the machine's system folders are observed.
+    /// A pinned root. Without one, actions see the machine's system folders.
     pub root: Option<RootId>,
     /// Files and folders of the machine that actions see besides the system folders.
     pub host_paths: Vec<RealPath>,
@@ -165,28 +165,24 @@ impl Toolchain {
         self.link(path, mount_point, store)
     }
 
-    /// What a recipe key holds of this toolchain. The footprint covers the host's files, and nothing covers the files
-    /// in a cache folder.
+    /// What a recipe key holds of this toolchain. The footprint covers its files, and nothing covers the files in a cache
+    /// folder.
     pub(crate) fn key(&self) -> Key {
         let fresh_host_paths: Vec<_> = self.host_paths.iter().filter(|path| is_in_a_fresh_folder(path)).collect();
         let cache_paths: Vec<_> = self.caches.keys().collect();
-        Key::of(&(self.root, &self.environment, &self.links, cache_paths, fresh_host_paths))
+        Key::of(&(self.root.is_some(), &self.environment, &self.links, cache_paths, fresh_host_paths))
     }
 
-    /// Gives `command` this toolchain's root, unpacked on this machine, and its other mounts.
+    /// Gives `command` this toolchain's mounts, and its root as a folder if the command `changes_root`.
     pub(crate) fn provide_to(
         &self,
         command: &mut Command,
         changes_root: bool,
         store: &Store,
     ) -> forge_cache::Result<()> {
-        command.root = match self.root {
-            Some(root) => {
-                let folder = store.root_folder(root)?;
-                Some(PinnedRoot { folder: folder.as_path().into(), writable: changes_root })
-            }
-            None => None,
-        };
+        if changes_root && let Some(root) = self.root {
+            command.root = Some(PinnedRoot { folder: store.root_folder(root)?.as_path().into(), writable: true });
+        }
         self.add_mounts(command, store)
     }
 

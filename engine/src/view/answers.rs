@@ -27,9 +27,9 @@ pub(crate) enum Answer {
         size: Option<u64>,
         content: Option<Digest>,
     },
-    /// The entries of `/etc/ld.so.cache` that matter. See `loader_cache.rs`.
-    LoaderCache(Key),
-    /// The state of a part of this machine that a command could read unobserved. See [`ActionView::hash_unobserved_tree`].
+    /// The entries of `/etc/ld.so.cache` for one library. See `loader_cache.rs`.
+    LoaderCache(Option<Key>),
+    /// The state of a part of the toolchain that a command could read unobserved. See [`ActionView::hash_unobserved_tree`].
     UnobservedTree(Option<Key>),
     /// See `facts.rs`.
     Fact(Option<Key>),
@@ -39,7 +39,10 @@ impl ActionView {
     pub(crate) fn answer(&self, question: &Question) -> Result<Answer, Error> {
         let Question { path, ask } = question;
         if *ask == Ask::Everything {
-            return Ok(Answer::UnobservedTree(self.hash_unobserved_tree(path)?));
+            return Ok(Answer::UnobservedTree(match self.toolchain.root {
+                Some(root) => Some(Key::of(&root)),
+                None => self.hash_unobserved_tree(path)?,
+            }));
         }
         if let Some(fact) = Fact::at(path) {
             return Ok(Answer::Fact(match fact {
@@ -49,7 +52,12 @@ impl ActionView {
                 Fact::Cpuinfo => Some(self.processor().cpuinfo),
                 Fact::Cores => Some(self.processor().cores),
                 Fact::Features => Some(self.processor().features),
+                // `--no-build` takes what a build node without one has made.
+                Fact::Devices => Some(Key::of(&(self.other_processor.lock().is_none() && self.world.has_a_device()))),
             }));
+        }
+        if let Some(name) = loader_cache::library_asked_at(path) {
+            return Ok(Answer::LoaderCache(self.entries_of_library(name)?));
         }
         let wants_size = *ask >= Ask::Size;
         let wants_content = *ask == Ask::Content;
@@ -76,9 +84,6 @@ impl ActionView {
             ViewEntry::MadeUp(bytes, mode) => {
                 let content = wants_content.then(|| self.world.store.function.digest(&bytes));
                 file(mode, bytes.len() as u64, content)
-            }
-            ViewEntry::Disk(seen) if path.as_bytes() == loader_cache::PATH => {
-                Answer::LoaderCache(loader_cache::key(&disk.read(&seen)?))
             }
             ViewEntry::Disk(seen) => {
                 let content = if wants_content { Some(disk.digest(&seen)?) } else { None };

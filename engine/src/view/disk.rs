@@ -252,7 +252,7 @@ impl Seen {
 }
 
 /// What [`follow_links`] finds at one path on its way.
-pub(super) enum Step {
+pub(crate) enum Step {
     Absent,
     /// A file or a folder.
     Present,
@@ -262,7 +262,7 @@ pub(super) enum Step {
 
 /// Walks `path` as the kernel would, asking `step` about each name. Returns `None` if the path leads nowhere, or
 /// through too many links.
-pub(super) fn follow_links<E>(
+pub(crate) fn follow_links<E>(
     path: &ViewPath,
     mut step: impl FnMut(&ViewPath) -> Result<Step, E>,
 ) -> Result<Option<ViewPath>, E> {

@@ -24,11 +24,21 @@ pub(crate) enum Fact {
     OnAFarm,
     /// A process of the run has opened the device that it was lent.
     OpenedDevice,
+    /// Whether the machine has a GPU. See `exec/device_query.rs`.
+    Devices,
 }
 
 impl Fact {
-    const ALL: [Self; 7] =
-        [Self::RealTimes, Self::Cpuinfo, Self::Cores, Self::Features, Self::Level, Self::OnAFarm, Self::OpenedDevice];
+    const ALL: [Self; 8] = [
+        Self::RealTimes,
+        Self::Cpuinfo,
+        Self::Cores,
+        Self::Features,
+        Self::Level,
+        Self::OnAFarm,
+        Self::OpenedDevice,
+        Self::Devices,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -39,6 +49,7 @@ impl Fact {
             Self::Level => "the processor's x86-64 level",
             Self::OnAFarm => "the use of a farm",
             Self::OpenedDevice => "the use of the device",
+            Self::Devices => "the presence of a GPU",
         }
     }
 

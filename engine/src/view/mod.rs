@@ -23,7 +23,7 @@ mod host;
 mod layers;
 pub(crate) mod libraries;
 mod links;
-mod loader_cache;
+pub(crate) mod loader_cache;
 mod observation;
 mod pinned;
 mod read_ahead;
@@ -32,6 +32,7 @@ mod times;
 mod world;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
@@ -46,7 +47,7 @@ pub(crate) use self::answers::Answer;
 pub use self::clock::time_from_path;
 pub(crate) use self::disk::KnownFiles;
 pub use self::disk::{Disk, Seen};
-use self::disk::{Step, follow_links};
+pub(crate) use self::disk::{Step, follow_links};
 pub(crate) use self::facts::{Fact, Processor, THIS_PROCESSOR};
 pub use self::git::is_about_git;
 pub(crate) use self::git::{GitAccess, GitQuestion};
@@ -363,6 +364,10 @@ impl View for ActionView {
         Ok(self.hash_unobserved_tree(path)?.is_some())
     }
 
+    fn root_folder(&self) -> Result<Option<PathBuf>, Error> {
+        Ok(self.toolchain.root.map(|root| self.world.store.root_folder(root)).transpose()?)
+    }
+
     fn look_up(&self, path: &ViewPath) -> Result<Option<Item>, Error> {
         let Some(found) = self.find(path)? else { return Ok(None) };
         let item = match found {
@@ -385,7 +390,7 @@ impl View for ActionView {
 
     fn open(&self, path: &ViewPath) -> Result<Content, Error> {
         match self.find_to_open(path)? {
-            Some(ViewEntry::Blob { digest, .. }) => self.open_blob(&digest).map(Content::File),
+            Some(ViewEntry::Blob { digest, .. }) => self.open_blob(path, &digest).map(Content::File),
             Some(ViewEntry::MadeUp(bytes, _)) => Ok(Content::Bytes(bytes)),
             Some(ViewEntry::Disk(seen)) => {
                 let file = open_unchanged(seen.path.as_path(), &seen.signature)?;

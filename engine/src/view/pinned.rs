@@ -1,6 +1,6 @@
 //! The part of a view outside `/forge`, for a pinned toolchain.
 //!
-//! Only forge itself looks into a root in this way. An action has the root mounted, and never asks the view about it.
+//! Every answer comes from the root's tree, so a lookup needs none of its files.
 
 use bstr::BString;
 use forge_cache::{Entry, Mode, Result, RootId};
@@ -29,12 +29,15 @@ impl ActionView {
     pub(super) fn list_in_root(&self, root: RootId, folder: &ViewPath) -> Result<Vec<(BString, Kind)>> {
         let root = self.world.root(root)?;
         let mut listing = Vec::new();
-        for (path, entry) in root.tree().inside(&folder.as_bytes()[1..]) {
-            let path = ViewPath::new(path);
-            if path.parent().as_ref() == Some(folder) {
-                listing.push((path.name().into(), to_view_entry(entry).kind()));
-            }
+        for (name, entry) in root.tree().children(&folder.as_bytes()[1..]) {
+            listing.push((name.into(), to_view_entry(entry).kind()));
         }
         Ok(listing)
+    }
+
+    /// Brings all the files of a pinned toolchain to this machine, since one at a time each would take a round trip.
+    pub(super) fn fetch_root(&self) -> Result<()> {
+        let Some(root) = self.toolchain.root else { return Ok(()) };
+        self.world.store.fetch_blobs(&Vec::from_iter(self.world.root(root)?.tree().blobs().copied()))
     }
 }

@@ -56,8 +56,8 @@ impl ActionView {
         Ok(self.world.store.fetch_blobs(&blobs)?)
     }
 
-    /// Opens a file of the store. The time that it takes to fetch one is added to the view's [`FetchTime`].
-    pub(super) fn open_blob(&self, blob: &Digest) -> Result<File, Error> {
+    /// Opens the `blob` that is at `path`. The time that it takes to fetch one is added to the view's [`FetchTime`].
+    pub(super) fn open_blob(&self, path: &ViewPath, blob: &Digest) -> Result<File, Error> {
         let store = &self.world.store;
         if !store.is_remote(blob) && !store.is_unfetched_lazy_blob(blob) {
             return Ok(store.open_blob(blob)?);
@@ -67,7 +67,9 @@ impl ActionView {
         let should_read_ahead = read_ahead.fetch_count == FETCHES_BEFORE_READING_AHEAD;
         let inputs = if should_read_ahead { read_ahead.inputs.as_slice() } else { &[] };
         self.fetch_time.lock().since = Some(Instant::now());
-        let opened = self.fetch(inputs).and_then(|()| Ok(store.open_blob(blob)?));
+        let fetched =
+            if path.under_forge().is_some() { self.fetch(inputs) } else { self.fetch_root().map_err(Error::from) };
+        let opened = fetched.and_then(|()| Ok(store.open_blob(blob)?));
         let mut time = self.fetch_time.lock();
         *time = FetchTime { ended: time.total(), since: None };
         opened

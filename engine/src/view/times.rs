@@ -61,6 +61,9 @@ impl ActionView {
     /// The toolchain has one fixed time, except for its Python sources. Python trusts a `.pyc` file only if it names
     /// the time of its source, and would otherwise compile the standard library again in every action.
     fn time_in_toolchain(&self, file: &ViewPath) -> Result<i64, Error> {
+        if let Some(root) = self.toolchain.root {
+            return Ok(self.world.root(root)?.time_of(&file.as_bytes()[1..]).cast_signed().saturating_mul(NANOS));
+        }
         if file.name().ends_with(b".py")
             && let Some(ViewEntry::Disk(seen)) = self.find(file)?
         {

@@ -14,8 +14,9 @@ use super::clock::Clock;
 use super::facts::{Processor, THIS_PROCESSOR};
 use super::git::GitState;
 use super::layers::Layers;
+use super::loader_cache::LoaderCache;
 use super::{Disk, KnownFiles};
-use crate::model::RealPath;
+use crate::model::{DeviceRequest, RealPath};
 
 /// The folder of the workspace in which a build's outputs are put.
 pub const OUTPUT_FOLDER: &str = "forge-out";
@@ -73,6 +74,8 @@ pub struct World {
     /// The files of the workspace that forge itself has written during this build.
     own_writes: Mutex<Vec<RealPath>>,
     sandbox: Mutex<Option<Weak<dyn Sandbox>>>,
+    /// A request that any device of this machine would meet.
+    any_device: OnceLock<Arc<dyn DeviceRequest>>,
     uses_processor: AtomicBool,
     can_replay: AtomicBool,
     uses_host: AtomicBool,
@@ -88,6 +91,8 @@ pub(crate) struct DiskGeneration {
     pub toolchain_answers: RwLock<FxHashMap<(Digest, Key), Key>>,
     /// The result of [`crate::ActionView::hash_unobserved_tree`] for each path that an unobserved command may have read.
     pub lent_trees: Mutex<FxHashMap<RealPath, Arc<OnceLock<Key>>>>,
+    /// What `/etc/ld.so.cache` says, by [`crate::ActionView::toolchain_settings`].
+    pub loader_caches: Mutex<FxHashMap<Key, Arc<LoaderCache>>>,
     pub checkouts: Checkouts,
     pub git: GitState,
     /// The mode that a plain file got when the checkout was made. See [`crate::ActionView::mode_of`].
@@ -103,6 +108,7 @@ impl DiskGeneration {
             disk,
             toolchain_answers: RwLock::default(),
             lent_trees: Mutex::default(),
+            loader_caches: Mutex::default(),
             checkouts: Checkouts::default(),
             git: GitState::default(),
             usual_mode: OnceLock::new(),
@@ -159,6 +165,7 @@ impl World {
             start: previous.checked_at,
             own_writes: Mutex::default(),
             sandbox: Mutex::default(),
+            any_device: OnceLock::new(),
             uses_processor: AtomicBool::new(false),
             can_replay: AtomicBool::new(true),
             uses_host: AtomicBool::new(false),
@@ -240,6 +247,15 @@ impl World {
 
     pub(crate) fn processor_if_used(&self) -> Option<Key> {
         self.uses_processor.load(Ordering::Relaxed).then(|| Key::of(&*THIS_PROCESSOR))
+    }
+
+    /// Tells it how to find this machine's devices, which it does only if an action depends on that.
+    pub fn use_devices(&self, any_device: Arc<dyn DeviceRequest>) {
+        self.any_device.get_or_init(|| any_device);
+    }
+
+    pub(crate) fn has_a_device(&self) -> bool {
+        self.any_device.get().is_some_and(|device| !device.identities().is_empty())
     }
 
     /// Lends the sandbox in which Git is run to answer the questions of actions.

@@ -156,11 +156,13 @@ pub(crate) struct Analyser<'a> {
 impl<'a> Analyser<'a> {
     pub fn new(loader: &'a Loader, request: &Request) -> Self {
         let fetcher = Arc::new(Fetcher::new(&loader.world, &request.fetch, &request.parameters));
+        let gpus = Gpus::new(&request.gpu);
+        loader.world.use_devices(crate::gpu::any_card(&gpus));
         Self {
             registry: RefCell::default(),
             loader,
             fetcher,
-            gpus: Gpus::new(&request.gpu),
+            gpus,
             test_options: Arc::new(request.tests.clone()),
             find_commit: request.find_commit,
             done: HashMap::new(),

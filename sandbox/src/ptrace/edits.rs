@@ -14,6 +14,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::system_calls;
 use super::tracer::{CallError, write_bytes};
+use super::x86_64::call_registers;
 
 /// It lies below where linkers and Valgrind put a program, and where every sanitizer allows a program's own memory.
 const REGION: Range<u64> = 0x2_0000..0x10_0000;
@@ -173,13 +174,12 @@ impl Editor {
     ) -> Result<(), CallError> {
         let original = ptrace::getregs(Pid::from_raw(thread))?;
         let mut edited = original;
+        let registers = call_registers(&mut edited);
         if let Some(number) = number {
-            edited.orig_rax = number as u64;
+            *registers.number = number as u64;
         }
-        let arguments =
-            [&mut edited.rdi, &mut edited.rsi, &mut edited.rdx, &mut edited.r10, &mut edited.r8, &mut edited.r9];
         for &(position, value) in values {
-            *arguments[position] = value;
+            *registers.arguments[position] = value;
         }
         if edited != original {
             ptrace::setregs(Pid::from_raw(thread), edited)?;
@@ -191,18 +191,19 @@ impl Editor {
     /// Puts the registers back. A program expects that, and so does the kernel when it repeats a call after a signal.
     pub fn finish(&mut self, thread: i32) -> Result<(), CallError> {
         let Some(EditedCall { mut original, ending, .. }) = self.take(thread) else { return Ok(()) };
+        let registers = call_registers(&mut original);
         match ending {
             Ending::Repeat => {
-                original.rax = original.orig_rax;
-                original.rip -= INSTRUCTION_LENGTH;
+                *registers.result = *registers.number;
+                *registers.next_instruction -= INSTRUCTION_LENGTH;
             }
             Ending::Return(afterwards) => {
-                let mut result = ptrace::getregs(Pid::from_raw(thread))?.rax as i64;
+                let mut result = *call_registers(&mut ptrace::getregs(Pid::from_raw(thread))?).result as i64;
                 match afterwards.map(|afterwards| afterwards(thread, result)) {
                     None | Some(Err(CallError::NothingToDo)) => {}
                     Some(changed) => result = changed?,
                 }
-                original.rax = result as u64;
+                *registers.result = result as u64;
             }
         }
         Ok(ptrace::setregs(Pid::from_raw(thread), original)?)

@@ -15,6 +15,7 @@ use super::calls::{self, USES_PTRACE};
 use super::edits::{Argument, Edit, Reply};
 use super::system_calls::{self, Request, Stop};
 use super::tracer::{CallError, read_numbers, write_bytes};
+use super::x86_64::GET_REGISTERS;
 
 /// What `wait4` gives for a thread that SIGSTOP has stopped.
 const STATUS_OF_A_STOP: i32 = (libc::SIGSTOP << 8) | 0x7f;
@@ -109,7 +110,7 @@ impl LeakChecks {
             libc::PTRACE_DETACH => {
                 self.released.extend(self.targets.remove(&held).and_then(|it| Some((held, it.stop?))))
             }
-            libc::PTRACE_GETREGS => {
+            _ if operation == GET_REGISTERS => {
                 let size = size_of::<libc::user_regs_struct>();
                 write_bytes(inspector, data, &system_calls::register_set(held, libc::NT_PRSTATUS as u64, size)?)?;
             }

@@ -14,3 +14,4 @@ mod programs;
 pub(crate) mod session;
 pub(crate) mod system_calls;
 pub(crate) mod tracer;
+pub(crate) mod x86_64;

@@ -9,6 +9,7 @@ use crate::Command;
 use crate::ptrace::edits::{Argument, Edit, Reply};
 use crate::ptrace::system_calls::Request;
 use crate::ptrace::tracer::{CallError, read_bytes, write_bytes};
+use crate::ptrace::x86_64;
 use crate::run::HOST_NAME;
 
 /// The kernel's `overflowuid`.
@@ -43,12 +44,12 @@ impl Identity {
         };
         let arguments = request.arguments;
         match request.number as i64 {
-            libc::SYS_stat | libc::SYS_lstat | libc::SYS_fstat => {
+            x86_64::SYS_STAT | x86_64::SYS_LSTAT | libc::SYS_fstat => {
                 self.show_owner(&mut edit, arguments[1], OWNER_IN_STAT)
             }
             libc::SYS_newfstatat => self.show_owner(&mut edit, arguments[2], OWNER_IN_STAT),
             libc::SYS_statx => self.show_owner(&mut edit, arguments[4], OWNER_IN_STATX),
-            libc::SYS_chown | libc::SYS_lchown | libc::SYS_fchown => return Ok(self.keep_owner(edit, request, 1)),
+            x86_64::SYS_CHOWN | x86_64::SYS_LCHOWN | libc::SYS_fchown => return Ok(self.keep_owner(edit, request, 1)),
             libc::SYS_fchownat => return Ok(self.keep_owner(edit, request, 2)),
             libc::SYS_getuid
             | libc::SYS_geteuid

@@ -57,7 +57,7 @@ impl Sandbox for RewriteSandbox {
     fn run(&self, command: &Command, view: Arc<dyn View>, store: &Store, stop: &AtomicBool) -> Result<Run, Error> {
         trace::check_architecture()?;
         // Both shortcuts need a mount.
-        let command = &Command { writes_little: false, large_tools: Vec::new(), ..command.clone() };
+        let command = &Command { writes_little: false, large_tools: Vec::new(), ..command.with_root_of(&*view)? };
         let view = WithInitialFolders::around(view, command);
         let mut turn = None;
         let mut notes = Vec::new();

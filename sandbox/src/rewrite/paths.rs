@@ -14,6 +14,7 @@ use crate::places::Places;
 use crate::ptrace::calls::{Call, PathArgument, PathUse};
 use crate::ptrace::edits::{Argument, Edit, Reply};
 use crate::ptrace::tracer::{CallError, read_numbers, write_bytes};
+use crate::ptrace::x86_64;
 use crate::recorder::Recorder;
 use crate::trace::interceptor::{StagedPath, StoppedCall};
 use crate::trace::stage::ResolvedPath;
@@ -35,7 +36,7 @@ impl<'a> Paths<'a> {
     pub fn rewrite(&mut self, call: &mut StoppedCall<'_, '_>, described: Call) -> Result<Reply, CallError> {
         let places = &*self.layout.places;
         let number = call.request.number as i64;
-        let opens = matches!(described, Call::Open { .. } | Call::OpenHow) || number == libc::SYS_creat;
+        let opens = matches!(described, Call::Open { .. } | Call::OpenHow) || number == x86_64::SYS_CREAT;
         // `openat2` may limit the way that the kernel takes, which is not the command's. Programs then use `openat`.
         if matches!(described, Call::OpenHow) && read_numbers::<3>(call.thread, call.request.arguments[2])?[2] != 0 {
             return Ok(Errno::ENOSYS.into());
@@ -54,7 +55,7 @@ impl<'a> Paths<'a> {
             if let Some(errno) = refusal(places, call, argument, resolved, opens) {
                 return Ok(errno.into());
             }
-            if matches!(number, libc::SYS_readlink | libc::SYS_readlinkat)
+            if matches!(number, x86_64::SYS_READLINK | libc::SYS_readlinkat)
                 && let Some(reply) = read_link(call, argument, resolved)?
             {
                 return Ok(reply);
@@ -128,9 +129,11 @@ fn refusal(
         let is_in_a_writable_folder = places.holding(&resolved.path.join(".."))?.is_writable;
         return Some(if is_in_a_writable_folder { Errno::EBUSY } else { Errno::EROFS });
     }
-    let is_access = matches!(call.request.number as i64, libc::SYS_access | libc::SYS_faccessat | libc::SYS_faccessat2);
+    let is_access =
+        matches!(call.request.number as i64, x86_64::SYS_ACCESS | libc::SYS_faccessat | libc::SYS_faccessat2);
     let asks_to_write = is_access && call.request.arguments[argument.path + 1] as i32 & libc::W_OK != 0;
-    let is_a_link_source = matches!(call.request.number as i64, libc::SYS_link | libc::SYS_linkat) && !argument.creates;
+    let is_a_link_source =
+        matches!(call.request.number as i64, x86_64::SYS_LINK | libc::SYS_linkat) && !argument.creates;
     let changes = matches!(argument.purpose, PathUse::Change | PathUse::Replace) && !is_a_link_source;
     if place.is_writable || !(is_absent || takes_the_name || changes || asks_to_write) {
         return None;

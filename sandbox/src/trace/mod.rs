@@ -51,6 +51,7 @@ pub(crate) fn check_architecture() -> Result<(), Error> {
 impl Sandbox for TraceSandbox {
     fn run(&self, command: &Command, view: Arc<dyn View>, store: &Store, stop: &AtomicBool) -> Result<Run, Error> {
         check_architecture()?;
+        let command = &command.with_root_of(&*view)?;
         // A command with the console is never traced: a person may start a debugger at any moment, and would not want
         // their shell to start over.
         let mut unobserved = if command.console == Console::Attached { Some(Wanted::default()) } else { None };

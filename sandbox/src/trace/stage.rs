@@ -44,6 +44,8 @@ pub(crate) struct Stage<'a> {
 enum Owner {
     Project,
     Toolchain,
+    /// The path is in [`Command::root`], which has all its files already. It is only observed.
+    RootFolder,
     /// The path is in no mirror and is not observed, but a link there may lead to a path that is.
     Nobody,
 }
@@ -85,6 +87,24 @@ fn examine(path: &Path) -> Finding {
     }
     let kind = if found.is_dir() { Kind::Folder } else { Kind::File };
     Ok((kind, BString::default()))
+}
+
+fn finding_of(item: Option<Item>) -> Finding {
+    match item {
+        Some(Item::Link(target)) => Ok((Kind::Link, target)),
+        Some(other) => Ok((other.kind(), BString::default())),
+        None => Err(Errno::ENOENT),
+    }
+}
+
+/// What a call learns by using something that is read-only.
+fn learnt_by(purpose: PathUse, kind: Kind) -> Ask {
+    match (kind, purpose) {
+        (Kind::File, PathUse::Stat) => Ask::Size,
+        (Kind::File, PathUse::Read | PathUse::Run | PathUse::Change | PathUse::Move) => Ask::Content,
+        (Kind::Folder, PathUse::List) => Ask::Content,
+        _ => Ask::Kind,
+    }
 }
 
 /// The root, each folder on the way to `path`, and then `path` itself.
@@ -169,9 +189,10 @@ impl<'a> Stage<'a> {
             Some((_, Mount::FromView)) => Owner::Toolchain,
             Some(_) => Owner::Nobody,
             None if path.under_forge().is_some() || self.command.has_temporary_from_view(path) => Owner::Project,
-            None if self.command.root.is_some() || SANDBOX_MOUNTS.iter().any(|it| path.under(it).is_some()) => {
+            None if self.command.changes_root() || SANDBOX_MOUNTS.iter().any(|it| path.under(it).is_some()) => {
                 Owner::Nobody
             }
+            None if self.command.root.is_some() => Owner::RootFolder,
             None => Owner::Toolchain,
         }
     }
@@ -218,11 +239,8 @@ impl<'a> Stage<'a> {
         Ok(match self.owner(path) {
             Owner::Nobody if self.places.is_a_strangers(path) => Err(Errno::ENOENT),
             Owner::Nobody => examine(&self.places.locate(thread, path)),
-            Owner::Toolchain => match self.materialise(Owner::Toolchain, path)? {
-                Some(Item::Link(target)) => Ok((Kind::Link, target)),
-                Some(other) => Ok((other.kind(), BString::default())),
-                None => Err(Errno::ENOENT),
-            },
+            Owner::Toolchain => finding_of(self.materialise(Owner::Toolchain, path)?),
+            Owner::RootFolder => finding_of(self.recorder.look_up(path)?),
             Owner::Project => {
                 let path = &temporary::in_view(path);
                 self.materialise(Owner::Project, path)?;
@@ -318,6 +336,10 @@ impl<'a> Stage<'a> {
         if owner == Owner::Nobody {
             return Ok(());
         }
+        if owner == Owner::RootFolder {
+            self.recorder.note(path, learnt_by(purpose, kind));
+            return Ok(());
+        }
         let path = &owner.path_in_mirror(path);
         if kind == Kind::Folder && purpose == PathUse::Move && owner == Owner::Project {
             return self.copy_all_under(path, owner, None).map(drop);
@@ -354,11 +376,13 @@ impl<'a> Stage<'a> {
 
     /// Where forge can list a folder that is observed.
     pub fn observed_folder(&mut self, folder: &ViewPath) -> Option<PathBuf> {
-        let owner = self.owner(folder);
-        if owner == Owner::Nobody {
-            return None;
+        match self.owner(folder) {
+            Owner::Nobody => None,
+            Owner::RootFolder => {
+                Some(self.command.root.as_ref()?.folder.join(&folder.as_bytes()[1..]).as_path().into())
+            }
+            owner => Some(self.in_mirror(owner, |mirror, _| mirror.on_disk(&owner.path_in_mirror(folder)))),
         }
-        Some(self.in_mirror(owner, |mirror, _| mirror.on_disk(&owner.path_in_mirror(folder))))
     }
 
     /// Copies the view and notes it as read, for a command that is not traced.
@@ -368,6 +392,8 @@ impl<'a> Stage<'a> {
         if self.command.root.is_none() {
             not_copied.host_mounts =
                 self.copy_all_under(&ViewPath::root(), Owner::Toolchain, Some((wanted, stop)))?.host_mounts;
+        } else {
+            self.recorder.note(&ViewPath::root(), Ask::Everything);
         }
         Ok(not_copied)
     }

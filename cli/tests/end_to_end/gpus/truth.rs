@@ -91,3 +91,19 @@ fn gpu_check_passes_on_an_imitation_and_fails_without_a_working_kernel() {
     workspace.replace("../rocm/bin/hipcc", "cat /dev/kfd", "true");
     check().exits(1).says("opened the card");
 }
+
+#[test]
+fn a_compiler_that_asks_for_the_machines_card_stops_only_on_a_machine_with_one() {
+    let files = [("amdgpu-arch", "#!/bin/sh\nls /dev/kfd || echo default")];
+    let workspace = Workspace::genrule("tools = ['amdgpu-arch'], cmd = './amdgpu-arch > $@'", &files);
+    workspace.forge("build :g").exits(0);
+    add_amd_cards(&workspace, &[GFX942]);
+    workspace.append("BUILD.forge", "\n");
+    workspace.forge("build :g --no-build").exits(0).ran(&[]);
+    workspace.append("BUILD.forge", "\n");
+    workspace
+        .forge("build :g")
+        .exits(1)
+        .says("ran `amdgpu-arch` to compile for this machine's GPU")
+        .says("GPU_TARGETS");
+}

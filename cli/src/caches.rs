@@ -26,6 +26,8 @@ pub struct Caches<'a> {
     size_limit: u64,
     function: DigestFunction,
     namespace: Namespace,
+    /// The position in [`VERIFICATIONS`] at which a build starts.
+    first_verification: usize,
     pub remote: Option<Arc<Remote>>,
     pub farm: Option<Arc<Farm>>,
 }
@@ -58,9 +60,15 @@ impl<'a> Caches<'a> {
             size_limit: settings.cache_size,
             function,
             namespace: common.cache_namespace.clone().unwrap_or_default(),
+            first_verification: 0,
             remote: remote.map(Arc::new),
             farm: farm.map(Arc::new),
         })
+    }
+
+    /// Makes the next build take no hit whose files it cannot have.
+    pub fn check_every_hit(&mut self) {
+        self.first_verification = VERIFICATIONS.len() - 2;
     }
 
     /// For a command that only reads.
@@ -75,7 +83,7 @@ impl<'a> Caches<'a> {
         report: &mut Report,
         work: impl Fn(&Arc<Store>, &mut Report) -> Result<T, Problem>,
     ) -> Result<T, Problem> {
-        let mut restarts_for_the_cache = 0;
+        let mut restarts_for_the_cache = self.first_verification;
         let mut restarts_for_edits = 0;
         let mut restarts_for_order = 0;
         loop {

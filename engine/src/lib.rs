@@ -49,6 +49,6 @@ pub use model::{
 };
 pub use outputs::{Gatherer, Manifest, OutputFolder};
 pub use scheduler::Limits;
-pub use state::{Program, Replay, SideEffect, Snapshot, fuzz_snapshot};
+pub use state::{Program, Push, Replay, Script, SideEffect, Snapshot, fuzz_snapshot};
 pub use unseen::UnseenWrite;
 pub use view::{ActionView, Disk, OUTPUT_FOLDER, Seen, ViewEntry, Workspace, World, is_about_git, time_from_path};

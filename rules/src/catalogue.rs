@@ -121,7 +121,7 @@ impl Catalogue {
             tags: target.texts("tags").map(Into::into).collect(),
             is_test: target.is_test,
             fingerprint: Key::of(&(&kind, format!("{:?}", target.attributes))),
-            is_stamped: target.has_flag("stamp"),
+            is_stamped: target.is_stamped(),
             own_name: target.texts("target").find(|name| !name.is_empty()).unwrap_or(target.label.name()).to_owned(),
             kind,
             deps,

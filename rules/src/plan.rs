@@ -4,7 +4,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use forge_cache::Tree;
-use forge_engine::{FutureToolchain, Gatherer, Graph, GraphContext, Item, NodeId, Problem, Program, View, World};
+use forge_engine::{
+    FutureToolchain, Gatherer, Graph, GraphContext, Item, NodeId, Problem, Program, SideEffect, View, World,
+};
 
 use crate::analysis::{self, Analyser, Artifact, Command, gather};
 use crate::label::Selection;
@@ -117,7 +119,10 @@ impl Requested {
     }
 
     pub fn secrets(&self) -> &[String] {
-        self.command.as_ref().map_or(&[], |command| &command.effect.secrets)
+        match self.command.as_ref().map(|command| &command.effect) {
+            Some(SideEffect::Script(script)) => &script.secrets,
+            _ => &[],
+        }
     }
 
     /// The files that belong in the target's folder of `forge-out`.

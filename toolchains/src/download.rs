@@ -13,7 +13,7 @@ use tempfile::NamedTempFile;
 use url::Url;
 
 use crate::context::host_of;
-use crate::http::Call;
+use crate::http::{Body, Call};
 use crate::settings::USER_SETTINGS;
 use crate::{Error, Fault, FetchContext, File, Result};
 
@@ -228,7 +228,7 @@ impl FetchContext<'_> {
         if let Some((kind, body)) = &request.post {
             call.method = Method::POST;
             call.headers.insert(CONTENT_TYPE, HeaderValue::from_static(kind));
-            call.body = Some(body.clone());
+            call.body = Some(Body::Text(body.clone()));
         } else if offset > 0 {
             call.headers.insert(RANGE, HeaderValue::try_from(format!("bytes={offset}-")).map_err(io::Error::other)?);
         }

@@ -4,7 +4,7 @@ use forge_cache::{Digest, Tree};
 
 use crate::download::{Request, parse_url};
 use crate::source::is_hex;
-use crate::{Error, Fault, FetchContext, File, Image, Result, Source, archive, debian, git, oci, pypi};
+use crate::{Error, Fault, FetchContext, File, Image, PackedImage, Result, Source, archive, debian, git, oci, pypi};
 
 fn requests(urls: &[String]) -> Result<Vec<Request<'static>>> {
     urls.iter().map(|url| parse_url(url, "an entry of `urls`").map(Request::from)).collect()
@@ -25,7 +25,7 @@ impl FetchContext<'_> {
                 }
                 return Ok(vec![File { name, sha256: sha256.clone(), ..File::default() }]);
             }
-            Source::GitRepository { .. } => {}
+            Source::DockerfileToolchain { .. } | Source::GitRepository { .. } => {}
             _ => self.client.check_online(&name)?,
         }
         match source {
@@ -34,6 +34,10 @@ impl FetchContext<'_> {
             }
             Source::DebianToolchain { suite, architecture, components, packages, repositories } => {
                 debian::pin_packages(self, suite, architecture, components, packages, repositories)
+            }
+            Source::DockerfileToolchain { .. } => {
+                let version = chrono::Utc::now().to_rfc3339_opts(chrono::SecondsFormat::Millis, true);
+                Ok(vec![File { name: "pinned at".into(), version, ..File::default() }])
             }
             Source::GitRepository { remote, r#ref, submodules } => git::pin(self, remote, r#ref, *submodules),
             Source::HttpArchive { urls, .. } => {
@@ -87,6 +91,12 @@ impl FetchContext<'_> {
             }
             blob => blob,
         }
+    }
+
+    /// A registry's image with its own layers, for making another from it or for pushing it.
+    pub fn packed_image(&self, source: &Source, files: &[File]) -> Result<PackedImage> {
+        let Source::OciToolchain { image, .. } = source else { return Err(wrong_use(source)) };
+        self.store.remember_everywhere(&("pulled image", image, files), || oci::pull_packed(self, image, files))
     }
 
     /// The root filesystem of a toolchain, less the paths that match `exclude`.

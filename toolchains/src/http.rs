@@ -1,5 +1,7 @@
 //! Sends one HTTP request, and follows its redirects.
 
+use std::fs::File;
+use std::io::{self, Seek};
 use std::time::Duration;
 
 use forge_network::{Credentials, Proxy, root_cause};
@@ -14,7 +16,7 @@ use crate::{Client, request_log};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// For the answer, and then for each part of its body. A caching mirror may fetch a large file whole before it answers.
-const LONGEST_SILENCE: Duration = Duration::from_secs(180);
+pub(crate) const LONGEST_SILENCE: Duration = Duration::from_secs(180);
 const MOST_REDIRECTS: usize = 10;
 
 /// What is sent to a URL.
@@ -24,9 +26,14 @@ pub(crate) struct Call {
     /// The headers that any server may see.
     pub headers: HeaderMap,
     pub credentials: Credentials,
-    pub body: Option<String>,
+    pub body: Option<Body>,
     /// For the whole exchange, if the usual limits are too patient.
     pub timeout: Option<Duration>,
+}
+
+pub(crate) enum Body {
+    Text(String),
+    File(File),
 }
 
 impl Client {
@@ -41,7 +48,7 @@ impl Client {
             if !is_same_server(&url, &next) {
                 // The body may hold a token.
                 if call.body.is_some() {
-                    return Err(format!("it redirects a POST to {}", host_of(&next)));
+                    return Err(format!("it redirects a {} to {}", call.method, host_of(&next)));
                 }
                 call.credentials = Credentials::default();
             } else if next.username().is_empty() {
@@ -56,8 +63,10 @@ impl Client {
         let proxy = Proxy::for_server(url)?;
         let mut request = self.http_client(&call.credentials)?.request(call.method.clone(), url.clone());
         request = request.headers(call.headers.clone()).headers(call.credentials.headers()?);
-        if let Some(body) = &call.body {
-            request = request.body(body.clone());
+        match &call.body {
+            Some(Body::Text(text)) => request = request.body(text.clone()),
+            Some(Body::File(file)) => request = request.body(from_its_start(file).map_err(|error| error.to_string())?),
+            None => {}
         }
         if let Some(timeout) = call.timeout {
             request = request.timeout(timeout);
@@ -86,6 +95,12 @@ impl Client {
         let client = builder.build().map_err(|error| root_cause(&error))?;
         Ok(clients.entry(credentials.certificate_files.clone()).or_insert(client).clone())
     }
+}
+
+/// After a redirect, a file is sent a second time.
+fn from_its_start(mut file: &File) -> io::Result<File> {
+    file.rewind()?;
+    file.try_clone()
 }
 
 /// Whether a login for `from` is meant for `to` as well. A step up to TLS on the usual ports stays on the server.

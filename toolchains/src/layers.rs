@@ -33,6 +33,11 @@ pub fn add_layer(root: &mut Root, store: &Store, files: &Tree, prefix: Option<&s
     debian::install(root, store, packages.collect::<Result<_>>()?)
 }
 
+/// The packages and archives that [`add_layer`] unpacks from `files`, by their names.
+pub(crate) fn archives_among(files: &Tree) -> Vec<(String, Digest)> {
+    [top_level_files(files, &ARCHIVES), top_level_files(files, &[".deb"])].concat()
+}
+
 /// The names and blobs of the files at the top of `tree` that have one of the `endings`.
 fn top_level_files(tree: &Tree, endings: &[&str]) -> Vec<(String, Digest)> {
     let mut found = Vec::new();

@@ -1,4 +1,4 @@
-//! What a build takes from outside the workspace: sources and root filesystems.
+//! What a build takes from outside the workspace: sources, root filesystems and container images.
 //!
 //! A [`Source`] is first *pinned*, which names its files and their SHA-256 for the [`Lock`]. From then on only the pin
 //! counts, and any mirror may supply the bytes. `fetch.rs` is the place to start reading: it hands each kind of source
@@ -32,7 +32,10 @@ pub use context::{Client, FetchContext, Observer};
 pub use error::{Error, Fault, Result};
 pub use layers::add_layer;
 pub use lock::{LOCK_FILE, Lock, Pin};
-pub use oci::{Image, local_image};
+pub use oci::{
+    Build, Composition, ContextFilter, IGNORE_FILES, Image, PackedImage, Secrecy, Settings as ImageSettings, Wish,
+    check_destination, local_image,
+};
 pub use pack::{Packing, pack};
 pub use pypi::wheels_in_report;
 pub use settings::{Mirrors, Site};

@@ -27,6 +27,10 @@ pub enum Source {
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         repositories: Vec<String>,
     },
+    /// No hash can pin what a Dockerfile fetches. Its pin is a time, which is in the key of the image.
+    DockerfileToolchain {
+        label: String,
+    },
     GitRepository {
         remote: String,
         r#ref: String,
@@ -59,7 +63,7 @@ pub enum Source {
 #[serde(default, deny_unknown_fields)]
 pub struct File {
     pub name: String,
-    /// The package's version. For git it is the commit, which is all that pins a repository.
+    /// The package's version. For git it is the commit, and for a Dockerfile a time.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub version: String,
     /// Which of a rule's `repositories` holds the file, counted from 1.
@@ -123,7 +127,7 @@ impl Source {
     pub fn for_the_lock(&self) -> Self {
         let mut source = self.clone();
         match &mut source {
-            Self::DebianSource { .. } => {}
+            Self::DebianSource { .. } | Self::DockerfileToolchain { .. } => {}
             Self::DebianToolchain { packages, repositories, .. } => {
                 packages.sort();
                 packages.dedup();
@@ -158,6 +162,7 @@ impl Source {
     /// any.
     pub(crate) fn is_pinned_soundly_by(&self, file: &File) -> bool {
         match self {
+            Self::DockerfileToolchain { .. } => !file.version.is_empty(),
             Self::GitRepository { .. } => is_hex(&file.version, 40),
             Self::HttpArchive { sha256, .. } if !sha256.is_empty() => *sha256 == file.sha256,
             _ => is_hex(&file.sha256, 64),
@@ -170,6 +175,7 @@ impl fmt::Display for Source {
         match self {
             Self::DebianSource { suite, package, .. } => write!(f, "the source of {package} in {suite}"),
             Self::DebianToolchain { suite, .. } => write!(f, "this set of packages from {suite}"),
+            Self::DockerfileToolchain { label } => write!(f, "the Dockerfile of {label}"),
             Self::GitRepository { remote, r#ref, .. } => write!(f, "`{ref}` of {}", last_name(remote)),
             Self::HttpArchive { urls, .. } => f.write_str(last_name(urls.first().map_or("", String::as_str))),
             Self::OciToolchain { image, .. } => write!(f, "the image {image}"),

@@ -13,6 +13,7 @@ mod init;
 mod lock;
 mod merge;
 mod page;
+mod push;
 mod query;
 mod run;
 mod serve;

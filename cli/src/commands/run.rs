@@ -7,11 +7,12 @@ use std::process::{Command, Stdio};
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use forge_engine::{Blame, Problem, Program, SideEffect, variables};
+use forge_engine::{Blame, Problem, Program, Script, SideEffect, variables};
 use forge_sandbox::command_in_root;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
+use super::push::push;
 use crate::arguments::Options;
 use crate::interrupt::INTERRUPTED;
 use crate::report::Report;
@@ -25,29 +26,45 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 
 /// The program takes forge's place, and so has its terminal, its signals and its exit status.
 pub fn run(label: &str, options: &Options, arguments: &[OsString], settings: &Settings) -> u8 {
-    let mut report = Report::of_build(&settings.root, options);
     let patterns = [label.to_owned()];
-    let outcome = Session::new(Goal::Run, &patterns, options, settings).and_then(|session| session.run(&mut report));
+    let mut session = match Session::new(Goal::Run, &patterns, options, settings) {
+        Ok(session) => session,
+        Err(problem) => return Report::of_build(&settings.root, options).close(Some(&options.reports), Err(problem)),
+    };
+    let mut outcome = build_and_start(label, arguments, &session);
+    // A push has found that a file of its image is lost, which a build that checks the cache makes again.
+    if outcome.as_ref().is_err_and(|problem| problem.blame == Blame::Transient) {
+        session.caches.check_every_hit();
+        outcome = build_and_start(label, arguments, &session);
+    }
+    outcome.unwrap_or_else(|problem| Report::new(None).close(None, Err(problem)))
+}
+
+/// Gives the exit status, or a problem that has come up after the build and is yet to be shown.
+fn build_and_start(label: &str, arguments: &[OsString], session: &Session<'_>) -> Result<u8, Problem> {
+    let Session { options, settings, .. } = session;
+    let mut report = Report::of_build(&settings.root, options);
+    let outcome = session.run(&mut report);
     let program =
         outcome.as_ref().ok().and_then(|product| Some((product.program.clone()?, product.toolchain_folder.clone())));
-    match (report.close(Some(&options.reports), outcome.map(drop)), program) {
-        (0, Some((Program { path, toolchain, effect }, root))) => {
-            let program = settings.root.join(&path);
-            let mut command =
-                root.map_or_else(|| Command::new(program.as_path()), |root| command_in_root(&root, program.as_path()));
-            // What lies under /forge exists only in a sandbox.
-            let variables = toolchain.environment.iter().filter(|(_, value)| !value.contains("/forge/"));
-            change_variables(&mut command, variables);
-            let problem = match effect {
-                Some(effect) => match cause(command.current_dir(settings.root.as_path()), &effect, label, arguments) {
-                    Ok(status) => return status,
-                    Err(problem) => problem,
-                },
-                None => Problem::new(Blame::Action, format!("cannot start {path}: {}", command.args(arguments).exec())),
-            };
-            Report::new(None).close(None, Err(problem))
+    let status = report.close(Some(&options.reports), outcome.map(drop));
+    let Some((Program { path, toolchain, effect }, root)) = program.filter(|_| status == 0) else { return Ok(status) };
+
+    let program = settings.root.join(&path);
+    let mut command =
+        root.map_or_else(|| Command::new(program.as_path()), |root| command_in_root(&root, program.as_path()));
+    // What lies under /forge exists only in a sandbox.
+    let variables = toolchain.environment.iter().filter(|(_, value)| !value.contains("/forge/"));
+    change_variables(&mut command, variables);
+    match effect {
+        Some(SideEffect::Script(script)) => {
+            cause(command.current_dir(settings.root.as_path()), &script, label, arguments)
         }
-        (status, _) => status,
+        Some(SideEffect::Push(_)) if !arguments.is_empty() => {
+            Err(Problem::input(format!("{label} takes no arguments")).hint("choose its tags with a `--param`"))
+        }
+        Some(SideEffect::Push(image)) => push(&image, label, session).map(|()| 0),
+        None => Err(Problem::new(Blame::Action, format!("cannot start {path}: {}", command.args(arguments).exec()))),
     }
 }
 
@@ -66,7 +83,7 @@ fn change_variables<'a>(command: &mut Command, changes: impl IntoIterator<Item =
 }
 
 /// forge stays, to mask the secrets. Gives the script's exit status.
-fn cause(shell: &mut Command, effect: &SideEffect, label: &str, arguments: &[OsString]) -> Result<u8, Problem> {
+fn cause(shell: &mut Command, effect: &Script, label: &str, arguments: &[OsString]) -> Result<u8, Problem> {
     let secrets = secrets::of_command(&effect.secrets)?;
     shell.args(["-euo", "pipefail", "-c", &effect.script, label]).args(arguments);
     change_variables(shell, &effect.environment);

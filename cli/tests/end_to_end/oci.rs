@@ -58,8 +58,8 @@ fn use_image(workspace: &Workspace, image: &str) {
     workspace.write("BUILD.forge", &rules);
 }
 
-struct Registry {
-    host: String,
+pub struct Registry {
+    pub host: String,
     process: Child,
     token: String,
     repository: &'static str,
@@ -73,7 +73,7 @@ impl Drop for Registry {
 
 impl Registry {
     /// It lets in only those who bring the token, which `tokens` gives out.
-    fn start(workspace: &Workspace, tokens: &Server, repository: &'static str) -> Self {
+    pub fn start(workspace: &Workspace, tokens: &Server, repository: &'static str) -> Self {
         workspace
             .shell("openssl req -x509 -newkey rsa:2048 -nodes -keyout ../key -out ../certificate -subj /CN=issuer");
         let certificate = workspace.shell("grep -v ^- ../certificate | tr -d '\\n'");
@@ -87,10 +87,19 @@ impl Registry {
         let token = format!("{signed}.{}", signature.trim_end_matches('='));
         tokens.put("/token", json!({"token": token}).to_string());
 
-        let host = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
         let auth = json!({"realm": format!("{}/token", tokens.url), "service": "service", "issuer": "issuer", "rootcertbundle": "certificate"});
+        Self::serve(workspace, json!({"token": auth}), token, repository)
+    }
+
+    /// It lets in anyone.
+    pub fn open(workspace: &Workspace) -> Self {
+        Self::serve(workspace, json!({}), String::new(), "")
+    }
+
+    fn serve(workspace: &Workspace, auth: Value, token: String, repository: &'static str) -> Self {
+        let host = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
         let storage = json!({"filesystem": {"rootdirectory": workspace.home.path().join("registry")}});
-        let settings = json!({"version": "0.1", "storage": storage, "http": {"addr": host}, "auth": {"token": auth}});
+        let settings = json!({"version": "0.1", "storage": storage, "http": {"addr": host}, "auth": auth});
         workspace.write("../registry.yml", &settings.to_string());
         let mut command = Command::new("docker-registry");
         command

@@ -14,13 +14,16 @@ fn a_pinned_toolchain_is_all_that_an_action_finds_and_cannot_be_written() {
     workspace.forge("build :g").exits(1).says("only the tools of its toolchain");
 }
 
+/// Damages every copy of `cat` in a cache.
+const SPOIL_CAT: &str = "for file in $(find . -type f -size $(stat -c %s /usr/bin/cat)c); do chmod u+w $file; echo > $file; done; [ $file ]";
+
 #[test]
 fn a_lost_or_damaged_toolchain_is_made_again() {
     let workspace = tiny_root::workspace(
         "genrule(name = 'g', toolchain = ':tiny', tags = ['no-cache'], outs = ['out'], cmd = 'echo x | cat > $@')",
         &[],
     );
-    for damage in ["true", "echo > roots/*/usr/bin/cat", "rm -r roots blobs", "rm index*"] {
+    for damage in [SPOIL_CAT, "rm -rf roots blobs", "rm index*"] {
         workspace.made();
         workspace.shell(&format!("cd ../the*/v1; {damage}"));
         assert_eq!(workspace.made(), "x\n", "{damage}");

@@ -3,5 +3,5 @@
 mod snapshot;
 mod usage;
 
-pub use self::snapshot::{Program, Replay, SideEffect, Snapshot, fuzz as fuzz_snapshot};
+pub use self::snapshot::{Program, Push, Replay, Script, SideEffect, Snapshot, fuzz as fuzz_snapshot};
 pub(crate) use self::usage::Usage;

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bstr::BString;
-use forge_cache::{DigestFunction, FileTime, Key, Signature, Store};
+use forge_cache::{DigestFunction, FileTime, Key, Signature, Store, Tree};
 use forge_sandbox::Secrets;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -46,9 +46,23 @@ pub struct Program {
     pub effect: Option<SideEffect>,
 }
 
-/// A script for `forge run` to run.
+/// What `forge run` does in place of starting a program.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct SideEffect {
+pub enum SideEffect {
+    Script(Script),
+    Push(Push),
+}
+
+/// A container image to publish.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Push {
+    pub layout: Tree,
+    pub repository: String,
+    pub tags: Vec<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Script {
     pub script: String,
     pub environment: BTreeMap<String, String>,
     /// The names of the variables that hold secrets. Their values are never anywhere but in the environment.

@@ -102,3 +102,10 @@ pub(super) fn gather_loose(artifacts: &[Artifact], context: &GraphContext<'_>) -
     gatherer.add(&path)?;
     Ok(gatherer.finish())
 }
+
+/// As [`gather_loose`], for a tree that goes into a toolchain or an image, and so outlives this process.
+pub(super) fn gather_fetched(artifacts: &[Artifact], context: &GraphContext<'_>) -> Result<Tree, Problem> {
+    let mut tree = gather_loose(artifacts, context)?;
+    context.world.store.fetch_lazy_blobs(&mut tree)?;
+    Ok(tree)
+}

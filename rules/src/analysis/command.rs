@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use forge_engine::{Gatherer, GraphContext, NodeId, Problem, RealPath, SideEffect, ViewPath};
+use forge_engine::{Gatherer, GraphContext, NodeId, Problem, Push, RealPath, Script, SideEffect, ViewPath};
 use starlark::collections::SmallMap;
 use starlark::environment::GlobalsBuilder;
 use starlark::eval::Evaluator;
@@ -10,14 +10,14 @@ use starlark::starlark_module;
 use starlark::values::list::UnpackList;
 use starlark::values::list_or_tuple::UnpackListOrTuple as List;
 
-use super::analysing;
-use super::artifact::{Artifact, Origin};
+use super::artifact::{Artifact, Origin, gather_fetched};
 use super::expand::Expander;
 use super::values::{FileValue, StepValue};
+use super::{Analysing, analysing};
 
 #[derive(Clone)]
 pub(crate) struct Command {
-    /// Its script and its variables are yet to be expanded.
+    /// A script and its variables are yet to be expanded, and a push has yet to get its image.
     pub effect: SideEffect,
     expander: Expander,
     files: Vec<Artifact>,
@@ -40,22 +40,39 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         eval: &mut Evaluator<'v, '_, '_>,
     ) -> anyhow::Result<u32> {
         let context = analysing(eval)?;
-        let (template, registry) = (context.template.borrow(), &mut *context.registry.borrow_mut());
-        let effect = SideEffect {
+        let template = context.template.borrow();
+        let script = Script {
             script,
             environment: (*template.environment).clone(),
             secrets: secrets.items,
             timeout: template.timeout,
         };
+        Ok(context.add_command(SideEffect::Script(script), &files.items, locations, &needs.items, tests)?)
+    }
+}
+
+impl Analysing<'_> {
+    /// Gives the command's handle.
+    pub(super) fn add_command(
+        &self,
+        effect: SideEffect,
+        files: &[&FileValue],
+        locations: SmallMap<String, UnpackList<String>>,
+        needs: &[&FileValue],
+        tests: SmallMap<String, &StepValue>,
+    ) -> Result<u32, Problem> {
+        let registry = &mut *self.registry.borrow_mut();
         let command = Command {
             effect,
-            expander: context.expander(locations, true)?,
-            files: files.items.iter().map(|file| registry.artifact(file)).collect(),
-            needs: needs.items.iter().filter_map(|file| registry.artifact(file).node()).collect(),
+            expander: self.expander(locations, true)?,
+            files: files.iter().map(|file| registry.artifact(file)).collect(),
+            needs: needs.iter().filter_map(|file| registry.artifact(file).node()).collect(),
             tests: tests.into_iter().map(|(label, step)| (label, step.0.into())).collect(),
         };
         // A mistake shows now, with its location.
-        command.expanded(&BTreeMap::new())?;
+        if let SideEffect::Script(script) = &command.effect {
+            command.expanded(script, &BTreeMap::new())?;
+        }
         registry.commands.push(command);
         Ok(registry.commands.len() as u32 - 1)
     }
@@ -64,6 +81,12 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
 impl Command {
     /// With each file's path on this machine. `folder` is the target's in `forge-out`.
     pub fn ready_to_run(&self, context: &GraphContext<'_>, folder: &RealPath) -> Result<SideEffect, Problem> {
+        let script = match &self.effect {
+            SideEffect::Script(script) => script,
+            SideEffect::Push(push) => {
+                return Ok(SideEffect::Push(Push { layout: gather_fetched(&self.files, context)?, ..push.clone() }));
+            }
+        };
         let mut real = BTreeMap::new();
         for artifact in &self.files {
             let view = artifact.view(context);
@@ -74,11 +97,11 @@ impl Command {
             };
             real.insert(artifact.path.to_string(), path.to_string());
         }
-        self.expanded(&real)
+        self.expanded(script, &real).map(SideEffect::Script)
     }
 
-    fn expanded(&self, real: &BTreeMap<String, String>) -> Result<SideEffect, Problem> {
-        let (mut expander, mut effect) = (self.expander.clone(), self.effect.clone());
+    fn expanded(&self, script: &Script, real: &BTreeMap<String, String>) -> Result<Script, Problem> {
+        let (mut expander, mut effect) = (self.expander.clone(), script.clone());
         for path in expander.locations.values_mut().flatten() {
             real.get(path).into_iter().for_each(|real| path.clone_from(real));
         }

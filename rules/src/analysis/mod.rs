@@ -4,10 +4,12 @@
 mod actions;
 mod artifact;
 mod command;
+mod dockerfile;
 mod downloads;
 mod expand;
 mod expanders;
 mod folder_name;
+mod images;
 mod mounts;
 mod packaging;
 mod relocation;
@@ -53,7 +55,9 @@ const LONGEST_CHAIN: usize = 5000;
 fn register(builder: &mut GlobalsBuilder) {
     actions::register(builder);
     command::register(builder);
+    dockerfile::register(builder);
     downloads::register(builder);
+    images::register(builder);
     expanders::register(builder);
     folder_name::register(builder);
     packaging::register(builder);
@@ -190,7 +194,7 @@ impl<'a> Analyser<'a> {
         self.analyse_dependencies(target)?;
         let files_of =
             |Reference { label, is_source }: &Reference| self.done[&(label.clone(), *is_source)].files.clone();
-        let commit = target.has_flag("stamp").then(|| self.commit_for(target)).transpose()?;
+        let commit = target.is_stamped().then(|| self.commit_for(target)).transpose()?;
         let context = Analysing {
             target,
             template: RefCell::new(template::of(target, &self.gpus, commit.as_deref())?),
@@ -228,7 +232,7 @@ impl<'a> Analyser<'a> {
         // No snapshot sees what Git does.
         self.loader.world.forbid_replay();
         (self.find_commit)(self.loader.world.workspace.root.as_path()).ok_or_else(|| {
-            let problem = Problem::input(format!("{} has `stamp`, and the workspace has no commit", target.label));
+            let problem = Problem::input(format!("{} needs the commit, and the workspace has none", target.label));
             problem.at(&target.location_of("stamp")).hint("build in a Git checkout, or set GIT_COMMIT")
         })
     }

@@ -86,10 +86,15 @@ impl Analysing<'_> {
     pub(super) fn pin(&self, source: Value<'_>) -> anyhow::Result<(ExternalSource, NodeId)> {
         let source: Source = serde_json::from_str(&source.to_json()?)
             .map_err(|error| Problem::input(format!("{} is no source: {error}", source.to_repr())))?;
-        let (external, registry) = (self.external(), &mut *self.registry.borrow_mut());
+        Ok(self.pin_source(source))
+    }
+
+    pub(super) fn pin_source(&self, source: Source) -> (ExternalSource, NodeId) {
+        let external = self.external();
+        let registry = &mut *self.registry.borrow_mut();
         let pin = external.pin(&mut registry.graph, source);
         registry.pins.push((self.target.label.clone(), pin));
-        Ok((external, pin))
+        (external, pin)
     }
 
     fn fetch_file(&self, external: &ExternalSource, pin: NodeId) -> FileValue {

@@ -18,7 +18,7 @@ use starlark::values::Value;
 use starlark::values::list_or_tuple::UnpackListOrTuple as List;
 use starlark::values::none::NoneOr;
 
-use super::artifact::{Artifact, Origin, gather_loose, only_sources};
+use super::artifact::{Artifact, Origin, gather_fetched, only_sources};
 use super::values::{FileValue, ToolchainValue};
 use super::{Analysing, analysing};
 use crate::fetch::explain;
@@ -241,13 +241,7 @@ impl Analysing<'_> {
         let makers: Vec<NodeId> = groups.iter().flatten().filter_map(Artifact::node).collect();
         let (to_provide, base_node, registry) = (future.clone(), base.node, &mut *self.registry.borrow_mut());
         let work = Work::expand(move |context, _| {
-            let trees = groups
-                .iter()
-                .map(|group| {
-                    let mut tree = gather_loose(group, context)?;
-                    Ok::<_, Problem>(context.world.store.fetch_lazy_blobs(&mut tree).map(|()| tree)?)
-                })
-                .collect::<Result<_, _>>();
+            let trees = groups.iter().map(|group| gather_fetched(group, context)).collect::<Result<_, _>>();
             let trees = trees.map_err(|problem| problem.about(&label).at(&location))?;
             Ok(Expanded::Then(Work::background(label.to_string(), move |background| {
                 let built = build((*base.get()).clone(), trees, &background.world.store);

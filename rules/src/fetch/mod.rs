@@ -52,7 +52,7 @@ impl ExternalSource {
 
     /// A node that finds the source in the lock file, or adds it.
     pub fn pin(&self, graph: &mut Graph, source: Source) -> NodeId {
-        graph.add(self.in_background(move |external, context| {
+        graph.add(self.in_background(move |external, context, _| {
             let resolve = || context.pin(&source).map_err(explain);
             let files = external.fetcher.pins.find_or_add(&external.label, &source, context.observer, resolve)?;
             external.pinned.get_or_init(|| (source, files));
@@ -67,28 +67,36 @@ impl ExternalSource {
         pin: NodeId,
         work: impl FnOnce(&FetchContext<'_>, &Source, &[File]) -> Result<Layer, Error> + Send + 'static,
     ) -> NodeId {
-        let fetch = self.in_background(|external, context| {
-            let (source, files) = external.pinned.get().expect("it waits for the pin");
-            work(context, source, files).map_err(explain)
-        });
+        let fetch = self.with_its_pin(|context, _, source, files| work(context, source, files));
         graph.add_with(fetch, Dependency::OrderOnly, [pin])
+    }
+
+    /// The work of a node that waits for that of [`Self::pin`].
+    pub fn with_its_pin(
+        &self,
+        work: impl FnOnce(&FetchContext<'_>, &Background<'_>, &Source, &[File]) -> Result<Layer, Error> + Send + 'static,
+    ) -> Work {
+        self.in_background(|external, context, background| {
+            let (source, files) = external.pinned.get().expect("it waits for the pin");
+            work(context, background, source, files).map_err(explain)
+        })
     }
 
     fn in_background(
         &self,
-        work: impl FnOnce(&Self, &FetchContext<'_>) -> Result<Layer, Problem> + Send + 'static,
+        work: impl FnOnce(&Self, &FetchContext<'_>, &Background<'_>) -> Result<Layer, Problem> + Send + 'static,
     ) -> Work {
         let (external, label) = (self.clone(), self.label.to_string());
         Work::background(label.clone(), move |background| {
             let World { store, workspace, .. } = &**background.world;
             let folder = workspace.root.join(external.label.package()).as_path().to_owned();
             let (client, observer) = (&*external.fetcher.client, &EventObserver(background));
-            work(&external, &FetchContext { client, store, observer, label: &label, folder })
+            work(&external, &FetchContext { client, store, observer, label: &label, folder }, background)
                 .map_err(|it| external.blame(it))
         })
     }
 
-    fn blame(&self, problem: Problem) -> Problem {
+    pub fn blame(&self, problem: Problem) -> Problem {
         problem.about(&self.label).at(&self.location)
     }
 }

@@ -46,7 +46,7 @@ impl ExternalSource {
             context.graph.depend(node, Dependency::OrderOnly, resolve);
             Ok(Expanded::Then(Work::expand(move |context, _| {
                 let report = context.view_after(Some(resolve), Sources::Workspace).read(&ViewPath::new(REPORT))?;
-                Ok(Expanded::Then(external.in_background(move |external, context| {
+                Ok(Expanded::Then(external.in_background(move |external, context, _| {
                     let read = || wheels_in_report(&report.unwrap_or_default()).map_err(explain);
                     let files = external.fetcher.pins.find_or_add(&external.label, &source, context.observer, read)?;
                     external.pinned.get_or_init(|| (source, files));

@@ -26,7 +26,7 @@ impl Pointers {
         let read = Work::expand(move |context, _| {
             let (layer, found) = self.read(context, holder).map_err(|problem| self.external.blame(problem))?;
             let external = self.external.clone();
-            Ok(Expanded::Then(external.in_background(move |_, context| self.add_to_layer(context, layer, found))))
+            Ok(Expanded::Then(external.in_background(move |_, context, _| self.add_to_layer(context, layer, found))))
         });
         graph.add_with(read, Dependency::OrderOnly, [holder])
     }

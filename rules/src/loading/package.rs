@@ -67,6 +67,11 @@ impl Target {
         matches!(self.attributes.get(attribute), Some(AttributeValue::Bool(true)))
     }
 
+    /// Whether it gets the commit. The `tags` of an `oci_push` are those of its image, and may name the commit.
+    pub fn is_stamped(&self) -> bool {
+        self.has_flag("stamp") || self.texts("tags").any(|tag| tag.contains("$(GIT_COMMIT)"))
+    }
+
     pub fn has_tag(&self, tag: &str) -> bool {
         self.texts("tags").any(|other| other == tag)
     }

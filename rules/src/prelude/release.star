@@ -12,18 +12,24 @@ archive = rule(_pack, runs_actions = False, attrs = {
     "strip_prefix": attr.string(),
 })
 
-def _side_effect(ctx):
+def _gates(ctx):
+    """What must be built, and which tests must pass, before a side effect."""
     if any([CommandInfo in target for target in ctx.attr.after]):
-        fail("`after` cannot hold a `command`, which only `forge run` starts\nhint: run one, and then the other")
+        fail("`after` cannot hold a `command` or an `oci_push`, which only `forge run` starts\nhint: run one, and then the other")
     if any([TestInfo in target and not target[TestInfo].tests for target in ctx.attr.after]):
         fail("`after` holds a suite with no test\nhint: check its `tests` and `tags`")
+    tests = [test for target in ctx.attr.after if TestInfo in target for test in target[TestInfo].tests]
+    return with_programs(ctx.attr.after), {str(test.label): test.step for test in tests}
+
+def _side_effect(ctx):
+    needs, tests = _gates(ctx)
     data = with_programs(ctx.attr.data)
     handle = ctx.actions.command(
         ctx.attr.cmd,
         files = data,
         locations = locations(ctx.attr.data),
-        needs = with_programs(ctx.attr.after),
-        tests = {str(test.label): test.step for target in ctx.attr.after if TestInfo in target for test in target[TestInfo].tests},
+        needs = needs,
+        tests = tests,
         secrets = ctx.attr.secrets,
     )
     return [files_info(data), CommandInfo(command = handle)]
@@ -33,4 +39,23 @@ command = rule(_side_effect, attrs = {
     "cmd": attr.string(mandatory = True),
     "data": attr.label_list(allow_files = True),
     "secrets": attr.string_list(),
+})
+
+def _oci_push(ctx):
+    if not ctx.attr.tags:
+        fail("a push needs a tag\nhint: write `tags = [\"latest\"]`")
+    needs, tests = _gates(ctx)
+    handle = ctx.actions.push_image(
+        image_of(ctx, "image", ctx.attr.image),
+        repository = ctx.attr.repository,
+        tags = [ctx.expand(tag) for tag in ctx.attr.tags],
+        needs = needs,
+        tests = tests,
+    )
+    return [files_info([]), CommandInfo(command = handle)]
+
+oci_push = rule(_oci_push, runs_actions = False, attrs = {
+    "after": attr.label_list(),
+    "image": attr.label(mandatory = True, providers = [ToolchainInfo]),
+    "repository": attr.string(mandatory = True),
 })

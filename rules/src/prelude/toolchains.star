@@ -22,11 +22,11 @@ def _install_wheels(files, options = ""):
     return "%s | xargs -0 -r env %s %s" % (found, _PIP_INSTALL, options)
 
 def _toolchain_rule(make, attrs):
-    """`make` gives the toolchain, and the target's files."""
+    """`make` gives the toolchain, the target's files, and any further providers."""
 
     def implementation(ctx):
-        made, files = make(ctx)
-        return [files_info(files), ToolchainInfo(toolchain = made)]
+        made = make(ctx)
+        return [files_info(made[1]), ToolchainInfo(toolchain = made[0])] + list(made[2:])
 
     return rule(implementation, runs_actions = False, attrs = ACTION_ATTRIBUTES | attrs, env_of_actions = False)
 
@@ -49,16 +49,60 @@ debian_toolchain = _toolchain_rule(_debian_toolchain, {
     "suite": attr.string(mandatory = True),
 })
 
+def _from_image(ctx, layout, unpacked):
+    image = ImageInfo(layout = layout, toolchain = unpacked, is_whole = not ctx.attr.env)
+    return ctx.actions.extend_toolchain(unpacked, env = ctx.attr.env), [], image
+
 def _oci_toolchain(ctx):
     if type(ctx.attr.image) == "string":
-        image = ctx.actions.fetch_toolchain({"rule": "oci_toolchain", "image": ctx.attr.image}, exclude = ctx.attr.exclude)
-    else:
-        image = ctx.actions.load_image(ctx.file.image, exclude = ctx.attr.exclude)
-    return ctx.actions.extend_toolchain(image, env = ctx.attr.env), []
+        source = {"rule": "oci_toolchain", "image": ctx.attr.image}
+        layout = ctx.actions.declare_directory("image")
+        ctx.actions.fetch_image(layout, source)
+        return _from_image(ctx, layout, ctx.actions.fetch_toolchain(source, exclude = ctx.attr.exclude))
+    return _from_image(ctx, ctx.file.image, ctx.actions.load_image(ctx.file.image, exclude = ctx.attr.exclude))
 
 oci_toolchain = _toolchain_rule(_oci_toolchain, {
     "exclude": attr.string_list(),
     "image": attr.label(mandatory = True, allow_single_file = True, prefer_files = True, or_string = "unless_a_file"),
+})
+
+def compose_image(ctx, name, target, whole, **options):
+    """Declares the folder `name`, with the image of `whole`: the toolchain of `target`, and what was added to that."""
+    layout = ctx.actions.declare_directory(name)
+    base = target[ImageInfo] if type(target) == "Target" and ImageInfo in target else None
+    base = (base.layout, base.toolchain) if base else None
+    ctx.actions.compose_image(layout, base = base, toolchain = toolchain_of(target), whole = whole, **options)
+    return layout
+
+def image_of(ctx, name, target):
+    """The toolchain `target` as an image. If it is none yet, that is made in the folder `name`."""
+    if ImageInfo in target and target[ImageInfo].is_whole:
+        return target[ImageInfo].layout
+    return compose_image(ctx, name, target, toolchain_of(target))
+
+def _dockerfile_toolchain(ctx):
+    layout = ctx.actions.declare_directory("image")
+    ctx.actions.build_image(
+        layout,
+        dockerfile = ctx.file.dockerfile,
+        context = ctx.file.context,
+        whole_context = ctx.attr.whole_context,
+        args = ctx.attr.args,
+        bases = {name: image_of(ctx, "bases/" + name, target) for name, target in ctx.attr.bases.items()},
+        secrets = ctx.attr.secrets,
+        target = ctx.attr.target,
+    )
+    return _from_image(ctx, layout, ctx.actions.load_image(layout, exclude = ctx.attr.exclude))
+
+dockerfile_toolchain = _toolchain_rule(_dockerfile_toolchain, {
+    "args": attr.string_dict(),
+    "bases": attr.string_keyed_label_dict(providers = [ToolchainInfo]),
+    "context": attr.label(default = ".", allow_single_file = True, prefer_files = True),
+    "dockerfile": attr.label(default = "Dockerfile", allow_single_file = True, prefer_files = True),
+    "exclude": attr.string_list(),
+    "secrets": attr.string_list(),
+    "target": attr.string(),
+    "whole_context": attr.bool(),
 })
 
 host_toolchain = _toolchain_rule(
@@ -66,18 +110,22 @@ host_toolchain = _toolchain_rule(
     {"paths": attr.string_list()},
 )
 
+def _is_packed(file):
+    return file.extension in ["deb", "tar", "tgz", "whl"] or ".tar." in file.basename
+
 def _layers(target):
     files = target.files.to_list()
     if InstallInfo in target:
         return [(files, target[InstallInfo].prefix)]
-    packed = [file for file in files if file.extension in ["deb", "tar", "tgz", "whl"] or ".tar." in file.basename]
+    packed = [file for file in files if _is_packed(file)]
     return [([file], None) for file in packed] or [(files, None)]
 
-def _toolchain(ctx):
+def _with_layers(ctx):
+    """Gives `base` with `layers` and `env`, and the files of the layers that are no install trees."""
     layers = [layer for target in ctx.attr.layers for layer in _layers(target)]
     made = ctx.actions.extend_toolchain(toolchain_of(ctx.attr.base), layers = layers, env = ctx.attr.env)
+    loose = [file for files, prefix in layers if prefix == None for file in files]
     if layers:
-        loose = [file for files, prefix in layers if prefix == None for file in files]
         made = ctx.actions.change_toolchain(
             made,
             command = "\n".join(([_install_wheels(loose)] if loose else []) + [_INDEX_LIBRARIES]),
@@ -85,10 +133,17 @@ def _toolchain(ctx):
             if_present = ["/bin/sh", "/bin/rm", "/usr/bin/find", "/usr/bin/sort", "/usr/bin/xargs"],
             progress_message = "layers",
         )
+    return made, loose
+
+def _toolchain(ctx):
+    made, _ = _with_layers(ctx)
 
     # One action each, so that an edit to a later command does not repeat the earlier ones.
     for number, command in enumerate(ctx.attr.setup):
         made = ctx.actions.change_toolchain(made, command = command, inputs = ctx.files.data, progress_message = "command %d" % (number + 1))
+    if type(ctx.attr.base) == "Target" and ImageInfo in ctx.attr.base:
+        base = ctx.attr.base[ImageInfo]
+        return made, [], ImageInfo(layout = base.layout, toolchain = base.toolchain, is_whole = False)
     return made, []
 
 toolchain = _toolchain_rule(_toolchain, {
@@ -96,6 +151,26 @@ toolchain = _toolchain_rule(_toolchain, {
     "data": attr.label_list(allow_files = True),
     "layers": attr.label_list(allow_files = True),
     "setup": attr.strings(),
+})
+
+def _oci_image(ctx):
+    whole, loose = _with_layers(ctx)
+    layout = compose_image(
+        ctx,
+        "image",
+        ctx.attr.base,
+        whole,
+        added = loose,
+        entrypoint = ctx.attr.entrypoint or None,
+        labels = {name: ctx.expand(value) for name, value in ctx.attr.labels.items()},
+    )
+    return whole, [layout], ImageInfo(layout = layout, toolchain = whole, is_whole = True)
+
+oci_image = _toolchain_rule(_oci_image, {
+    "base": attr.toolchain(mandatory = True),
+    "entrypoint": attr.strings(),
+    "labels": attr.string_dict(),
+    "layers": attr.label_list(allow_files = True),
 })
 
 def _pip_packages(ctx):

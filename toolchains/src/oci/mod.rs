@@ -1,8 +1,19 @@
-//! Container images as root filesystems, by the OCI image specification and Docker's older names for the same.
+//! Container images, by the OCI image specification and Docker's older names for the same.
+//!
+//! An image is a [`PackedImage`] as registries hold it, and an [`Image`] once it is unpacked. `registry.rs` pulls one,
+//! `local.rs` reads one from files, `builder.rs` has one built from a Dockerfile, `compose.rs` adds layers to one, and
+//! `push.rs` publishes one.
 
+mod attributes;
+mod builder;
+mod compose;
 mod credentials;
+mod dockerfile;
+mod layer;
 mod local;
 mod manifest;
+mod packed;
+mod push;
 mod registry;
 
 use std::collections::BTreeMap;
@@ -10,8 +21,14 @@ use std::collections::BTreeMap;
 use bstr::ByteSlice;
 use forge_cache::{Digest, Root, Store};
 
+pub use self::builder::{Build, Secrecy};
+pub use self::compose::{Composition, Settings};
+pub use self::dockerfile::{ContextFilter, IGNORE_FILES, Wish};
 pub use self::local::local_image;
 use self::manifest::{Config, Manifest};
+pub use self::packed::PackedImage;
+use self::packed::Part;
+pub use self::push::check_destination;
 use self::registry::Registry;
 use crate::archive::{self, Exclude, Member};
 use crate::{Fault, FetchContext, File, Result, merge};
@@ -36,15 +53,39 @@ pub(crate) fn pin(context: &FetchContext<'_>, image: &str, architecture: &str) -
     Ok(files)
 }
 
+/// The root filesystem of the image.
 pub(crate) fn pull(context: &FetchContext<'_>, image: &str, files: &[File], exclude: &Exclude) -> Result<Image> {
     let registry = Registry::of(context, image)?;
-    let [_, config, layers @ ..] = files else {
-        return Err(Fault::Request.error(format!("the pin of {image} is incomplete"), context.update_hint()));
-    };
+    let (_, config, layers) = split_pin(context, image, files)?;
     let config = Config::parse(&context.store.read_blob(&registry.blob(config)?)?, image)?;
     let layers =
         context.in_parallel(layers, |layer| read_layer(context.store, &registry.blob(layer)?, image, exclude))?;
     assemble(config, layers, image)
+}
+
+/// The image as the registry has it.
+pub(crate) fn pull_packed(context: &FetchContext<'_>, image: &str, files: &[File]) -> Result<PackedImage> {
+    let registry = Registry::of(context, image)?;
+    let store = context.store;
+    let (manifest, config, layers) = split_pin(context, image, files)?;
+    Ok(PackedImage {
+        manifest: Part::manifest(store, registry.pinned_manifest(manifest)?)?,
+        config: Part::config(store, registry.blob(config)?)?,
+        layers: context.in_parallel(layers, |layer| Part::layer(store, registry.blob(layer)?))?,
+        pulled_as: Some(image.to_owned()),
+    })
+}
+
+/// See [`pin`].
+fn split_pin<'a>(
+    context: &FetchContext<'_>,
+    image: &str,
+    files: &'a [File],
+) -> Result<(&'a File, &'a File, &'a [File])> {
+    match files {
+        [manifest, config, layers @ ..] => Ok((manifest, config, layers)),
+        _ => Err(Fault::Request.error(format!("the pin of {image} is incomplete"), context.update_hint())),
+    }
 }
 
 fn read_layer(store: &Store, blob: &Digest, image: &str, exclude: &Exclude) -> Result<Vec<Member>> {

@@ -1,4 +1,4 @@
-//! Pulls from a registry, by the OCI distribution specification, with Docker's token authentication.
+//! Logs in to a registry and pulls from it, by the OCI distribution specification, with Docker's token authentication.
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
@@ -24,7 +24,7 @@ use crate::{Error, Fault, FetchContext, File, Result};
 /// An image whose name has no registry. The library gives it Docker Hub's domain, and knows the host of its API.
 static DOCKER_HUB: LazyLock<Reference> = LazyLock::new(|| "image".parse().expect("the name is valid"));
 
-const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
+pub(super) const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
 
 /// A token is good for at least 60 seconds.
@@ -34,8 +34,10 @@ pub(super) struct Registry<'a> {
     context: &'a FetchContext<'a>,
     image: &'a str,
     /// `None` for Docker Hub.
-    host: Option<&'a str>,
-    repository: String,
+    pub host: Option<&'a str>,
+    pub repository: String,
+    /// What to ask a token service for, in its own words. Empty if forge only pulls.
+    pub scopes_of_a_push: Vec<String>,
     /// A tag, or `sha256:...`.
     reference: &'a str,
     authorization: Mutex<Option<(Instant, Credentials)>>,
@@ -69,7 +71,15 @@ impl<'a> Registry<'a> {
         let host = host.filter(|host| !is_docker_hub(host));
         let namespace = if host.is_none() && !repository.contains('/') { "library/" } else { "" };
         let (repository, reference) = (format!("{namespace}{repository}"), digest.unwrap_or(tag));
-        Ok(Self { context, image, host, repository, reference, authorization: Mutex::default() })
+        Ok(Self {
+            context,
+            image,
+            host,
+            repository,
+            scopes_of_a_push: Vec::new(),
+            reference,
+            authorization: Mutex::default(),
+        })
     }
 
     pub fn reference(&self) -> &str {
@@ -91,12 +101,20 @@ impl<'a> Registry<'a> {
         }
     }
 
+    pub fn pinned_manifest(&self, file: &File) -> Result<Digest> {
+        self.pinned(file, "manifests", MANIFEST_TYPES)
+    }
+
     pub fn blob(&self, file: &File) -> Result<Digest> {
+        self.pinned(file, "blobs", "*/*")
+    }
+
+    fn pinned(&self, file: &File, endpoint: &str, accept: &'static str) -> Result<Digest> {
         let (file, authorise) =
             (File { name: format!("{} of {}", file.name, self.repository), ..file.clone() }, || self.authorization());
         let locate = || {
-            let url = below(&self.base()?, &format!("v2/{}/blobs/sha256:{}", self.repository, file.sha256));
-            Ok(vec![Request { authorise: Some(&authorise), ..url.into() }])
+            let url = below(&self.base()?, &format!("v2/{}/{endpoint}/sha256:{}", self.repository, file.sha256));
+            Ok(vec![Request { accept, authorise: Some(&authorise), ..url.into() }])
         };
         let gone = || {
             Fault::Request.error(
@@ -136,11 +154,14 @@ impl<'a> Registry<'a> {
         })
     }
 
-    fn base(&self) -> Result<Url> {
+    pub fn base(&self) -> Result<Url> {
         let host = match (self.host, &self.context.client.site.mirrors.oci) {
             (Some(host), _) => host,
-            (None, Some(mirror)) => return parse_url(mirror, "`oci` under `[mirrors]`"),
-            (None, None) => DOCKER_HUB.resolve_registry(),
+            // A mirror only serves pulls.
+            (None, Some(mirror)) if self.scopes_of_a_push.is_empty() => {
+                return parse_url(mirror, "`oci` under `[mirrors]`");
+            }
+            (None, _) => DOCKER_HUB.resolve_registry(),
         };
         let mut url = parse_url(&format!("https://{host}"), "the registry")?;
         // Like Docker, forge expects no TLS of a registry there.
@@ -150,7 +171,7 @@ impl<'a> Registry<'a> {
         Ok(url)
     }
 
-    fn authorization(&self) -> Result<Credentials> {
+    pub fn authorization(&self) -> Result<Credentials> {
         let mut known = self.authorization.lock();
         if let Some((_, credentials)) = known.as_ref().filter(|(since, _)| since.elapsed() < TOKEN_LIFETIME) {
             return Ok(credentials.clone());
@@ -161,6 +182,8 @@ impl<'a> Registry<'a> {
         let Ok(answer) = self.probe(&base) else { return Ok(own) };
         let login = match answer.headers().get(WWW_AUTHENTICATE).and_then(|header| header.to_str().ok()) {
             Some(challenge) => self.answer(challenge, &base, own.login.clone())?,
+            // A registry that anyone may read can still want a login for a push.
+            None if !self.scopes_of_a_push.is_empty() => self.answer("", &base, own.login.clone())?,
             None => None,
         };
         let mut credentials = own;
@@ -214,7 +237,10 @@ impl<'a> Registry<'a> {
         let may_log_in = client.may_send_login(&url);
         let refuser = if may_log_in { base } else { &url };
         let mut fields = Vec::from_iter(parameter("service").map(|service| ("service", service)));
-        fields.push(("scope", format!("repository:{}:pull", self.repository)));
+        let mut scopes = self.scopes_of_a_push.clone();
+        if scopes.is_empty() {
+            scopes.push(format!("repository:{}:pull", self.repository));
+        }
 
         // A registry must not get a token in return for the user's login to another one, by naming that as its service.
         let of_the_registry = client.credentials_for(base).filter(|_| url.origin() == base.origin());
@@ -223,6 +249,7 @@ impl<'a> Registry<'a> {
         let mut request = Request::from(url.clone());
         let methods = match stored.filter(|_| may_log_in) {
             Some(DockerLogin::IdentityToken(token)) => {
+                fields.push(("scope", scopes.join(" ")));
                 let mut form = form_urlencoded::Serializer::new(String::new());
                 form.extend_pairs([("grant_type", "refresh_token"), ("refresh_token", &token), ("client_id", "forge")]);
                 request.post = Some(("application/x-www-form-urlencoded", form.extend_pairs(fields).finish()));
@@ -232,6 +259,7 @@ impl<'a> Registry<'a> {
                 if let Some(DockerLogin::Plain(login)) = other {
                     credentials.login = Some(login);
                 }
+                fields.extend(scopes.into_iter().map(|scope| ("scope", scope)));
                 request.url.query_pairs_mut().extend_pairs(fields);
                 credentials.methods()
             }

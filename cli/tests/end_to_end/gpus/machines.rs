@@ -136,3 +136,17 @@ fn a_targets_own_xnack_is_kept_or_refused() {
     assert_eq!(workspace.made(), "1\n");
     Workspace::genrule(&rule("gfx942:xnack-"), &[]).forge("build").exits(2).says("HSA_XNACK contradicts");
 }
+
+#[test]
+fn a_pinned_toolchains_compat_libraries_serve_only_an_older_driver() {
+    let workspace = on_nvidia_cards("gpu = 'sm_90', toolchain = ':t', cmd = 'echo $$LD_LIBRARY_PATH > $@'");
+    let image = crate::tiny_root::workspace("toolchain(name = 't', base = ':tiny', layers = ['layer'])", &[]);
+    workspace.append("BUILD.forge", &image.read("BUILD.forge"));
+    std::fs::copy(image.path("saved.tar"), workspace.path("saved.tar")).unwrap();
+    workspace.shell("mkdir -p layer/usr/local/cuda-13/compat; ln -s cuda-13 layer/usr/local/cuda");
+    for (version, expected) in [("580.9", "/run/gpu/lib\n"), ("590.1", "/usr/local/cuda/compat:/run/gpu/lib\n")] {
+        workspace.write(&format!("layer/usr/local/cuda-13/compat/libcuda.so.{version}"), "");
+        build_with(&workspace, &[]).exits(0);
+        assert_eq!(workspace.read("forge-out/g/out"), expected);
+    }
+}

@@ -1,0 +1,140 @@
+//! `dockerfile_toolchain`.
+
+use super::builder_variables;
+use crate::servers::CacheServer;
+use crate::workspace::{Outcome, Workspace};
+
+const DOCKERFILE: &str = r#"FROM scratch AS base
+ADD base.tar /
+SHELL ["/bin/bash", "-c"]
+ARG WORD
+COPY data /data
+RUN [[ $WORD ]] && echo $WORD > /word && cat /proc/sys/kernel/random/uuid > /built
+ENV FROM_IMAGE=yes
+
+FROM base AS other
+RUN echo other > /word
+"#;
+const BUILT: &str = "image Dockerfile";
+
+fn workspace() -> Workspace {
+    let rules = "dockerfile_toolchain(name = 'ci', args = {'WORD': 'first'}, target = 'base')
+genrule(name = 'g', toolchain = ':ci', outs = ['out'], cmd = '(cat /word; ls /data; echo $$FROM_IMAGE) > $@')";
+    let workspace =
+        Workspace::new(&[("BUILD.forge", rules), ("Dockerfile", DOCKERFILE), ("data/a", ""), ("data/a.log", "")]);
+    workspace.write(".dockerignore", "**/*.log\n");
+    crate::tiny_root::write_layer(&workspace);
+    workspace
+}
+
+fn forge(workspace: &Workspace, arguments: &str) -> Outcome {
+    workspace
+        .run(workspace.command(arguments).envs(builder_variables(workspace)).env("FORGE_SECRET_TOKEN", "open-sesame"))
+}
+
+#[test]
+fn an_image_is_built_again_only_for_its_own_inputs_or_a_new_pin() {
+    let workspace = workspace();
+    let build = || forge(&workspace, "build :g");
+    build().exits(0).ran(&[BUILT, "genrule out"]);
+    assert_eq!(workspace.read("forge-out/g/out"), "first\na\nyes\n");
+    workspace.shell("echo x > not-copied; echo x > data/a.log; touch data/a");
+    build().exits(0).ran(&[]);
+    workspace.write("data/a", "changed");
+    build().exits(0).ran(&[BUILT]);
+    workspace.write("data/b", "");
+    build().exits(0).ran(&[BUILT, "genrule out"]);
+    workspace.replace("BUILD.forge", "'first'", "'second word'");
+    build().exits(0).ran(&[BUILT, "genrule out"]);
+    assert_eq!(workspace.read("forge-out/g/out"), "second word\na\nb\nyes\n");
+
+    workspace
+        .append("BUILD.forge", "\ngenrule(name = 'id', toolchain = ':ci', outs = ['id.txt'], cmd = 'cat /built > $@')");
+    forge(&workspace, "build :id").exits(0);
+    forge(&workspace, "lock --locked").exits(0);
+    forge(&workspace, "lock --update :ci").exits(0);
+    forge(&workspace, "build :g :id").exits(0).ran(&[BUILT, "genrule id.txt"]);
+}
+
+#[test]
+fn another_machine_needs_no_builder() {
+    let (server, mut workspace) = (CacheServer::forge("", &[]), workspace());
+    workspace.run(server.command(&workspace, "build :ci --remote-upload").envs(builder_variables(&workspace))).exits(0);
+    workspace.cache = workspace.home.path().join("second cache");
+    workspace
+        .run(workspace.command("build :g").env("PATH", "/nowhere"))
+        .exits(5)
+        .says("has no builder")
+        .says("Buildah");
+    workspace.run(server.command(&workspace, "build :g").env("PATH", "/nowhere")).exits(0).ran(&["genrule out"]);
+    assert_eq!(workspace.read("forge-out/g/out"), "first\na\nyes\n");
+}
+
+#[test]
+fn a_failed_line_is_named_with_what_it_printed() {
+    let workspace = workspace();
+    workspace.replace("Dockerfile", "ENV FROM", "RUN echo no such \\\n  package >&2; exit 3\nENV FROM");
+    forge(&workspace, "build :g").exits(1).says("failed on line 7 of Dockerfile").says("no such package").says("hint");
+}
+
+#[test]
+fn a_copied_link_brings_what_it_leads_to() {
+    let workspace = workspace();
+    workspace.shell("mv data real; ln -s real data");
+    forge(&workspace, "build :g").exits(0);
+    assert_eq!(workspace.read("forge-out/g/out"), "first\na\nyes\n");
+}
+
+#[test]
+fn a_base_may_be_a_toolchain_of_the_workspace() {
+    let rules = "oci_image(name = 'base', base = ':scratch', env = {'FROM_BASE': 'yes'})
+dockerfile_toolchain(name = 'scratch', target = 'base', args = {'WORD': 'w'})
+dockerfile_toolchain(name = 'ci', dockerfile = 'ci/Containerfile', context = 'ci', bases = {'BASE': ':base'})
+genrule(name = 'g', toolchain = ':ci', outs = ['out'], cmd = 'cat /seen > $@')";
+    let workspace = workspace();
+    workspace.write("BUILD.forge", rules);
+    workspace.write("ci/Containerfile", "\u{feff}ARG BASE\r\nFROM $BASE\r\nRUN echo $FROM_BASE > /seen\r\n");
+    forge(&workspace, "build :g").exits(0);
+    assert_eq!(workspace.read("forge-out/g/out"), "yes\n");
+}
+
+#[test]
+fn what_a_base_copies_with_onbuild_is_never_left_out() {
+    let workspace = workspace();
+    workspace.write(
+        "../parent/Dockerfile",
+        &format!("{}ONBUILD COPY . /all\n", &DOCKERFILE[..DOCKERFILE.find("SHELL").unwrap()]),
+    );
+    let mut parent = std::process::Command::new("buildah");
+    parent.args(["build", "--format", "docker", "-t", "localhost/parent", "-f", "../parent/Dockerfile", "."]);
+    workspace.run(parent.current_dir(&workspace.root).envs(builder_variables(&workspace))).exits(0);
+    workspace
+        .write("Dockerfile", "FROM containers-storage:localhost/parent AS base\nCOPY data /data\nENV FROM_IMAGE=yes\n");
+    workspace.replace("BUILD.forge", "cat /word", "ls /all/forge.toml");
+    forge(&workspace, "build :g").exits(2).says("copies `.` with ONBUILD").says("whole_context");
+    workspace.replace("BUILD.forge", "name = 'ci'", "name = 'ci', whole_context = True");
+    forge(&workspace, "build :g").exits(0);
+}
+
+#[test]
+fn a_secret_reaches_the_build_and_no_cache_or_message() {
+    let workspace = workspace();
+    workspace.replace("BUILD.forge", "name = 'ci'", "name = 'ci', secrets = ['TOKEN']");
+    let uses = "ARG TOKEN\nRUN --mount=type=secret,id=TOKEN [ ${#TOKEN} = 11 ] && [ $(cat /run/secrets/TOKEN) = $TOKEN ]\nENV FROM";
+    workspace.replace("Dockerfile", "ENV FROM", uses);
+    let mut unmeant = workspace.command("build :g");
+    workspace.run(unmeant.env("TOKEN", "open-sesame")).exits(2).says("FORGE_SECRET_TOKEN");
+    forge(&workspace, "build :g").exits(0);
+
+    let good = workspace.read("Dockerfile");
+    for (line, cause) in [
+        ("RUN echo $TOKEN; false", "***"),
+        ("RUN echo $TOKEN > /left", "left a secret in a file"),
+        ("ENV KEPT=$TOKEN", "put a secret in a variable"),
+    ] {
+        workspace.write("Dockerfile", &good.replace("ENV FROM", &format!("{line}\nENV FROM")));
+        assert!(!forge(&workspace, "build :g").exits(1).says(cause).stderr.contains("open-sesame"));
+    }
+    let search = "find ../the* ../storage . -type f -print0 | xargs -0 zgrep -l open-sesame || true";
+    assert_eq!(workspace.shell(search), "");
+}

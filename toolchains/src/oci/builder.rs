@@ -1,0 +1,328 @@
+//! Has the machine's own Buildah, Podman or Docker build a Dockerfile, outside the sandbox.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use bstr::ByteSlice;
+use forge_cache::{Digest, Entry, Key, Mode, Store, Tree};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde::Serialize;
+
+use super::dockerfile::{line_quoted_in, path_copied_by_a_base};
+use super::packed::{PackedImage, Part};
+use crate::archive::decompressed;
+use crate::source::this_architecture;
+use crate::{Error, Fault, FetchContext, File, Result};
+
+/// In the order in which they are tried.
+const BUILDERS: [&str; 3] = ["buildah", "podman", DOCKER];
+const DOCKER: &str = "docker";
+const LINES_SHOWN: usize = 30;
+const CHECK_INTERVAL: Duration = Duration::from_millis(20);
+/// Raise it when the same build gives another image.
+const VERSION: u32 = 1;
+
+/// All that decides an image, apart from its pin and the network.
+#[derive(Serialize)]
+pub struct Build {
+    /// What messages call the Dockerfile.
+    #[serde(skip)]
+    pub name: String,
+    pub dockerfile: String,
+    /// The files of the context that it needs.
+    pub context: Tree,
+    pub is_context_whole: bool,
+    pub arguments: BTreeMap<String, String>,
+    /// The OCI layouts that further arguments stand for, by the names of those.
+    pub bases: BTreeMap<String, Tree>,
+    /// The stage to build. If it is empty, that is the last.
+    pub target: String,
+    /// The name of each secret, with the variable of forge's own environment that holds it.
+    pub secrets: BTreeMap<String, String>,
+}
+
+/// Knows the values of the secrets of a [`Build`].
+pub trait Secrecy {
+    fn mask(&self, text: &[u8]) -> Vec<u8>;
+
+    fn is_given_away_by(&self, content: &mut dyn Read) -> io::Result<bool>;
+}
+
+impl FetchContext<'_> {
+    /// The image of `build` under its `pin`. Calls `on_start` unless a cache has it.
+    pub fn build_image(
+        &self,
+        build: &Build,
+        pin: &[File],
+        secrecy: &dyn Secrecy,
+        on_start: impl FnOnce(),
+    ) -> Result<PackedImage> {
+        self.store.remember_everywhere(&("Dockerfile", VERSION, this_architecture(), pin, build), || {
+            self.client.check_online(&format!("the image of {}", build.name))?;
+            if let Some((name, variable)) =
+                build.secrets.iter().find(|(_, variable)| std::env::var_os(variable).is_none())
+            {
+                return Err(Fault::Request
+                    .error(format!("the secret {name} is not set"), format!("put it in the variable {variable}")));
+            }
+            let program = find_builder()?;
+            on_start();
+            let scratch = self.store.scratch()?;
+            let builder = Builder { context: self, program, build, secrecy, folder: scratch.path().to_owned() };
+            builder.write_inputs()?;
+            if !build.secrets.is_empty() {
+                return builder.run(false);
+            }
+            // The builder's own cache would undo `forge lock --update`, so it serves only the later builds under a pin.
+            let mut first_image = None;
+            self.store.remember(&("built with a clean cache", program, self.label, pin), || {
+                first_image = Some(builder.run(false)?);
+                Ok::<_, Error>(Vec::<Digest>::new())
+            })?;
+            first_image.map_or_else(|| builder.run(true), Ok)
+        })
+    }
+}
+
+fn find_builder() -> Result<&'static str> {
+    let is_installed = |program: &&str| Command::new(program).arg("--version").output().is_ok();
+    BUILDERS.into_iter().find(is_installed).ok_or_else(|| {
+        Fault::Machine.error(
+            "its image is in no cache, and this machine has no builder",
+            "install Buildah, Podman or Docker, or build it with `--remote-upload` on a machine that has one",
+        )
+    })
+}
+
+struct Builder<'a> {
+    context: &'a FetchContext<'a>,
+    program: &'static str,
+    build: &'a Build,
+    secrecy: &'a dyn Secrecy,
+    /// It holds the builder's inputs and outputs, and is its working folder.
+    folder: PathBuf,
+}
+
+impl Builder<'_> {
+    fn write_inputs(&self) -> Result<()> {
+        let store = self.context.store;
+        fs_err::write(self.folder.join("Dockerfile"), &self.build.dockerfile)?;
+        // The context is filtered already, and this file takes the place of any that the builder would find in it.
+        fs_err::write(self.folder.join("Dockerfile.dockerignore"), "# Nothing\n")?;
+        write_tree(&self.build.context, &self.folder.join("context"), store)?;
+        for layout in self.build.bases.values() {
+            let folder = self.folder.join(name_of_base(layout));
+            if !folder.exists() {
+                write_tree(layout, &folder, store)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn run(&self, may_use_its_cache: bool) -> Result<PackedImage> {
+        // The tag stays for as long as the target does, and with it the builder's cache of the steps.
+        let tag = format!("localhost/forge-{:.16}", Key::of(&(&self.context.folder, self.context.label)).to_string());
+        let (has_succeeded, log) = self.wait_for(&mut self.build_command(&tag, may_use_its_cache))?;
+        if !has_succeeded {
+            return Err(self.failure(&log));
+        }
+        let exported = self.export();
+        // The builder's copy may have a secret argument in its history.
+        if !self.build.secrets.is_empty() {
+            self.wait_for(Command::new(self.program).args(["rmi", &tag]))?;
+        }
+        if !self.build.is_context_whole
+            && let Some(path) = path_copied_by_a_base(&self.build.dockerfile, &log)
+        {
+            let message = format!(
+                "a base image of {} copies `{path}` with ONBUILD, and got only the files that the Dockerfile names",
+                self.build.name
+            );
+            return Err(Fault::Request.error(message, "add `whole_context = True`"));
+        }
+        exported
+    }
+
+    fn build_command(&self, tag: &str, may_use_its_cache: bool) -> Command {
+        let Build { arguments, bases, target, secrets, .. } = self.build;
+        let is_docker = self.program == DOCKER;
+        let mut command = Command::new(self.program);
+        command.args(["build", "--file", "Dockerfile", "--iidfile", "id", "--tag", tag]);
+        if is_docker {
+            command.env("DOCKER_BUILDKIT", "1").args(["--progress", "plain", "--load"]);
+        } else {
+            // In OCI's own format they would pass over `SHELL`, `HEALTHCHECK` and `ONBUILD`.
+            command.args(["--format", "docker", "--ignorefile"]).arg(self.folder.join("Dockerfile.dockerignore"));
+            command.arg(format!("--layers={}", secrets.is_empty()));
+        }
+        if !may_use_its_cache {
+            // Buildah's `--pull` fetches a base only if the registry has a newer one, and so allows a local base.
+            command.args(["--no-cache", "--pull"]);
+        }
+        if !target.is_empty() {
+            command.arg(format!("--target={target}"));
+        }
+        for (name, value) in arguments {
+            command.arg(format!("--build-arg={name}={value}"));
+        }
+        for (name, layout) in bases {
+            let base = name_of_base(layout);
+            if is_docker {
+                command.arg(format!("--build-context={base}=oci-layout://{}", self.folder.join(&base).display()));
+                command.arg(format!("--build-arg={name}={base}"));
+            } else {
+                command.arg(format!("--build-arg={name}=oci:{base}"));
+            }
+        }
+        // No value is on the command line, which every user of the machine can read.
+        for (name, variable) in secrets {
+            command.envs(std::env::var_os(variable).map(|value| (name, value)));
+            command.args([format!("--secret=id={name},env={name}"), format!("--build-arg={name}")]);
+        }
+        command.arg(self.folder.join("context"));
+        command
+    }
+
+    /// Says whether `command` has succeeded, and gives what it printed.
+    fn wait_for(&self, command: &mut Command) -> Result<(bool, String)> {
+        let log = self.folder.join("log");
+        let output = std::fs::File::create(&log)?;
+        let mut child = command
+            .current_dir(&self.folder)
+            .stdin(Stdio::null())
+            .stdout(output.try_clone()?)
+            .stderr(output)
+            .spawn()?;
+        loop {
+            if self.context.observer.wants_to_stop() {
+                kill(Pid::from_raw(child.id().cast_signed()), Signal::SIGTERM).ok();
+                child.wait()?;
+                return Err(Fault::Stopped.error("interrupted", ""));
+            }
+            if let Some(status) = child.try_wait()? {
+                return Ok((status.success(), self.secrecy.mask(&fs_err::read(&log)?).to_str_lossy().into_owned()));
+            }
+            std::thread::sleep(CHECK_INTERVAL);
+        }
+    }
+
+    fn failure(&self, log: &str) -> Error {
+        let Build { name, dockerfile, .. } = self.build;
+        let lines = Vec::from_iter(log.lines());
+        let end = lines[lines.len().saturating_sub(LINES_SHOWN)..].join("\n");
+        let error = lines.iter().rfind(|line| line.to_lowercase().starts_with("error")).copied().unwrap_or_default();
+        let place = match line_quoted_in(error, dockerfile) {
+            Some(line) => format!("line {line} of {name}"),
+            None => name.clone(),
+        };
+        let message = format!("{} failed on {place}:\n{end}", self.program);
+        let has_no_engine =
+            log.contains("Cannot connect to the Docker daemon") || log.contains("buildx component is missing");
+        if has_no_engine {
+            return Fault::Machine.error(
+                message,
+                "start Docker's engine with its `buildx` plug-in, or install Buildah, which needs none",
+            );
+        }
+        let hint = if self.program == DOCKER || std::env::var_os("BUILDAH_ISOLATION").is_some() {
+            "mend the Dockerfile: the builder's last lines are above"
+        } else {
+            "mend the Dockerfile; if no `RUN` line can start, as inside a container, set BUILDAH_ISOLATION=chroot"
+        };
+        Fault::Content.error(message, hint)
+    }
+
+    /// Takes the image that has just been built into the cache, unless a secret is in its files.
+    fn export(&self) -> Result<PackedImage> {
+        let id = fs_err::read_to_string(self.folder.join("id"))?;
+        let id = id.trim();
+        let mut command = Command::new(self.program);
+        match self.program {
+            DOCKER => command.args(["save", "--output", "image.tar", id]),
+            _ => command.args(["push", id.trim_start_matches("sha256:"), "oci:image"]),
+        };
+        let (has_succeeded, log) = self.wait_for(&mut command)?;
+        if !has_succeeded {
+            return Err(Fault::Machine
+                .error(format!("{} cannot export the image:\n{}", self.program, log.trim()), "check the free space"));
+        }
+        let exported = self.folder.join("image");
+        if self.program == DOCKER {
+            tar::Archive::new(fs_err::File::open(self.folder.join("image.tar"))?).unpack(&exported)?;
+        }
+
+        // A store of its own goes away with the scratch folder, so the cache never holds what has not been checked.
+        let own_store = Store::open(&self.folder.join("store"), self.context.store.function)?;
+        let mut files = Tree::default();
+        for found in walkdir::WalkDir::new(&exported).min_depth(1) {
+            let found = found.map_err(io::Error::from)?;
+            let path = found.path().strip_prefix(&exported).unwrap_or(found.path()).as_os_str().as_bytes();
+            if found.path_is_symlink() {
+                files.insert(path, Entry::Link(found.path().read_link()?.as_os_str().as_bytes().into()));
+            } else if found.file_type().is_file() {
+                files.insert(path, Entry::File { digest: own_store.add_file(found.path())?, mode: Mode::FILE });
+            }
+        }
+        self.take_without_secrets(PackedImage::from_files(&own_store, &files, &self.build.name)?, &own_store)
+    }
+
+    fn take_without_secrets(&self, image: PackedImage, from: &Store) -> Result<PackedImage> {
+        let store = self.context.store;
+        for layer in image.layers.iter().filter(|_| !self.build.secrets.is_empty()) {
+            if self.secrecy.is_given_away_by(&mut decompressed(from.open_blob(&layer.blob)?)?)? {
+                let message =
+                    format!("{} has left a secret in a file of the image, so forge keeps none of it", self.build.name);
+                return Err(Fault::Content
+                    .error(message, "remove that file, or never write it: read the secret where it is used"));
+            }
+        }
+        // The history of the steps has their arguments.
+        let config = self.secrecy.mask(&from.read_blob(&image.config.blob)?);
+        if let Ok(json) = serde_json::from_slice::<serde_json::Value>(&from.read_blob(&image.config.blob)?)
+            && self.secrecy.is_given_away_by(&mut json["config"].to_string().as_bytes())?
+        {
+            let message = format!(
+                "{} has put a secret in a variable or a label, so forge keeps none of the image",
+                self.build.name
+            );
+            return Err(Fault::Content.error(message, "use `ARG` or `RUN --mount=type=secret` in place of `ENV`"));
+        }
+        for layer in &image.layers {
+            store.add_reader(from.open_blob(&layer.blob)?)?;
+        }
+        PackedImage::new(store, Part::config(store, store.add_bytes(&config)?)?, image.layers)
+    }
+}
+
+/// Buildah names a base after its folder, so each image has a folder of its own, in lower case.
+fn name_of_base(layout: &Tree) -> String {
+    format!("forge-base-{:.16}", Key::of(layout).to_string())
+}
+
+fn write_tree(tree: &Tree, folder: &Path, store: &Store) -> Result<()> {
+    store.fetch_blobs(&Vec::from_iter(tree.blobs().copied()))?;
+    fs_err::create_dir(folder)?;
+    for (path, entry) in tree.iter() {
+        let path = folder.join(OsStr::from_bytes(path));
+        match entry {
+            Entry::Folder(_) => fs_err::create_dir(path)?,
+            Entry::Link(target) => fs_err::os::unix::fs::symlink(OsStr::from_bytes(target), path)?,
+            Entry::File { digest, .. } => {
+                _ = io::copy(&mut store.open_blob(digest)?, fs_err::File::create(path)?.file_mut())?
+            }
+        }
+    }
+    // Modes come last, and from the inside out, since a folder's may forbid writing in it.
+    for (path, entry) in tree.iter().rev() {
+        if let Entry::Folder(mode) | Entry::File { mode, .. } = entry {
+            fs_err::set_permissions(folder.join(OsStr::from_bytes(path)), mode.permissions())?;
+        }
+    }
+    Ok(())
+}

@@ -2,10 +2,14 @@
 
 import os
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
+import servers
 from measure import Checkout, timed
+
+COMMIT = "0" * 40
 
 
 def ran(checkout: Checkout, command: str, status: int = 0) -> list[str]:
@@ -70,26 +74,63 @@ def check_matrix(checkout: Checkout) -> None:
     timed(["dpkg-deb", "--info", *checkout.root.glob("forge-out/matrix/deb/*.deb")], checkout.root)
 
 
+def printed_by(*command: str) -> str:
+    return subprocess.check_output(command, text=True).strip()
+
+
+def check_promotion(checkout: Checkout, registry: str) -> None:
+    def promoted() -> str:
+        image = f"docker://{registry}/scale/ci:stable"
+        return printed_by("skopeo", "inspect", "--tls-verify=false", "--format", "{{.Digest}}", image)
+
+    promote = f"run //promotion:promote --param registry={registry}"
+    # The new image differs in a library that the tests do not read.
+    check(checkout, promote, "promotion/dependency/helper.c", "int more;\n", ["image promotion/Dockerfile"])
+    before, source = promoted(), checkout.root / "scale/scale_test.cpp"
+    original = source.read_text()
+    source.write_text(original + "TEST(Promotion, Fails) { FAIL(); }\n")
+    ran(checkout, promote, status=3)
+    expect("the tag after a failed test", promoted(), before)
+    source.write_text(original)
+    ran(checkout, promote)
+    expect("whether the tag has moved after a pass", promoted() != before, True)
+
+    ran(checkout, f"run //promotion:publish --param registry={registry}")
+    container = printed_by("buildah", "from", "-q", "--tls-verify=false", f"{registry}/scale/release:{COMMIT}")
+    source_code = '#include <scale.hpp>\nint main() { return scale_version() < 1; }'
+    script = f"echo {shlex.quote(source_code)} | c++ -xc++ - -lscale -o /tmp/a && /tmp/a && echo ran"
+    expect("a program in the image", printed_by("buildah", "run", container, "--", "sh", "-c", script), "ran")
+    print("A failed test leaves the tag where it was. Buildah pulls the release, and runs a program on its library.")
+
+
+def give_buildah_a_store(folder: Path) -> None:
+    """Such a store, and such isolation, also work inside a container."""
+    settings = folder / "storage.conf"
+    settings.write_text(f'[storage]\ndriver = "vfs"\ngraphroot = "{folder}/images"\nrunroot = "{folder}/run"\n')
+    os.environ.update(CONTAINERS_STORAGE_CONF=str(settings), BUILDAH_ISOLATION="chroot")
+
+
 def check_archives(first: Checkout, second: Checkout) -> None:
     for checkout in [first, second]:
-        ran(checkout, "build //compiler:docs //promotion:layer")
-    for archive in ["compiler/docs/docs.tar.gz", "promotion/layer/layer.tar.gz"]:
-        timed(["cmp", first.root / "forge-out" / archive, second.root / "forge-out" / archive], first.root)
-    print("Two checkouts with separate caches make the same archives.")
+        ran(checkout, "build //compiler:docs //promotion:release")
+    for file in ["compiler/docs/docs.tar.gz", "promotion/release/image/index.json"]:
+        timed(["cmp", first.root / "forge-out" / file, second.root / "forge-out" / file], first.root)
+    print("Two checkouts with separate caches make the same archive, and an image with the same digest.")
 
 
 def main() -> None:
     folder = Path(sys.argv[1]).resolve()
     checkout, site = Checkout.of_example("pipelines", folder / "first", folder / "cache"), folder / "site"
     site.mkdir()
-    os.environ.update(GIT_COMMIT="0" * 40, DOCS_TOKEN="a token")
+    os.environ.update(GIT_COMMIT=COMMIT, DOCS_TOKEN="a token")
+    give_buildah_a_store(folder)
     check_compiler(checkout, site)
     check_tensile(checkout)
     reruns = ["genrule maths.deb", "setup layers", "setup layers", "test test.sh"]
     check(checkout, "test //framework:all", "framework/maths/maths.c", "int more;\n", reruns)
     check_matrix(checkout)
-    reruns = ["genrule libhelper.a", "archive layer.tar.gz"]
-    check(checkout, f"run //promotion:promote -- {site}", "promotion/dependency/helper.c", "int more;\n", reruns)
+    with servers.registry(folder / "registry") as registry:
+        check_promotion(checkout, registry)
     check_archives(checkout, Checkout.of_example("pipelines", folder / "the second", folder / "its cache"))
 
 

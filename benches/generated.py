@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from measure import Comparison, Figure, Timed, commit_everything
+from measure import WRITE_THE_ROOT, Comparison, Figure, Timed, commit_everything
 from race import Field, Race
 from tools import Bazel, Ccache, Forge, ForgeWithDownloads, Ninja, Tool
 
@@ -164,6 +164,6 @@ def compare_growth(folder: Path) -> Iterator[Comparison]:
 def compare_pinned(folder: Path, field: Field) -> Iterator[Race]:
     forge = ForgeWithDownloads(generate(folder / "forge"), ":app", folder / "cache")
     (forge.source / "BUILD.forge").write_text(TOOLCHAIN + BUILD.format(', toolchain = ":gcc"'))
-    forge.checkout.forge("build", ":unpacked")
+    forge.checkout.forge("build", ":unpacked", *WRITE_THE_ROOT)
     ninja = forge.in_its_toolchain(Ninja(generate(folder / "ninja"), "app"))
     yield Race("2,000 files in a pinned toolchain: cold").alternate(field.cold_rounds, [ninja, forge], Tool.cold)

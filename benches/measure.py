@@ -17,6 +17,8 @@ from typing import Any
 REPOSITORY = Path(__file__).resolve().parent.parent
 FORGE = Path(os.environ.get("CARGO_TARGET_DIR", REPOSITORY / "target")).resolve() / "release/forge"
 JOBS = str(len(os.sched_getaffinity(0)))
+# The `trace` sandbox writes a pinned toolchain to a folder, which a peer can then run in.
+WRITE_THE_ROOT = ["--sandbox", "trace"]
 
 Command = Sequence[str | Path]
 

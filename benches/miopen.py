@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from measure import JOBS, Checkout, Command, Comparison, Timed
+from measure import JOBS, WRITE_THE_ROOT, Checkout, Command, Comparison, Timed
 
 BINARY = "usr/libexec/rocm/libmiopen1-tests/miopen_gtest"
 SHARDS = 4
@@ -40,7 +40,9 @@ def by_hand(root: Path, build_file: str, folder: Path) -> Timed:
 
 def compare(folder: Path) -> Iterator[Comparison]:
     ours, rounds = Checkout.of_example("gpu-stack", folder / "forge", folder / "cache"), itertools.count()
-    ours.forge("build", "//toolchains:miopen", "--locked")
+    rule = 'genrule(name = "{}", toolchain = "{}", outs = ["out"], cmd = "touch $@")\n'
+    (ours.root / "BUILD.forge").write_text(rule.format("unpacked", "//toolchains:miopen"))
+    ours.forge("build", ":unpacked", "--locked", *WRITE_THE_ROOT)
     root = next(root for root in (ours.cache / "v1/roots").iterdir() if (root / BINARY).exists())
     build_file = ours.root / "miopen/BUILD.forge"
     original = build_file.read_text()
@@ -61,7 +63,6 @@ def compare(folder: Path) -> Iterator[Comparison]:
     ours.expect_to_have_run()
     ours.forge("test", "//miopen:gtest_gfx942", status=5)
 
-    rule = 'genrule(name = "{}", toolchain = "{}", outs = ["out"], cmd = "touch $@")\n'
     (ours.root / "BUILD.forge").write_text(rule.format("host", "host") + rule.format("pinned", "//toolchains:rocm"))
 
     def unchanged(target: str) -> Timed:

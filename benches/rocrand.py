@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from measure import Checkout
+from measure import WRITE_THE_ROOT, Checkout
 from race import Field, Race
 from tools import Ccache, ForgeWithDownloads, Ninja, Tool
 
@@ -25,7 +25,7 @@ def compare(folder: Path, field: Field) -> Iterator[Race]:
     checkout = Checkout.of_example("gpu-stack", folder / "forge", folder / "cache")
     with (checkout.root / "rocrand/BUILD.forge").open("a") as build_file:
         build_file.write(UNPACKED)
-    checkout.forge("build", "//rocrand:source", "//rocrand:unpacked", "--locked")
+    checkout.forge("build", "//rocrand:source", "//rocrand:unpacked", "--locked", *WRITE_THE_ROOT)
 
     def copy(name: str) -> Path:
         return Path(shutil.copytree(checkout.root / "forge-out/rocrand/source", folder / name / "source", True))

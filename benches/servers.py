@@ -1,6 +1,7 @@
 """Starts cache servers on loopback, and a relay that makes one seem far away."""
 
 import asyncio
+import json
 import multiprocessing
 import os
 import socket
@@ -64,6 +65,17 @@ def forge(folder: Path) -> Iterator[Server]:
     port = free_port()
     with running([FORGE, "cache", "serve", "--dir", folder, "--listen", f"{HOST}:{port}"], port) as server:
         yield server
+
+
+@contextmanager
+def registry(folder: Path) -> Iterator[str]:
+    """Gives the host and port of a container registry."""
+    address = f"{HOST}:{(port := free_port())}"
+    settings = {"version": "0.1", "storage": {"filesystem": {"rootdirectory": str(folder)}}, "http": {"addr": address}}
+    folder.mkdir(parents=True)
+    (folder / "settings.yml").write_text(json.dumps(settings))
+    with running(["docker-registry", "serve", folder / "settings.yml"], port, {"PATH": os.environ["PATH"]}):
+        yield address
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 //! What `forge lock` has to do.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use forge_engine::{Graph, NodeId, Problem, World};
@@ -30,7 +31,7 @@ impl LockPlan {
         for pattern in &request.patterns {
             let selected: Vec<_> = labels().filter(|label| covers(&pattern.selects, label)).cloned().collect();
             if selected.is_empty() {
-                let known: Vec<_> = labels().map(ToString::to_string).collect();
+                let known = Vec::from_iter(BTreeSet::from_iter(labels().map(ToString::to_string)));
                 let problem = Problem::input("`--update` names no source or toolchain that forge.lock pins");
                 return Err(problem.hint(format!("there are: {}", known.join(", "))));
             }

@@ -158,7 +158,7 @@ impl Builder<'_> {
             command.env("DOCKER_BUILDKIT", "1").args(["--progress", "plain", "--load"]);
         } else {
             // In OCI's own format they would pass over `SHELL`, `HEALTHCHECK` and `ONBUILD`.
-            command.args(["--format", "docker", "--ignorefile"]).arg(self.folder.join("Dockerfile.dockerignore"));
+            command.args(["--format", "docker", "--force-rm", "--ignorefile"]).arg(self.folder.join("Dockerfile.dockerignore"));
             command.arg(format!("--layers={}", secrets.is_empty()));
         }
         if !may_use_its_cache {

@@ -3,4 +3,4 @@ set -eu
 cd "$(dirname "$0")"
 cc -c -fPIC maths.c
 cc -shared -o libmaths.so maths.o -lruntime
-../make_deb.sh maths "$1"
+make_deb maths "$1"

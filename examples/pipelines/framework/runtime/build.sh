@@ -3,4 +3,4 @@ set -eu
 cd "$(dirname "$0")"
 cc -c -fPIC runtime.c
 cc -shared -o libruntime.so runtime.o
-../make_deb.sh runtime "$1"
+make_deb runtime "$1"

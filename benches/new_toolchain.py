@@ -4,12 +4,13 @@ It takes an empty folder to build in.
 """
 
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import farm
 import servers
-from measure import Checkout
+from measure import FORGE, Checkout
 
 TARGET = "//rocrand:tests_gfx942"
 HEADER = "usr/include/gtest/gtest.h"
@@ -55,7 +56,7 @@ def main() -> None:
     folder = Path(sys.argv[1]).resolve()
     first = Checkout.of_example("gpu-stack", folder / "checkout", folder / "cache")
     # A new list of packages is pinned anew, so the first build must have today's versions too.
-    first.forge("lock", "--update", "//toolchains:rocm")
+    subprocess.run([FORGE, "lock", "--update", "//toolchains:rocm", "--cache-dir", first.cache], cwd=first.root, check=True)
     second, third = copy_of(first, folder / "second"), copy_of(first, folder / "third")
     with servers.forge(folder / "server") as server:
         farm.expect(READER in build(first, "--remote-cache", server.url, "--remote-upload"), "the first build is cold")

@@ -44,12 +44,14 @@ impl<T: Whole> Whole for Vec<T> {
 
 impl Store {
     /// What `make` gave when it was first called with this `recipe`, which must name all that it depends on.
+    ///
+    /// No action helps to make the value, so even a pull request's build puts it in this machine's trusted namespace.
     pub fn remember<T: Whole, E: From<Error>>(
         &self,
         recipe: &impl Serialize,
         make: impl FnOnce() -> Result<T, E>,
     ) -> Result<T, E> {
-        self.find_or_make(&Key::of(recipe), true, make)
+        self.find_or_make(&Key::of(recipe), true, &Namespace::default(), make)
     }
 
     /// As [`Self::remember`], but shared with other machines through the remote cache. It is for the values that a
@@ -59,13 +61,24 @@ impl Store {
         recipe: &impl Serialize,
         make: impl FnOnce() -> Result<T, E>,
     ) -> Result<T, E> {
-        self.find_or_make(&Key::of(recipe), false, make)
+        self.find_or_make(&Key::of(recipe), false, &Namespace::default(), make)
+    }
+
+    /// As [`Self::remember_everywhere`], for a value that a program of the checkout's has helped to make. Like the result
+    /// of an action, it stays in this build's namespace.
+    pub fn remember_in_own_namespace<T: Whole, E: From<Error>>(
+        &self,
+        recipe: &impl Serialize,
+        make: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T, E> {
+        self.find_or_make(&Key::of(recipe), false, &self.namespaces[0], make)
     }
 
     fn find_or_make<T: Whole, E: From<Error>>(
         &self,
         key: &Key,
         is_local: bool,
+        namespace: &Namespace,
         make: impl FnOnce() -> Result<T, E>,
     ) -> Result<T, E> {
         let work_lock = self.work_lock(*key);
@@ -80,9 +93,7 @@ impl Store {
         let value = make()?;
         let mut references = References { is_local, ..References::default() };
         value.refer(self, &mut references)?;
-        // No action helped to make the value, so even a pull request's build may put it in this machine's trusted
-        // namespace.
-        self.put_in(&Namespace::default(), key, &value, references, self.index.batch())?;
+        self.put_in(namespace, key, &value, references, self.index.batch())?;
         Ok(value)
     }
 }

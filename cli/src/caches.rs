@@ -68,7 +68,7 @@ impl<'a> Caches<'a> {
 
     /// Makes the next build take no hit whose files it cannot have.
     pub fn check_every_hit(&mut self) {
-        self.first_verification = VERIFICATIONS.len() - 2;
+        self.first_verification = VERIFICATIONS.iter().take_while(|level| **level != Verification::Contents).count();
     }
 
     /// For a command that only reads.

@@ -30,6 +30,8 @@ pub struct DeviceUse {
     pub has_opened_one: bool,
     /// As far as a tracer has seen.
     pub has_looked_for_one: bool,
+    /// Whether a tracer has seen it run one of [`COMPILERS_FINDERS`].
+    pub has_run_a_compilers_finder: bool,
 }
 
 /// Whether a command that runs `path`, or asks if it exists, is looking for a GPU.

@@ -33,7 +33,7 @@ pub use error::{Error, Fault, Result};
 pub use layers::add_layer;
 pub use lock::{LOCK_FILE, Lock, Pin};
 pub use oci::{
-    Build, Composition, ContextFilter, IGNORE_FILES, Image, PackedImage, Secrecy, Settings as ImageSettings, Wish,
+    Build, Composition, ContextFilter, IGNORE_FILES, Image, PackedImage, Settings as ImageSettings, Wish,
     check_destination, local_image,
 };
 pub use pack::{Packing, pack};

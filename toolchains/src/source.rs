@@ -63,7 +63,7 @@ pub enum Source {
 #[serde(default, deny_unknown_fields)]
 pub struct File {
     pub name: String,
-    /// The package's version. For git it is the commit, and for a Dockerfile a time.
+    /// The package's version. For git it is the commit, for a Dockerfile a time, and for an image's manifest its index.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub version: String,
     /// Which of a rule's `repositories` holds the file, counted from 1.

@@ -269,3 +269,22 @@ fn a_layout_is_the_same_toolchain_as_a_folder_and_as_an_archive() {
     use_image(&workspace, "layout");
     workspace.forge("build :g").exits(1).says("has another SHA-256");
 }
+
+#[test]
+fn a_promoted_index_keeps_its_other_architectures() {
+    let workspace = Workspace::new(&[]);
+    let mut registry = Registry::open(&workspace);
+    registry.repository = "image";
+    let blobs = write_layout(&workspace);
+    blobs.iter().for_each(|(kind, bytes)| registry.push(kind, bytes));
+    let (host, index) = (&registry.host, sha256(&blobs.last().unwrap().1));
+    let push = |name| {
+        format!("oci_push(name = '{name}', image = ':t', repository = '{host}/{name}', tags = ['stable', 'manual'])\n")
+    };
+    workspace.write(
+        "BUILD.forge",
+        &format!("oci_toolchain(name = 't', image = '{host}/image:1.0')\n{}{}", push("image"), push("other")),
+    );
+    assert!(!workspace.forge("run :image").prints(&format!("{host}/image@sha256:{index}\n")).stderr.contains("manual"));
+    workspace.forge("run :other").exits(0).says("only this machine's architecture");
+}

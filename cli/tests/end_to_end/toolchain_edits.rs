@@ -116,3 +116,13 @@ fn an_unobserved_action_depends_on_the_whole_toolchain() {
     workspace.forge("build :g --sandbox trace").exits(0);
     assert_eq!(workspace.read("forge-out/g/out"), "new");
 }
+
+#[test]
+fn a_python_source_that_is_only_examined_counts_with_its_content() {
+    let workspace = workspace();
+    workspace.replace("BUILD.forge", "sized.h", "module.py");
+    workspace.write("layer/usr/include/module.py", "True");
+    workspace.forge("build").exits(0);
+    workspace.write("layer/usr/include/module.py", "None");
+    workspace.forge("build").exits(0).ran(&["setup layers", "genrule measures.txt"]);
+}

@@ -60,6 +60,8 @@ pub struct Execution {
     pub processor: ProcessorUse,
     /// The identity of the device that it had.
     pub device: Option<String>,
+    /// See [`forge_sandbox::COMPILERS_FINDERS`].
+    pub has_run_a_compilers_finder: bool,
     pub placement: Option<Placement>,
 
     /// Whether a signal seems to have ended one of its commands, or a process of one.
@@ -293,6 +295,7 @@ impl Execution {
         self.layer.times.retain(|path, _| run.layer.get(path).is_none());
         self.layer.times.extend(run.layer.times.clone());
         self.processor.add(run.processor);
+        self.has_run_a_compilers_finder |= run.devices.has_run_a_compilers_finder;
         // One command that was not observed makes the whole action so.
         if self.observer != Some(Observer::Unobserved) {
             self.observer = Some(run.observer);

@@ -17,6 +17,10 @@ pub(super) fn check(execution: &mut Execution, action: &Action, view: &ActionVie
     if !action.project_paths.is_empty() || action.has_test_runner() || action.resources.device.is_some() {
         return Ok(());
     }
+    // A compiler is not traced, and reads a program only to run it. Another tool may just copy one.
+    if !action.is_compile_or_link && !execution.has_run_a_compilers_finder {
+        return Ok(());
+    }
     let mut files_read = execution.footprint.iter().filter(|(_, ask)| **ask == Ask::Content).map(|(path, _)| path);
     let Some(finder) = files_read.find(|path| COMPILERS_FINDERS.iter().any(|name| path.name() == name)) else {
         return Ok(());

@@ -35,6 +35,12 @@ pub(crate) enum Answer {
     Fact(Option<Key>),
 }
 
+/// Whether `path` is a Python source of the toolchain. Python only examines one whose `.pyc` names its time, and no key holds
+/// that time. So its content stands in for it.
+fn is_judged_by_its_time(path: &ViewPath) -> bool {
+    path.name().ends_with(b".py") && path.under_forge().is_none()
+}
+
 impl ActionView {
     pub(crate) fn answer(&self, question: &Question) -> Result<Answer, Error> {
         let Question { path, ask } = question;
@@ -52,7 +58,7 @@ impl ActionView {
                 Fact::Cpuinfo => Some(self.processor().cpuinfo),
                 Fact::Cores => Some(self.processor().cores),
                 Fact::Features => Some(self.processor().features),
-                // `--no-build` takes what a build node without one has made.
+                // `--no-build` takes the results of a build node that has no GPU.
                 Fact::Devices => Some(Key::of(&(self.other_processor.lock().is_none() && self.world.has_a_device()))),
             }));
         }
@@ -60,7 +66,7 @@ impl ActionView {
             return Ok(Answer::LoaderCache(self.entries_of_library(name)?));
         }
         let wants_size = *ask >= Ask::Size;
-        let wants_content = *ask == Ask::Content;
+        let wants_content = *ask == Ask::Content || (wants_size && is_judged_by_its_time(path));
         let found = if wants_content { self.find_to_open(path)? } else { self.find(path)? };
         let Some(found) = found else { return Ok(Answer::Absent) };
 
@@ -73,7 +79,7 @@ impl ActionView {
         };
         let answer = match found {
             ViewEntry::Folder(mode) => {
-                let listing = if wants_content { Some(Key::of(&self.list(path)?)) } else { None };
+                let listing = if *ask == Ask::Content { Some(Key::of(&self.list(path)?)) } else { None };
                 Answer::Folder { mode, listing }
             }
             ViewEntry::Link(target) => {

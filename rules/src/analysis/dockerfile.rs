@@ -1,7 +1,6 @@
 //! `ctx.actions.build_image`: gathers what a Dockerfile needs, and has it built.
 
 use std::collections::BTreeMap;
-use std::io::{self, Read};
 use std::os::unix::ffi::OsStringExt;
 
 use bstr::{BString, ByteSlice};
@@ -9,7 +8,7 @@ use forge_cache::Tree;
 use forge_engine::{
     ActionView, Dependency, Event, Expanded, GraphContext, Info, Kind, Problem, Secrets, View, ViewPath, Work,
 };
-use forge_toolchains::{Build, ContextFilter, IGNORE_FILES, Secrecy, Source, Wish};
+use forge_toolchains::{Build, ContextFilter, IGNORE_FILES, Source, Wish};
 use starlark::collections::SmallMap;
 use starlark::environment::GlobalsBuilder;
 use starlark::eval::Evaluator;
@@ -78,27 +77,16 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             Ok(Expanded::Then(external.with_its_pin(move |context, background, _, pin| {
                 let values =
                     build.secrets.values().filter_map(std::env::var_os).map(|value| BString::from(value.into_vec()));
-                let secrecy = BuildSecrets(Vec::from_iter(values).into());
+                let secrets = Secrets::from(Vec::from_iter(values));
+                let mask = |text: &[u8]| secrets.mask(text);
                 let image =
-                    reported(background, node, &info, |on_start| context.build_image(&build, pin, &secrecy, on_start))?;
+                    reported(background, node, &info, |on_start| context.build_image(&build, pin, &mask, on_start))?;
                 layer_with(&image, &folder, context.store)
             })))
         });
         let node = analysing.registry.borrow_mut().graph.add_with(work, Dependency::OrderOnly, needs);
         analysing.make(output, node)?;
         Ok(NoneType)
-    }
-}
-
-struct BuildSecrets(Secrets);
-
-impl Secrecy for BuildSecrets {
-    fn mask(&self, text: &[u8]) -> Vec<u8> {
-        self.0.mask(text)
-    }
-
-    fn is_given_away_by(&self, content: &mut dyn Read) -> io::Result<bool> {
-        self.0.occur_in_stream(content)
     }
 }
 

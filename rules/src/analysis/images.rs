@@ -40,14 +40,14 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         Ok(NoneType)
     }
 
-    /// Writes the image of the toolchain `whole` to the folder `output`. That is `toolchain` with the `added` files. `base`
+    /// Writes the image of the toolchain `with_layers` to the folder `output`. That is `toolchain` with the `added` files. `base`
     /// is the image that those have started from, if any, with its own toolchain.
     #[allow(clippy::too_many_arguments, reason = "they are the named arguments of a Starlark function")]
     fn _compose_image<'v>(
         output: &FileValue,
         #[starlark(require = named)] base: NoneOr<(&'v FileValue, &'v ToolchainValue)>,
         #[starlark(require = named)] toolchain: NoneOr<&'v ToolchainValue>,
-        #[starlark(require = named)] whole: NoneOr<&'v ToolchainValue>,
+        #[starlark(require = named)] with_layers: NoneOr<&'v ToolchainValue>,
         #[starlark(require = named, default = List::default())] added: List<&'v FileValue>,
         #[starlark(require = named, default = NoneOr::None)] entrypoint: NoneOr<List<String>>,
         #[starlark(require = named, default = SmallMap::new())] labels: SmallMap<String, String>,
@@ -58,11 +58,12 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         let base =
             base.into_option().map(|(file, root)| (registry.artifact(file), registry.toolchain(NoneOr::Other(root))));
         let toolchain = registry.toolchain(toolchain);
-        let whole = registry.toolchain(whole);
+        let with_layers = registry.toolchain(with_layers);
         let added = Vec::from_iter(added.items.iter().map(|file| registry.artifact(file)));
         drop(registry);
 
-        let mut needs = Vec::from_iter(added.iter().filter_map(Artifact::node).chain(toolchain.node).chain(whole.node));
+        let mut needs =
+            Vec::from_iter(added.iter().filter_map(Artifact::node).chain(toolchain.node).chain(with_layers.node));
         needs.extend(base.iter().flat_map(|(layout, unpacked)| layout.node().into_iter().chain(unpacked.node)));
         let entrypoint = entrypoint.into_option().map(|words| words.items);
         let labels = BTreeMap::from_iter(labels);
@@ -79,16 +80,17 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
                 let compose = || {
                     let mut settings = ImageSettings { entrypoint, labels, ..ImageSettings::default() };
                     let unpacked = base.map(|(_, unpacked)| unpacked.get()).unwrap_or_default();
-                    settings.variables = changed_variables(&unpacked, &whole.get())?;
+                    settings.variables = changed_variables(&unpacked, &with_layers.get())?;
                     let base = layout
                         .map(|layout| PackedImage::from_files(store, &layout, "its base"))
                         .transpose()
                         .map_err(explain)?;
-                    let (Some(toolchain), Some(whole)) = (toolchain.get().root, whole.get().root) else {
+                    let (Some(toolchain), Some(with_layers)) = (toolchain.get().root, with_layers.get().root) else {
                         return Err(Problem::input("the machine's own toolchain cannot be an image")
                             .hint("start from a `debian_toolchain`, an `oci_toolchain` or a `dockerfile_toolchain`"));
                     };
-                    let composition = Composition { base: base.zip(unpacked.root), toolchain, whole, added, settings };
+                    let composition =
+                        Composition { base: base.zip(unpacked.root), toolchain, with_layers, added, settings };
                     let image = reported(background, node, &info, |on_start| composition.pack(store, on_start));
                     image.and_then(|image| layer_with(&image, &folder, store)).map_err(explain)
                 };
@@ -137,10 +139,10 @@ pub(super) fn reported<T>(
     Ok(result)
 }
 
-/// The variables that `whole` has otherwise than its `base`, with `None` for one that it unsets.
-fn changed_variables(base: &Toolchain, whole: &Toolchain) -> Result<BTreeMap<String, Option<String>>, Problem> {
+/// The variables that `with_layers` has otherwise than its `base`, with `None` for one that it unsets.
+fn changed_variables(base: &Toolchain, with_layers: &Toolchain) -> Result<BTreeMap<String, Option<String>>, Problem> {
     let mut changed = BTreeMap::new();
-    for (name, value) in &whole.environment {
+    for (name, value) in &with_layers.environment {
         if value.contains("/forge/out/") {
             return Err(Problem::input(format!(
                 "its {name} leads to files that only the sandbox has, as `pip_packages` makes them"
@@ -148,7 +150,7 @@ fn changed_variables(base: &Toolchain, whole: &Toolchain) -> Result<BTreeMap<Str
             .hint("put those wheels or files in the image's `layers`"));
         }
         if base.environment.get(name) != Some(value) {
-            changed.insert(name.clone(), whole.variable(name).map(str::to_owned));
+            changed.insert(name.clone(), with_layers.variable(name).map(str::to_owned));
         }
     }
     Ok(changed)

@@ -22,7 +22,10 @@ def provider(doc = "", fields = None):
 
 DefaultInfo = provider("A target's outputs, its program, and what that needs.", ["files", "executable", "runfiles"])
 ToolchainInfo = provider("A toolchain that the target makes.", ["toolchain"])
-ImageInfo = provider("The image that a toolchain starts from, the toolchain that is just that, and whether the target's own is.", ["layout", "toolchain", "is_whole"])
+ImageInfo = provider(
+    "The image that a toolchain starts from: as a `layout`, and as a `toolchain`. With `is_unchanged`, nothing was added to it.",
+    ["layout", "toolchain", "is_unchanged"],
+)
 _RunsIn = provider("The toolchain of a target's actions, with its mounts and caches.", ["toolchain"])
 CommandInfo = provider("What `forge run` does in place of starting a program.", ["command"])
 TestInfo = provider("What `forge test` runs: structs of `label`, `tags` and `step`.", ["tests"])

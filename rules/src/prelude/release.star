@@ -42,13 +42,15 @@ command = rule(_side_effect, attrs = {
 })
 
 def _oci_push(ctx):
-    if not ctx.attr.tags:
+    # As on any target, this one only keeps it out of `//...`.
+    tags = [ctx.expand(tag) for tag in ctx.attr.tags if tag != "manual"]
+    if not tags:
         fail("a push needs a tag\nhint: write `tags = [\"latest\"]`")
     needs, tests = _gates(ctx)
     handle = ctx.actions.push_image(
         image_of(ctx, "image", ctx.attr.image),
         repository = ctx.attr.repository,
-        tags = [ctx.expand(tag) for tag in ctx.attr.tags],
+        tags = tags,
         needs = needs,
         tests = tests,
     )

@@ -50,7 +50,7 @@ debian_toolchain = _toolchain_rule(_debian_toolchain, {
 })
 
 def _from_image(ctx, layout, unpacked):
-    image = ImageInfo(layout = layout, toolchain = unpacked, is_whole = not ctx.attr.env)
+    image = ImageInfo(layout = layout, toolchain = unpacked, is_unchanged = not ctx.attr.env)
     return ctx.actions.extend_toolchain(unpacked, env = ctx.attr.env), [], image
 
 def _oci_toolchain(ctx):
@@ -66,17 +66,17 @@ oci_toolchain = _toolchain_rule(_oci_toolchain, {
     "image": attr.label(mandatory = True, allow_single_file = True, prefer_files = True, or_string = "unless_a_file"),
 })
 
-def compose_image(ctx, name, target, whole, **options):
-    """Declares the folder `name`, with the image of `whole`: the toolchain of `target`, and what was added to that."""
+def compose_image(ctx, name, target, with_layers, **options):
+    """Declares the folder `name`, with the image of `with_layers`: the toolchain of `target`, and what was added to that."""
     layout = ctx.actions.declare_directory(name)
     base = target[ImageInfo] if type(target) == "Target" and ImageInfo in target else None
     base = (base.layout, base.toolchain) if base else None
-    ctx.actions.compose_image(layout, base = base, toolchain = toolchain_of(target), whole = whole, **options)
+    ctx.actions.compose_image(layout, base = base, toolchain = toolchain_of(target), with_layers = with_layers, **options)
     return layout
 
 def image_of(ctx, name, target):
     """The toolchain `target` as an image. If it is none yet, that is made in the folder `name`."""
-    if ImageInfo in target and target[ImageInfo].is_whole:
+    if ImageInfo in target and target[ImageInfo].is_unchanged:
         return target[ImageInfo].layout
     return compose_image(ctx, name, target, toolchain_of(target))
 
@@ -143,7 +143,7 @@ def _toolchain(ctx):
         made = ctx.actions.change_toolchain(made, command = command, inputs = ctx.files.data, progress_message = "command %d" % (number + 1))
     if type(ctx.attr.base) == "Target" and ImageInfo in ctx.attr.base:
         base = ctx.attr.base[ImageInfo]
-        return made, [], ImageInfo(layout = base.layout, toolchain = base.toolchain, is_whole = False)
+        return made, [], ImageInfo(layout = base.layout, toolchain = base.toolchain, is_unchanged = False)
     return made, []
 
 toolchain = _toolchain_rule(_toolchain, {
@@ -154,17 +154,17 @@ toolchain = _toolchain_rule(_toolchain, {
 })
 
 def _oci_image(ctx):
-    whole, loose = _with_layers(ctx)
+    made, loose = _with_layers(ctx)
     layout = compose_image(
         ctx,
         "image",
         ctx.attr.base,
-        whole,
+        made,
         added = loose,
         entrypoint = ctx.attr.entrypoint or None,
         labels = {name: ctx.expand(value) for name, value in ctx.attr.labels.items()},
     )
-    return whole, [layout], ImageInfo(layout = layout, toolchain = whole, is_whole = True)
+    return made, [layout], ImageInfo(layout = layout, toolchain = made, is_unchanged = True)
 
 oci_image = _toolchain_rule(_oci_image, {
     "base": attr.toolchain(mandatory = True),

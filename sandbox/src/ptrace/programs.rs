@@ -35,11 +35,19 @@ pub(super) struct ProgramWatch<'a> {
     is_on_an_overlay: bool,
     pub processor: ProcessorUse,
     pub has_looked_for_a_device: bool,
+    pub has_run_a_compilers_finder: bool,
 }
 
 impl<'a> ProgramWatch<'a> {
     pub fn new(view: &'a dyn View, places: &'a Places, is_on_an_overlay: bool) -> Self {
-        Self { view, places, is_on_an_overlay, processor: ProcessorUse::default(), has_looked_for_a_device: false }
+        Self {
+            view,
+            places,
+            is_on_an_overlay,
+            processor: ProcessorUse::default(),
+            has_looked_for_a_device: false,
+            has_run_a_compilers_finder: false,
+        }
     }
 
     pub fn note_call(&mut self, thread: i32, request: &Request) -> Result<(), CallError> {
@@ -80,6 +88,7 @@ impl<'a> ProgramWatch<'a> {
         }
         let path = self.path_in(thread, request, program)?;
         self.has_looked_for_a_device |= devices::is_a_search(&path);
+        self.has_run_a_compilers_finder |= devices::COMPILERS_FINDERS.iter().any(|name| path.name() == name);
         self.processor.note_program(path.name(), &arguments);
 
         // A program that the command has just compiled, as for `try_run`, is there to find out what works here.

@@ -68,6 +68,7 @@ pub(crate) fn run_with_tracer(
     }
     finished.processor = programs.processor;
     finished.devices.has_looked_for_one = programs.has_looked_for_a_device;
+    finished.devices.has_run_a_compilers_finder = programs.has_run_a_compilers_finder;
     if let Some(watch) = watch {
         finished.interference = watch.outside_signal.map_or(Interference::None, Interference::Signal);
     }

@@ -2,21 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use bstr::ByteSlice;
+use bstr::{BString, ByteSlice};
 use forge_cache::{Digest, Entry, Key, Mode, Store, Tree};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde::Serialize;
+use serde_json::Value;
 
 use super::dockerfile::{line_quoted_in, path_copied_by_a_base};
 use super::packed::{PackedImage, Part};
-use crate::archive::decompressed;
+use super::secrets::{self, Finder, Mask};
 use crate::source::this_architecture;
 use crate::{Error, Fault, FetchContext, File, Result};
 
@@ -47,46 +48,50 @@ pub struct Build {
     pub secrets: BTreeMap<String, String>,
 }
 
-/// Knows the values of the secrets of a [`Build`].
-pub trait Secrecy {
-    fn mask(&self, text: &[u8]) -> Vec<u8>;
-
-    fn is_given_away_by(&self, content: &mut dyn Read) -> io::Result<bool>;
-}
-
 impl FetchContext<'_> {
     /// The image of `build` under its `pin`. Calls `on_start` unless a cache has it.
     pub fn build_image(
         &self,
         build: &Build,
         pin: &[File],
-        secrecy: &dyn Secrecy,
+        mask: Mask<'_>,
         on_start: impl FnOnce(),
     ) -> Result<PackedImage> {
-        self.store.remember_everywhere(&("Dockerfile", VERSION, this_architecture(), pin, build), || {
+        self.store.remember_in_own_namespace(&("Dockerfile", VERSION, this_architecture(), pin, build), || {
             self.client.check_online(&format!("the image of {}", build.name))?;
-            if let Some((name, variable)) =
-                build.secrets.iter().find(|(_, variable)| std::env::var_os(variable).is_none())
-            {
-                return Err(Fault::Request
-                    .error(format!("the secret {name} is not set"), format!("put it in the variable {variable}")));
-            }
+            let secrets = build.values_of_secrets()?;
             let program = find_builder()?;
             on_start();
             let scratch = self.store.scratch()?;
-            let builder = Builder { context: self, program, build, secrecy, folder: scratch.path().to_owned() };
+            let builder =
+                Builder { context: self, program, build, pin, secrets, mask, folder: scratch.path().to_owned() };
             builder.write_inputs()?;
             if !build.secrets.is_empty() {
                 return builder.run(false);
             }
             // The builder's own cache would undo `forge lock --update`, so it serves only the later builds under a pin.
             let mut first_image = None;
-            self.store.remember(&("built with a clean cache", program, self.label, pin), || {
+            let variant = (self.label, &build.arguments, &build.target);
+            self.store.remember(&("built with a clean cache", program, variant, pin), || {
                 first_image = Some(builder.run(false)?);
                 Ok::<_, Error>(Vec::<Digest>::new())
             })?;
             first_image.map_or_else(|| builder.run(true), Ok)
         })
+    }
+}
+
+impl Build {
+    fn values_of_secrets(&self) -> Result<Vec<Vec<u8>>> {
+        let mut values = Vec::new();
+        for (name, variable) in &self.secrets {
+            let Some(value) = std::env::var_os(variable).filter(|value| !value.is_empty()) else {
+                return Err(Fault::Request
+                    .error(format!("the secret {name} is not set"), format!("put it in the variable {variable}")));
+            };
+            values.push(value.as_bytes().to_vec());
+        }
+        Ok(values)
     }
 }
 
@@ -104,7 +109,10 @@ struct Builder<'a> {
     context: &'a FetchContext<'a>,
     program: &'static str,
     build: &'a Build,
-    secrecy: &'a dyn Secrecy,
+    pin: &'a [File],
+    /// The values of the build's secrets.
+    secrets: Vec<Vec<u8>>,
+    mask: Mask<'a>,
     /// It holds the builder's inputs and outputs, and is its working folder.
     folder: PathBuf,
 }
@@ -129,24 +137,26 @@ impl Builder<'_> {
         // The tag stays for as long as the target does, and with it the builder's cache of the steps.
         let tag = format!("localhost/forge-{:.16}", Key::of(&(&self.context.folder, self.context.label)).to_string());
         let (has_succeeded, log) = self.wait_for(&mut self.build_command(&tag, may_use_its_cache))?;
-        if !has_succeeded {
-            return Err(self.failure(&log));
-        }
-        let exported = self.export();
+        let image = match self.path_that_it_lacked(&log) {
+            Some(path) => {
+                let name = &self.build.name;
+                let message = format!(
+                    "a base image of {name} copies `{path}` with ONBUILD, and got only the files that the Dockerfile names"
+                );
+                Err(Fault::Request.error(message, "add `whole_context = True`"))
+            }
+            None if has_succeeded => self.export(),
+            None => Err(self.failure(&log)),
+        };
         // The builder's copy may have a secret argument in its history.
-        if !self.build.secrets.is_empty() {
+        if has_succeeded && !self.secrets.is_empty() {
             self.wait_for(Command::new(self.program).args(["rmi", &tag]))?;
         }
-        if !self.build.is_context_whole
-            && let Some(path) = path_copied_by_a_base(&self.build.dockerfile, &log)
-        {
-            let message = format!(
-                "a base image of {} copies `{path}` with ONBUILD, and got only the files that the Dockerfile names",
-                self.build.name
-            );
-            return Err(Fault::Request.error(message, "add `whole_context = True`"));
-        }
-        exported
+        image
+    }
+
+    fn path_that_it_lacked(&self, log: &str) -> Option<String> {
+        if self.build.is_context_whole { None } else { path_copied_by_a_base(&self.build.dockerfile, log) }
     }
 
     fn build_command(&self, tag: &str, may_use_its_cache: bool) -> Command {
@@ -158,8 +168,11 @@ impl Builder<'_> {
             command.env("DOCKER_BUILDKIT", "1").args(["--progress", "plain", "--load"]);
         } else {
             // In OCI's own format they would pass over `SHELL`, `HEALTHCHECK` and `ONBUILD`.
-            command.args(["--format", "docker", "--force-rm", "--ignorefile"]).arg(self.folder.join("Dockerfile.dockerignore"));
+            command
+                .args(["--format", "docker", "--force-rm", "--ignorefile"])
+                .arg(self.folder.join("Dockerfile.dockerignore"));
             command.arg(format!("--layers={}", secrets.is_empty()));
+            command.args(self.age_of_the_pin().map(|seconds| format!("--cache-ttl={seconds}s")));
         }
         if !may_use_its_cache {
             // Buildah's `--pull` fetches a base only if the registry has a newer one, and so allows a local base.
@@ -189,6 +202,12 @@ impl Builder<'_> {
         command
     }
 
+    /// In seconds. A cached step that is older than the pin may hold what `forge lock --update` was to replace.
+    fn age_of_the_pin(&self) -> Option<i64> {
+        let pinned = chrono::DateTime::parse_from_rfc3339(&self.pin.first()?.version).ok()?;
+        Some((chrono::Utc::now() - pinned.to_utc()).num_seconds().max(1))
+    }
+
     /// Says whether `command` has succeeded, and gives what it printed.
     fn wait_for(&self, command: &mut Command) -> Result<(bool, String)> {
         let log = self.folder.join("log");
@@ -206,7 +225,7 @@ impl Builder<'_> {
                 return Err(Fault::Stopped.error("interrupted", ""));
             }
             if let Some(status) = child.try_wait()? {
-                return Ok((status.success(), self.secrecy.mask(&fs_err::read(&log)?).to_str_lossy().into_owned()));
+                return Ok((status.success(), (self.mask)(&fs_err::read(&log)?).to_str_lossy().into_owned()));
             }
             std::thread::sleep(CHECK_INTERVAL);
         }
@@ -238,66 +257,75 @@ impl Builder<'_> {
         Fault::Content.error(message, hint)
     }
 
-    /// Takes the image that has just been built into the cache, unless a secret is in its files.
+    /// Takes the image that has just been built into the cache, unless a secret is in it.
     fn export(&self) -> Result<PackedImage> {
         let id = fs_err::read_to_string(self.folder.join("id"))?;
-        let id = id.trim();
+        let id = id.trim().trim_start_matches("sha256:");
         let mut command = Command::new(self.program);
+        // Unlike an OCI layout, Docker's archive keeps `HEALTHCHECK`, `ONBUILD` and `SHELL`.
         match self.program {
             DOCKER => command.args(["save", "--output", "image.tar", id]),
-            _ => command.args(["push", id.trim_start_matches("sha256:"), "oci:image"]),
+            _ => command.args(["push", id, "docker-archive:image.tar"]),
         };
         let (has_succeeded, log) = self.wait_for(&mut command)?;
         if !has_succeeded {
             return Err(Fault::Machine
                 .error(format!("{} cannot export the image:\n{}", self.program, log.trim()), "check the free space"));
         }
-        let exported = self.folder.join("image");
-        if self.program == DOCKER {
-            tar::Archive::new(fs_err::File::open(self.folder.join("image.tar"))?).unpack(&exported)?;
-        }
 
         // A store of its own goes away with the scratch folder, so the cache never holds what has not been checked.
-        let own_store = Store::open(&self.folder.join("store"), self.context.store.function)?;
+        let store = self.context.store;
+        let own_store = Store::open(&self.folder.join("store"), store.function)?;
         let mut files = Tree::default();
-        for found in walkdir::WalkDir::new(&exported).min_depth(1) {
-            let found = found.map_err(io::Error::from)?;
-            let path = found.path().strip_prefix(&exported).unwrap_or(found.path()).as_os_str().as_bytes();
-            if found.path_is_symlink() {
-                files.insert(path, Entry::Link(found.path().read_link()?.as_os_str().as_bytes().into()));
-            } else if found.file_type().is_file() {
-                files.insert(path, Entry::File { digest: own_store.add_file(found.path())?, mode: Mode::FILE });
-            }
+        files.insert(
+            b"image.tar",
+            Entry::File { digest: own_store.add_file(&self.folder.join("image.tar"))?, mode: Mode::FILE },
+        );
+        let image = PackedImage::from_files(&own_store, &files, &self.build.name)?;
+        let mut config = own_store.read_blob(&image.config.blob)?;
+        if !self.secrets.is_empty() {
+            config = self.check_for_secrets(&image, &config, &own_store)?;
         }
-        self.take_without_secrets(PackedImage::from_files(&own_store, &files, &self.build.name)?, &own_store)
+        let layers = self.context.in_parallel(&image.layers, |layer| compressed(layer, &own_store, store))?;
+        PackedImage::new(store, Part::config(store, store.add_bytes(&config)?)?, layers)
     }
 
-    fn take_without_secrets(&self, image: PackedImage, from: &Store) -> Result<PackedImage> {
-        let store = self.context.store;
-        for layer in image.layers.iter().filter(|_| !self.build.secrets.is_empty()) {
-            if self.secrecy.is_given_away_by(&mut decompressed(from.open_blob(&layer.blob)?)?)? {
-                let message =
-                    format!("{} has left a secret in a file of the image, so forge keeps none of it", self.build.name);
-                return Err(Fault::Content
-                    .error(message, "remove that file, or never write it: read the secret where it is used"));
+    /// Gives the image's `config` with its history masked.
+    fn check_for_secrets(&self, image: &PackedImage, config: &[u8], store: &Store) -> Result<Vec<u8>> {
+        let name = &self.build.name;
+        let finder = Finder::new(&self.secrets)?;
+        for layer in &image.layers {
+            if let Some(path) = finder.file_in(store.open_blob(&layer.blob)?)? {
+                let path = BString::from((self.mask)(&path));
+                let message = format!("{name} has left a secret in /{path}, so forge keeps none of the image");
+                return Err(Fault::Content.error(message, "never write that file, or remove it in the same `RUN` line"));
             }
         }
-        // The history of the steps has their arguments.
-        let config = self.secrecy.mask(&from.read_blob(&image.config.blob)?);
-        if let Ok(json) = serde_json::from_slice::<serde_json::Value>(&from.read_blob(&image.config.blob)?)
-            && self.secrecy.is_given_away_by(&mut json["config"].to_string().as_bytes())?
-        {
-            let message = format!(
-                "{} has put a secret in a variable or a label, so forge keeps none of the image",
-                self.build.name
-            );
+        let mut config: Value = super::manifest::parse(config, name)?;
+        if finder.is_in(&config["config"]) {
+            let message = format!("{name} has put a secret in a variable or a label, so forge keeps none of the image");
             return Err(Fault::Content.error(message, "use `ARG` or `RUN --mount=type=secret` in place of `ENV`"));
         }
-        for layer in &image.layers {
-            store.add_reader(from.open_blob(&layer.blob)?)?;
-        }
-        PackedImage::new(store, Part::config(store, store.add_bytes(&config)?)?, image.layers)
+        secrets::mask_history(&mut config, self.mask);
+        // Docker repeats the last step's command there.
+        config.as_object_mut().and_then(|fields| fields.remove("container_config"));
+        Ok(config.to_string().into_bytes())
     }
+}
+
+/// Copies a layer between stores, and compresses it if it is a plain tar archive. Most layers are those of the last build.
+fn compressed(layer: &Part, from: &Store, to: &Store) -> Result<Part> {
+    to.remember(&("compressed layer", VERSION, layer.blob), || {
+        let mut content = from.open_blob(&layer.blob)?;
+        if !layer.media_type.ends_with("tar") {
+            return Part::layer(to, to.add_reader(content)?);
+        }
+        let file = to.temporary_file()?;
+        let mut encoder = flate2::write::GzEncoder::new(file.as_file(), flate2::Compression::fast());
+        io::copy(&mut content, &mut encoder)?;
+        encoder.finish()?;
+        Part::layer(to, to.add_file(file.path())?)
+    })
 }
 
 /// Buildah names a base after its folder, so each image has a folder of its own, in lower case.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use forge_cache::{Root, RootId, Store, Tree};
+use forge_cache::{Entry, Root, RootId, Store, Tree};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -26,7 +26,7 @@ pub struct Composition {
     /// The root of the toolchain. How it differs from the base is one layer.
     pub toolchain: RootId,
     /// That root with the files that are added, which are another layer.
-    pub whole: RootId,
+    pub with_layers: RootId,
     /// The added files that may be packages or archives.
     pub added: Vec<Tree>,
     pub settings: Settings,
@@ -76,14 +76,18 @@ impl Composition {
         let added = Vec::from_iter(self.added.iter().flat_map(archives_among));
         let mut layers = Vec::new();
         for (lower, upper, archives) in
-            [(root_of_the_base, self.toolchain, &[][..]), (Some(self.toolchain), self.whole, &added)]
+            [(root_of_the_base, self.toolchain, &[][..]), (Some(self.toolchain), self.with_layers, &added)]
         {
             if lower == Some(upper) {
                 continue;
             }
             let pack = || {
                 let lower = lower.map(|root| Root::load(store, root)).transpose()?.unwrap_or_default();
-                let base = Details::of_layers(store, of_the_base)?;
+                let mut base = Details::of_layers(store, of_the_base)?;
+                // An added file is as its package has it, whatever it replaces.
+                if upper != self.toolchain {
+                    base.unusual.retain(|path, _| lower.tree().get(path).is_some_and(Entry::is_folder));
+                }
                 layer::between(
                     store,
                     &lower,
@@ -92,7 +96,7 @@ impl Composition {
                     &Details::of_archives(store, archives)?,
                 )
             };
-            let recipe = ("layer of an image", VERSION, of_the_base, lower, upper, archives);
+            let recipe = ("layer of an image", VERSION, of_the_base, lower, upper, upper == self.toolchain, archives);
             layers.push(store.remember_everywhere::<_, Error>(&recipe, pack)?);
         }
         Ok(layers)

@@ -148,7 +148,12 @@ pub(super) fn path_copied_by_a_base(dockerfile: &str, log: &str) -> Option<Strin
         let of_buildah = line.split_once("STEP ").and_then(|(_, rest)| rest.split_once(": "));
         let of_buildkit = line.strip_prefix('#').and_then(|rest| rest.split_once("] "));
         let Some((_, step)) = of_buildah.or(of_buildkit) else { continue };
-        let copied = copied_paths(&format!("FROM scratch\n{step}")).unwrap_or_default();
+        let mut copied = Vec::new();
+        for instruction in
+            parse_dockerfile::parse(&format!("FROM scratch\n{step}")).iter().flat_map(|step| &step.instructions)
+        {
+            add_copied_paths(instruction, &mut copied);
+        }
         if let Some(path) = copied.into_iter().find(|path| !own.contains(path)) {
             return Some(path);
         }

@@ -109,8 +109,8 @@ fn attributes_of(
             None => added.get(path).copied(),
         },
         _ if added.contains_key(path) => added.get(path).copied(),
-        // `setup` has changed the content of a file, whose real mode it could not see.
-        (Some(Entry::File { mode: before, .. }), Entry::File { mode, .. }) if before == mode => of_the_base,
+        // `setup` has changed the content of a file, whose real mode it could not see. A new program gets no old privilege.
+        (Some(Entry::File { mode: Mode::FILE, .. }), Entry::File { mode: Mode::FILE, .. }) => of_the_base,
         _ => None,
     }
 }

@@ -65,5 +65,6 @@ pub(super) fn read(store: &Store, files: &Tree, name: &str) -> Result<PackedImag
         config: checked(&manifest.config.unwrap_or_default(), Part::config)?,
         layers: manifest.layers.iter().map(|layer| checked(layer, Part::layer)).collect::<Result<_>>()?,
         pulled_as: None,
+        index: None,
     })
 }

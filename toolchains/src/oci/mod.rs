@@ -15,13 +15,14 @@ mod manifest;
 mod packed;
 mod push;
 mod registry;
+mod secrets;
 
 use std::collections::BTreeMap;
 
 use bstr::ByteSlice;
 use forge_cache::{Digest, Root, Store};
 
-pub use self::builder::{Build, Secrecy};
+pub use self::builder::Build;
 pub use self::compose::{Composition, Settings};
 pub use self::dockerfile::{ContextFilter, IGNORE_FILES, Wish};
 pub use self::local::local_image;
@@ -31,6 +32,8 @@ use self::packed::Part;
 pub use self::push::check_destination;
 use self::registry::Registry;
 use crate::archive::{self, Exclude, Member};
+use crate::download::sha256_of;
+use crate::source::is_hex;
 use crate::{Fault, FetchContext, File, Result, merge};
 
 pub struct Image {
@@ -38,15 +41,22 @@ pub struct Image {
     pub environment: BTreeMap<String, String>,
 }
 
-/// The manifest, the configuration, and then each layer.
+/// The manifest, the configuration, and then each layer. If the name is that of an index, the manifest's `version` is the
+/// SHA-256 of that.
 pub(crate) fn pin(context: &FetchContext<'_>, image: &str, architecture: &str) -> Result<Vec<File>> {
     let registry = Registry::of(context, image)?;
-    let (sha256, manifest) =
-        manifest::choose(registry.reference(), architecture, image, |reference| registry.manifest(reference))?;
+    let named = registry.manifest(registry.reference())?;
+    let get = |reference: &str| {
+        if reference == registry.reference() { Ok(named.clone()) } else { registry.manifest(reference) }
+    };
+    let (sha256, manifest) = manifest::choose(registry.reference(), architecture, image, get)?;
+    let index = Some(sha256_of(named.as_slice())?).filter(|named| *named != sha256).unwrap_or_default();
     let Manifest { config, layers, .. } = manifest;
     let file = |name: String, sha256: &str| File { name, sha256: sha256.to_owned(), ..File::default() };
-    let mut files =
-        vec![file("manifest".into(), &sha256), file("config".into(), config.unwrap_or_default().sha256(image)?)];
+    let mut files = vec![
+        File { version: index, ..file("manifest".into(), &sha256) },
+        file("config".into(), config.unwrap_or_default().sha256(image)?),
+    ];
     for (number, layer) in layers.iter().enumerate() {
         files.push(file(format!("layer {}", number + 1), layer.sha256(image)?));
     }
@@ -68,7 +78,13 @@ pub(crate) fn pull_packed(context: &FetchContext<'_>, image: &str, files: &[File
     let registry = Registry::of(context, image)?;
     let store = context.store;
     let (manifest, config, layers) = split_pin(context, image, files)?;
+    let mut index = None;
+    if is_hex(&manifest.version, 64) {
+        let pin = File { name: "index".into(), sha256: manifest.version.clone(), ..File::default() };
+        index = Some(Part::manifest(store, registry.pinned_manifest(&pin)?)?);
+    }
     Ok(PackedImage {
+        index,
         manifest: Part::manifest(store, registry.pinned_manifest(manifest)?)?,
         config: Part::config(store, registry.blob(config)?)?,
         layers: context.in_parallel(layers, |layer| Part::layer(store, registry.blob(layer)?))?,

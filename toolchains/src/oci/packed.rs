@@ -11,6 +11,7 @@ use crate::Result;
 use crate::download::sha256_of;
 
 const MANIFEST_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
+const INDEX_TYPE: &str = "application/vnd.oci.image.index.v1+json";
 const CONFIG_TYPE: &str = "application/vnd.oci.image.config.v1+json";
 const LAYER_TYPE: &str = "application/vnd.oci.image.layer.v1.tar";
 
@@ -29,12 +30,20 @@ pub struct PackedImage {
     pub(super) layers: Vec<Part>,
     /// The image that it or its base was pulled as. A push to the same registry need not send those layers.
     pub(super) pulled_as: Option<String>,
+    /// The index that it was chosen from in that registry, which may list it for other architectures too.
+    pub(super) index: Option<Part>,
 }
 
 impl Whole for PackedImage {
     fn refer(&self, _: &Store, references: &mut References) -> forge_cache::Result<()> {
         references.blobs.extend(self.parts().map(|part| part.blob));
         Ok(())
+    }
+}
+
+impl Whole for Part {
+    fn refer(&self, store: &Store, references: &mut References) -> forge_cache::Result<()> {
+        self.blob.refer(store, references)
     }
 }
 
@@ -60,9 +69,11 @@ impl Part {
         Self::new(store, &format!("{LAYER_TYPE}{compression}"), blob)
     }
 
+    /// It may be an index.
     pub fn manifest(store: &Store, blob: Digest) -> Result<Self> {
         let json: Value = serde_json::from_slice(&store.read_blob(&blob)?).unwrap_or_default();
-        Self::new(store, json["mediaType"].as_str().unwrap_or(MANIFEST_TYPE), blob)
+        let usual = if json["manifests"].is_array() { INDEX_TYPE } else { MANIFEST_TYPE };
+        Self::new(store, json["mediaType"].as_str().unwrap_or(usual), blob)
     }
 
     /// The name by which a registry knows it.
@@ -85,7 +96,7 @@ impl PackedImage {
             "layers": Vec::from_iter(layers.iter().map(Part::descriptor)),
         });
         let manifest = Part::manifest(store, store.add_bytes(manifest.to_string().as_bytes())?)?;
-        Ok(Self { manifest, config, layers, pulled_as: None })
+        Ok(Self { manifest, config, layers, pulled_as: None, index: None })
     }
 
     /// Reads an OCI layout, or what `docker save` wrote. `files` is the folder, or holds the archive alone.
@@ -109,7 +120,7 @@ impl PackedImage {
     }
 
     fn parts(&self) -> impl Iterator<Item = &Part> {
-        [&self.manifest, &self.config].into_iter().chain(&self.layers)
+        [&self.manifest, &self.config].into_iter().chain(&self.layers).chain(&self.index)
     }
 }
 

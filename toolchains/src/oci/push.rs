@@ -64,8 +64,18 @@ impl FetchContext<'_> {
         registry.scopes_of_a_push.extend(origin.iter().map(|origin| format!("repository:{origin}:pull")));
         let push = Push { context: self, base: registry.base()?, registry, origin };
 
-        let digest = image.manifest.digest();
-        if !push.has("manifests", &image.manifest)? {
+        let tagged = match &image.index {
+            Some(index) if push.has("manifests", index)? => index,
+            Some(_) => {
+                self.observer.warn(format!(
+                    "{repository} gets only this machine's architecture of the image, as from `docker push`"
+                ));
+                &image.manifest
+            }
+            None => &image.manifest,
+        };
+        let digest = tagged.digest();
+        if !push.has("manifests", tagged)? {
             let mut parts = Vec::from_iter(image.layers.iter().chain([&image.config]));
             parts.sort_by_key(|part| &part.sha256);
             parts.dedup_by_key(|part| &part.sha256);
@@ -76,7 +86,7 @@ impl FetchContext<'_> {
             push.put_manifest(&image.manifest, &digest, "the image")?;
         }
         for tag in tags {
-            push.put_manifest(&image.manifest, tag, &format!("the tag `{tag}`"))?;
+            push.put_manifest(tagged, tag, &format!("the tag `{tag}`"))?;
             self.observer.note(format!("tagged {repository}:{tag}"));
         }
         Ok(digest)

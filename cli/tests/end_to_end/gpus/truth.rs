@@ -106,4 +106,6 @@ fn a_compiler_that_asks_for_the_machines_card_stops_only_on_a_machine_with_one()
         .exits(1)
         .says("ran `amdgpu-arch` to compile for this machine's GPU")
         .says("GPU_TARGETS");
+    workspace.replace("BUILD.forge", "./amdgpu-arch", "cat amdgpu-arch");
+    workspace.forge("build :g").exits(0);
 }

@@ -24,10 +24,11 @@ oci_image(name = 'app', base = ':changed', layers = [':install', 'data.deb'], en
         "Package: data\nVersion: 1\nArchitecture: all\nMaintainer: m\nDescription: d\n",
     );
     workspace.shell(
-        "export SOURCE_DATE_EPOCH=1; cd ..; mkdir -p package/{lib,srv} top/{etc,srv} saved
+        "export SOURCE_DATE_EPOCH=1; cd ..; mkdir -p package/{lib,srv} top/{etc,srv,usr/lib} saved
+        echo old > top/usr/lib/replaced; chmod 600 top/usr/lib/replaced; echo new > package/lib/replaced
         touch package/lib/secret package/srv/file; chmod 4750 package/lib/secret; dpkg-deb --root-owner-group -b package \"$OLDPWD\"/data.deb
         echo user:x:1000:1000::/home/user:/bin/sh > top/etc/passwd; chmod 2775 top/srv
-        tar -xf \"$OLDPWD\"/saved.tar -C saved; tar -rf saved/base.tar -C top --owner 5 --group 6 --numeric-owner srv etc/passwd
+        tar -xf \"$OLDPWD\"/saved.tar -C saved; tar -rf saved/base.tar -C top --owner 5 --group 6 --numeric-owner srv etc/passwd usr/lib/replaced
         echo '{\"os\": \"linux\", \"architecture\": \"amd64\", \"config\": {\"Cmd\": [\"sh\"], \"Env\": [\"FROM_IMAGE=yes\", \"PATH=/usr/local/bin:/usr/bin\"]},
           \"rootfs\": {\"type\": \"layers\", \"diff_ids\": [\"sha256:'$(sha256sum saved/base.tar | cut -c-64)'\"]}}' > saved/config.json
         tar -cf \"$OLDPWD\"/saved.tar -C saved --sort name --mtime @1 .",
@@ -47,9 +48,9 @@ fn an_image_keeps_its_bases_layers_and_runs_what_was_added() {
     assert_eq!(*process, json!({"Env": variables, "Entrypoint": ["app", "-v"], "Labels": {"team": "gpu"}}));
 
     let script = "app; test ! -e /usr/bin/sleep; test -L /lib; cat /etc/passwd
-        find /srv /usr/lib/secret /usr/local/share/app.c /etc/passwd -maxdepth 0 -printf '%p %m %U:%G\\n'";
+        find /srv /usr/lib/secret /usr/lib/replaced /usr/local/share/app.c /etc/passwd -maxdepth 0 -printf '%p %m %U:%G\\n'";
     let expected = "it runs\nuser:x:1000:1000::/home/user:/bin/sh\nb:x:7:7::/:/bin/sh\n\
-        /srv 2775 5:6\n/usr/lib/secret 4750 0:0\n/usr/local/share/app.c 400 0:0\n/etc/passwd 644 5:6\n";
+        /srv 2775 5:6\n/usr/lib/secret 4750 0:0\n/usr/lib/replaced 644 0:0\n/usr/local/share/app.c 400 0:0\n/etc/passwd 644 5:6\n";
     assert_eq!(run_in(&workspace, IMAGE, script), expected);
 }
 

@@ -29,7 +29,7 @@ genrule(name = 'g', toolchain = ':ci', outs = ['out'], cmd = '(cat /word; ls /da
 
 fn forge(workspace: &Workspace, arguments: &str) -> Outcome {
     workspace
-        .run(workspace.command(arguments).envs(builder_variables(workspace)).env("FORGE_SECRET_TOKEN", "open-sesame"))
+        .run(workspace.command(arguments).envs(builder_variables(workspace)).env("FORGE_SECRET_TOKEN", "open&sesame"))
 }
 
 #[test]
@@ -103,7 +103,7 @@ fn what_a_base_copies_with_onbuild_is_never_left_out() {
     let workspace = workspace();
     workspace.write(
         "../parent/Dockerfile",
-        &format!("{}ONBUILD COPY . /all\n", &DOCKERFILE[..DOCKERFILE.find("SHELL").unwrap()]),
+        &format!("{}ONBUILD COPY forge.toml /all/\n", &DOCKERFILE[..DOCKERFILE.find("SHELL").unwrap()]),
     );
     let mut parent = std::process::Command::new("buildah");
     parent.args(["build", "--format", "docker", "-t", "localhost/parent", "-f", "../parent/Dockerfile", "."]);
@@ -111,7 +111,7 @@ fn what_a_base_copies_with_onbuild_is_never_left_out() {
     workspace
         .write("Dockerfile", "FROM containers-storage:localhost/parent AS base\nCOPY data /data\nENV FROM_IMAGE=yes\n");
     workspace.replace("BUILD.forge", "cat /word", "ls /all/forge.toml");
-    forge(&workspace, "build :g").exits(2).says("copies `.` with ONBUILD").says("whole_context");
+    forge(&workspace, "build :g").exits(2).says("copies `forge.toml` with ONBUILD").says("whole_context");
     workspace.replace("BUILD.forge", "name = 'ci'", "name = 'ci', whole_context = True");
     forge(&workspace, "build :g").exits(0);
 }
@@ -123,18 +123,44 @@ fn a_secret_reaches_the_build_and_no_cache_or_message() {
     let uses = "ARG TOKEN\nRUN --mount=type=secret,id=TOKEN [ ${#TOKEN} = 11 ] && [ $(cat /run/secrets/TOKEN) = $TOKEN ]\nENV FROM";
     workspace.replace("Dockerfile", "ENV FROM", uses);
     let mut unmeant = workspace.command("build :g");
-    workspace.run(unmeant.env("TOKEN", "open-sesame")).exits(2).says("FORGE_SECRET_TOKEN");
+    workspace.run(unmeant.env("TOKEN", "open&sesame")).exits(2).says("FORGE_SECRET_TOKEN");
     forge(&workspace, "build :g").exits(0);
 
     let good = workspace.read("Dockerfile");
     for (line, cause) in [
-        ("RUN echo $TOKEN; false", "***"),
-        ("RUN echo $TOKEN > /left", "left a secret in a file"),
+        ("RUN echo \"$TOKEN\"; false", "***"),
+        ("RUN echo \"$TOKEN\" > /left", "left a secret in /left"),
         ("ENV KEPT=$TOKEN", "put a secret in a variable"),
     ] {
         workspace.write("Dockerfile", &good.replace("ENV FROM", &format!("{line}\nENV FROM")));
-        assert!(!forge(&workspace, "build :g").exits(1).says(cause).stderr.contains("open-sesame"));
+        assert!(!forge(&workspace, "build :g").exits(1).says(cause).stderr.contains("sesame"));
     }
-    let search = "find ../the* ../storage . -type f -print0 | xargs -0 zgrep -l open-sesame || true";
+    let search = "find ../the* ../storage . -type f -print0 | xargs -0 zgrep -l sesame || true";
     assert_eq!(workspace.shell(search), "");
+}
+
+#[test]
+fn an_image_keeps_what_only_dockers_format_has_and_stays_in_its_namespace() {
+    let workspace = workspace();
+    workspace.replace("Dockerfile", "ENV FROM", "HEALTHCHECK CMD cat /word\nENV FROM");
+    workspace.append("BUILD.forge", "\noci_image(name = 'copy', base = ':ci')");
+    forge(&workspace, "build :copy --cache-namespace pr-1").exits(0);
+    let config = super::inspect(&workspace, "--config --raw", "oci:forge-out/copy/image");
+    assert_eq!(config["config"]["Healthcheck"]["Test"][1], "cat /word");
+    forge(&workspace, "build :ci").exits(0).ran(&[BUILT]);
+}
+
+#[test]
+fn a_new_pin_gets_no_step_of_an_earlier_one_whatever_its_arguments() {
+    let workspace = workspace();
+    workspace.replace("BUILD.forge", "'first'", "param('word')");
+    workspace.replace("BUILD.forge", "cat /word", "cat /built");
+    let built = |word: &str| {
+        forge(&workspace, &format!("build :g --param word={word}")).exits(0);
+        workspace.read("forge-out/g/out")
+    };
+    let before = built("a");
+    forge(&workspace, "lock --update --param word=b").exits(0);
+    built("b");
+    assert_ne!(built("a"), before);
 }

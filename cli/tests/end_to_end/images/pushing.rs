@@ -100,9 +100,7 @@ fn a_push_that_breaks_off_moves_no_tag_and_a_lost_layer_is_made_again() {
     assert_eq!(digest_of(&workspace, &app), first);
 
     home.shell(&format!("rm {uploads}"));
-    workspace.shell(
-        "rm $(find ../the*/v1/blobs -type f -size -2 | xargs -d '\\n' grep -l diff_ids | sed 's/the, cache/the*/')",
-    );
+    workspace.shell("grep -rlZF '\"created_by\":\"forge\"' ../the*/v1/blobs | xargs -0 rm");
     workspace.forge("run :push").exits(0);
     assert_eq!(run_in(&workspace, &app, "cat /version"), "2");
 }

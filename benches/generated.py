@@ -95,10 +95,15 @@ def after_an_edit(tool: Tool, files: int, number: int) -> Timed:
     return expecting(tool, "compile", "link", "link")
 
 
-def bytes_beside_outputs(forge: Forge) -> float:
-    """For each action: the index, the snapshot and the history, as the disk counts them."""
-    said = subprocess.check_output(["du", "-s", "-B1", "--exclude=blobs", forge.cache / "v1"])
-    return int(said.split()[0]) / len(forge.checkout.summary()["ran"])
+def bytes_beside_outputs(forge: Forge) -> int:
+    """The index, the snapshot and the history, as the disk counts them."""
+    said = subprocess.check_output(["du", "-s", "-B1", "--exclude=blobs", "--exclude=roots", forge.cache / "v1"])
+    return int(said.split()[0])
+
+
+def cache_of_an_action(name: str, forge: Forge, bytes_before: int = 0) -> Figure:
+    size = (bytes_beside_outputs(forge) - bytes_before) / len(forge.checkout.summary()["ran"])
+    return Figure(f"{name}: the cache, besides the outputs", f"{size:.0f} bytes an action")
 
 
 def races(folder: Path, files: int, field: Field) -> Iterator[Race | Figure]:
@@ -127,7 +132,7 @@ def races(folder: Path, files: int, field: Field) -> Iterator[Race | Figure]:
             servers.callback(bazel.stop)
         cold = Race(f"{name}: cold").alternate(1, [ninja, forge, *others], Tool.cold)
         yield cold.alternate(field.cold_rounds - 1, [ninja, forge], Tool.cold)
-        yield Figure(f"{name}: the cache, besides the outputs", f"{bytes_beside_outputs(forge):.0f} bytes an action")
+        yield cache_of_an_action(name, forge)
         yield Race(f"{name}: nothing changed").alternate(21, [ninja, forge, *others], expecting)
         yield Race(f"{name}: one edit").alternate(41, [ninja, forge, *others], edited)
     warm = Race(f"{name}: new checkout, warm cache").alternate(1, [forge, *others], in_a_new_checkout)
@@ -161,9 +166,11 @@ def compare_growth(folder: Path) -> Iterator[Comparison]:
     yield comparison("new checkout, warm cache", 3, lambda files: expecting(checkout(files)))
 
 
-def compare_pinned(folder: Path, field: Field) -> Iterator[Race]:
+def compare_pinned(folder: Path, field: Field) -> Iterator[Race | Figure]:
     forge = ForgeWithDownloads(generate(folder / "forge"), ":app", folder / "cache")
     (forge.source / "BUILD.forge").write_text(TOOLCHAIN + BUILD.format(', toolchain = ":gcc"'))
     forge.checkout.forge("build", ":unpacked", *WRITE_THE_ROOT)
     ninja = forge.in_its_toolchain(Ninja(generate(folder / "ninja"), "app"))
-    yield Race("2,000 files in a pinned toolchain: cold").alternate(field.cold_rounds, [ninja, forge], Tool.cold)
+    name, of_the_toolchain = "2,000 files in a pinned toolchain", bytes_beside_outputs(forge)
+    yield Race(f"{name}: cold").alternate(field.cold_rounds, [ninja, forge], Tool.cold)
+    yield cache_of_an_action(name, forge, of_the_toolchain)

@@ -126,3 +126,24 @@ fn a_python_source_that_is_only_examined_counts_with_its_content() {
     workspace.write("layer/usr/include/module.py", "None");
     workspace.forge("build").exits(0).ran(&["setup layers", "genrule measures.txt"]);
 }
+
+#[test]
+fn a_library_with_an_odd_name_and_a_reader_of_the_loaders_cache_see_it_change() {
+    let workspace = workspace();
+    workspace.append("BUILD.forge", "\ngenrule(name = 'g', toolchain = ':t', outs = ['out'], cmd = 'finds > $@')");
+    workspace.append(
+        "BUILD.forge",
+        "\ngenrule(name = 'copy', toolchain = ':t', outs = ['copy'], cmd = 'cat /etc/ld.so.cache > $@')",
+    );
+    workspace.write("layer/etc/ld.so.conf", "/opt/odd\n");
+    workspace.shell(
+        "install -D $(ls /sbin/ldconfig* | tail -1) layer/sbin/ldconfig; mkdir layer/opt/odd layer/usr/bin
+        echo 'int puts(const char *); void *dlopen(); int main() { puts(dlopen(\"odd\", 1) ? \"yes\" : \"no\"); }' |
+            cc -xc - -o layer/usr/bin/finds",
+    );
+    assert_eq!(workspace.made(), "no\n");
+    workspace.forge("build :copy").exits(0);
+    workspace.shell("echo | cc -xc - -shared -Wl,-soname,odd -o layer/opt/odd/libodd.so.1");
+    assert_eq!(workspace.made(), "yes\n");
+    workspace.forge("build :copy").exits(0).ran(&["genrule copy"]);
+}

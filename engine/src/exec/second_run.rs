@@ -46,7 +46,7 @@ pub(super) fn execute_adjusted(
         }
         processor::add_to_footprint(&mut execution, action)?;
         device_query::check(&mut execution, action, view)?;
-        loader_cache::narrow(&mut execution.footprint);
+        loader_cache::narrow(&mut execution.footprint, &action.arguments);
         temporary_files::settle_footprint(&mut execution, action, view);
         drop_unchanged_hard_links(&mut execution, view)?;
         return Ok(execution);

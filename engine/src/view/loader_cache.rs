@@ -39,9 +39,10 @@ impl Whole for LoaderCache {
 }
 
 /// Puts a question for each library in the place of a read of the whole file.
-pub(crate) fn narrow(footprint: &mut BTreeMap<ViewPath, Ask>) {
+pub(crate) fn narrow(footprint: &mut BTreeMap<ViewPath, Ask>, arguments: &[BString]) {
     let file = ViewPath::new(PATH);
-    if !matches!(footprint.get(&file), Some(Ask::Size | Ask::Content)) {
+    let reads_it_by_itself = arguments.iter().any(|argument| argument.contains_str(file.name()));
+    if reads_it_by_itself || !matches!(footprint.get(&file), Some(Ask::Size | Ask::Content)) {
         return;
     }
     let mut questions = Vec::new();
@@ -50,12 +51,21 @@ pub(crate) fn narrow(footprint: &mut BTreeMap<ViewPath, Ask>) {
         if *ask == Ask::Content && path.name().starts_with(b"ldconfig") {
             return;
         }
-        if is_library_name(path.name()) && !path.name().starts_with(b"ld.so.") {
+        if may_be_a_library(path) {
             questions.push((file.join(path.name()), Ask::Content));
         }
     }
     footprint.insert(file, Ask::Kind);
     footprint.extend(questions);
+}
+
+/// A library may have any name. The loader's last try for one is right in `/usr/lib` or `/usr/lib64`.
+fn may_be_a_library(path: &ViewPath) -> bool {
+    let name = path.name();
+    let is_in_the_last_folder =
+        path.parent().is_some_and(|folder| matches!(folder.as_bytes(), b"/usr/lib" | b"/usr/lib64"));
+    let is_without_an_ending = name.starts_with(b"lib") && !name.contains(&b'.');
+    is_in_the_last_folder || is_without_an_ending || (is_library_name(name) && !name.starts_with(b"ld.so."))
 }
 
 /// The library whose entries `path` stands for, if it is such a made-up path.

@@ -2,4 +2,4 @@
 ARG BASE
 FROM $BASE
 COPY dependency /tmp/dependency
-RUN make -s -C /tmp/dependency && install -m 644 /tmp/dependency/libhelper.a /usr/local/lib && rm -r /tmp/dependency
+RUN make -s -C /tmp/dependency && install -D -m 644 -t /usr/local/lib /tmp/dependency/libhelper.a && rm -r /tmp/dependency

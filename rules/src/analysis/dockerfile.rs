@@ -1,7 +1,6 @@
 //! `ctx.actions.build_image`: gathers what a Dockerfile needs, and has it built.
 
 use std::collections::BTreeMap;
-use std::os::unix::ffi::OsStringExt;
 
 use bstr::{BString, ByteSlice};
 use forge_cache::Tree;
@@ -62,6 +61,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             dockerfile: String::new(),
             context: Tree::default(),
             is_context_whole: whole_context,
+            ignore_file: String::new(),
             arguments: args.into_iter().collect(),
             bases: BTreeMap::new(),
             target: target.to_owned(),
@@ -75,9 +75,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             inputs.add_to(&mut build, context).map_err(|problem| external.blame(problem))?;
             (context.events)(Event::Needed);
             Ok(Expanded::Then(external.with_its_pin(move |context, background, _, pin| {
-                let values =
-                    build.secrets.values().filter_map(std::env::var_os).map(|value| BString::from(value.into_vec()));
-                let secrets = Secrets::from(Vec::from_iter(values));
+                let secrets = Secrets::from(Vec::from_iter(build.secret_values().into_iter().map(BString::from)));
                 let mask = |text: &[u8]| secrets.mask(text);
                 let image =
                     reported(background, node, &info, |on_start| context.build_image(&build, pin, &mask, on_start))?;
@@ -115,9 +113,9 @@ impl Inputs {
         }
         let view = self.context.view(graph);
         let top = view.resolve(&self.context.path)?.unwrap_or_else(|| self.context.path.clone());
-        let ignore_file = self.ignore_file(&view, &top)?;
+        build.ignore_file = self.ignore_file(&view, &top)?;
         if !build.is_context_whole {
-            let filter = ContextFilter::new(Some(&build.dockerfile), &ignore_file).map_err(explain)?;
+            let filter = ContextFilter::new(Some(&build.dockerfile), &build.ignore_file).map_err(explain)?;
             if let Some(files) = select(&view, &top, &filter)? {
                 build.context = files;
                 return Ok(());
@@ -125,7 +123,7 @@ impl Inputs {
         }
         build.is_context_whole = true;
         build.context =
-            select(&view, &top, &ContextFilter::new(None, &ignore_file).map_err(explain)?)?.unwrap_or_default();
+            select(&view, &top, &ContextFilter::new(None, &build.ignore_file).map_err(explain)?)?.unwrap_or_default();
         Ok(())
     }
 
@@ -135,7 +133,7 @@ impl Inputs {
             IGNORE_FILES.map(|ending| ViewPath::new([self.dockerfile.path.as_bytes(), ending.as_bytes()].concat()));
         for path in own.into_iter().chain(IGNORE_FILES.map(|name| top.join(name))) {
             if let Some(text) = view.read(&path)? {
-                return Ok(text.to_str_lossy().into_owned());
+                return Ok(text.to_str_lossy().trim_start_matches('\u{feff}').to_owned());
             }
         }
         Ok(String::new())

@@ -40,7 +40,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         Ok(NoneType)
     }
 
-    /// Writes the image of the toolchain `with_layers` to the folder `output`. That is `toolchain` with the `added` files. `base`
+    /// Writes the image of the toolchain `with_layers` to the folder `output`. That is `toolchain` with the `added` layers. `base`
     /// is the image that those have started from, if any, with its own toolchain.
     #[allow(clippy::too_many_arguments, reason = "they are the named arguments of a Starlark function")]
     fn _compose_image<'v>(
@@ -48,7 +48,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         #[starlark(require = named)] base: NoneOr<(&'v FileValue, &'v ToolchainValue)>,
         #[starlark(require = named)] toolchain: NoneOr<&'v ToolchainValue>,
         #[starlark(require = named)] with_layers: NoneOr<&'v ToolchainValue>,
-        #[starlark(require = named, default = List::default())] added: List<&'v FileValue>,
+        #[starlark(require = named, default = List::default())] added: List<(List<&'v FileValue>, NoneOr<String>)>,
         #[starlark(require = named, default = NoneOr::None)] entrypoint: NoneOr<List<String>>,
         #[starlark(require = named, default = SmallMap::new())] labels: SmallMap<String, String>,
         eval: &mut Evaluator<'v, '_, '_>,
@@ -59,11 +59,13 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             base.into_option().map(|(file, root)| (registry.artifact(file), registry.toolchain(NoneOr::Other(root))));
         let toolchain = registry.toolchain(toolchain);
         let with_layers = registry.toolchain(with_layers);
-        let added = Vec::from_iter(added.items.iter().map(|file| registry.artifact(file)));
+        let artifacts = |files: &[&FileValue]| Vec::from_iter(files.iter().map(|file| registry.artifact(file)));
+        let (added, prefixes): (Vec<_>, Vec<_>) =
+            added.items.into_iter().map(|(files, prefix)| (artifacts(&files.items), prefix.into_option())).unzip();
         drop(registry);
 
         let mut needs =
-            Vec::from_iter(added.iter().filter_map(Artifact::node).chain(toolchain.node).chain(with_layers.node));
+            Vec::from_iter(added.iter().flatten().filter_map(Artifact::node).chain(toolchain.node).chain(with_layers.node));
         needs.extend(base.iter().flat_map(|(layout, unpacked)| layout.node().into_iter().chain(unpacked.node)));
         let entrypoint = entrypoint.into_option().map(|words| words.items);
         let labels = BTreeMap::from_iter(labels);
@@ -73,7 +75,8 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         let work = Work::expand(move |context, node| {
             let layout =
                 base.as_ref().map(|(layout, _)| gather_fetched(std::slice::from_ref(layout), context)).transpose()?;
-            let added = added.chunks(1).map(|file| gather_fetched(file, context)).collect::<Result<Vec<Tree>, _>>()?;
+            let added = added.iter().map(|files| gather_fetched(files, context)).collect::<Result<Vec<Tree>, _>>()?;
+            let added = Vec::from_iter(added.into_iter().zip(prefixes));
             (context.events)(Event::Needed);
             Ok(Expanded::Then(Work::background(info.to_string(), move |background| {
                 let store = &background.world.store;

@@ -47,6 +47,9 @@ def _oci_push(ctx):
     if not tags:
         fail("a push needs a tag\nhint: write `tags = [\"latest\"]`")
     needs, tests = _gates(ctx)
+    for target in ctx.attr.after:
+        if TestInfo not in target and all([file.is_source for file in target.files.to_list()]):
+            fail("%s in `after` is no test and builds nothing\nhint: name the test, and not its script" % target.label)
     handle = ctx.actions.push_image(
         image_of(ctx, "image", ctx.attr.image),
         repository = ctx.attr.repository,

@@ -121,7 +121,7 @@ def _layers(target):
     return [([file], None) for file in packed] or [(files, None)]
 
 def _with_layers(ctx):
-    """Gives `base` with `layers` and `env`, and the files of the layers that are no install trees."""
+    """Gives `base` with `layers` and `env`, and those layers as `extend_toolchain` takes them."""
     layers = [layer for target in ctx.attr.layers for layer in _layers(target)]
     made = ctx.actions.extend_toolchain(toolchain_of(ctx.attr.base), layers = layers, env = ctx.attr.env)
     loose = [file for files, prefix in layers if prefix == None for file in files]
@@ -133,7 +133,7 @@ def _with_layers(ctx):
             if_present = ["/bin/sh", "/bin/rm", "/usr/bin/find", "/usr/bin/sort", "/usr/bin/xargs"],
             progress_message = "layers",
         )
-    return made, loose
+    return made, layers
 
 def _toolchain(ctx):
     made, _ = _with_layers(ctx)
@@ -154,13 +154,13 @@ toolchain = _toolchain_rule(_toolchain, {
 })
 
 def _oci_image(ctx):
-    made, loose = _with_layers(ctx)
+    made, layers = _with_layers(ctx)
     layout = compose_image(
         ctx,
         "image",
         ctx.attr.base,
         made,
-        added = loose,
+        added = layers,
         entrypoint = ctx.attr.entrypoint or None,
         labels = {name: ctx.expand(value) for name, value in ctx.attr.labels.items()},
     )

@@ -1,9 +1,9 @@
 //! Has the machine's own Buildah, Podman or Docker build a Dockerfile, outside the sandbox.
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io;
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -24,10 +24,12 @@ use crate::{Error, Fault, FetchContext, File, Result};
 /// In the order in which they are tried.
 const BUILDERS: [&str; 3] = ["buildah", "podman", DOCKER];
 const DOCKER: &str = "docker";
+/// Buildah reuses a cached step with this flag although the files that it mounts have changed.
+const MOUNT: &str = "--mount";
 const LINES_SHOWN: usize = 30;
 const CHECK_INTERVAL: Duration = Duration::from_millis(20);
 /// Raise it when the same build gives another image.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 /// All that decides an image, apart from its pin and the network.
 #[derive(Serialize)]
@@ -39,6 +41,8 @@ pub struct Build {
     /// The files of the context that it needs.
     pub context: Tree,
     pub is_context_whole: bool,
+    /// The text of the context's ignore file. The builder has the last word on what that leaves out.
+    pub ignore_file: String,
     pub arguments: BTreeMap<String, String>,
     /// The OCI layouts that further arguments stand for, by the names of those.
     pub bases: BTreeMap<String, Tree>,
@@ -59,14 +63,15 @@ impl FetchContext<'_> {
     ) -> Result<PackedImage> {
         self.store.remember_in_own_namespace(&("Dockerfile", VERSION, this_architecture(), pin, build), || {
             self.client.check_online(&format!("the image of {}", build.name))?;
-            let secrets = build.values_of_secrets()?;
+            build.check_that_secrets_are_set()?;
+            let secrets = build.secret_values();
             let program = find_builder()?;
             on_start();
             let scratch = self.store.scratch()?;
             let builder =
                 Builder { context: self, program, build, pin, secrets, mask, folder: scratch.path().to_owned() };
             builder.write_inputs()?;
-            if !build.secrets.is_empty() {
+            if !build.may_cache_its_steps() {
                 return builder.run(false);
             }
             // The builder's own cache would undo `forge lock --update`, so it serves only the later builds under a pin.
@@ -82,16 +87,24 @@ impl FetchContext<'_> {
 }
 
 impl Build {
-    fn values_of_secrets(&self) -> Result<Vec<Vec<u8>>> {
-        let mut values = Vec::new();
+    /// What must reach no cache and no message: the secrets, and the logins of the proxies that the builder passes on.
+    pub fn secret_values(&self) -> Vec<Vec<u8>> {
+        let values = self.secrets.values().filter_map(std::env::var_os).map(OsString::into_vec);
+        values.chain(secrets::proxy_logins()).collect()
+    }
+
+    fn check_that_secrets_are_set(&self) -> Result<()> {
         for (name, variable) in &self.secrets {
-            let Some(value) = std::env::var_os(variable).filter(|value| !value.is_empty()) else {
+            if std::env::var_os(variable).is_none_or(|value| value.is_empty()) {
                 return Err(Fault::Request
                     .error(format!("the secret {name} is not set"), format!("put it in the variable {variable}")));
-            };
-            values.push(value.as_bytes().to_vec());
+            }
         }
-        Ok(values)
+        Ok(())
+    }
+
+    fn may_cache_its_steps(&self) -> bool {
+        self.secrets.is_empty() && !self.dockerfile.contains(MOUNT)
     }
 }
 
@@ -110,7 +123,7 @@ struct Builder<'a> {
     program: &'static str,
     build: &'a Build,
     pin: &'a [File],
-    /// The values of the build's secrets.
+    /// See [`Build::secret_values`].
     secrets: Vec<Vec<u8>>,
     mask: Mask<'a>,
     /// It holds the builder's inputs and outputs, and is its working folder.
@@ -121,8 +134,8 @@ impl Builder<'_> {
     fn write_inputs(&self) -> Result<()> {
         let store = self.context.store;
         fs_err::write(self.folder.join("Dockerfile"), &self.build.dockerfile)?;
-        // The context is filtered already, and this file takes the place of any that the builder would find in it.
-        fs_err::write(self.folder.join("Dockerfile.dockerignore"), "# Nothing\n")?;
+        // It takes the place of any that the builder would find in the context.
+        fs_err::write(self.folder.join("Dockerfile.dockerignore"), format!("{}\n", self.build.ignore_file))?;
         write_tree(&self.build.context, &self.folder.join("context"), store)?;
         for layout in self.build.bases.values() {
             let folder = self.folder.join(name_of_base(layout));
@@ -137,6 +150,10 @@ impl Builder<'_> {
         // The tag stays for as long as the target does, and with it the builder's cache of the steps.
         let tag = format!("localhost/forge-{:.16}", Key::of(&(&self.context.folder, self.context.label)).to_string());
         let (has_succeeded, log) = self.wait_for(&mut self.build_command(&tag, may_use_its_cache))?;
+        // Only the log shows the `ONBUILD` lines of a base.
+        if may_use_its_cache && log.contains(MOUNT) {
+            return self.run(false);
+        }
         let image = match self.path_that_it_lacked(&log) {
             Some(path) => {
                 let name = &self.build.name;
@@ -149,7 +166,7 @@ impl Builder<'_> {
             None => Err(self.failure(&log)),
         };
         // The builder's copy may have a secret argument in its history.
-        if has_succeeded && !self.secrets.is_empty() {
+        if has_succeeded && !self.build.secrets.is_empty() {
             self.wait_for(Command::new(self.program).args(["rmi", &tag]))?;
         }
         image
@@ -171,7 +188,7 @@ impl Builder<'_> {
             command
                 .args(["--format", "docker", "--force-rm", "--ignorefile"])
                 .arg(self.folder.join("Dockerfile.dockerignore"));
-            command.arg(format!("--layers={}", secrets.is_empty()));
+            command.arg(format!("--layers={}", self.build.may_cache_its_steps()));
             command.args(self.age_of_the_pin().map(|seconds| format!("--cache-ttl={seconds}s")));
         }
         if !may_use_its_cache {

@@ -10,12 +10,12 @@ use super::attributes::Details;
 use super::layer::{self, NewLayer};
 use super::manifest;
 use super::packed::{PackedImage, Part};
-use crate::layers::archives_among;
+use crate::layers::{add_layer, archives_among};
 use crate::source::this_architecture;
 use crate::{Error, Result};
 
 /// Raise it when the same composition gives other bytes.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 /// [`forge_cache::FIXED_TIME`], as images write a time.
 const FIXED_DATE: &str = "2000-01-01T00:00:00Z";
 
@@ -27,8 +27,8 @@ pub struct Composition {
     pub toolchain: RootId,
     /// That root with the files that are added, which are another layer.
     pub with_layers: RootId,
-    /// The added files that may be packages or archives.
-    pub added: Vec<Tree>,
+    /// Those files, as [`add_layer`] takes them.
+    pub added: Vec<(Tree, Option<String>)>,
     pub settings: Settings,
 }
 
@@ -72,35 +72,51 @@ impl Composition {
     }
 
     fn new_layers(&self, store: &Store, of_the_base: &[Part]) -> Result<Vec<NewLayer>> {
-        let root_of_the_base = self.base.as_ref().map(|(_, root)| *root);
-        let added = Vec::from_iter(self.added.iter().flat_map(archives_among));
         let mut layers = Vec::new();
-        for (lower, upper, archives) in
-            [(root_of_the_base, self.toolchain, &[][..]), (Some(self.toolchain), self.with_layers, &added)]
-        {
-            if lower == Some(upper) {
-                continue;
-            }
-            let pack = || {
-                let lower = lower.map(|root| Root::load(store, root)).transpose()?.unwrap_or_default();
-                let mut base = Details::of_layers(store, of_the_base)?;
-                // An added file is as its package has it, whatever it replaces.
-                if upper != self.toolchain {
-                    base.unusual.retain(|path, _| lower.tree().get(path).is_some_and(Entry::is_folder));
-                }
-                layer::between(
-                    store,
-                    &lower,
-                    &Root::load(store, upper)?,
-                    &base,
-                    &Details::of_archives(store, archives)?,
-                )
-            };
-            let recipe = ("layer of an image", VERSION, of_the_base, lower, upper, upper == self.toolchain, archives);
-            layers.push(store.remember_everywhere::<_, Error>(&recipe, pack)?);
+        let base = self.base.as_ref().map(|(_, root)| *root);
+        if base != Some(self.toolchain) {
+            let recipe = ("a toolchain's layer", VERSION, of_the_base, base, self.toolchain);
+            layers.push(store.remember_everywhere::<_, Error>(&recipe, || {
+                let lower = base.map(|root| Root::load(store, root)).transpose()?.unwrap_or_default();
+                let upper = Root::load(store, self.toolchain)?;
+                layer::between(store, &lower, &upper, &Details::of_layers(store, of_the_base)?, &Details::default())
+            })?);
+        }
+        if !self.added.is_empty() {
+            let recipe = ("an added layer", VERSION, of_the_base, self.toolchain, self.with_layers, &self.added);
+            layers.push(store.remember_everywhere(&recipe, || self.layer_of_added_files(store, of_the_base))?);
         }
         Ok(layers)
     }
+
+    fn layer_of_added_files(&self, store: &Store, of_the_base: &[Part]) -> Result<NewLayer> {
+        let lower = Root::load(store, self.toolchain)?;
+        let mut upper = Root::load(store, self.with_layers)?;
+        let mut base = Details::of_layers(store, of_the_base)?;
+        // An added file is as its package has it, whatever it replaces.
+        base.attributes.retain(|path, _| lower.tree().get(path).is_some_and(Entry::is_folder));
+
+        let (mut as_added, mut archives) = (lower.clone(), Vec::new());
+        for (files, prefix) in &self.added {
+            add_layer(&mut as_added, store, files, prefix.as_deref())?;
+            if prefix.is_none() {
+                archives.extend(archives_among(files));
+            }
+        }
+        for (path, entry) in as_added.tree().iter() {
+            if may_be_replaced_for_the_sandbox(path) && lower.tree().get(path) != Some(entry) {
+                upper.insert_dated(path, entry.clone(), as_added.time_of(path));
+                base.accounts.remove(path);
+            }
+        }
+        layer::between(store, &lower, &upper, &base, &Details::of_archives(store, &archives)?)
+    }
+}
+
+/// A toolchain has empty mount points and its own `/etc/hosts` there, where an image has what was added.
+fn may_be_replaced_for_the_sandbox(path: &[u8]) -> bool {
+    const FOLDERS: [&str; 7] = ["dev/", "etc/", "forge/", "proc/", "run/", "sys/", "tmp/"];
+    FOLDERS.iter().any(|folder| path.starts_with(folder.as_bytes())) && path != b"etc/ld.so.cache"
 }
 
 impl Settings {

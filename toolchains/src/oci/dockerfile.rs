@@ -1,20 +1,20 @@
 //! What forge reads of a Dockerfile itself: which files it copies, and where its `RUN` lines are. It runs none of it.
 
 use bstr::{BStr, ByteSlice};
-use globset::{GlobBuilder, GlobMatcher};
 use parse_dockerfile::{AddInstruction, Command, CopyInstruction, Flag, Instruction, Source};
+use regex::Regex;
 
 use crate::{Fault, Result};
 
 /// The files of a context that list what to leave out. Only the first that exists counts.
 pub const IGNORE_FILES: [&str; 2] = [".containerignore", ".dockerignore"];
 
-/// Says which entries of a context a build needs.
+/// Says which entries of a context a build needs. In doubt it keeps one, and the builder decides.
 pub struct ContextFilter {
     /// A glob for each name of each path that is copied. `None` if everything may be.
-    copied: Option<Vec<Vec<GlobMatcher>>>,
+    copied: Option<Vec<Vec<Regex>>>,
     /// The lines of the ignore file, each with whether it is an exception.
-    ignored: Vec<(GlobMatcher, bool)>,
+    ignored: Vec<(Regex, bool)>,
 }
 
 /// What a build needs of one entry of its context.
@@ -32,20 +32,15 @@ impl ContextFilter {
     /// Without `dockerfile`, everything is wanted that is not ignored.
     pub fn new(dockerfile: Option<&str>, ignore_file: &str) -> Result<Self> {
         let mut ignored = Vec::new();
-        for line in
-            ignore_file.trim_start_matches('\u{feff}').lines().filter(|line| !line.starts_with('#')).map(str::trim)
-        {
-            let pattern = names_in(line.strip_prefix('!').unwrap_or(line).trim()).join("/");
+        for line in ignore_file.lines().filter(|line| !line.starts_with('#')).map(str::trim) {
+            let is_exception = line.starts_with('!');
+            let names = names_in(line.strip_prefix('!').unwrap_or(line).trim());
+            // Builders differ on what `**.log` leaves out.
+            let is_ambiguous = names.iter().any(|name| name.contains("**") && *name != "**");
             let wrong =
                 || Fault::Request.error(format!("`{line}` in its ignore file is no pattern"), "check its brackets");
-            if !pattern.is_empty() {
-                // For Docker, `**.log` matches in any folder.
-                let pattern = match pattern.strip_prefix("**").filter(|rest| !rest.is_empty() && !rest.starts_with('/'))
-                {
-                    Some(rest) => format!("**/*{rest}"),
-                    None => pattern,
-                };
-                ignored.push((glob(&pattern).ok_or_else(wrong)?, line.starts_with('!')));
+            if !names.is_empty() && (is_exception || !is_ambiguous) {
+                ignored.push((glob(&names.join("/")).ok_or_else(wrong)?, is_exception));
             }
         }
         let to_globs = |path: &String| names_in(path).into_iter().map(glob).collect::<Option<Vec<_>>>();
@@ -55,7 +50,7 @@ impl ContextFilter {
 
     /// `path` is from the top of the context.
     pub fn wish_for(&self, path: &BStr, is_link: bool) -> Wish {
-        let names = Vec::from_iter(path.split_str("/").map(ByteSlice::to_path_lossy));
+        let names = Vec::from_iter(path.split_str("/").map(ByteSlice::to_str_lossy));
         let mut wish = if self.copied.is_none() { Wish::Entry } else { Wish::Nothing };
         for globs in self.copied.iter().flatten() {
             if globs.iter().zip(&names).all(|(glob, name)| glob.is_match(name)) {
@@ -73,7 +68,7 @@ impl ContextFilter {
         let decisive = self
             .ignored
             .iter()
-            .rfind(|(glob, _)| path.ancestors().any(|it| !it.as_os_str().is_empty() && glob.is_match(it)));
+            .rfind(|(glob, _)| path.ancestors().any(|it| !it.as_os_str().is_empty() && glob.is_match(&it.to_string_lossy())));
         if wish == Wish::Nothing || decisive.is_none_or(|(_, is_exception)| *is_exception) {
             return wish;
         }
@@ -94,10 +89,33 @@ fn names_in(path: &str) -> Vec<&str> {
     names
 }
 
-/// A pattern of Go's `filepath.Match`, for which braces are plain characters.
-fn glob(pattern: &str) -> Option<GlobMatcher> {
-    let pattern = pattern.replace('{', "\\{").replace('}', "\\}");
-    Some(GlobBuilder::new(&pattern).literal_separator(true).backslash_escape(true).build().ok()?.compile_matcher())
+/// A pattern of Go's `filepath.Match`, with `**`. Unlike in a shell's, `!` and braces are plain characters.
+fn glob(pattern: &str) -> Option<Regex> {
+    let (mut regex, mut is_in_brackets) = (String::new(), false);
+    let mut characters = pattern.chars().peekable();
+    while let Some(character) = characters.next() {
+        match character {
+            '\\' => regex += &regex::escape(&characters.next()?.to_string()),
+            '[' | ']' if is_in_brackets == (character == ']') => {
+                is_in_brackets = !is_in_brackets;
+                regex.push(character);
+            }
+            '^' | '-' if is_in_brackets => regex.push(character),
+            '?' if !is_in_brackets => regex += "[^/]",
+            '*' if !is_in_brackets => {
+                let crosses_folders = characters.next_if_eq(&'*').is_some();
+                if !crosses_folders {
+                    regex += "[^/]*";
+                } else if characters.next_if_eq(&'/').is_some() {
+                    regex += "(.*/)?";
+                } else {
+                    regex += ".*";
+                }
+            }
+            _ => regex += &regex::escape(&character.to_string()),
+        }
+    }
+    Regex::new(&format!("(?s)^{regex}$")).ok()
 }
 
 /// The paths of the context that the Dockerfile names. `None` if only the builder can know them.
@@ -203,6 +221,6 @@ mod tests {
         assert_eq!(wanted("add [\"/src/\", \"/x\"]", "**/*.log\r\n!src/keep.log"), ["src/c.txt", "src/keep.log"]);
         assert_eq!(wanted("RUN --mount=source=b.log,target=/b true", ""), ["b.log"]);
         assert_eq!(wanted("COPY $FILE /", "/src\n# a.txt"), ["a.txt", "b.log"]);
-        assert_eq!(wanted("RUN --mount=type=bind,target=/b true", "**.log"), ["a.txt", "src/c.txt"]);
+        assert_eq!(wanted("RUN --mount=type=bind,target=/b true", "**/*.l[n-p]?"), ["a.txt", "src/c.txt"]);
     }
 }

@@ -33,7 +33,9 @@ impl Whole for NewLayer {
 
 /// The layer that turns `lower` into `upper`. `base` is about the files of `lower`, and `added` about the new ones.
 pub(super) fn between(store: &Store, lower: &Root, upper: &Root, base: &Details, added: &Details) -> Result<NewLayer> {
-    let mut changes = changes(store, lower, upper)?;
+    // An archive may name `/lib` what a link puts in `/usr/lib`.
+    let added = BTreeMap::from_iter(added.attributes.iter().map(|(path, it)| (upper.place_of(path), *it)));
+    let mut changes = changes(store, lower, upper, &added)?;
     for path in ACCOUNT_FILES.map(str::as_bytes) {
         if let (Some(Entry::File { digest, mode }), Some(original)) =
             (changes.get(path).cloned(), base.accounts.get(path.as_bstr()))
@@ -45,8 +47,6 @@ pub(super) fn between(store: &Store, lower: &Root, upper: &Root, base: &Details,
     }
     store.fetch_blobs(&Vec::from_iter(changes.blobs().copied()))?;
 
-    // An archive may name `/lib` what a link puts in `/usr/lib`.
-    let added = BTreeMap::from_iter(added.unusual.iter().map(|(path, attributes)| (upper.place_of(path), *attributes)));
     let blob = pack_with(&changes, Packing::Gzip, store, &|path, entry, header| {
         header.set_mtime(upper.time_of(path));
         if let Some(Attributes { mode, user, group }) = attributes_of(path, entry, lower, base, &added) {
@@ -59,11 +59,13 @@ pub(super) fn between(store: &Store, lower: &Root, upper: &Root, base: &Details,
     Ok(NewLayer { part: Part::layer(store, blob)?, diff_id })
 }
 
-/// The new and changed entries, and an empty file `.wh.NAME` for each that has gone.
-fn changes(store: &Store, lower: &Root, upper: &Root) -> Result<Tree> {
+/// The new, changed and `added` entries, and an empty file `.wh.NAME` for each that has gone.
+fn changes(store: &Store, lower: &Root, upper: &Root, added: &BTreeMap<BString, Attributes>) -> Result<Tree> {
     let mut changes = Tree::default();
     for (path, entry) in upper.tree().iter() {
         let is_unchanged = match lower.tree().get(path) {
+            // The same bytes may have come with another owner.
+            Some(_) if entry.blob().is_some() && added.contains_key(path) => false,
             Some(before) => before == entry && lower.time_of(path) == upper.time_of(path),
             None => path == SANDBOX_FOLDER,
         };
@@ -99,7 +101,7 @@ fn attributes_of(
     base: &Details,
     added: &BTreeMap<BString, Attributes>,
 ) -> Option<Attributes> {
-    let of_the_base = base.unusual.get(path).copied();
+    let of_the_base = base.attributes.get(path).copied();
     match (lower.tree().get(path), entry) {
         // As under dpkg, a folder that exists stays as it is.
         (Some(Entry::Folder(_)), Entry::Folder(_)) if of_the_base.is_some() => of_the_base,

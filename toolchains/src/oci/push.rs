@@ -31,7 +31,9 @@ pub fn check_destination(repository: &str, tags: &[String]) -> Result<()> {
         name.starts_with(|c: char| c.is_ascii_alphanumeric())
             && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'_' | b'-'))
     };
-    if !split_registry(repository).1.split('/').all(is_name) {
+    let (registry, names) = split_registry(repository);
+    let is_host = |host: &str| url::Url::parse(&format!("https://{host}")).is_ok();
+    if !registry.is_none_or(is_host) || !names.split('/').all(is_name) {
         let hint = "write `REGISTRY/NAME` in lower case, and put its tags in `tags`";
         return Err(Fault::Request.error(format!("`{repository}` is not the name of a repository"), hint));
     }

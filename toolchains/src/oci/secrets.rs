@@ -11,6 +11,22 @@ use crate::archive::decompressed;
 /// Replaces the secrets in a text, and what looks like a part of one.
 pub type Mask<'a> = &'a (dyn Fn(&[u8]) -> Vec<u8> + Sync);
 
+/// The variables that builders hand to every `RUN` line, in either case.
+const PROXY_VARIABLES: [&str; 4] = ["all_proxy", "ftp_proxy", "http_proxy", "https_proxy"];
+
+/// The `USER:PASSWORD@` of each proxy that has one.
+pub(super) fn proxy_logins() -> Vec<Vec<u8>> {
+    let mut logins = Vec::new();
+    for name in PROXY_VARIABLES.iter().flat_map(|name| [(*name).to_owned(), name.to_uppercase()]) {
+        let url = std::env::var(name).unwrap_or_default();
+        let address = url.split_once("://").map_or(url.as_str(), |(_, rest)| rest);
+        if let Some((login, _)) = address.rsplit_once('@').filter(|(login, _)| login.contains(':')) {
+            logins.push(format!("{login}@").into_bytes());
+        }
+    }
+    logins
+}
+
 /// Finds only whole values. A part of one, such as the first line of a key, is in many programs.
 pub(super) struct Finder(AhoCorasick);
 

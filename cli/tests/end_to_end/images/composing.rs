@@ -77,3 +77,21 @@ fn an_image_is_a_toolchain_and_a_base_and_the_machines_own_is_neither() {
     workspace.replace("BUILD.forge", "base = ':app'", "base = 'host'");
     workspace.forge("build :more").exits(2).says("the machine's own toolchain cannot be an image");
 }
+
+#[test]
+fn an_added_archive_is_in_the_image_whole_or_is_refused() {
+    let workspace = workspace();
+    workspace.append("BUILD.forge", "\noci_image(name = 'more', base = ':tiny', layers = ['more.tar'])");
+    workspace.shell(
+        "cd ..; mkdir -p more/{etc,tmp,run/app,usr/lib}; touch more/{tmp/a,run/app/b}; echo own > more/etc/nsswitch.conf
+        cp top/usr/lib/replaced more/usr/lib; chmod 640 more/usr/lib/replaced
+        tar -cf \"$OLDPWD\"/more.tar -C more --owner 7 --group 8 --numeric-owner .",
+    );
+    workspace.forge("build :more").exits(0);
+    let script = "cat /etc/nsswitch.conf; find /tmp/a /run/app/b /usr/lib/replaced -printf '%p %m %U:%G\\n'";
+    let expected = "own\n/tmp/a 644 7:8\n/run/app/b 644 7:8\n/usr/lib/replaced 640 7:8\n";
+    assert_eq!(run_in(&workspace, "oci:forge-out/more/image", script), expected);
+
+    workspace.shell("mkfifo ../more/pipe; tar -cf more.tar -C ../more .");
+    workspace.forge("build :more").exits(1).says("/pipe in more.tar is a FIFO");
+}

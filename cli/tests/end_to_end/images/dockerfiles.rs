@@ -164,3 +164,43 @@ fn a_new_pin_gets_no_step_of_an_earlier_one_whatever_its_arguments() {
     built("b");
     assert_ne!(built("a"), before);
 }
+
+#[test]
+fn a_mounted_file_is_never_stale() {
+    let workspace = workspace();
+    workspace.replace("Dockerfile", "ENV FROM", "RUN --mount=type=bind,source=v,target=/v cat /v > /word\nENV FROM");
+    for version in ["1\n", "2\n", "3\n"] {
+        workspace.write("v", version);
+        forge(&workspace, "build :g").exits(0);
+        assert_eq!(workspace.read("forge-out/g/out"), format!("{version}a\nyes\n"));
+    }
+}
+
+#[test]
+fn the_context_is_the_one_that_the_builder_finds_by_itself() {
+    let workspace = workspace();
+    workspace.replace("Dockerfile", "COPY data /data", "COPY data/?.* /data/");
+    workspace.replace("BUILD.forge", "cat /word; ls /data; echo $$FROM_IMAGE", "ls /data");
+    workspace.shell("touch data/{a,b,é}.{txt,log,md}");
+    workspace.write(".dockerignore", "data/[!a].txt\ndata/**.log\ndata/*.md\n!**/?.md\n");
+    forge(&workspace, "build :g").exits(0);
+    workspace.replace("Dockerfile", "ENV FROM", "RUN ls /data > /dev/stdout\nENV FROM");
+    let mut plain = std::process::Command::new("buildah");
+    plain.args(["build", "--format", "docker", "--build-arg=WORD=w", "--target=base", "."]);
+    let plain = workspace.run(plain.current_dir(&workspace.root).envs(builder_variables(&workspace)));
+    let listed = Vec::from_iter(plain.exits(0).stdout.lines().filter(|line| line.contains('.') && !line.contains(' ')).map(str::to_owned));
+    assert!(listed.contains(&"é.txt".to_owned()), "{listed:?}");
+    assert_eq!(Vec::from_iter(workspace.read("forge-out/g/out").lines()), listed);
+}
+
+#[test]
+fn a_proxys_login_reaches_no_cache_or_message() {
+    let workspace = workspace();
+    for (line, cause) in [("echo $http_proxy; false", "***127"), ("echo $http_proxy > /left", "left a secret in /left")] {
+        workspace.write("Dockerfile", &DOCKERFILE.replace("ENV FROM", &format!("RUN {line}\nENV FROM")));
+        let mut build = workspace.command("build :g");
+        build.envs(builder_variables(&workspace)).env("http_proxy", "http://u:sesame@127.0.0.1:9");
+        assert!(!workspace.run(&mut build).exits(1).says(cause).stderr.contains("sesame"));
+    }
+    assert_eq!(workspace.shell("find ../the* -type f -print0 | xargs -0 zgrep -l sesame || true"), "");
+}

@@ -126,6 +126,8 @@ fn a_wrong_destination_is_refused_before_anything_is_built() {
         ("repository = 'localhost:1/app:1', tags = ['a']", "is not the name of a repository"),
         ("repository = 'localhost:1/app', tags = ['feature/x']", "`feature/x` cannot be the tag"),
         ("repository = 'localhost:1/app'", "a push needs a tag"),
+        ("repository = 'localhost:99999/app', tags = ['a']", "is not the name of a repository"),
+        ("repository = 'localhost:1/app', tags = ['a'], after = ['forge.toml']", "is no test and builds nothing"),
     ] {
         let workspace = tiny_root::workspace(&format!("oci_push(name = 'push', image = ':tiny', {attributes})"), &[]);
         workspace.forge("run :push").exits(2).says(cause);

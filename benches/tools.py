@@ -135,7 +135,7 @@ class Forge(Tool):
     def in_its_toolchain(self, ninja: Ninja) -> Ninja:
         """The peer, on the folder of the pinned toolchain that forge has unpacked last, with no sandbox."""
         root = max(self.cache.glob("v1/roots/*.stamp"), key=lambda stamp: stamp.stat().st_mtime).with_suffix("")
-        return replace(ninja, launcher=["bash", "-c", 'exec -a forge-enter "$@"', "-", FORGE, root])
+        return replace(ninja, launcher=["bash", "-c", 'exec -a forge-enter "$@"', "-", FORGE, root, "", ""])
 
 
 @dataclass

@@ -15,6 +15,7 @@ mod fetch;
 #[doc(hidden)]
 pub mod fuzzing;
 mod gpu;
+mod in_place;
 mod label;
 mod lessons;
 mod loading;

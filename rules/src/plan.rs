@@ -3,12 +3,14 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
+use bstr::BString;
 use forge_cache::Tree;
 use forge_engine::{
-    FutureToolchain, Gatherer, Graph, GraphContext, Item, NodeId, Problem, Program, SideEffect, View, World,
+    FutureToolchain, Gatherer, Graph, GraphContext, Item, NodeId, Problem, Program, SideEffect, View, ViewPath, World,
 };
 
-use crate::analysis::{self, Analyser, Artifact, Command, gather};
+use crate::analysis::{self, Analyser, Artifact, Command, InPlace, gather};
+use crate::in_place::move_to_its_place;
 use crate::label::Selection;
 use crate::loading::{Loader, Target};
 use crate::testing::coverage::{self, Reports};
@@ -40,8 +42,12 @@ pub struct Requested {
     executable: Option<Artifact>,
     toolchain: FutureToolchain,
     command: Option<Command>,
+    /// Where a CMake program was built, if it is going to be run.
+    place: Option<InPlace>,
     /// The nodes of the target's own tests, or of its members if it is a suite.
     pub tests: Vec<NodeId>,
+    /// The action that installs the target, if it is an install tree, with its `DESTDIR`.
+    pub install: Option<(NodeId, ViewPath)>,
 }
 
 pub struct Test {
@@ -93,11 +99,13 @@ pub(crate) fn select(
             }
         }
         targets.push(Requested {
+            install: analyser.registry.borrow().installs.get(&label).cloned(),
             label,
             files: analysed.files.clone(),
             executable: analysed.executable.clone(),
             toolchain: analysed.toolchain.clone(),
             command: analysed.command.clone(),
+            place: None,
             tests: analysed.tests.iter().map(|(_, node)| *node).collect(),
         });
     }
@@ -109,7 +117,15 @@ impl Requested {
     /// The nodes that must be done for the target's outputs to exist.
     pub fn nodes(&self) -> impl Iterator<Item = NodeId> {
         let needs = self.command.iter().flat_map(|command| command.needs.iter().copied());
+        let needs = needs.chain(self.place.as_ref().map(|place| place.node));
         self.files.iter().chain(&self.executable).filter_map(Artifact::node).chain(self.toolchain.node).chain(needs)
+    }
+
+    /// Adds what [`Self::run_in_place`] needs to the target's nodes.
+    pub fn prepare_to_run(&mut self) {
+        if self.command.is_none() {
+            self.place = self.executable.as_ref().or(self.files.first()).and_then(|program| program.in_place.clone());
+        }
     }
 
     /// The tests that must pass before `forge run` runs the target's command.
@@ -133,6 +149,21 @@ impl Requested {
         Ok(tree)
     }
 
+    /// Makes the target's `program` run where it was built, if it is a CMake project's. Gives the folder of `forge-out` that
+    /// it then needs, with its files.
+    pub fn run_in_place(
+        &self,
+        program: &mut Program,
+        projects: &[Configured],
+        context: &GraphContext<'_>,
+    ) -> Result<Option<(BString, Option<Tree>)>, Problem> {
+        let Some(place) = &self.place else { return Ok(None) };
+        let folder = format!(".run/{}", self.label.path());
+        let real = context.world.workspace.outputs.join(&folder).as_bytes().into();
+        let tree = move_to_its_place(program, place, &projects[place.project as usize].0, real, context)?;
+        Ok(Some((folder.into(), tree)))
+    }
+
     /// What `forge run` starts for the target: its command, its executable, or its only file if that is executable.
     pub fn program(&self, context: &GraphContext<'_>) -> Result<Program, Problem> {
         let toolchain = (*self.toolchain.get()).clone();
@@ -141,6 +172,7 @@ impl Requested {
             return Ok(Program {
                 path: "/bin/bash".into(),
                 toolchain,
+                forge_folder: None,
                 effect: Some(command.ready_to_run(context, &folder)?),
             });
         }
@@ -154,7 +186,7 @@ impl Requested {
                 let relative = Gatherer::new(&view, artifact.root.clone()).place_of(&path);
                 let published = context.world.workspace.outputs.join(self.label.path()).join(relative);
                 let path = if path.under_forge().is_some() { &published } else { &artifact.path };
-                return Ok(Program { path: path.as_bytes().into(), toolchain, effect: None });
+                return Ok(Program { path: path.as_bytes().into(), toolchain, forge_folder: None, effect: None });
             }
         }
         Err(Problem::input(format!("{} has no program to run", self.label))

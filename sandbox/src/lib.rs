@@ -44,7 +44,7 @@ mod worker;
 pub use choice::Choice;
 pub use cores::{allowed_cores, step_aside};
 pub use devices::COMPILERS_FINDERS;
-pub use helper::{ENTER_NAME, command_in_root, enter_main, helper_main};
+pub use helper::{ENTER_NAME, ForgeFolders, command_in, enter_main, helper_main};
 pub use layer::{Layer, Stamp};
 pub use limits::{ResourceLimits, UNLIMITED, limit_names};
 pub use output::Output;

@@ -124,7 +124,7 @@ pub struct Tests {
     /// Run each test this often, cached or not. It passes if every run does
     #[arg(long, value_name = "N", default_value = "1")]
     pub runs_per_test: NonZero<u32>,
-    /// Run each test under a command such as gdb, with your terminal and no timeout
+    /// Run each test, or the program of `forge run`, under a command such as gdb, with your terminal and no timeout
     #[arg(long, value_name = "CMD")]
     pub run_under: Option<String>,
     /// Run only this machine's share of the shards, from 1

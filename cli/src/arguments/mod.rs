@@ -129,6 +129,16 @@ pub enum Command {
         #[arg(last = true)]
         arguments: Vec<OsString>,
     },
+    /// Build a `cmake_install`, and put its files in a prefix, under $DESTDIR if that is set
+    Install {
+        /// The target, such as :install
+        label: String,
+        /// The folder to install in [default: the target's own prefix]
+        #[arg(long, value_name = "DIR")]
+        prefix: Option<PathBuf>,
+        #[command(flatten)]
+        options: Options,
+    },
     /// Pin every outside source and toolchain in forge.lock
     Lock {
         /// Pin this target anew, to what its server has now [default: all]
@@ -271,6 +281,7 @@ impl Command {
             | Self::Compare(Compare { selected: Selected { options, .. }, .. })
             | Self::Compdb(Selected { options, .. })
             | Self::Shell { options, .. }
+            | Self::Install { options, .. }
             | Self::Run { options, .. } => Some(options),
             Self::Cache(CacheCommand::Export { selected, .. }) => Some(&selected.options),
             _ => None,

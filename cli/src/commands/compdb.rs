@@ -1,10 +1,9 @@
 //! `forge compdb`: the compiles' commands, with paths that an editor on this machine can open.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use bstr::ByteSlice;
 use forge_cache::{Store, Tree};
 use forge_engine::{
     ActionView, Gatherer, GraphContext, OUTPUT_FOLDER, OutputFolder, Problem, RealPath, ViewPath, World,
@@ -13,6 +12,7 @@ use forge_rules::{CompileCommand, Plan};
 use serde_json::{Value, json};
 
 use super::answer;
+use super::includes::Includes;
 use crate::arguments::Selected;
 use crate::report::Report;
 use crate::session::objects::folder_in;
@@ -23,8 +23,6 @@ pub const DATABASE: &str = "compile_commands.json";
 const IN_FORGE_OUT: &str = ".compdb/compile_commands.json";
 /// These may have their path in the same word.
 const PATH_FLAGS: [&str; 6] = ["-I", "-isystem", "-iquote", "-idirafter", "-include", "--sysroot="];
-/// Nothing includes these, and they are most of a build folder.
-const BUILT: [&str; 6] = [".o", ".a", ".so", ".ninja", ".gch", ".pch"];
 
 pub fn compdb(selected: &Selected, settings: &Settings) -> u8 {
     let Selected { patterns, options } = selected;
@@ -55,18 +53,21 @@ fn write(session: &Session<'_>, store: &Arc<Store>, report: &mut Report) -> Resu
             .transpose()?
             .map(|it| RealPath::from(it.as_path()));
         let copy = world.workspace.outputs.join(&folder);
+        let gatherer = Gatherer::new(&view, ViewPath::forge());
         let mut places =
-            Places { root, copy, toolchain, gatherer: Gatherer::new(&view, ViewPath::forge()), view: &view };
+            Places { root, copy, toolchain, gatherer, view: &view, paths: BTreeSet::new(), names: BTreeSet::new() };
         for command in compiles.commands.borrow().iter() {
             let entry = places.entry(command)?;
             // An editor takes one command for a file, and the first variant is as good as any.
             entries.entry(entry["file"].to_string()).or_insert(entry);
         }
         let (mut tree, all) = (Tree::default(), places.gatherer.finish());
-        let wanted = all.iter().filter(|(path, entry)| {
-            entry.blob().is_none() || !(BUILT.iter().any(|end| path.ends_with_str(end)) || path.contains_str(".so."))
-        });
-        wanted.for_each(|(path, entry)| tree.insert(path, entry.clone()));
+        let includes = Includes::find(&view, &places.paths, &places.names)?;
+        for (path, entry) in all.iter() {
+            if entry.blob().is_none() || includes.may_have(&ViewPath::forge().join(path)) {
+                tree.insert(path, entry.clone());
+            }
+        }
         store.fetch_lazy_blobs(&mut tree)?;
         outputs.publish(&[(folder.into(), Some(tree))])?;
     }
@@ -104,6 +105,9 @@ struct Places<'a> {
     toolchain: Option<RealPath>,
     view: &'a ActionView,
     gatherer: Gatherer<'a>,
+    /// What the commands so far name: see [`Includes::find`].
+    paths: BTreeSet<ViewPath>,
+    names: BTreeSet<String>,
 }
 
 impl Places<'_> {
@@ -114,7 +118,17 @@ impl Places<'_> {
             let flag = PATH_FLAGS.into_iter().find(|flag| word.starts_with(flag)).unwrap_or_default();
             arguments.push(match &word[flag.len()..] {
                 path if path.starts_with('/') => format!("{flag}{}", self.real(&ViewPath::new(path))?),
-                _ => word.clone(),
+                relative => {
+                    if let Some(name) = relative.split(['"', '<', '>']).nth(1) {
+                        // A definition may name a header, as `-DCONFIG="config.h"` does.
+                        self.names.insert(name.to_owned());
+                    } else if !relative.starts_with('-') {
+                        // The word may be a folder to search, a response file, or the file after `-include`.
+                        self.paths.insert(ViewPath::build().join(relative.trim_start_matches('@')));
+                        self.names.extend(relative.ends_with(".h").then(|| relative.to_owned()));
+                    }
+                    word.clone()
+                }
             });
         }
         arguments.extend(self.toolchain.iter().map(|toolchain| format!("--sysroot={toolchain}")));
@@ -123,12 +137,13 @@ impl Places<'_> {
     }
 
     fn real(&mut self, path: &ViewPath) -> Result<String, Problem> {
+        self.paths.insert(path.clone());
         let path = &path.clone().without_checkout_name();
         let in_checkout = path.under(ViewPath::sources()).map(|relative| self.root.join(relative));
         let real = match (in_checkout.filter(|real| real.as_path().exists()), path.under_forge(), &self.toolchain) {
             (Some(real), ..) => real,
             (None, Some(relative), _) => {
-                // A fetched source is copied whole, since it includes from beside itself.
+                // All of a fetched source is gathered, since it may include from beside itself.
                 let is_absent = |it: &ViewPath| {
                     it.under(ViewPath::sources()).is_some_and(|it| !self.root.join(it).as_path().exists())
                 };

@@ -9,7 +9,9 @@ mod completions;
 mod coverage;
 mod doctor;
 mod explain;
+mod includes;
 mod init;
+mod install;
 mod lock;
 mod merge;
 mod page;
@@ -70,6 +72,7 @@ fn execute(command: &Command, settings: &Settings) -> u8 {
         Command::Build(selected) => build::build(Goal::Build, selected, settings),
         Command::Test(selected) => build::build(Goal::Test, selected, settings),
         Command::Run { label, options, arguments } => run::run(label, options, arguments, settings),
+        Command::Install { label, prefix, options } => install::install(label, prefix.as_deref(), options, settings),
         Command::Coverage { output, selected } => coverage::coverage(output.as_deref(), selected, settings),
         Command::Report { merge, reports, .. } if !merge.is_empty() => merge::merge(merge, reports),
         Command::Report { output, trace, common, .. } => {

@@ -7,8 +7,8 @@ use std::process::{Command, Stdio};
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use forge_engine::{Blame, Problem, Program, Script, SideEffect, variables};
-use forge_sandbox::command_in_root;
+use forge_engine::{Blame, Problem, Program, RealPath, Script, SideEffect, variables};
+use forge_sandbox::{ForgeFolders, command_in};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
@@ -43,18 +43,28 @@ pub fn run(label: &str, options: &Options, arguments: &[OsString], settings: &Se
 /// Gives the exit status, or a problem that has come up after the build and is yet to be shown.
 fn build_and_start(label: &str, arguments: &[OsString], session: &Session<'_>) -> Result<u8, Problem> {
     let Session { options, settings, .. } = session;
+    let mut words = wrapper_of(options)?;
     let mut report = Report::of_build(&settings.root, options);
     let outcome = session.run(&mut report);
     let program =
         outcome.as_ref().ok().and_then(|product| Some((product.program.clone()?, product.toolchain_folder.clone())));
     let status = report.close(Some(&options.reports), outcome.map(drop));
-    let Some((Program { path, toolchain, effect }, root)) = program.filter(|_| status == 0) else { return Ok(status) };
+    let Some((Program { path, toolchain, forge_folder, effect }, root)) = program.filter(|_| status == 0) else {
+        return Ok(status);
+    };
 
-    let program = settings.root.join(&path);
-    let mut command =
-        root.map_or_else(|| Command::new(program.as_path()), |root| command_in_root(&root, program.as_path()));
-    // What lies under /forge exists only in a sandbox.
-    let variables = toolchain.environment.iter().filter(|(_, value)| !value.contains("/forge/"));
+    if effect.is_some() && !words.is_empty() {
+        return Err(Problem::input(format!("{label} is a side effect, and only a program can run under a command"))
+            .hint("leave out `--run-under`"));
+    }
+    words.push(settings.root.join(&path).as_path().into());
+    let forge_folder = forge_folder.map(RealPath::new);
+    let forge = forge_folder.as_ref().map(|top| ForgeFolders { top: top.as_path(), checkout: settings.root.as_path() });
+    let mut command = command_in(root.as_deref(), forge, words[0].as_ref());
+    command.args(&words[1..]);
+    // What lies under /forge exists only in a sandbox, apart from a CMake program's own surroundings.
+    let missing = if forge_folder.is_some() { "/forge/out/" } else { "/forge/" };
+    let variables = toolchain.environment.iter().filter(|(_, value)| !value.contains(missing));
     change_variables(&mut command, variables);
     match effect {
         Some(SideEffect::Script(script)) => {
@@ -64,8 +74,19 @@ fn build_and_start(label: &str, arguments: &[OsString], session: &Session<'_>) -
             Err(Problem::input(format!("{label} takes no arguments")).hint("choose its tags with a `--param`"))
         }
         Some(SideEffect::Push(image)) => push(&image, label, session).map(|()| 0),
-        None => Err(Problem::new(Blame::Action, format!("cannot start {path}: {}", command.args(arguments).exec()))),
+        None => {
+            let error = command.args(arguments).exec();
+            Err(Problem::new(Blame::Action, format!("cannot start {}: {error}", words[0].display())))
+        }
     }
+}
+
+/// The words of `--run-under`.
+fn wrapper_of(options: &Options) -> Result<Vec<OsString>, Problem> {
+    let words = shlex::split(options.tests.run_under.as_deref().unwrap_or_default());
+    let words =
+        words.ok_or_else(|| Problem::input("`--run-under` has an open quote").hint("quote it as for a shell"))?;
+    Ok(words.into_iter().map(OsString::from).collect())
 }
 
 /// Applies `changes` on top of the variables that `command` has so far, or inherits.

@@ -11,9 +11,10 @@ use crate::report::Report;
 use crate::session::{Goal, Session};
 use crate::settings::Settings;
 
-/// The script that opens an interactive shell. Its arguments are the action's command.
+/// The start of every script. Its arguments are the action's command.
+const SAVE_THE_COMMAND: &str =
+    r#"{ echo '#!/bin/bash'; printf '%q ' "$@"; echo; } > /tmp/command; chmod +x /tmp/command"#;
 const INTERACTIVE: &str = r#"
-printf '%q ' "$@" > /tmp/command; echo >> /tmp/command; chmod +x /tmp/command
 echo "This is the action's sandbox, and nothing written here is kept. /tmp/command runs its command." >&2
 TERM=xterm PS1='forge \w\$ ' exec bash --norc"#;
 
@@ -24,6 +25,7 @@ pub fn shell(label: &str, action: Option<&str>, command: &[String], options: &Op
         [] => INTERACTIVE.to_owned(),
         words => format!("exec {}", shlex::try_join(words.iter().map(String::as_str)).unwrap_or_default()),
     };
+    let script = format!("{SAVE_THE_COMMAND}\n{script}");
     let patterns = [label.to_owned()];
     let exit = Session::new(Goal::Test, &patterns, options, settings).and_then(|session| {
         session.caches.with_store(&mut report, |store, report| open_shell(&session, action, &script, store, report))

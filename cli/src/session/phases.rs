@@ -168,11 +168,12 @@ impl Session<'_> {
 
     /// Checks a plan for `forge run`, and leaves in it only the tests that a `command` waits for.
     fn prepare_to_run(&self, plan: &mut Plan) -> Result<(), Problem> {
-        let [target] = &plan.targets[..] else {
+        let [target] = &mut plan.targets[..] else {
             return Err(Problem::input("`forge run` needs exactly one target")
                 .hint("name it, as in `forge run //tools:viewer`"));
         };
         secrets::of_command(target.secrets())?;
+        target.prepare_to_run();
         plan.tests = target.gates();
         let flags = &self.options.tests;
         if !plan.tests.is_empty()
@@ -218,7 +219,8 @@ impl Session<'_> {
             let tree = if is_built { Some(target.outputs(&context)?) } else { None };
             folders.push((target.label.path().into(), tree.filter(|tree| tree.iter().next().is_some())));
             if is_built && self.goal == Goal::Run {
-                product.program = Some(target.program(&context)?);
+                let program = product.program.insert(target.program(&context)?);
+                folders.extend(target.run_in_place(program, &plan.projects, &context)?);
             }
         }
         Ok((folders, product))

@@ -162,3 +162,8 @@ fn an_action_finds_its_own_processes_and_terminals_and_no_others() {
     assert!(seen.matches("No such file or directory").count() == 3, "{seen}");
     assert!(seen.ends_with("\n1\n"), "{seen}");
 }
+
+#[test]
+fn a_program_finds_its_build_folder_without_namespaces() {
+    in_a_container(&crate::run_and_install::workspace(), "run :app -- mine.txt").prints("source built mine plugin\n");
+}

@@ -45,6 +45,7 @@ fn a_shell_sees_what_its_action_does_and_keeps_nothing() {
     let workspace = project();
     workspace.forge("shell :app main.c -- cat value.h").prints("#define VALUE 0\n");
     workspace.forge("shell :app main.c -- sh -c 'echo broken > value.h; exit 7'").exits(7);
+    workspace.forge("shell :app main.c -- /tmp/command").exits(0);
     workspace.forge("shell :app absent -- true").exits(2).says("no such action");
     workspace.forge("run :app").exits(0);
 }
@@ -68,4 +69,23 @@ fn a_shell_runs_its_command_once_although_a_source_changes() {
         }
         assert_eq!(workspace.read(&format!("{shared}/runs")), "run\n");
     }
+}
+
+#[test]
+fn the_copy_for_an_editor_has_what_is_included_and_no_more() {
+    let workspace = crate::run_and_install::workspace();
+    let lists = r##"file(WRITE ${CMAKE_BINARY_DIR}/first.h "#include \"parts/table\"\n")
+file(WRITE ${CMAKE_BINARY_DIR}/parts/table "")
+file(WRITE ${CMAKE_BINARY_DIR}/unread.h "")
+target_include_directories(app PRIVATE ${CMAKE_BINARY_DIR})"##;
+    workspace.append("CMakeLists.txt", lists);
+    workspace.write("own.h", "#include <first.h>\n");
+    workspace.append("app.c", "\n#include \"own.h\"\n");
+    let copied = || {
+        workspace.forge("compdb").exits(0);
+        workspace.shell("cd forge-out/.compdb/*/build; find . -type f | sort")
+    };
+    assert_eq!(copied(), "./first.h\n./parts/table\n");
+    workspace.append("app.c", "#define NAME \"unread.h\"\n#include NAME\n");
+    assert_eq!(copied(), "./first.h\n./parts/table\n./unread.h\n");
 }

@@ -57,6 +57,7 @@ mod releases;
 mod remote_cache;
 mod remote_faults;
 mod reruns;
+mod run_and_install;
 mod scripts;
 mod servers;
 mod services;

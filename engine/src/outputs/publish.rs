@@ -1,6 +1,6 @@
 //! Puts each target's outputs in its folder of `forge-out`, and takes away those of earlier builds.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -87,8 +87,11 @@ impl OutputFolder {
             let disk = self.world.new_disk();
             let mut wrong = Vec::new();
             let mut has_set_modes = false;
+            // A link may be where a folder belongs, and what is behind that link is not in the folder.
+            let mut new_folders = BTreeSet::new();
             for (path, &entry) in wanted {
-                let seen = disk.stat(path)?;
+                let is_in_a_new_folder = path.parent().is_some_and(|folder| new_folders.contains(&folder));
+                let seen = if is_in_a_new_folder { None } else { disk.stat(path)? };
                 if let Some(seen) = &seen
                     && let Entry::Folder(mode) = entry
                     && seen.signature.is_folder()
@@ -98,6 +101,7 @@ impl OutputFolder {
                     has_set_modes = true;
                     fs_err::set_permissions(path.as_path(), mode.permissions())?;
                 } else if !seen.as_ref().is_some_and(|seen| matches(&disk, seen, entry)) {
+                    new_folders.extend(entry.is_folder().then_some(path));
                     wrong.push((path, entry, seen));
                 } else if may_have_unlisted_outputs {
                     manifest.add(path, made(entry));

@@ -42,6 +42,8 @@ pub struct Program {
     /// The program's path, among the outputs or in the toolchain.
     pub path: BString,
     pub toolchain: Toolchain,
+    /// The folder that the program is to see as `/forge`, if it was built to find its files there.
+    pub forge_folder: Option<BString>,
     /// If this is set, the program is a shell, and this is the script that it runs.
     pub effect: Option<SideEffect>,
 }

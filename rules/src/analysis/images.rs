@@ -64,8 +64,9 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             added.items.into_iter().map(|(files, prefix)| (artifacts(&files.items), prefix.into_option())).unzip();
         drop(registry);
 
-        let mut needs =
-            Vec::from_iter(added.iter().flatten().filter_map(Artifact::node).chain(toolchain.node).chain(with_layers.node));
+        let mut needs = Vec::from_iter(
+            added.iter().flatten().filter_map(Artifact::node).chain(toolchain.node).chain(with_layers.node),
+        );
         needs.extend(base.iter().flat_map(|(layout, unpacked)| layout.node().into_iter().chain(unpacked.node)));
         let entrypoint = entrypoint.into_option().map(|words| words.items);
         let labels = BTreeMap::from_iter(labels);

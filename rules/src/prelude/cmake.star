@@ -114,7 +114,7 @@ cmake_target = rule(_cmake_target, attrs = {
 
 def _cmake_install(ctx):
     project = ctx.attr.project[CMakeInfo]
-    prefix = ctx.attr.prefix
+    prefix = _requested_prefix() or ctx.attr.prefix
     if prefix and not prefix.startswith("/"):
         fail("`prefix` must be an absolute path\nhint: such as `/opt/rocm`")
     install = ctx.actions.run(
@@ -130,6 +130,7 @@ def _cmake_install(ctx):
         mnemonic = "install",
         progress_message = prefix or ctx.label.name,
     )
+    _offer_to_install(install, _STAGE)
 
     # Destinations may be absolute: under the prefix that configure knew, or under none.
     folders = ([_STAGE + prefix] if prefix else []) + [_OWN_PREFIX, _STAGE]

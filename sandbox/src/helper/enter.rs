@@ -1,4 +1,4 @@
-//! Starts a user's program on a pinned toolchain's system folders, with all else of the machine as it is.
+//! Starts a user's program on a pinned toolchain's system folders, or with a `/forge`, and with all else of the machine as it is.
 //!
 //! A program that was linked against one toolchain's libraries seldom runs on another's. This is no sandbox.
 
@@ -20,24 +20,36 @@ use crate::system_folders::{FROM_THE_TOOLCHAIN, files_from_the_machine, mount_po
 /// The `argv[0]` that makes forge's program start another in a toolchain's root: see [`enter_main`].
 pub const ENTER_NAME: &str = "forge-enter";
 
-/// A command that starts `program` in the root at `folder`.
-pub fn command_in_root(folder: &Path, program: &Path) -> Command {
+/// The real folders that a program sees as `/forge`, and as `/forge/src`.
+#[derive(Clone, Copy)]
+pub struct ForgeFolders<'a> {
+    pub top: &'a Path,
+    pub checkout: &'a Path,
+}
+
+/// A command that starts `program` with the system folders of `root`, and with a `/forge`.
+pub fn command_in(root: Option<&Path>, forge: Option<ForgeFolders<'_>>, program: &Path) -> Command {
+    if root.is_none() && forge.is_none() {
+        return Command::new(program);
+    }
+    let folders = [root, forge.map(|forge| forge.top), forge.map(|forge| forge.checkout)];
     let mut command = Command::new("/proc/self/exe");
-    command.arg0(ENTER_NAME).arg(folder).arg(program);
+    command.arg0(ENTER_NAME).args(folders.map(|folder| folder.unwrap_or(Path::new("")))).arg(program);
     command
 }
 
-/// The `main` of a process that [`command_in_root`] has started.
+/// The `main` of a process that [`command_in`] has started.
 pub fn enter_main() -> ! {
     let arguments: Vec<OsString> = std::env::args_os().collect();
-    if let [_, root, program, rest @ ..] = arguments.as_slice() {
-        let root = Path::new(root);
-        let entered = if may_mount() { enter(root) } else { crate::rewrite::enter::enter(root) };
+    if let [_, root, top, checkout, program, rest @ ..] = arguments.as_slice() {
+        let root = (!root.is_empty()).then(|| Path::new(root));
+        let forge = (!top.is_empty()).then(|| ForgeFolders { top: Path::new(top), checkout: Path::new(checkout) });
+        let entered = if may_mount() { enter(root, forge) } else { crate::rewrite::enter::enter(root, forge) };
         let error = match entered {
             Ok(()) => Command::new(program).args(rest).exec(),
             Err(error) => error,
         };
-        eprintln!("error: cannot start {} in its toolchain: {error}", program.display());
+        eprintln!("error: cannot start {}: {error}", program.display());
     }
     process::exit(1)
 }
@@ -56,28 +68,41 @@ fn may_mount() -> bool {
     }
 }
 
-/// Gives this process a root with the system folders of `root`, and with the machine's own for all the rest.
-fn enter(root: &Path) -> io::Result<()> {
+/// Gives this process a root with the folders that [`command_in`] names, and with the machine's own for all the rest.
+fn enter(root: Option<&Path>, forge: Option<ForgeFolders<'_>>) -> io::Result<()> {
     let here = std::env::current_dir()?;
-    let machine = Path::new("/");
+    // Any folder serves to build the new root on, since no bind mount takes an unbindable one along.
+    let new = root.map(|root| root.join("proc")).or(forge.map(|forge| forge.top.join("build")));
+    let Some(new) = new else { return Ok(()) };
     enter_namespaces()?;
-    // Any empty folder serves to build the new root on.
-    let new = root.join("proc");
     mount_new("tmpfs", &new, MsFlags::empty(), "mode=755")?;
     nix::mount::mount(None::<&str>, &new, None::<&str>, MsFlags::MS_UNBINDABLE, None::<&str>)?;
+    if let Some(ForgeFolders { top, checkout }) = forge {
+        fs_err::create_dir(new.join("forge"))?;
+        bind(top, new.join("forge"))?;
+        bind(checkout, new.join("forge/src"))?;
+    }
+    match root {
+        Some(root) => mount_with_toolchain(root, &new)?,
+        None => mount_entries(Path::new("/"), &new, false, |_| true)?,
+    }
+    change_root(&new)?;
+    std::env::set_current_dir(here)
+}
 
+fn mount_with_toolchain(root: &Path, new: &Path) -> io::Result<()> {
+    let machine = Path::new("/");
     let is_system = |name: &OsStr| FROM_THE_TOOLCHAIN.iter().any(|system| name == *system);
-    mount_entries(root, &new, true, is_system)?;
-    mount_entries(machine, &new, false, |name| !is_system(name) && name != "opt")?;
+    mount_entries(root, new, true, is_system)?;
+    mount_entries(machine, new, false, |name| !is_system(name) && name != "opt")?;
     // `/opt` gets the entries of both: vendors install toolchains there, and some people keep their work there.
     fs_err::create_dir(new.join("opt"))?;
     mount_entries(&root.join("opt"), &new.join("opt"), true, |_| true)?;
     mount_entries(&machine.join("opt"), &new.join("opt"), false, |_| true)?;
-    for file in files_from_the_machine(&new) {
+    for file in files_from_the_machine(new) {
         bind_read_only(machine.join(file), new.join(file))?;
     }
-    change_root(&new)?;
-    std::env::set_current_dir(here)
+    Ok(())
 }
 
 /// Mounts the chosen entries of `from` in `to`, unless their names are taken. A link is copied.

@@ -1,4 +1,4 @@
-//! Gives a user's program a pinned toolchain's system folders by rewriting its paths, where `helper/enter.rs` may not mount
+//! Gives a user's program a pinned toolchain's system folders, or a `/forge`, by rewriting its paths, where `helper/enter.rs` may not mount
 //! them. Nothing is observed, hidden or confined.
 
 use std::io::{self, Read, Write};
@@ -23,13 +23,13 @@ use crate::recorder::Recorder;
 use crate::system_folders::{FROM_THE_TOOLCHAIN, files_from_the_machine};
 use crate::trace::Mirror;
 use crate::trace::stage::Stage;
-use crate::{Command, Content, Error, Item, Kind, Mount, PinnedRoot, View, ViewPath, system_calls};
+use crate::{Command, Content, Error, ForgeFolders, Item, Kind, Mount, PinnedRoot, View, ViewPath, system_calls};
 
-/// From now on this process, which must have one thread, has the system folders of `root`.
+/// From now on this process, which must have one thread, has the system folders of `root`, and a `/forge`.
 ///
 /// It stays the one that its caller knows, with its terminal, its signals and its exit status. The tracer is an orphan, so
 /// that the program finds no child of which it knows nothing.
-pub(crate) fn enter(root: &Path) -> io::Result<()> {
+pub(crate) fn enter(root: Option<&Path>, forge: Option<ForgeFolders<'_>>) -> io::Result<()> {
     let program = std::process::id().cast_signed();
     let (mut attached, mut tell_attached) = io::pipe()?;
     system_calls::allow_any_tracer();
@@ -37,8 +37,8 @@ pub(crate) fn enter(root: &Path) -> io::Result<()> {
         if let Ok(None) = system_calls::fork_into(CloneFlags::empty()) {
             // Ctrl-C is for the program.
             unistd::setsid().ok();
-            if let Err(error) = trace(root, program, move || _ = tell_attached.write_all(b"!")) {
-                eprintln!("error: without user namespaces, the program cannot run in its toolchain: {error}");
+            if let Err(error) = trace(root, forge, program, move || _ = tell_attached.write_all(b"!")) {
+                eprintln!("error: without user namespaces, the program cannot get its folders: {error}");
             }
         }
         system_calls::exit_at_once(0)
@@ -50,10 +50,23 @@ pub(crate) fn enter(root: &Path) -> io::Result<()> {
     filter::install(Tracing { paths: true, rewrites: true, faults: false })
 }
 
-fn trace(root: &Path, program: i32, attached: impl FnOnce()) -> Result<(), Error> {
+fn trace(
+    root: Option<&Path>,
+    forge: Option<ForgeFolders<'_>>,
+    program: i32,
+    attached: impl FnOnce(),
+) -> Result<(), Error> {
     let scratch = tempfile::tempdir()?;
     let folder = ViewPath::from(fs_err::canonicalize(&scratch)?.as_path());
-    let mut places = places_of(&fs_err::canonicalize(root)?)?;
+    let mut places = Places::default();
+    places.add("/", "/", true)?;
+    if let Some(root) = root {
+        add_system_folders(&mut places, &fs_err::canonicalize(root)?)?;
+    }
+    if let Some(ForgeFolders { top, checkout }) = forge {
+        places.add("/forge", top, true)?;
+        places.add(ViewPath::sources(), checkout, true)?;
+    }
     let programs = folder.join("programs");
     fs_err::create_dir(programs.as_path())?;
     places.program_folders.push(programs.clone());
@@ -67,7 +80,7 @@ fn trace(root: &Path, program: i32, attached: impl FnOnce()) -> Result<(), Error
     // All is mounted, so the stage only walks paths, and its mirrors stay empty.
     let command = Command {
         network: true,
-        root: Some(PinnedRoot { folder: root.into(), writable: false }),
+        root: Some(PinnedRoot { folder: root.unwrap_or(Path::new("/")).into(), writable: false }),
         mounts: vec![(ViewPath::root(), Mount::Bind { real: ViewPath::root(), writable: true })],
         ..Command::new(Vec::new(), ViewPath::root())
     };
@@ -83,10 +96,7 @@ fn trace(root: &Path, program: i32, attached: impl FnOnce()) -> Result<(), Error
     }
 }
 
-/// The system folders of `root`, and the machine's own for all the rest.
-fn places_of(root: &Path) -> io::Result<Places> {
-    let mut places = Places::default();
-    places.add("/", "/", true)?;
+fn add_system_folders(places: &mut Places, root: &Path) -> io::Result<()> {
     let mut from_the_toolchain = Vec::from(FROM_THE_TOOLCHAIN.map(|name| ViewPath::root().join(name)));
     for entry in root.join("opt").read_dir().into_iter().flatten() {
         from_the_toolchain.push(ViewPath::new("/opt").join(entry?.file_name().as_bytes()));
@@ -99,7 +109,7 @@ fn places_of(root: &Path) -> io::Result<Places> {
     for file in files_from_the_machine(root) {
         places.add(file, Path::new("/").join(file), false)?;
     }
-    Ok(places)
+    Ok(())
 }
 
 struct EmptyView;

@@ -8,8 +8,8 @@ use forge_cache::{Digest, References, Store, Whole};
 use serde::{Deserialize, Serialize};
 
 use super::packed::Part;
-use crate::{Fault, Result};
 use crate::archive::{damaged, decompressed};
+use crate::{Fault, Result};
 
 /// The files that forge rewrites in a root, so that they name the sandbox's user.
 pub(super) const ACCOUNT_FILES: [&str; 2] = ["etc/group", "etc/passwd"];
@@ -63,7 +63,9 @@ impl Details {
             added.map_err(|error| damaged(name, error))?;
             if let Some(path) = &details.special_file {
                 return Err(Fault::Content.error(
-                    format!("/{path} in {name} is a FIFO or a device, or has extended attributes, which forge cannot pack"),
+                    format!(
+                        "/{path} in {name} is a FIFO or a device, or has extended attributes, which forge cannot pack"
+                    ),
                     "add that archive to the base, with a Dockerfile",
                 ));
             }

@@ -65,10 +65,9 @@ impl ContextFilter {
         }
         // The last line that matches the path, or a folder above it, decides.
         let path = path.to_path_lossy();
-        let decisive = self
-            .ignored
-            .iter()
-            .rfind(|(glob, _)| path.ancestors().any(|it| !it.as_os_str().is_empty() && glob.is_match(&it.to_string_lossy())));
+        let decisive = self.ignored.iter().rfind(|(glob, _)| {
+            path.ancestors().any(|it| !it.as_os_str().is_empty() && glob.is_match(&it.to_string_lossy()))
+        });
         if wish == Wish::Nothing || decisive.is_none_or(|(_, is_exception)| *is_exception) {
             return wish;
         }

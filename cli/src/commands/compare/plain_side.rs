@@ -14,7 +14,7 @@ use forge_engine::variables::{EARLIER, resolve};
 use forge_engine::{Blame, Problem, Toolchain};
 use forge_rules::Setting;
 use forge_rules::cmake_cache::CMakeCache;
-use forge_sandbox::command_in_root;
+use forge_sandbox::command_in;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
@@ -158,10 +158,7 @@ impl<'a> PlainBuild<'a> {
 
     /// A command that starts `program` in the build folder.
     pub fn command(&self, program: impl AsRef<Path>, setting: &Setting) -> Command {
-        let mut command = match self.root_of(setting) {
-            Some(root) => command_in_root(root, program.as_ref()),
-            None => Command::new(program.as_ref()),
-        };
+        let mut command = command_in(self.root_of(setting).map(AsRef::as_ref), None, program.as_ref());
         let build = self.places.build();
         command.env_clear().envs(self.variables(setting)).env("PWD", &build).current_dir(build);
         command

@@ -188,7 +188,9 @@ fn the_context_is_the_one_that_the_builder_finds_by_itself() {
     let mut plain = std::process::Command::new("buildah");
     plain.args(["build", "--format", "docker", "--build-arg=WORD=w", "--target=base", "."]);
     let plain = workspace.run(plain.current_dir(&workspace.root).envs(builder_variables(&workspace)));
-    let listed = Vec::from_iter(plain.exits(0).stdout.lines().filter(|line| line.contains('.') && !line.contains(' ')).map(str::to_owned));
+    let listed = Vec::from_iter(
+        plain.exits(0).stdout.lines().filter(|line| line.contains('.') && !line.contains(' ')).map(str::to_owned),
+    );
     assert!(listed.contains(&"é.txt".to_owned()), "{listed:?}");
     assert_eq!(Vec::from_iter(workspace.read("forge-out/g/out").lines()), listed);
 }
@@ -196,7 +198,8 @@ fn the_context_is_the_one_that_the_builder_finds_by_itself() {
 #[test]
 fn a_proxys_login_reaches_no_cache_or_message() {
     let workspace = workspace();
-    for (line, cause) in [("echo $http_proxy; false", "***127"), ("echo $http_proxy > /left", "left a secret in /left")] {
+    for (line, cause) in [("echo $http_proxy; false", "***127"), ("echo $http_proxy > /left", "left a secret in /left")]
+    {
         workspace.write("Dockerfile", &DOCKERFILE.replace("ENV FROM", &format!("RUN {line}\nENV FROM")));
         let mut build = workspace.command("build :g");
         build.envs(builder_variables(&workspace)).env("http_proxy", "http://u:sesame@127.0.0.1:9");

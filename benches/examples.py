@@ -97,7 +97,7 @@ def check_promotion(checkout: Checkout, registry: str) -> None:
 
     ran(checkout, f"run //promotion:publish --param registry={registry}")
     container = printed_by("buildah", "from", "-q", "--tls-verify=false", f"{registry}/scale/release:{COMMIT}")
-    source_code = '#include <scale.hpp>\nint main() { return scale_version() < 1; }'
+    source_code = "#include <scale.hpp>\nint main() { return scale_version() < 1; }"
     script = f"echo {shlex.quote(source_code)} | c++ -xc++ - -lscale -o /tmp/a && /tmp/a && echo ran"
     expect("a program in the image", printed_by("buildah", "run", container, "--", "sh", "-c", script), "ran")
     print("A failed test leaves the tag where it was. Buildah pulls the release, and runs a program on its library.")

@@ -56,7 +56,9 @@ def main() -> None:
     folder = Path(sys.argv[1]).resolve()
     first = Checkout.of_example("gpu-stack", folder / "checkout", folder / "cache")
     # A new list of packages is pinned anew, so the first build must have today's versions too.
-    subprocess.run([FORGE, "lock", "--update", "//toolchains:rocm", "--cache-dir", first.cache], cwd=first.root, check=True)
+    subprocess.run(
+        [FORGE, "lock", "--update", "//toolchains:rocm", "--cache-dir", first.cache], cwd=first.root, check=True
+    )
     second, third = copy_of(first, folder / "second"), copy_of(first, folder / "third")
     with servers.forge(folder / "server") as server:
         farm.expect(READER in build(first, "--remote-cache", server.url, "--remote-upload"), "the first build is cold")

@@ -8,8 +8,9 @@ use forge_engine::{Problem, World};
 use serde::Serialize;
 
 use crate::label::Selection;
+use crate::label::covers;
 use crate::loading::{AttributeValue, Loader, Reference, Target};
-use crate::plan::{covers, is_subtracted, targets_beneath};
+use crate::plan::{is_subtracted, targets_beneath};
 use crate::{Label, Request, suggest};
 
 /// A rule searches these folders itself, and so reads only a part of them.

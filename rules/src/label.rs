@@ -106,6 +106,14 @@ impl Pattern {
     }
 }
 
+pub(crate) fn covers(selection: &Selection, label: &Label) -> bool {
+    match selection {
+        Selection::One(one) => one == label,
+        Selection::Package(package) => package == label.package(),
+        Selection::Beneath(top) => std::path::Path::new(label.package()).starts_with(top),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

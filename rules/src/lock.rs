@@ -8,7 +8,8 @@ use forge_engine::{Graph, NodeId, Problem, World};
 use crate::Request;
 use crate::analysis::Analyser;
 use crate::fetch::Fetcher;
-use crate::plan::{check_parameters, covers, targets_beneath};
+use crate::label::covers;
+use crate::plan::{check_parameters, targets_beneath};
 
 pub struct LockPlan {
     pub graph: Graph,

@@ -11,7 +11,7 @@ use forge_engine::{
 
 use crate::analysis::{self, Analyser, Artifact, Command, InPlace, gather};
 use crate::in_place::move_to_its_place;
-use crate::label::Selection;
+use crate::label::{Selection, covers};
 use crate::loading::{Loader, Target};
 use crate::testing::coverage::{self, Reports};
 use crate::{Configured, Coverage, Label, Pattern, Request, TagFilter};
@@ -200,14 +200,6 @@ pub(crate) fn targets_beneath(loader: &Loader, top: &str) -> Result<Vec<Rc<Targe
         targets.extend(loader.package(&name)?.iter().flat_map(|package| package.targets.values().cloned()));
     }
     Ok(targets)
-}
-
-pub(crate) fn covers(selection: &Selection, label: &Label) -> bool {
-    match selection {
-        Selection::One(one) => one == label,
-        Selection::Package(package) => package == label.package(),
-        Selection::Beneath(top) => std::path::Path::new(label.package()).starts_with(top),
-    }
 }
 
 /// Whether `filter` admits the target. It admits any suite, since the tests of a suite are filtered one by one.

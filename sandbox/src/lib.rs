@@ -44,7 +44,7 @@ mod worker;
 pub use choice::Choice;
 pub use cores::{allowed_cores, step_aside};
 pub use devices::COMPILERS_FINDERS;
-pub use helper::{ENTER_NAME, ForgeFolders, command_in, enter_main, helper_main};
+pub use helper::{ENTER_NAME, command_in, enter_main, helper_main};
 pub use layer::{Layer, Stamp};
 pub use limits::{ResourceLimits, UNLIMITED, limit_names};
 pub use output::Output;
@@ -56,6 +56,6 @@ pub use run::{
 };
 pub use secrets::Secrets;
 pub use system_calls::tune_allocator;
-pub use system_folders::NETWORK_FILES;
+pub use system_folders::{ForgeFolders, NETWORK_FILES};
 pub use unconfined::Unconfined;
 pub use view::{Ask, Content, Item, Kind, Question, View};

@@ -21,6 +21,13 @@ pub(crate) const KERNEL_SETTINGS: [&str; 4] = ["/proc/sys", "/proc/sysrq-trigger
 /// that PoCL and Open MPI.
 pub(crate) const PROCESSORS: &str = "/sys/devices/system";
 
+/// The real folders that a program sees as `/forge`, and as `/forge/src`.
+#[derive(Clone, Copy)]
+pub struct ForgeFolders<'a> {
+    pub top: &'a Path,
+    pub checkout: &'a Path,
+}
+
 /// Puts the links and the mount points of `/dev` in the empty folder `dev`, but for `ptmx`.
 pub(crate) fn fill_dev(dev: &Path) -> io::Result<()> {
     for name in HARMLESS_DEVICES {

@@ -9,9 +9,10 @@ use forge_engine::{Action, Dependency, Graph, Info, NodeId, Problem, Show, Work,
 use super::{ComparedInstall, ComparedProject, ComparedTest, ComparisonPlan, STAGE, Setting, attributes};
 use crate::analysis::{self, Analyser};
 use crate::label::Selection;
+use crate::label::covers;
 use crate::loading::{AttributeValue, Loader, Reference, Target};
 use crate::ninja::{Project, build_edges};
-use crate::plan::{covers, is_subtracted, select};
+use crate::plan::{is_subtracted, select};
 use crate::{Configured, Label, Request, TOOL_CONVENTIONS};
 
 const CMAKE_RULES: [&str; 4] = ["cmake_project", "cmake_target", "cmake_install", "ctest"];

@@ -15,17 +15,10 @@ use nix::sys::wait::{WaitStatus, waitpid};
 use super::mounts::{bind, bind_read_only, change_root, keep_mounts_private, mount_new};
 use super::unshare_as;
 use crate::system_calls;
-use crate::system_folders::{FROM_THE_TOOLCHAIN, files_from_the_machine, mount_point};
+use crate::system_folders::{FROM_THE_TOOLCHAIN, ForgeFolders, files_from_the_machine, mount_point};
 
 /// The `argv[0]` that makes forge's program start another in a toolchain's root: see [`enter_main`].
 pub const ENTER_NAME: &str = "forge-enter";
-
-/// The real folders that a program sees as `/forge`, and as `/forge/src`.
-#[derive(Clone, Copy)]
-pub struct ForgeFolders<'a> {
-    pub top: &'a Path,
-    pub checkout: &'a Path,
-}
 
 /// A command that starts `program` with the system folders of `root`, and with a `/forge`.
 pub fn command_in(root: Option<&Path>, forge: Option<ForgeFolders<'_>>, program: &Path) -> Command {

@@ -26,7 +26,7 @@ use nix::sys::stat::{Mode, umask};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{self, Pid};
 
-pub use self::enter::{ENTER_NAME, ForgeFolders, command_in, enter_main};
+pub use self::enter::{ENTER_NAME, command_in, enter_main};
 use crate::processor::CPUINFO;
 use crate::protocol::{LaunchPlan, Method, Ready, Report, Setup, SetupError};
 use crate::run::HOST_NAME;

@@ -24,7 +24,6 @@ pub fn request_without_flags(settings: &Settings, patterns: &[String]) -> Result
         find_commit: crate::origin::commit,
         tags: Default::default(),
         tests: TestOptions::default(),
-        install_prefix: None,
         drafts: Default::default(),
     })
 }

@@ -68,14 +68,14 @@ pub(crate) fn is_plain_path(path: &str) -> bool {
     path.split('/').all(|part| !matches!(part, "" | "." | "..")) && !path.contains('\0')
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq)]
 pub struct Pattern {
     /// Whether it takes targets away from those that the patterns before it selected.
     pub(crate) subtracts: bool,
     pub(crate) selects: Selection,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Selection {
     One(Label),
     Package(String),

@@ -35,6 +35,7 @@ pub use editing::{CompileCommand, Compiles, Configured};
 pub use evaluation::{STACK_SIZE, Watchdog};
 pub use fetch::{FetchOptions, explain as problem_of};
 pub use gpu::request_from as gpu_request_from;
+pub use in_place::Installer;
 pub use label::{Label, Pattern};
 pub use lock::LockPlan;
 pub use plan::{Plan, Requested, Test};

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use bstr::BString;
 use forge_cache::Tree;
 use forge_engine::{
-    FutureToolchain, Gatherer, Graph, GraphContext, Item, NodeId, Problem, Program, SideEffect, View, ViewPath, World,
+    FutureToolchain, Gatherer, Graph, GraphContext, Item, NodeId, Problem, Program, SideEffect, View, World,
 };
 
-use crate::analysis::{self, Analyser, Artifact, Command, InPlace, gather};
-use crate::in_place::move_to_its_place;
+use crate::analysis::{self, Analyser, Artifact, Command, InPlace, Install, gather};
+use crate::in_place::{self, Installer};
 use crate::label::{Selection, covers};
 use crate::loading::{Loader, Target};
 use crate::testing::coverage::{self, Reports};
@@ -46,8 +46,7 @@ pub struct Requested {
     place: Option<InPlace>,
     /// The nodes of the target's own tests, or of its members if it is a suite.
     pub tests: Vec<NodeId>,
-    /// The action that installs the target, if it is an install tree, with its `DESTDIR`.
-    pub install: Option<(NodeId, ViewPath)>,
+    pub install: Option<Install>,
 }
 
 pub struct Test {
@@ -158,10 +157,20 @@ impl Requested {
         context: &GraphContext<'_>,
     ) -> Result<Option<(BString, Option<Tree>)>, Problem> {
         let Some(place) = &self.place else { return Ok(None) };
-        let folder = format!(".run/{}", self.label.path());
-        let real = context.world.workspace.outputs.join(&folder).as_bytes().into();
-        let tree = move_to_its_place(program, place, &projects[place.project as usize].0, real, context)?;
-        Ok(Some((folder.into(), tree)))
+        let folder = in_place::folder_of(&self.label);
+        let tree = in_place::move_to_its_place(program, place, &projects[place.project as usize].0, &folder, context)?;
+        Ok(Some((folder, tree)))
+    }
+
+    /// What `forge install` starts, once the node of the target's `install` is done.
+    pub fn installer(
+        &self,
+        install: &Install,
+        projects: &[Configured],
+        context: &GraphContext<'_>,
+    ) -> Result<Installer, Problem> {
+        Installer::new(install, &projects[install.project as usize].0, in_place::folder_of(&self.label), context)
+            .map_err(|problem| problem.about(&self.label))
     }
 
     /// What `forge run` starts for the target: its command, its executable, or its only file if that is executable.

@@ -16,8 +16,6 @@ pub struct Request {
     pub find_commit: fn(&Path) -> Option<String>,
     pub tags: TagFilter,
     pub tests: TestOptions,
-    /// The `--prefix` of `forge install`, for the targets that `patterns` name.
-    pub install_prefix: Option<String>,
     /// The text of BUILD files that are not on the disk, by package. `forge init` tries a file out before it writes it.
     pub drafts: BTreeMap<String, String>,
 }

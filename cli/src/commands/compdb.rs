@@ -125,7 +125,7 @@ impl Places<'_> {
                     } else if !relative.starts_with('-') {
                         // The word may be a folder to search, a response file, or the file after `-include`.
                         self.paths.insert(ViewPath::build().join(relative.trim_start_matches('@')));
-                        self.names.extend(relative.ends_with(".h").then(|| relative.to_owned()));
+                        self.names.insert(relative.to_owned());
                     }
                     word.clone()
                 }

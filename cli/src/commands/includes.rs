@@ -6,9 +6,8 @@ use bstr::{BString, ByteSlice};
 use forge_engine::{ActionView, Item, Problem, View, ViewPath};
 use regex::bytes::Regex;
 
-/// The group is the name, unless a macro gives that.
-const DIRECTIVE: &str =
-    r#"(?-u)(?:#[ \t]*(?:include|import|embed)|__has_include)(?:_next)?\b[ \t(]*(?:[<"]([^>"\n]+)[>"]|[A-Za-z_])"#;
+/// The group is the name, unless a macro gives that, or a comment or a line break comes before it.
+const DIRECTIVE: &str = r#"(?-u)(?:(?:#|%:)[ \t]*(?:include|import|embed)|__has_include)(?:_next)?\b[ \t(]*(?:[<"]([^>"\n]+)[>"]|[A-Za-z_/\\])"#;
 /// The endings of the files that a macro is taken to name.
 const HEADERS: [&str; 12] =
     [".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".ipp", ".tpp", ".tcc", ".def", ".txx"];

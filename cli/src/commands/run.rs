@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -43,30 +44,19 @@ pub fn run(label: &str, options: &Options, arguments: &[OsString], settings: &Se
 /// Gives the exit status, or a problem that has come up after the build and is yet to be shown.
 fn build_and_start(label: &str, arguments: &[OsString], session: &Session<'_>) -> Result<u8, Problem> {
     let Session { options, settings, .. } = session;
-    let mut words = wrapper_of(options)?;
+    let wrapper = wrapper_of(options)?;
     let mut report = Report::of_build(&settings.root, options);
     let outcome = session.run(&mut report);
     let program =
         outcome.as_ref().ok().and_then(|product| Some((product.program.clone()?, product.toolchain_folder.clone())));
     let status = report.close(Some(&options.reports), outcome.map(drop));
-    let Some((Program { path, toolchain, forge_folder, effect }, root)) = program.filter(|_| status == 0) else {
-        return Ok(status);
-    };
-
-    if effect.is_some() && !words.is_empty() {
-        return Err(Problem::input(format!("{label} is a side effect, and only a program can run under a command"))
-            .hint("leave out `--run-under`"));
+    let Some((program, root)) = program.filter(|_| status == 0) else { return Ok(status) };
+    if program.effect.is_some() && !wrapper.is_empty() {
+        let message = format!("{label} is a side effect, and only a program can run under a command");
+        return Err(Problem::input(message).hint("leave out `--run-under`"));
     }
-    words.push(settings.root.join(&path).as_path().into());
-    let forge_folder = forge_folder.map(RealPath::new);
-    let forge = forge_folder.as_ref().map(|top| ForgeFolders { top: top.as_path(), checkout: settings.root.as_path() });
-    let mut command = command_in(root.as_deref(), forge, words[0].as_ref());
-    command.args(&words[1..]);
-    // What lies under /forge exists only in a sandbox, apart from a CMake program's own surroundings.
-    let missing = if forge_folder.is_some() { "/forge/out/" } else { "/forge/" };
-    let variables = toolchain.environment.iter().filter(|(_, value)| !value.contains(missing));
-    change_variables(&mut command, variables);
-    match effect {
+    let mut command = command_of(&program, root.as_deref(), wrapper, settings);
+    match program.effect {
         Some(SideEffect::Script(script)) => {
             cause(command.current_dir(settings.root.as_path()), &script, label, arguments)
         }
@@ -74,11 +64,33 @@ fn build_and_start(label: &str, arguments: &[OsString], session: &Session<'_>) -
             Err(Problem::input(format!("{label} takes no arguments")).hint("choose its tags with a `--param`"))
         }
         Some(SideEffect::Push(image)) => push(&image, label, session).map(|()| 0),
-        None => {
-            let error = command.args(arguments).exec();
-            Err(Problem::new(Blame::Action, format!("cannot start {}: {error}", words[0].display())))
-        }
+        None => Err(become_it(command.args(arguments))),
     }
+}
+
+/// The command that starts `program` after the words of `wrapper`. `root` is the folder of its toolchain, if that is pinned.
+pub(super) fn command_of(
+    program: &Program,
+    root: Option<&Path>,
+    wrapper: Vec<OsString>,
+    settings: &Settings,
+) -> Command {
+    let mut words = wrapper;
+    words.push(settings.root.join(&program.path).as_path().into());
+    let top = program.forge_folder.as_ref().map(RealPath::new);
+    let forge = top.as_ref().map(|top| ForgeFolders { top: top.as_path(), checkout: settings.root.as_path() });
+    let mut command = command_in(root, forge, words[0].as_ref());
+    command.args(&words[1..]);
+    // What lies under /forge exists only in a sandbox, apart from a CMake program's own surroundings.
+    let missing = if forge.is_some() { "/forge/out/" } else { "/forge/" };
+    change_variables(&mut command, program.toolchain.environment.iter().filter(|(_, value)| !value.contains(missing)));
+    command
+}
+
+/// Puts `command` in forge's place. It returns only if that fails.
+pub(super) fn become_it(command: &mut Command) -> Problem {
+    let error = command.exec();
+    Problem::new(Blame::Action, format!("cannot start {}: {error}", command.get_program().display()))
 }
 
 /// The words of `--run-under`.

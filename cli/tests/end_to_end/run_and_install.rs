@@ -11,7 +11,7 @@ target_compile_definitions(app PRIVATE SOURCES="${CMAKE_SOURCE_DIR}" BUILD="${CM
 file(WRITE ${CMAKE_BINARY_DIR}/data/built.txt "built ")
 install(TARGETS app)
 install(DIRECTORY data DESTINATION share DIRECTORY_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE)
-install(CODE [[file(WRITE "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/prefix" "${CMAKE_INSTALL_PREFIX}")]])
+install(CODE [[file(APPEND "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/log" "installed\n")]])
 "#;
 const PROGRAM: &str = r#"#include <dlfcn.h>
 #include <stdio.h>
@@ -56,8 +56,8 @@ fn an_install_is_cmakes_and_replaces_only_its_own_files() {
     let workspace = workspace();
     workspace
         .shell("ln -s source.txt data/link; cp -r . ../copy; cmake -G Ninja -S ../copy -B ../plain; ninja -C ../plain");
-    let prepare = "rm -rf '../my prefix'; mkdir -p '../my prefix/bin'; cd '../my prefix'; echo old | tee bin/app bin/other; touch -d @1 bin/app";
-    let list = "cd '../my prefix'; find . -printf '%p %y %m %l\\n' | sort; cat bin/other; realpath \"$(cat prefix)\"; head -c4 bin/app";
+    let prepare = "rm -rf '../my prefix'; mkdir -p '../my prefix/bin'; cd '../my prefix'; echo old | tee bin/app bin/other log; touch -d @1 bin/app";
+    let list = "cd '../my prefix'; find . -printf '%p %y %m %l\\n' | sort; cat bin/other log; head -c4 bin/app";
     workspace.shell(prepare);
     workspace.shell("cmake --install ../plain --prefix \"$PWD/../my prefix\"");
     let plain = workspace.shell(list);
@@ -66,11 +66,15 @@ fn an_install_is_cmakes_and_replaces_only_its_own_files() {
     assert_eq!(workspace.shell(list), plain);
 
     workspace.run(workspace.command("install :install").env("DESTDIR", "../staged")).exits(0);
-    assert_eq!(workspace.read("../staged/usr/local/prefix"), "/usr/local");
+    assert_eq!(workspace.read("../staged/usr/local/log"), "installed\n");
 
-    workspace.shell("mkdir -p ../taken/prefix");
-    workspace.forge("install :install --prefix ../taken").exits(2).says("is in the way of a file");
-    assert_eq!(workspace.shell("ls ../taken"), "prefix\n");
+    for (line, cause) in [
+        ("file(WRITE ${CMAKE_SOURCE_DIR}/data/generated.txt text)", "writes among the sources"),
+        ("set_target_properties(app PROPERTIES INSTALL_RPATH /forge/deps/lib)", "libraries under /forge"),
+    ] {
+        workspace.write("CMakeLists.txt", &format!("{LISTS}{line}"));
+        workspace.forge("install :install --prefix ../refused").exits(2).says(cause);
+    }
     workspace.forge("install :app").exits(2).says("name a `cmake_install`");
 }
 
@@ -83,4 +87,9 @@ fn a_link_among_the_outputs_can_become_a_folder() {
         workspace.write("CMakeLists.txt", &format!("{LISTS}{files}{last_line}"));
         workspace.forge("run :app --run-under 'sh -c \"cat /forge/build/new/deep/file\"'").prints(text);
     }
+}
+
+#[test]
+fn what_a_program_could_not_keep_in_its_namespace_is_refused() {
+    workspace().forge("run :app --run-under 'sh -c \"test ! -w /\"'").exits(0);
 }

@@ -1,25 +1,34 @@
-//! What `cmake_install` needs in order to serve `forge install`.
+//! What `cmake_install` tells `forge install`.
 
-use forge_engine::{NodeId, ViewPath};
+use forge_engine::NodeId;
 use starlark::environment::GlobalsBuilder;
 use starlark::eval::Evaluator;
 use starlark::starlark_module;
 use starlark::values::none::NoneType;
 
 use super::analysing;
-use super::values::StepValue;
+use super::values::{NinjaValue, StepValue};
+
+/// A project that `cmake --install` can install.
+#[derive(Clone)]
+pub struct Install {
+    pub(crate) project: u32,
+    /// Its view has all of the project built.
+    pub node: NodeId,
+    /// If this is empty, the project's own prefix holds.
+    pub prefix: String,
+}
 
 #[starlark_module]
 pub(super) fn register(builder: &mut GlobalsBuilder) {
-    /// The prefix that the command line gives this target, or an empty string.
-    fn _requested_prefix(eval: &mut Evaluator) -> anyhow::Result<String> {
-        Ok(analysing(eval)?.install_prefix.unwrap_or_default().to_owned())
-    }
-
-    /// Says that `action` installs the target, with `stage` as its `DESTDIR`.
-    fn _offer_to_install(action: &StepValue, stage: &str, eval: &mut Evaluator) -> anyhow::Result<NoneType> {
+    fn _offer_to_install(
+        ninja: &NinjaValue,
+        built: &StepValue,
+        prefix: String,
+        eval: &mut Evaluator,
+    ) -> anyhow::Result<NoneType> {
         let context = analysing(eval)?;
-        let install = (NodeId::from(action.0), ViewPath::new(stage));
+        let install = Install { project: ninja.0, node: built.0.into(), prefix };
         context.registry.borrow_mut().installs.insert(context.target.label.clone(), install);
         Ok(NoneType)
     }

@@ -41,16 +41,16 @@ use starlark::values::{FrozenValue, Heap, Value, ValueLike};
 pub(crate) use self::artifact::{Artifact, InPlace, gather};
 use self::artifact::{Origin, output_folder};
 pub(crate) use self::command::Command;
+pub use self::installs::Install;
 use self::mounts::Mounts;
 use self::values::{FileValue, LabelValue, StepValue, TargetValue, ToolchainValue};
 use crate::evaluation::{evaluator, watched};
 use crate::fetch::Fetcher;
-use crate::label::covers;
 use crate::loading::{AttributeValue, Loader, Package, Reference, Target, field};
 use crate::ninja::{Manifests, Project};
 use crate::starlark_error::explain;
 use crate::testing::coverage::Reports;
-use crate::{Label, Pattern, Request, TestOptions, suggest};
+use crate::{Label, Request, TestOptions, suggest};
 
 const LONGEST_CHAIN: usize = 5000;
 
@@ -77,8 +77,7 @@ pub(crate) struct Registry {
     /// The node that pins each external source, by its target.
     pub pins: Vec<(Label, NodeId)>,
     pub coverage: Reports,
-    /// The action that stages each install tree, with the folder that it does so in.
-    pub installs: HashMap<Label, (NodeId, ViewPath)>,
+    pub installs: HashMap<Label, Install>,
     commands: Vec<Command>,
     artifacts: Vec<Artifact>,
     pub projects: Vec<Rc<Project>>,
@@ -120,8 +119,6 @@ struct Analysing<'a> {
     test_options: &'a Arc<TestOptions>,
     /// If the target has `stamp`.
     commit: Option<String>,
-    /// The `--prefix` of `forge install`, if that is for this target.
-    install_prefix: Option<&'a str>,
     declared: RefCell<Vec<DeclaredOutput>>,
 }
 
@@ -159,8 +156,6 @@ pub(crate) struct Analyser<'a> {
     gpus: Arc<Gpus>,
     test_options: Arc<TestOptions>,
     find_commit: fn(&Path) -> Option<String>,
-    patterns: Vec<Pattern>,
-    install_prefix: Option<String>,
     /// By label, and whether the source of that name is meant.
     done: HashMap<(Label, bool), Rc<Analysed>>,
     chain: Vec<Label>,
@@ -178,8 +173,6 @@ impl<'a> Analyser<'a> {
             gpus,
             test_options: Arc::new(request.tests.clone()),
             find_commit: request.find_commit,
-            patterns: request.patterns.clone(),
-            install_prefix: request.install_prefix.clone(),
             done: HashMap::new(),
             chain: Vec::new(),
         }
@@ -206,12 +199,10 @@ impl<'a> Analyser<'a> {
         let files_of =
             |Reference { label, is_source }: &Reference| self.done[&(label.clone(), *is_source)].files.clone();
         let commit = target.is_stamped().then(|| self.commit_for(target)).transpose()?;
-        let is_requested = self.patterns.iter().any(|pattern| covers(&pattern.selects, &target.label));
         let context = Analysing {
             target,
             template: RefCell::new(template::of(target, &self.gpus, commit.as_deref())?),
             commit,
-            install_prefix: self.install_prefix.as_deref().filter(|_| is_requested),
             mounts: Mounts::of(target, files_of)?,
             registry: &self.registry,
             fetcher: &self.fetcher,

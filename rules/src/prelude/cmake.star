@@ -114,7 +114,7 @@ cmake_target = rule(_cmake_target, attrs = {
 
 def _cmake_install(ctx):
     project = ctx.attr.project[CMakeInfo]
-    prefix = _requested_prefix() or ctx.attr.prefix
+    prefix = ctx.attr.prefix
     if prefix and not prefix.startswith("/"):
         fail("`prefix` must be an absolute path\nhint: such as `/opt/rocm`")
     install = ctx.actions.run(
@@ -130,7 +130,7 @@ def _cmake_install(ctx):
         mnemonic = "install",
         progress_message = prefix or ctx.label.name,
     )
-    _offer_to_install(install, _STAGE)
+    _offer_to_install(project.ninja, project.all, prefix or "")
 
     # Destinations may be absolute: under the prefix that configure knew, or under none.
     folders = ([_STAGE + prefix] if prefix else []) + [_OWN_PREFIX, _STAGE]

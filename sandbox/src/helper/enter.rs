@@ -79,6 +79,9 @@ fn enter(root: Option<&Path>, forge: Option<ForgeFolders<'_>>) -> io::Result<()>
         Some(root) => mount_with_toolchain(root, &new)?,
         None => mount_entries(Path::new("/"), &new, false, |_| true)?,
     }
+    // What the program wrote right in `/` or `/opt` would be lost.
+    let read_only = MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY;
+    nix::mount::mount(None::<&str>, &new, None::<&str>, read_only, None::<&str>)?;
     change_root(&new)?;
     std::env::set_current_dir(here)
 }

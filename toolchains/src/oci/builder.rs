@@ -266,7 +266,9 @@ impl Builder<'_> {
                 "start Docker's engine with its `buildx` plug-in, or install Buildah, which needs none",
             );
         }
-        let hint = if self.program == DOCKER || std::env::var_os("BUILDAH_ISOLATION").is_some() {
+        let hint = if log.contains("no subuid ranges found") {
+            "give your user a range of ids with `usermod --add-subuids` and `--add-subgids`, and install `uidmap`"
+        } else if self.program == DOCKER || std::env::var_os("BUILDAH_ISOLATION").is_some() {
             "mend the Dockerfile: the builder's last lines are above"
         } else {
             "mend the Dockerfile; if no `RUN` line can start, as inside a container, set BUILDAH_ISOLATION=chroot"

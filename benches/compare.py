@@ -15,6 +15,7 @@ import miopen
 import page
 import remote
 import rocrand
+import shared_library
 import tvm
 from measure import Comparison, Figure
 from race import COLUMNS, Field, Race
@@ -23,6 +24,7 @@ RACES: dict[str, Callable[[Path, Field], Iterator[Race | Figure]]] = {
     "generated": generated.compare,
     "pinned": generated.compare_pinned,
     "large": generated.compare_large,
+    "shared": shared_library.compare,
     "tvm": tvm.compare,
     "container": container.compare,
     "rocrand": rocrand.compare,

@@ -11,8 +11,10 @@ from pathlib import Path
 from measure import WRITE_THE_ROOT, Comparison, Figure, Timed, commit_everything
 from race import Field, Race
 from tools import Bazel, Ccache, Forge, ForgeWithDownloads, Ninja, Tool
+from watching import watching
 
 FILES_PER_LIBRARY = 100
+AFTER_AN_EDIT = ["compile", "link", "link"]
 BUILD = 'cmake_project(name = "p"{})\ncmake_target(name = "app", project = ":p")\n'
 TOOLCHAIN = """debian_toolchain(name = "gcc", suite = "trixie", packages = ["cmake", "gcc", "libc6-dev", "ninja-build"])
 genrule(name = "unpacked", outs = ["nothing"], cmd = "touch $@", toolchain = ":gcc")
@@ -89,10 +91,14 @@ def expecting(tool: Tool, *kinds: str) -> Timed:
     return result
 
 
-def after_an_edit(tool: Tool, files: int, number: int) -> Timed:
+def edit(tool: Tool, files: int, number: int) -> None:
     """Each round edits another library, and every tool the same file."""
     write_function(tool.source, number * 7 % (files // FILES_PER_LIBRARY), number * 37 % FILES_PER_LIBRARY, -number)
-    return expecting(tool, "compile", "link", "link")
+
+
+def after_an_edit(tool: Tool, files: int, number: int) -> Timed:
+    edit(tool, files, number)
+    return expecting(tool, *AFTER_AN_EDIT)
 
 
 def bytes_beside_outputs(forge: Forge) -> int:
@@ -135,6 +141,17 @@ def races(folder: Path, files: int, field: Field) -> Iterator[Race | Figure]:
         yield cache_of_an_action(name, forge)
         yield Race(f"{name}: nothing changed").alternate(21, [ninja, forge, *others], expecting)
         yield Race(f"{name}: one edit").alternate(41, [ninja, forge, *others], edited)
+    with watching(forge) as next_result:
+
+        def saved(tool: Tool) -> Timed:
+            if tool is not forge:
+                return edited(tool)
+            edit(forge, files, next(edits[forge.name]))
+            result = next_result()
+            forge.checkout.expect_to_have_run(*AFTER_AN_EDIT)
+            return result
+
+        yield Race(f"{name}: a save under `forge watch`").alternate(41, [ninja, forge], saved)
     warm = Race(f"{name}: new checkout, warm cache").alternate(1, [forge, *others], in_a_new_checkout)
     yield warm.alternate(2, [forge], in_a_new_checkout)
 

@@ -59,6 +59,7 @@ impl DigestFunction {
 }
 
 /// Hashes bytes that arrive in pieces.
+#[derive(Clone)]
 pub enum Hasher {
     Blake3(Box<blake3::Hasher>),
     Sha256(sha2::Sha256),

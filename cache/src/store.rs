@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -182,6 +183,13 @@ impl Store {
         self.grown.fetch_add((bytes.len() as u64).saturating_sub(replaced), Ordering::Relaxed);
         let exchanged = renameat2(AT_FDCWD, &*temporary, AT_FDCWD, path, RenameFlags::RENAME_EXCHANGE);
         Ok(exchanged.or_else(|_| fs_err::rename(&temporary, path))?)
+    }
+
+    /// Writes `bytes` at `offset` of a file of the cache, which must exist. Its reader has to notice a partial write.
+    pub fn write_at(&self, path: &Path, offset: u64, bytes: &[u8]) -> Result<()> {
+        File::options().write(true).open(path)?.write_all_at(bytes, offset)?;
+        self.grown.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+        Ok(())
     }
 
     pub(crate) fn scratch_root(&self) -> Result<PathBuf> {

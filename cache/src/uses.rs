@@ -40,7 +40,12 @@ pub(crate) fn read_journal(path: &Path) -> Vec<(Key, i64)> {
 impl Store {
     /// Says that this build needs an entry. If the build uploads, the remote cache gets it unless it has it.
     pub fn note_use(&self, id: EntryId) -> Result<()> {
-        if self.add_to_journal(id)? {
+        self.note_uses(&[id])
+    }
+
+    /// As [`Self::note_use`], with one write for all.
+    pub fn note_uses(&self, ids: &[EntryId]) -> Result<()> {
+        for id in self.add_to_journal(ids)? {
             self.offer(id, false);
         }
         Ok(())
@@ -48,23 +53,24 @@ impl Store {
 
     /// As [`Self::note_use`], for an entry that this build has made. Its upload replaces what the remote cache has.
     pub(crate) fn note_new(&self, id: EntryId) -> Result<()> {
-        self.add_to_journal(id)?;
+        self.add_to_journal(&[id])?;
         self.offer(id, true);
         Ok(())
     }
 
-    /// Returns whether this is the first use of the entry by this process.
-    fn add_to_journal(&self, id: EntryId) -> Result<bool> {
+    /// Returns those of the `used` entries that this process has not used before.
+    fn add_to_journal(&self, used: &[EntryId]) -> Result<Vec<EntryId>> {
         let Uses { ids, journal } = &mut *self.uses.lock();
-        if !ids.insert(id) {
-            return Ok(false);
+        let new = Vec::from_iter(used.iter().copied().filter(|id| ids.insert(*id)));
+        if new.is_empty() {
+            return Ok(new);
         }
         let journal = match journal {
             Some(journal) => journal,
             None => journal.insert(fs_err::File::create(self.scratch_root()?.join(JOURNAL))?.into()),
         };
-        journal.write_all(&id.0.0)?;
-        Ok(true)
+        journal.write_all(Vec::from_iter(new.iter().map(|id| id.0.0)).as_flattened())?;
+        Ok(new)
     }
 
     /// The entries that this process has used.
@@ -82,7 +88,7 @@ impl Store {
         if !batch.uses.is_empty() {
             self.index.write(batch)?;
         }
-        self.write_atomically(&path, &Vec::from_iter(uses.ids.iter().flat_map(|id| id.0.0)))
+        self.write_atomically(&path, Vec::from_iter(uses.ids.iter().map(|id| id.0.0)).as_flattened())
     }
 
     /// Says that `command` has used again what it used last time.

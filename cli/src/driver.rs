@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use forge_engine::{
     Action, ActionCache, Build, BuildPolicy, Debugging, Event, Executor, Graph, GraphContext, Limits, LocalExecutor,
-    NodeId, Policy, Problem, RecentHits, Work, World,
+    NodeId, Policy, Problem, Work, World,
 };
 use forge_farm::RemoteExecutor;
 use forge_remote::Farm;
@@ -18,7 +18,7 @@ use crate::settings::Settings;
 pub struct Driver<'a> {
     pub world: &'a Arc<World>,
     policy: Policy,
-    pub cache: ActionCache,
+    cache: ActionCache,
     pub sandbox: Arc<dyn Sandbox>,
     pub farm: Option<&'a Farm>,
     pub limits: Limits,
@@ -34,7 +34,7 @@ impl<'a> Driver<'a> {
         Self {
             world,
             policy,
-            cache: ActionCache::new(world.store.clone(), RecentHits::default()),
+            cache: ActionCache::new(world.store.clone()),
             sandbox,
             farm: None,
             limits: Limits::of_this_machine(&world.store, settings.jobs, false),

@@ -1,11 +1,15 @@
 //! What one checkout's builds have done, for `forge explain`, `forge query --reads` and `forge report`.
 //!
 //! Format 1 is the line `forge history 1`, and a [`History`] in postcard. One that cannot be read is started anew.
+//!
+//! Rewriting that file would take longer than a small build. So each build appends an [`Addition`] to a log beside it, in
+//! postcard's COBS framing, and the log is folded into the file once it is the larger of the two.
 
 use std::collections::BTreeMap;
+use std::io::Write;
 use std::time::{Instant, SystemTime};
 
-use forge_cache::{Digest, Key, Store};
+use forge_cache::{Digest, Key, Store, remove_if_there};
 use forge_engine::{ActionMetadata, Change, Event, ExecutionRecord, Finished, Info, Problem, Subject};
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +20,7 @@ const MAGIC: &[u8] = b"forge history 1\n";
 /// In bytes, from its end.
 const LONGEST_LOG: usize = 16 << 10;
 const MOST_LOGS: usize = 200;
+const LOG_EXTENSION: &str = "log";
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct History {
@@ -62,24 +67,46 @@ pub struct Overview {
     pub tests: Vec<TestResult>,
 }
 
-/// What one build adds to the history, which it gathers from the events.
+/// What one build adds to the history.
+#[derive(Serialize, Deserialize)]
+struct Addition {
+    overview: Overview,
+    finished: Vec<(Info, ActionMetadata, Option<Run>)>,
+}
+
+/// Gathers an [`Addition`] from the events of a build.
 pub struct BuildRecord {
     started: Instant,
     starts: BTreeMap<usize, f64>,
     logs: usize,
     finished: Vec<(Info, ActionMetadata, Option<Run>)>,
-    has_failed: bool,
-    tests: Vec<TestResult>,
+    overview: Overview,
 }
 
 impl BuildRecord {
     pub fn begin() -> Self {
-        let (starts, logs, finished, has_failed, tests) = Default::default();
-        Self { started: Instant::now(), starts, logs, finished, has_failed, tests }
+        Self {
+            started: Instant::now(),
+            starts: BTreeMap::new(),
+            logs: 0,
+            finished: Vec::new(),
+            overview: Overview::default(),
+        }
     }
 
-    pub fn end(self, report: &Report) -> Self {
-        Self { has_failed: !report.tally.blames.is_empty(), tests: report.test_results(), ..self }
+    pub fn end(mut self, report: &Report) -> Self {
+        // The value of a `--test-env` may be a secret, and the page is for passing around.
+        let words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
+        let words = words.take_while(|word| !word.starts_with("--test-env") && word != "--");
+        self.overview = Overview {
+            command: format!("forge {}", Vec::from_iter(words).join(" ")),
+            time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+            seconds: self.started.elapsed().as_secs_f64(),
+            has_failed: !report.tally.blames.is_empty(),
+            tests: report.test_results(),
+            ..self.overview
+        };
+        self
     }
 
     pub fn take(&mut self, event: &Event) {
@@ -101,7 +128,15 @@ impl BuildRecord {
                     had_failed: false,
                     log: String::from_utf8_lossy(&log[log.len().saturating_sub(LONGEST_LOG)..]).into(),
                 });
+                if run.is_none() {
+                    self.overview.hits += 1;
+                    self.overview.seconds_saved += metadata.seconds_saved;
+                }
                 self.finished.push((info.clone(), ActionMetadata { wrote: Vec::new(), ..(**metadata).clone() }, run));
+            }
+            Event::Unchanged { actions, seconds_saved } => {
+                self.overview.hits += actions;
+                self.overview.seconds_saved += seconds_saved;
             }
             _ => {}
         }
@@ -114,37 +149,46 @@ fn path(store: &Store, settings: &Settings) -> Result<std::path::PathBuf, Proble
 
 impl History {
     pub fn load(store: &Store, settings: &Settings) -> Result<Self, Problem> {
-        let bytes = std::fs::read(path(store, settings)?).unwrap_or_default();
-        Ok(bytes.strip_prefix(MAGIC).and_then(|body| postcard::from_bytes(body).ok()).unwrap_or_default())
+        let path = path(store, settings)?;
+        let bytes = std::fs::read(&path).unwrap_or_default();
+        let mut history: Self =
+            bytes.strip_prefix(MAGIC).and_then(|body| postcard::from_bytes(body).ok()).unwrap_or_default();
+        let mut log = std::fs::read(path.with_extension(LOG_EXTENSION)).unwrap_or_default();
+        for frame in log.split_mut(|byte| *byte == 0).filter(|frame| !frame.is_empty()) {
+            if let Ok(addition) = postcard::from_bytes_cobs(frame) {
+                history.apply(addition);
+            }
+        }
+        Ok(history)
     }
 
     /// Of two builds that end at once in one checkout, one may be forgotten.
     pub fn add(build: BuildRecord, store: &Store, settings: &Settings) -> Result<(), Problem> {
+        let path = path(store, settings)?;
+        let log = path.with_extension(LOG_EXTENSION);
+        let addition = Addition { overview: build.overview, finished: build.finished };
+        // The first zero ends a frame that a killed build has left unfinished.
+        let frame = [&[0], &postcard::to_stdvec_cobs(&addition).map_err(std::io::Error::other)?[..]].concat();
+        let size_of = |file: &std::path::Path| file.metadata().map_or(0, |metadata| metadata.len());
+        if size_of(&log) + frame.len() as u64 <= size_of(&path) {
+            return Ok(fs_err::OpenOptions::new().create(true).append(true).open(log)?.write_all(&frame)?);
+        }
         let mut history = Self::load(store, settings)?;
-        history.builds += 1;
-        let hits = || build.finished.iter().filter(|(.., run)| run.is_none());
-        // The value of a `--test-env` may be a secret, and the page is for passing around.
-        let words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
-        let words = words.take_while(|word| !word.starts_with("--test-env") && word != "--");
-        history.last = Overview {
-            command: format!("forge {}", Vec::from_iter(words).join(" ")),
-            time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
-            seconds: build.started.elapsed().as_secs_f64(),
-            has_failed: build.has_failed,
-            hits: hits().count(),
-            seconds_saved: hits().fold(0.0, |sum, (_, metadata, _)| sum + metadata.seconds_saved),
-            tests: build.tests,
-        };
-        for (info, metadata, run) in build.finished {
-            let past = history.actions.entry(metadata.identity).or_insert(Past { info, record: None, run: None });
+        history.apply(addition);
+        let bytes = postcard::to_extend(&history, MAGIC.to_vec()).map_err(std::io::Error::other)?;
+        remove_if_there(&log)?;
+        Ok(store.write_atomically(&path, &bytes)?)
+    }
+
+    fn apply(&mut self, addition: Addition) {
+        self.builds += 1;
+        self.last = addition.overview;
+        for (info, metadata, run) in addition.finished {
+            let past = self.actions.entry(metadata.identity).or_insert(Past { info, record: None, run: None });
             let had_failed = past.run.as_ref().is_some_and(|run| run.has_failed && run.metadata.record == past.record);
             let earlier = std::mem::replace(&mut past.record, metadata.record);
-            past.run = run.map(|run| Run { build: history.builds, earlier, had_failed, ..run }).or(past.run.take());
+            past.run = run.map(|run| Run { build: self.builds, earlier, had_failed, ..run }).or(past.run.take());
         }
-        let bytes = postcard::to_extend(&history, MAGIC.to_vec()).map_err(std::io::Error::other)?;
-        // The process is about to end.
-        std::mem::forget(history);
-        Ok(store.write_atomically(&path(store, settings)?, &bytes)?)
     }
 
     pub fn runs(&self) -> impl Iterator<Item = (&Info, &Run)> {

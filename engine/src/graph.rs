@@ -5,16 +5,17 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use fixedbitset::FixedBitSet;
-use forge_cache::Digest;
+use forge_cache::{Digest, Key};
 use forge_sandbox::{Layer, ViewPath};
 use petgraph::graph::DiGraph;
 
-use crate::action_cache::{ActionResult, Chunk};
+use crate::action_cache::{ActionResult, Chunk, Recipe};
 use crate::explain::{ExecutionRecord, Knowledge};
 use crate::model::{Action, Case, Event, NodeId, Problem, Sources};
-use crate::view::{ActionView, Fact, World};
+use crate::state::{Fingerprint, KeptGroup, KeptName, KeptResult, KeptResults};
+use crate::view::{ActionView, Fact, Visible, World};
 
-/// Each node's [`Node::visible`] holds a bit for every earlier node, which comes to 4 GB at this limit.
+/// Each node's [`Node::visible`] may hold a bit for every earlier node, which comes to 4 GB at this limit.
 const MAX_NODES: usize = 250_000;
 
 /// How a node depends on another.
@@ -96,7 +97,13 @@ pub(crate) struct Node {
     pub state: State,
     pub discovery: Option<DependencyDiscovery>,
     /// This node, and the nodes whose layers it sees. The set is empty until its dependencies are done.
-    pub visible: Arc<FixedBitSet>,
+    pub visible: Visible,
+    /// Of the layers that it sees, and once it is done of those with its own.
+    pub fingerprint: Fingerprint,
+    /// See [`Graph::keep_result`].
+    pub kept_name: Option<KeptName>,
+    /// Whether its result is a kept one. It may then have no action, and its `footprint` is empty until it is loaded.
+    pub is_kept: bool,
     pub result: Option<Arc<ActionResult>>,
     /// That of its action, once that has succeeded or failed.
     pub footprint: Vec<Arc<Chunk>>,
@@ -120,6 +127,8 @@ pub struct Graph {
     pub(crate) nodes: DiGraph<Node, Dependency>,
     pub(crate) final_checks: Vec<FinalCheck>,
     pub(crate) forerunners: Vec<Forerunners>,
+    /// The results of the last run of this command, to which this build adds.
+    pub kept: KeptResults,
 }
 
 impl Graph {
@@ -130,7 +139,10 @@ impl Graph {
             work,
             state: State::Idle,
             discovery: None,
-            visible: Arc::default(),
+            visible: Visible::default(),
+            fingerprint: Fingerprint::default(),
+            kept_name: None,
+            is_kept: false,
             result: None,
             footprint: Vec::new(),
             layer_of_failure: None,
@@ -180,6 +192,12 @@ impl Graph {
     /// that a [final check](Self::check_at_the_end) can tell.
     pub fn wait_after_a_failure(&mut self, find: impl Fn(NodeId) -> Vec<NodeId> + 'static) {
         self.forerunners.push(Box::new(find));
+    }
+
+    /// Keeps the result of the node's action for the next build. If [`Self::kept`] has a result of that `name`, the node
+    /// may be one that expands into its action. It is then expanded only if that result no longer holds.
+    pub fn keep_result(&mut self, node: NodeId, name: KeptName) {
+        self.nodes[node].kept_name = Some(name);
     }
 
     pub fn set_discovery(&mut self, node: NodeId, discovery: DependencyDiscovery) {
@@ -243,6 +261,36 @@ impl GraphContext<'_> {
         ActionView::new(self.world, visible.unwrap_or_default(), sources, false)
     }
 
+    /// The group of the actions that are made from `template` after the finished node `base`. `details` must cover all
+    /// else that decides their commands.
+    pub fn kept_group(&self, template: &Action, base: NodeId, details: Key) -> Result<KeptGroup, Problem> {
+        let view = self.view_after(Some(base), Sources::Workspace).in_toolchain(&template.toolchain);
+        let Action { info, cacheable, shareable, timeout, sees_git, .. } = template;
+        let of_the_template = (Recipe::of(template, &view)?.key(), info, cacheable, shareable, timeout, sees_git);
+        let of_the_view = (view.toolchain_settings(), self.graph.nodes[base].fingerprint);
+        Ok(KeptGroup(Key::of(&(of_the_template, of_the_view, details))))
+    }
+
+    pub(crate) fn kept_result(&self, node: NodeId) -> Option<KeptResult<'_>> {
+        let node = &self.graph.nodes[node];
+        if node.is_kept { self.graph.kept.get(node.kept_name?) } else { None }
+    }
+
+    /// The footprint of an action that has ended. That of a kept result is read from the cache.
+    pub(crate) fn chunks_of(&self, node: NodeId) -> Result<Vec<Arc<Chunk>>, Problem> {
+        let Some(kept) = self.kept_result(node) else { return Ok(self.graph.nodes[node].footprint.clone()) };
+        let digests = self.graph.kept.footprint_of(&kept);
+        Ok(digests.iter().map(|digest| Chunk::load(&self.world.store, digest)).collect::<Result<_, _>>()?)
+    }
+
+    /// Call it before [`Self::questions_of`] for a node whose result may be a kept one.
+    pub fn load_footprint(&mut self, node: NodeId) -> Result<(), Problem> {
+        if self.graph.nodes[node].footprint.is_empty() {
+            self.graph.nodes[node].footprint = self.chunks_of(node)?;
+        }
+        Ok(())
+    }
+
     /// What a finished node wrote itself.
     pub fn layer(&self, node: NodeId) -> Option<&Layer> {
         self.graph.nodes[node].result.as_ref().map(|result| &result.layer)
@@ -277,7 +325,10 @@ impl GraphContext<'_> {
 
     /// The name of a node's action, without its target and its kind. Any other node has an empty name.
     pub fn name_of(&self, node: NodeId) -> String {
-        self.action_of(node).map(|action| action.info.name.clone()).unwrap_or_default()
+        match self.action_of(node) {
+            Some(action) => action.info.name.clone(),
+            None => self.kept_result(node).and_then(|kept| Some(kept.details().ok()?.info.name)).unwrap_or_default(),
+        }
     }
 
     /// The verdicts of a test that has passed.

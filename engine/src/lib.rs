@@ -29,7 +29,7 @@ mod state;
 mod unseen;
 mod view;
 
-pub use action_cache::{ActionCache, RecentHits, is_for_this_processor};
+pub use action_cache::{ActionCache, is_for_this_processor};
 pub use build::{Build, Debugging};
 pub use exec::{
     BuildPolicy, DeterminismCheck, Execution, Executor, LocalExecutor, Policy, RunContext, Shell, TestPolicy,
@@ -44,11 +44,14 @@ pub use graph::{Background, Dependency, DependencyDiscovery, Expanded, Graph, Gr
 pub use model::{
     Action, ActionMetadata, Blame, Case, DISABLED, DeviceRequest, Event, Failure, Finished, FutureToolchain, Info,
     JOBS_VARIABLE, Lease, Location, MemoryUse, NodeId, Origin, Placement, Pool, Problem, ProcessLauncher, ROOT_VERSION,
-    RealPath, RemoteDeviceRequest, Resources, SharedFiles, Show, Sources, TestOutcome, TestPlan, TestRunner,
-    ToolConventions, Toolchain, Verdict, grant_in_pinned_toolchain, variables,
+    RealPath, RemoteDeviceRequest, Resources, ScriptRunner, SharedFiles, Show, Sources, TestOutcome, TestPlan,
+    TestRunner, ToolConventions, Toolchain, Verdict, grant_in_pinned_toolchain, variables,
 };
 pub use outputs::{Gatherer, Manifest, OutputFolder};
 pub use scheduler::Limits;
-pub use state::{Program, Push, Replay, Script, SideEffect, Snapshot, fuzz_snapshot};
-pub use unseen::UnseenWrite;
+pub use state::{
+    KeptGroup, KeptName, KeptResults, Program, Push, Replay, SavedResults, Script, SideEffect, Snapshot, fuzz_snapshot,
+    read_state, write_state,
+};
+pub use unseen::{UnseenWrite, WrittenPaths};
 pub use view::{ActionView, Disk, OUTPUT_FOLDER, Seen, ViewEntry, Workspace, World, is_about_git, time_from_path};

@@ -7,10 +7,13 @@ use std::sync::Arc;
 
 use forge_cache::Entry;
 use forge_sandbox::{Ask, Item, Question, View, ViewPath, temporary};
+use rustc_hash::FxHashMap;
 
+use crate::action_cache::Chunk;
 use crate::exec::temporary_files::{ANY_RANDOM_NAME, looks_random};
-use crate::graph::{GraphContext, Work};
-use crate::model::{Action, NodeId, Problem};
+use crate::graph::GraphContext;
+use crate::model::{Action, NodeId, Problem, Sources};
+use crate::state::PathHash;
 use crate::view::{ActionView, GitQuestion};
 
 /// A path that one action has used, and that another has changed out of its sight.
@@ -22,26 +25,56 @@ pub struct UnseenWrite {
     pub is_a_common_folder: bool,
 }
 
+/// The nodes that have changed the answer to each question. It shows that most kept results have no unseen write, without
+/// their actions or their footprints.
+pub struct WrittenPaths(FxHashMap<PathHash, Vec<NodeId>>);
+
 impl GraphContext<'_> {
-    /// The unseen writes of the finished nodes that `may_matter`, for the action of `reader`. There are none unless that
-    /// has ended.
+    /// Indexes the layers of `writers`. The folders that every reader has from the node `base` are left out.
+    pub fn written_paths(&self, writers: impl Iterator<Item = NodeId>, base: NodeId) -> WrittenPaths {
+        let view = self.view_after(Some(base), Sources::Workspace);
+        let mut index = FxHashMap::<_, Vec<_>>::default();
+        for writer in writers {
+            let Some(layer) = self.layer(writer) else { continue };
+            let written = layer.written.iter().map(|(path, _)| ViewPath::forge().join(path));
+            for path in written.chain(layer.deleted.iter().cloned()) {
+                let has_only_folders = self.world.layers.read().has_only_folders_at(&path);
+                if has_only_folders && matches!(view.look_up(&path), Ok(Some(Item::Folder(_)))) {
+                    continue;
+                }
+                for (asked, ask) in [(&path, Ask::Kind), (&path, Ask::Content), (&path.join(".."), Ask::Content)] {
+                    index.entry(PathHash::of(asked, ask)).or_default().push(writer);
+                }
+            }
+        }
+        WrittenPaths(index)
+    }
+
+    /// Whether `reader` has a kept result, and has surely used none of the `written` paths of the nodes that `may_matter`.
+    pub fn has_surely_missed_nothing(
+        &self,
+        reader: NodeId,
+        written: &WrittenPaths,
+        may_matter: impl Fn(NodeId) -> bool,
+    ) -> bool {
+        let Some(kept) = self.kept_result(reader) else { return false };
+        let mut writers = self.graph.kept.paths_of(&kept).filter_map(|path| written.0.get(&path)).flatten();
+        writers.all(|&writer| self.sees(reader, writer) || !may_matter(writer))
+    }
+
+    /// The unseen writes of the finished nodes that `may_matter`, for the node `reader`, whose `action` has ended.
     pub fn unseen_writes(
         &self,
         reader: NodeId,
+        action: &Action,
         may_matter: impl Fn(NodeId) -> bool,
     ) -> Result<Vec<UnseenWrite>, Problem> {
-        let node = &self.graph.nodes[reader];
-        let Work::Run(action) = &node.work else { return Ok(Vec::new()) };
-        if node.footprint.is_empty() {
-            return Ok(Vec::new());
-        }
-        let mut before = (*node.visible).clone();
-        before.remove(reader.index());
-        let before = Arc::new(before);
+        let footprint = self.chunks_of(reader)?;
+        let before = self.graph.nodes[reader].visible.without_own_layer();
         let view = ActionView::new(self.world, before.clone(), action.sources.clone(), false);
 
         let mut unseen = Vec::new();
-        for (path, only_presence_counts) in self.paths_used(reader) {
+        for (path, only_presence_counts) in self.paths_used(reader, &footprint) {
             if is_made_beforehand(&path, action) {
                 continue;
             }
@@ -61,7 +94,7 @@ impl GraphContext<'_> {
                     Some(_) => only_presence_counts && entry.is_some() && !is_a_folder,
                 };
                 if looks_the_same
-                    || (is_a_folder && !action.runs_any_tool && !self.may_look_inside(reader, &path, writer))
+                    || (is_a_folder && !action.runs_any_tool && !self.may_look_inside(&footprint, &path, writer))
                 {
                     continue;
                 }
@@ -79,15 +112,15 @@ impl GraphContext<'_> {
 
     /// Whether the action of `node` has succeeded or failed.
     pub fn has_ended(&self, node: NodeId) -> bool {
-        !self.graph.nodes[node].footprint.is_empty()
+        self.graph.nodes[node].is_kept || !self.graph.nodes[node].footprint.is_empty()
     }
 
     /// The paths under `/forge` that an action has asked about or written. Each comes with whether it has only seen the
     /// name in a listing.
-    fn paths_used(&self, node: NodeId) -> Vec<(ViewPath, bool)> {
+    fn paths_used(&self, node: NodeId, footprint: &[Arc<Chunk>]) -> Vec<(ViewPath, bool)> {
         let layers = self.world.layers.read();
         let mut paths = Vec::new();
-        for chunk in self.graph.nodes[node].footprint.iter().filter(|chunk| chunk.is_about_the_project()) {
+        for chunk in footprint.iter().filter(|chunk| chunk.is_about_the_project()) {
             for Question { path, ask } in &chunk.questions {
                 paths.push((path.clone(), false));
                 if path.name() == ANY_RANDOM_NAME {
@@ -111,9 +144,9 @@ impl GraphContext<'_> {
 
     /// A compiler or a linker passes over a search folder that is missing, and tries the same name in the next one. So
     /// its footprint has each name that it may have wanted from `folder`.
-    fn may_look_inside(&self, reader: NodeId, folder: &ViewPath, writer: NodeId) -> bool {
+    fn may_look_inside(&self, footprint: &[Arc<Chunk>], folder: &ViewPath, writer: NodeId) -> bool {
         let Some(layer) = self.layer(writer) else { return false };
-        let mut questions = self.graph.nodes[reader].footprint.iter().flat_map(|chunk| &chunk.questions);
+        let mut questions = footprint.iter().flat_map(|chunk| &chunk.questions);
         questions.any(|question| !question.path.is_root() && layer.get(&folder.join(question.path.name())).is_some())
     }
 }

@@ -16,7 +16,8 @@ pub(crate) struct InputSet {
 }
 
 fn has_any_under(paths: &BTreeSet<ViewPath>, folder: &ViewPath) -> bool {
-    let mut near = paths.range(folder..).take_while(|path| path.as_bytes().starts_with(folder.as_bytes()));
+    let mut near =
+        paths.range::<ViewPath, _>(folder..).take_while(|path| path.as_bytes().starts_with(folder.as_bytes()));
     near.any(|path| path.under(folder).is_some())
 }
 

@@ -1,6 +1,6 @@
 //! What the engine needs to know about CMake and other configure tools.
 
-use forge_engine::ToolConventions;
+use forge_engine::{ScriptRunner, ToolConventions};
 
 /// They hold for every action, since any script may run CMake.
 pub const TOOL_CONVENTIONS: ToolConventions = ToolConventions {
@@ -12,4 +12,14 @@ pub const TOOL_CONVENTIONS: ToolConventions = ToolConventions {
     private_folders: &["/CMakeFiles/"],
     signs_of_a_kill: &["Subprocess killed"],
     chatter: &[],
+    script_runner: Some(&ScriptRunner {
+        program: "cmake",
+        script_ending: ".cmake",
+        own_scripts: r"/share/cmake(-[0-9.]+)?/Modules/",
+        // A variable may stand for the mode of `file`, or for the command of `cmake_language`.
+        asks_for_sizes: r#"(?x-u) IS_NEWER_THAN
+            | \b(?i:file) \s*\( \s* (\#.*\s*)* ("|\[=*\[)? (SIZE|TIMESTAMP|[A-Z_]*[$@])
+            | \bCALL \s+ "? ((?i:file)\b|[$@])"#,
+        copies: r#"(?x-u) \b(?i:file) \s*\( \s* (\#.*\s*)* ("|\[=*\[)? (COPY|INSTALL)\b"#,
+    }),
 };

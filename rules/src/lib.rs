@@ -12,6 +12,7 @@ mod conventions;
 mod editing;
 mod evaluation;
 mod fetch;
+mod for_the_desk;
 #[doc(hidden)]
 pub mod fuzzing;
 mod gpu;

@@ -14,7 +14,7 @@ use crate::in_place::{self, Installer};
 use crate::label::{Selection, covers};
 use crate::loading::{Loader, Target};
 use crate::testing::coverage::{self, Reports};
-use crate::{Configured, Coverage, Label, Pattern, Request, TagFilter};
+use crate::{Configured, Coverage, Label, Pattern, Request, TagFilter, for_the_desk};
 
 /// The graph that a request needs, and the nodes in it that stand for what was asked for.
 pub struct Plan {
@@ -141,10 +141,14 @@ impl Requested {
     }
 
     /// The files that belong in the target's folder of `forge-out`.
-    pub fn outputs(&self, context: &GraphContext<'_>) -> Result<Tree, Problem> {
+    pub fn outputs(&self, projects: &[Configured], context: &GraphContext<'_>) -> Result<Tree, Problem> {
         let about_target = |problem: Problem| problem.about(&self.label);
         let mut tree = gather(self.files.iter().chain(&self.executable), context).map_err(about_target)?;
         context.world.store.fetch_lazy_blobs(&mut tree).map_err(|error| about_target(error.into()))?;
+        if let Some(place) = self.executable.iter().chain(&self.files).find_map(|file| file.in_place.as_ref()) {
+            let view = projects[place.project as usize].0.view_after(context, place.built);
+            for_the_desk::complete(&mut tree, &view).map_err(about_target)?;
+        }
         Ok(tree)
     }
 

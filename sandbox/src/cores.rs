@@ -1,4 +1,4 @@
-//! Keeps a command, and the threads that serve it, on one core for its first moments.
+//! Starts a command on the core of the threads that serve it, and keeps those there for its first moments.
 //!
 //! A compiler and its FUSE server take turns a hundred times in a few milliseconds. The kernel's balancer cannot follow
 //! that: each waits behind another command while its own core idles, which costs a small compile a fifth more.
@@ -10,9 +10,7 @@ use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use nix::unistd::{Pid, getpid};
 use parking_lot::Mutex;
 
-use crate::memory::children_of;
-
-/// For how long a command is pinned. After that the kernel may move it, since another program may want the same core.
+/// For how long a command's server is pinned. After that the kernel may move it, since another program may want the same core.
 pub(crate) const PIN_DURATION: Duration = Duration::from_secs(1);
 
 /// The cores that this process may run on.
@@ -73,17 +71,4 @@ pub(crate) fn pin_this_thread(core: Option<usize>) {
     let mut one = CpuSet::new();
     let allowed = if core.is_some_and(|core| one.set(core).is_ok()) { &one } else { &all };
     sched_setaffinity(Pid::from_raw(0), allowed).ok();
-}
-
-/// Unpins every thread of a process and of its descendants.
-pub(crate) fn unpin_process_tree(process: u32) {
-    let Some(all) = *ALL else { return };
-    let mut processes = vec![process];
-    while let Some(process) = processes.pop() {
-        let threads = std::fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
-        for thread in threads.filter_map(|thread| thread.file_name().to_str()?.parse().ok()) {
-            sched_setaffinity(Pid::from_raw(thread), &all).ok();
-        }
-        processes.extend(children_of(process));
-    }
 }

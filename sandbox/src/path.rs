@@ -1,5 +1,6 @@
 //! A path as an action sees it.
 
+use std::borrow::Borrow;
 use std::ffi::OsStr;
 use std::fmt;
 use std::os::unix::ffi::OsStrExt;
@@ -27,7 +28,8 @@ impl ViewPath {
     }
 
     pub fn sources() -> Self {
-        Self::new("/forge/src")
+        static PATH: LazyLock<ViewPath> = LazyLock::new(|| ViewPath::new("/forge/src"));
+        PATH.clone()
     }
 
     /// A link to the sources that has the name of their checkout. Only a project that uses that name has one.
@@ -146,6 +148,12 @@ impl From<&Path> for ViewPath {
 
 impl AsRef<[u8]> for ViewPath {
     fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Borrow<[u8]> for ViewPath {
+    fn borrow(&self) -> &[u8] {
         &self.0
     }
 }

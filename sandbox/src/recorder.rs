@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use bstr::BString;
+use bstr::{BString, ByteSlice};
 use forge_cache::FileTime;
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::{Ask, Content, Error, Item, Kind, Question, View, ViewPath};
+use crate::{Ask, Command, Content, Error, Item, Kind, Question, View, ViewPath};
 
 pub(crate) struct Recorder {
     /// The view itself. A question that is put to it directly does not enter the footprint.
@@ -16,11 +16,62 @@ pub(crate) struct Recorder {
     pub started: FileTime,
     asked: Mutex<FxHashMap<ViewPath, Ask>>,
     first_error: Mutex<Option<Error>>,
+    stats: Mutex<Stats>,
+}
+
+/// Tells the `stat` calls of the command's own program from those of the programs that it starts.
+#[derive(Default)]
+struct Stats {
+    /// The program's name as the kernel has it. `None` if nobody wants to know whose each `stat` is.
+    program: Option<Vec<u8>>,
+    /// The first process that has had that name.
+    own_process: Option<u32>,
+    /// The process whose request is being served.
+    asker: u32,
+    /// The files under `/forge` that `own_process` has called `stat` on.
+    own: FxHashSet<ViewPath>,
 }
 
 impl Recorder {
     pub fn new(view: Arc<dyn View>) -> Self {
-        Self { view, started: FileTime::now(), asked: Mutex::default(), first_error: Mutex::default() }
+        Self {
+            view,
+            started: FileTime::now(),
+            asked: Mutex::default(),
+            first_error: Mutex::default(),
+            stats: Mutex::default(),
+        }
+    }
+
+    /// A recorder that also gives [`crate::Run::own_stats`], if `command` has exact sizes.
+    pub fn for_command(view: Arc<dyn View>, command: &Command) -> Self {
+        let recorder = Self::new(view);
+        if let Some(program) = command.arguments.first().filter(|_| command.exact_sizes) {
+            recorder.stats.lock().program = Some([ViewPath::new(program).name().as_bytes(), b"\n"].concat());
+        }
+        recorder
+    }
+
+    /// Says that the next questions come from `process`.
+    pub fn set_asker(&self, process: u32) {
+        let stats = &mut *self.stats.lock();
+        stats.asker = process;
+        if let (Some(program), None) = (&stats.program, stats.own_process)
+            && std::fs::read(format!("/proc/{process}/comm")).is_ok_and(|name| name == *program)
+        {
+            stats.own_process = Some(process);
+        }
+    }
+
+    /// Notes a real `stat` of a file. Says whether later ones must be noted too, since they may be another program's.
+    pub fn note_stat(&self, file: &ViewPath) -> bool {
+        let stats = &mut *self.stats.lock();
+        let is_own = stats.own_process == Some(stats.asker) && file.under_forge().is_some();
+        if is_own {
+            stats.own.insert(file.clone());
+        }
+        self.note(file, if is_own { Ask::Kind } else { Ask::Size });
+        is_own
     }
 
     /// Adds a question to the footprint. For each path only the [`Ask`] that reveals most is kept.
@@ -66,8 +117,19 @@ impl Recorder {
         self.first_error.lock().take()
     }
 
+    /// Gives [`crate::Run::own_stats`], and adds those to the footprint.
+    pub fn take_own_stats(&self) -> Vec<ViewPath> {
+        let mut files = Vec::from_iter(self.stats.lock().own.drain());
+        files.retain(|file| self.asked.lock().get(file) == Some(&Ask::Kind));
+        for file in &files {
+            self.note(file, Ask::Size);
+        }
+        files
+    }
+
     /// Takes out all the questions so far, sorted.
     pub fn footprint(&self) -> Vec<Question> {
+        self.take_own_stats();
         let mut questions: Vec<_> = self.asked.lock().drain().map(|(path, ask)| Question { path, ask }).collect();
         questions.sort_unstable();
         questions

@@ -68,11 +68,11 @@ pub struct Command {
     pub console: Console,
     /// Whether all that the command writes may be held in memory until it ends.
     pub writes_little: bool,
-    /// Whether the command does one thing at a time, so that it may start pinned to a single core.
+    /// Whether the command does one thing at a time, so that it may start on the same core as its server.
     pub is_serial: bool,
-    /// Large files of the machine that the command is likely to run, and that the view has at the same paths. Mounting
-    /// one is quicker than serving it, but shows its real modification time.
-    pub large_tools: Vec<ViewPath>,
+    /// Large files of the toolchain that the command is likely to run, each with a file of this machine that has the same
+    /// content, mode and time as in the view. Mounting that is quicker than serving the file.
+    pub large_tools: BTreeMap<ViewPath, ViewPath>,
     /// Whether to fill [`Run::memory`].
     pub watches_memory: bool,
     /// Whether to trace its processes for a signal from outside, and for a disk that is full only for a moment. It is
@@ -113,7 +113,7 @@ impl Command {
             console: Console::Silent,
             writes_little: false,
             is_serial: false,
-            large_tools: Vec::new(),
+            large_tools: BTreeMap::new(),
             watches_memory: false,
             watches_faults: false,
             watches_processor_files: false,
@@ -205,6 +205,9 @@ pub struct Run {
     pub is_output_whole: bool,
     /// What the command asked about its view: sorted, with one question for each path.
     pub footprint: Vec<Question>,
+    /// With [`Command::exact_sizes`]: the unread files under `/forge` whose size only the command's own program has asked for,
+    /// and none that it started.
+    pub own_stats: Vec<ViewPath>,
     pub layer: Layer,
     /// How long the command ran, without any wait for its turn or for a download.
     pub time: Duration,

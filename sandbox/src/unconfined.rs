@@ -68,6 +68,7 @@ impl Sandbox for Unconfined {
             }
         };
         Ok(Run {
+            own_stats: Vec::new(),
             exit,
             time: started.elapsed(),
             is_output_whole: output.is_whole(),

@@ -25,7 +25,7 @@ use crate::processor::ProcessorUse;
 use crate::protocol::{self, LaunchPlan, Method, Ready, Report, Setup, SetupError, Tracing, ViewLocation};
 use crate::recorder::Recorder;
 use crate::{
-    Ask, Command, Error, Exit, Interference, Layer, Observer, Run, View, ViewPath, channel, cores, limits, temporary,
+    Ask, Command, Error, Exit, Interference, Layer, Observer, Run, View, ViewPath, channel, limits, temporary,
 };
 
 /// How often a running command is checked against its timeout and the wish to stop, in milliseconds.
@@ -209,7 +209,7 @@ impl Worker {
             attach(first_process)?;
             channel::send(&self.socket, &()).map_err(was_killed)?;
         }
-        let progress = self.supervise(command, plan, &mut streams, space, view, stop)?;
+        let progress = self.supervise(command, &mut streams, space, view, stop)?;
         let report = channel::receive(&self.socket);
         if stop.load(Ordering::Relaxed) && progress.cut_short {
             return Err(Error::Stopped);
@@ -239,7 +239,6 @@ impl Worker {
     fn supervise(
         &self,
         command: &Command,
-        plan: &LaunchPlan,
         streams: &mut Streams,
         space: &SpaceGauge,
         view: &dyn View,
@@ -247,7 +246,6 @@ impl Worker {
     ) -> io::Result<Progress> {
         let clock = Clock::start(view);
         let mut memory = if command.watches_memory { Some(MemoryWatch::new(self.process.id())) } else { None };
-        let mut is_pinned = plan.core.is_some();
         let mut output = Output::default();
         let mut cut_short = false;
         let mut buffer = vec![0; 64 * 1024];
@@ -259,10 +257,6 @@ impl Worker {
             if last_space_sample.elapsed() >= Duration::from_millis(CHECK_INTERVAL.into()) {
                 space.sample();
                 last_space_sample = Instant::now();
-            }
-            if is_pinned && clock.started.elapsed() > cores::PIN_DURATION {
-                is_pinned = false;
-                cores::unpin_process_tree(self.process.id());
             }
             let overdue = command.timeout.is_some_and(|limit| clock.elapsed() > limit);
             if !cut_short && (overdue || stop.load(Ordering::Relaxed)) {
@@ -361,6 +355,7 @@ impl FinishedCommand {
             memory,
             is_output_whole: output.is_whole(),
             output: output.finish(),
+            own_stats: recorder.take_own_stats(),
             footprint: recorder.footprint(),
             peak_memory,
             observer,

@@ -31,6 +31,8 @@ pub enum Command {
     Build(Selected),
     /// Build targets, and run the tests among them
     Test(Selected),
+    /// Build targets and run the tests among them, again after each save
+    Watch(Selected),
     /// Run tests on code that counts its lines, and write the counts for lcov
     Coverage {
         /// [default: forge-out/coverage.info]
@@ -276,6 +278,7 @@ impl Command {
         match self {
             Self::Build(Selected { options, .. })
             | Self::Test(Selected { options, .. })
+            | Self::Watch(Selected { options, .. })
             | Self::Coverage { selected: Selected { options, .. }, .. }
             | Self::Affected { selected: Selected { options, .. }, .. }
             | Self::Compare(Compare { selected: Selected { options, .. }, .. })

@@ -20,6 +20,7 @@ mod query;
 mod run;
 mod serve;
 mod shell;
+mod watch;
 
 use std::sync::mpsc;
 use std::time::Duration;
@@ -61,7 +62,7 @@ pub fn dispatch() -> u8 {
                 Ok(status) => return status,
                 Err((mpsc::RecvTimeoutError::Disconnected, _)) => std::process::exit(1),
                 Err((_, Err(problem))) => std::process::exit(refuse(problem).into()),
-                Err((_, Ok(()))) => {}
+                Err((_, Ok(()))) => drop(watch::IDLE.lock()),
             }
         }
     })
@@ -71,6 +72,7 @@ fn execute(command: &Command, settings: &Settings) -> u8 {
     match command {
         Command::Build(selected) => build::build(Goal::Build, selected, settings),
         Command::Test(selected) => build::build(Goal::Test, selected, settings),
+        Command::Watch(selected) => watch::watch(selected, settings),
         Command::Run { label, options, arguments } => run::run(label, options, arguments, settings),
         Command::Install { label, prefix, options } => install::install(label, prefix.as_deref(), options, settings),
         Command::Coverage { output, selected } => coverage::coverage(output.as_deref(), selected, settings),

@@ -198,3 +198,9 @@ pub(super) fn seconds(seconds: f64) -> String {
         _ => format!("{} min {} s", seconds as u64 / 60, seconds as u64 % 60),
     }
 }
+
+pub(super) fn watching(has_passed: bool) -> String {
+    let verdict = if has_passed { styled(" OK ").green() } else { styled(" FAILED ").red() };
+    let time = chrono::Local::now().format("%H:%M:%S");
+    format!("{} at {time}, watching for changes\n", verdict.bold().reverse())
+}

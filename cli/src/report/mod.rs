@@ -88,6 +88,15 @@ impl Report {
         self.terminal.is_live = false;
     }
 
+    pub fn clear_the_screen(&self) {
+        self.terminal.clear();
+    }
+
+    /// The last line of each build under `forge watch`.
+    pub fn show_watching(&self, has_passed: bool) {
+        self.terminal.print(message::watching(has_passed));
+    }
+
     pub fn test_results(&self) -> Vec<TestResult> {
         let is_a_trouble = |case: &&Case| !matches!(case.verdict, Verdict::Passed | Verdict::Skipped);
         let shown = |case: &Case| Case { message: case.message.replace("/forge/src/", ""), ..case.clone() };
@@ -166,6 +175,10 @@ impl Report {
 }
 
 impl Reports {
+    pub fn paths(&self) -> Vec<&Path> {
+        [&self.junit, &self.memory_svg, &self.summary_json].into_iter().filter_map(Option::as_deref).collect()
+    }
+
     /// Says now, and not after hours of building, that a report cannot be written where it is wanted.
     pub fn check_paths(&self) -> Result<(), Problem> {
         let wanted = [

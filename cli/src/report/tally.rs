@@ -99,7 +99,10 @@ impl Tally {
     pub(super) fn count(&mut self, event: &Event) {
         match event {
             Event::Needed => self.needed += 1,
-            Event::Unchanged(count) => self.finished += count,
+            Event::Unchanged { actions, .. } => {
+                self.needed += actions;
+                self.finished += actions;
+            }
             Event::Finished(finished) => self.count_finished(finished),
             Event::Restarted => *self = Self { ran: std::mem::take(&mut self.ran), ..Self::default() },
             Event::Problem(problem) => self.blames.push(problem.blame),
@@ -221,6 +224,7 @@ impl Tally {
     /// What the same build would report if everything were a hit. A failed build has no such rerun.
     pub fn events_of_a_rerun(&self) -> Option<Vec<Event>> {
         let silent = self.finished - self.lasting.iter().filter(|event| matches!(event, Event::Finished(_))).count();
-        self.blames.is_empty().then(|| self.lasting.iter().cloned().chain([Event::Unchanged(silent)]).collect())
+        let unchanged = Event::Unchanged { actions: silent, seconds_saved: 0.0 };
+        self.blames.is_empty().then(|| self.lasting.iter().cloned().chain([unchanged]).collect())
     }
 }

@@ -113,7 +113,13 @@ impl Terminal {
         }
     }
 
-    fn print(&self, text: impl AsRef<[u8]>) {
+    pub fn clear(&self) {
+        if self.is_live {
+            console::Term::stderr().clear_screen().ok();
+        }
+    }
+
+    pub fn print(&self, text: impl AsRef<[u8]>) {
         // A closed pipe is no reason to abandon a build.
         let print = || drop(io::stderr().write_all(text.as_ref()));
         match &self.progress {

@@ -135,7 +135,10 @@ impl Changes {
     /// Whether an action that has learnt this much about a path would have learnt something else at the commit.
     fn touch(&self, path: &ViewPath, learnt: Knowledge) -> bool {
         let has_another_listing = || {
-            let mut near = self.moved.range(path..).take_while(|moved| moved.as_bytes().starts_with(path.as_bytes()));
+            let mut near = self
+                .moved
+                .range::<ViewPath, _>(path..)
+                .take_while(|moved| moved.as_bytes().starts_with(path.as_bytes()));
             near.any(|moved| moved.parent().as_ref() == Some(path))
         };
         // A submodule is one path to Git, and anything in it may be what changed.

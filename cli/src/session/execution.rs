@@ -46,7 +46,7 @@ impl Session<'_> {
         if report.tally.blames.is_empty() {
             self.check_that_flags_have_matched(driver, report)?;
         }
-        if matches!(self.goal, Goal::Test | Goal::Coverage)
+        if (matches!(self.goal, Goal::Test | Goal::Coverage) || (self.goal == Goal::Watch && !tests.is_empty()))
             && let Some(problem) = self.lack_of_tests(tests.is_empty(), report)
         {
             report.take(Event::Problem(problem));

@@ -13,6 +13,7 @@ use forge_engine::{
     Blame, BuildPolicy, Event, Graph, NodeId, OUTPUT_FOLDER, Policy, Problem, Program, TestPolicy, World,
 };
 use forge_rules::{Coverage, Request};
+use parking_lot::Mutex;
 use serde::Serialize;
 
 use crate::arguments::Options;
@@ -28,6 +29,8 @@ pub enum Goal {
     Test,
     Coverage,
     Run,
+    /// As `Test`, but the patterns need not match a test.
+    Watch,
     /// Builds, and looks the tests up without running any.
     Export,
 }
@@ -38,6 +41,8 @@ pub struct Session<'a> {
     pub options: &'a Options,
     pub settings: &'a Settings,
     pub caches: Caches<'a>,
+    /// Gets the world of each attempt at the build, which knows the files that the build depends on.
+    pub world_slot: Option<&'a Mutex<Option<Arc<World>>>>,
 }
 
 /// What a build gives beside its events and `forge-out`.
@@ -56,7 +61,14 @@ impl<'a> Session<'a> {
         options: &'a Options,
         settings: &'a Settings,
     ) -> Result<Self, Problem> {
-        Ok(Self { goal, patterns, options, settings, caches: Caches::new(settings, &options.common)? })
+        Ok(Self {
+            goal,
+            patterns,
+            options,
+            settings,
+            caches: Caches::new(settings, &options.common)?,
+            world_slot: None,
+        })
     }
 
     pub fn run(&self, report: &mut Report) -> Result<Product, Problem> {
@@ -75,15 +87,20 @@ impl<'a> Session<'a> {
     }
 
     pub fn request(&self) -> Result<Request, Problem> {
+        let mut tests = test_options(&self.options.tests, self.settings, self.goal == Goal::Coverage);
+        // With a filter, a `ctest` builds only as its tests run.
+        if self.goal == Goal::Build {
+            tests.filter = None;
+        }
         Ok(Request {
             tags: self.options.tags.clone().unwrap_or_default(),
-            tests: test_options(&self.options.tests, self.settings, self.goal == Goal::Coverage),
+            tests,
             ..request(self.settings, &self.options.common, self.patterns)?
         })
     }
 
     fn runs_tests(&self) -> bool {
-        matches!(self.goal, Goal::Test | Goal::Coverage | Goal::Run)
+        matches!(self.goal, Goal::Test | Goal::Coverage | Goal::Run | Goal::Watch)
     }
 
     fn policy(&self) -> Policy {

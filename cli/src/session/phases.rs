@@ -6,8 +6,8 @@ use std::thread::ScopedJoinHandle;
 use bstr::BString;
 use forge_cache::{Key, Signature, Store, Tree, Verification};
 use forge_engine::{
-    ActionCache, Debugging, DeterminismCheck, Event, GraphContext, OutputFolder, Problem, Replay, Snapshot, TestPolicy,
-    World,
+    Debugging, DeterminismCheck, Event, GraphContext, OutputFolder, Problem, Replay, SavedResults, Snapshot,
+    TestPolicy, World,
 };
 use forge_rules::{Plan, Request};
 use tracing::debug_span;
@@ -43,20 +43,28 @@ impl Session<'_> {
             for event in events {
                 report.take(event);
             }
+            if let (Some(slot), Some(snapshot)) = (self.world_slot, snapshot) {
+                *slot.lock() = Some(snapshot.resume(store.clone(), self.settings.workspace()).0);
+            }
             return Ok(Product { program, ..Product::default() });
         }
 
-        let world = match &snapshot {
-            Some(snapshot) => snapshot.world(store.clone(), self.settings.workspace()),
-            None => World::new(store.clone(), self.settings.workspace()),
+        let (world, saved_results) = match snapshot {
+            Some(snapshot) => snapshot.resume(store.clone(), self.settings.workspace()),
+            None => (World::new(store.clone(), self.settings.workspace()), None),
         };
+        if let Some(slot) = self.world_slot {
+            *slot.lock() = Some(world.clone());
+        }
+        let saved_results = saved_results.filter(|_| self.may_use_kept_results());
         let mut outputs = OutputFolder::create(&world)?;
-        let (plan, recent_hits) = std::thread::scope(|scope| {
-            let recent_hits = scope.spawn(move || snapshot.as_ref().map(Snapshot::recent_hits).unwrap_or_default());
+        let (plan, kept) = std::thread::scope(|scope| {
+            let kept = scope.spawn(move || saved_results.map(SavedResults::load).unwrap_or_default());
             let plan = debug_span!("load and analyse").in_scope(|| Plan::new(&world, &request));
-            (plan, join(recent_hits))
+            (plan, join(kept))
         });
         let mut plan = plan?;
+        plan.graph.kept = kept;
         self.keep_only_the_affected(&mut plan, store, report)?;
         if !self.options.files.is_empty() {
             objects::compile_alone(self, &mut plan, &world, &mut outputs, report)?;
@@ -68,7 +76,6 @@ impl Session<'_> {
 
         let determinism_check = self.options.check_determinism.clone().map(DeterminismCheck::new);
         let mut driver = self.driver(&world);
-        driver.cache = ActionCache::new(store.clone(), recent_hits);
         driver.debugging = determinism_check.as_ref().map_or(Debugging::None, Debugging::Determinism);
         let mut record = BuildRecord::begin();
         let executed = self.execute(&mut plan, &driver, &mut outputs, &mut record, report);
@@ -78,10 +85,10 @@ impl Session<'_> {
             report.tested = Some(Tested::of(&world, &request.parameters));
         }
 
-        let Driver { sandbox, cache, .. } = driver;
+        let Driver { sandbox, .. } = driver;
         let record = record.end(report);
         let settings = self.settings;
-        let product = std::thread::scope(|scope| {
+        std::thread::scope(|scope| {
             // The kernel takes some milliseconds to remove a sandbox's namespaces.
             scope.spawn(move || drop(sandbox));
             let history = scope.spawn(|| History::add(record, store, settings));
@@ -90,13 +97,10 @@ impl Session<'_> {
             if self.goal != Goal::Export {
                 let _phase = debug_span!("save the snapshot").entered();
                 let replay = self.replay_of(&product, report);
-                Snapshot::save(&snapshot_key, &world, &cache, &outputs, replay, &request.tests.secrets)?;
+                Snapshot::save(&snapshot_key, &world, &mut plan.graph.kept, &outputs, replay, &request.tests.secrets)?;
             }
             join(history).map(|()| product)
-        })?;
-        // Freeing a large graph takes as long as a small compile, and the process is about to end.
-        std::mem::forget((plan, cache, world));
-        Ok(product)
+        })
     }
 
     /// A hash of all that decides the build and is not a file.
@@ -138,6 +142,12 @@ impl Session<'_> {
             && self.options.rerun.is_none()
             && self.options.tests.partition.is_none()
             && self.goal != Goal::Coverage
+    }
+
+    /// A kept result spares an action its lookup. Some flags need that lookup, or the list of the files that it reads.
+    fn may_use_kept_results(&self) -> bool {
+        let options = self.options;
+        options.rerun.is_none() && options.check_determinism.is_none() && options.tests.partition.is_none()
     }
 
     /// What this command would say if it were run again with nothing changed.
@@ -216,7 +226,7 @@ impl Session<'_> {
         }
         for target in &plan.targets {
             let is_built = target.nodes().all(|node| context.graph.is_done(node));
-            let tree = if is_built { Some(target.outputs(&context)?) } else { None };
+            let tree = if is_built { Some(target.outputs(&plan.projects, &context)?) } else { None };
             folders.push((target.label.path().into(), tree.filter(|tree| tree.iter().next().is_some())));
             if is_built && self.goal == Goal::Run {
                 let program = product.program.insert(target.program(&context)?);

@@ -1,6 +1,7 @@
 //! `ctest` gives the verdicts that CTest itself does.
 
 mod builds;
+mod filters;
 mod generated;
 mod sharing;
 

@@ -65,7 +65,7 @@ impl Model {
             target_link_libraries(app -Wl,--no-as-needed,--whole-archive parts -Wl,--no-whole-archive)"#,
             dice.pick(&["first second", "second first", "first/sub second first"]),
             dice.pick(&DATA),
-            dice.pick(&["STATIC", "SHARED"]),
+            ["STATIC", "SHARED"][seed as usize % 2],
         );
         let make =
             format!("cd \"$1\"; echo \"#define MADE $( ({}) 2>/dev/null | cksum | cut -c1-4)\"", dice.pick(&PROBES));
@@ -129,6 +129,13 @@ impl Model {
                 let file = self.dice.pick(&["vendor/in", "vendor/out"]);
                 format!("echo {file} {value} > {file}; touch -d '{} hours ago' {file}", 1 + self.dice.below(40))
             }
+            11 => {
+                let (old, new) = (self.dice.below(3), self.dice.below(9));
+                format!(
+                    "sed -i 's/ {old}\\b/ {new}/' $(find first second src -type f | sort | sed -n {}~2p)",
+                    1 + value % 2
+                )
+            }
             _ => {
                 let then = self.dice.below(self.saved.max(1));
                 format!("test -d ../saved/{then} && rm -rf first second src data && cp -a ../saved/{then}/* .")
@@ -142,8 +149,10 @@ impl Model {
     }
 
     fn step(&mut self) {
+        // The kept results outlast only edits to the content of files, so half of the steps have no others.
+        let keeps_results = self.dice.below(2) == 0;
         for _ in 0..1 + self.dice.below(3) {
-            let way = self.dice.below(11);
+            let way = if keeps_results { self.dice.pick(&[11, 11, 8]) } else { self.dice.below(11) };
             self.edit(way);
         }
         self.workspace.shell(&format!(
@@ -175,7 +184,7 @@ impl Model {
         let story = format!("{}\n{}", self.story.join("\n"), outcome.stderr);
         let plain = workspace.shell(
             "rm -rf ../plain; mkdir ../plain; cd ../plain
-            if (cmake -G Ninja -DCMAKE_C_COMPILER_FORCED=ON ../my* && ninja) >/dev/null 2>&1; then ./app | sort; else echo fails; fi",
+            if (cmake -G Ninja -DCMAKE_C_COMPILER_FORCED=ON -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON ../my* && ninja) >/dev/null 2>&1; then ./app | sort; else echo fails; fi",
         );
         assert_eq!(
             workspace.shell("if [ -e forge-out/app ]; then forge-out/app/app | sort; else echo fails; fi"),
@@ -183,6 +192,15 @@ impl Model {
             "{story}"
         );
         assert_eq!(outcome.summary["exit"], u8::from(plain == "fails\n"), "{story}");
+        if plain != "fails\n" {
+            // Ninja has really linked the program, where forge may have skipped that.
+            assert_eq!(
+                workspace.shell("cksum < forge-out/app/app"),
+                workspace.shell("cksum < ../plain/app"),
+                "{story}"
+            );
+            self.compare_with_a_full_lookup(&flags, &story);
+        }
         let plain = workspace.shell(
             "rm -rf ../plain ../copy; cp -a . ../copy; umask 022
             (cmake -G Ninja -S ../copy/steps -B ../plain && ninja -j1 -C ../plain) >&2; cd ../plain; tail *.log",
@@ -192,6 +210,19 @@ impl Model {
             let plain = workspace.shell(command);
             assert_eq!(workspace.read(&format!("forge-out/g{number}/o")), plain, "g{number}: {command}\n{story}");
         }
+    }
+
+    /// Builds again without what the last build has kept, which is then put back.
+    fn compare_with_a_full_lookup(&self, flags: &str, story: &str) {
+        let outputs = || self.workspace.shell("find forge-out/app -type f | sort | xargs cksum");
+        let before = outputs();
+        let snapshots = self.workspace.cache.join("v1/snapshots");
+        let aside = self.workspace.home.path().join("snapshots");
+        std::fs::rename(&snapshots, &aside).unwrap();
+        self.workspace.forge(flags).exits(0);
+        assert_eq!(outputs(), before, "{story}");
+        std::fs::remove_dir_all(&snapshots).unwrap();
+        std::fs::rename(&aside, &snapshots).unwrap();
     }
 }
 

@@ -32,7 +32,7 @@ fn an_archive_is_the_same_bytes_wherever_it_is_made() {
 fn a_commit_reruns_only_what_is_stamped() {
     let workspace = Workspace::genrule("srcs = [':plain'], stamp = True, cmd = 'echo $(GIT_COMMIT) > $@'", &[]);
     workspace.append("BUILD.forge", "genrule(name = 'plain', outs = ['plain'], cmd = 'touch $@')");
-    workspace.forge("build :g").exits(2).says("has no commit");
+    workspace.forge("build :g").exits(2).says("needs the commit");
     workspace.forge("build :plain").exits(0);
     for _ in 0..2 {
         let commit = workspace.shell("git init -q; git -c user.name=a -c user.email=a@example.com commit -q --allow-empty -m a; git rev-parse HEAD");

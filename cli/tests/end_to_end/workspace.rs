@@ -172,6 +172,11 @@ impl Workspace {
         self.run(&mut self.command(arguments))
     }
 
+    /// Builds the checkout with plain CMake and Ninja, in `../plain`, with the one definition that forge adds.
+    pub fn build_plainly(&self, flags: &str) {
+        self.shell(&format!("cmake -G Ninja -B ../plain -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON {flags}; ninja -C ../plain"));
+    }
+
     pub fn run(&self, command: &mut Command) -> Outcome {
         fs::remove_file(self.home.path().join("summary.json")).ok();
         self.outcome(command.output().unwrap())

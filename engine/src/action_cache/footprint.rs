@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bstr::ByteSlice;
-use forge_cache::{Digest, DigestFunction, Key, References, encode};
+use forge_cache::{Digest, DigestFunction, Key, References, Store, encode};
 use forge_sandbox::{Ask, Error, Question, View, ViewPath};
 
 use super::keys::{device_list_of, is_for_this_processor, processor_list_of, recipe_on_device};
@@ -36,6 +36,12 @@ impl Chunk {
             chunks.push(Arc::new(Self { digest: function.digest(&encode(&questions)), questions: questions.to_vec() }));
         }
         chunks
+    }
+
+    pub fn load(store: &Store, digest: &Digest) -> forge_cache::Result<Arc<Self>> {
+        let bytes = store.index.record(digest)?;
+        let questions = postcard::from_bytes(&bytes).map_err(|_| forge_cache::Error::Lost(*digest))?;
+        Ok(Arc::new(Self { digest: *digest, questions }))
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {

@@ -5,8 +5,7 @@
 //! | A recipe key | A list of the footprints seen there, latest first, each as its chunks' digests    |
 //! | A result key | An [`ActionResult`], or `None` for one that was withdrawn by a later run          |
 //!
-//! Both are postcard, in the cache's format 1. The hits of the previous build are tried first. They pass the same test
-//! as any other result, so they save time and change nothing else.
+//! Both are postcard, in the cache's format 1.
 
 mod failures;
 mod footprint;
@@ -14,9 +13,7 @@ mod keys;
 mod lookup;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
-use bstr::BString;
 use forge_cache::{Batch, Digest, EntryId, Key, References, Store, Tier};
 use forge_sandbox::{Error, Layer, ViewPath};
 use parking_lot::{Mutex, RwLock};
@@ -32,10 +29,6 @@ pub(crate) use self::keys::{AnswerHash, LIMIT_PREFIX, Recipe, TRAIT_PREFIX, shor
 pub(crate) use self::lookup::Search;
 use crate::model::{Case, Origin};
 use crate::view::ActionView;
-
-/// The recent hits are written anew only once there is a new result for so many of them. Until then, looking the few
-/// new ones up in the index is quicker than writing all.
-const MOST_HITS_FOR_A_NEW_ONE: usize = 32;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct ActionResult {
@@ -53,22 +46,10 @@ pub struct ActionResult {
 }
 
 /// A result that holds for today's view, with where it was found.
-#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Hit {
     footprint: Vec<Digest>,
-    result_key: Key,
-    entry: EntryId,
+    pub entry: EntryId,
     pub result: Arc<ActionResult>,
-}
-
-/// The hits of one build, which spare the next its trips to the index. Each value stays encoded until it is needed,
-/// since an edited file's compile should start before all are decoded.
-#[derive(Default, Serialize, Deserialize)]
-pub struct RecentHits {
-    /// The questions of each chunk.
-    chunks: FxHashMap<Digest, BString>,
-    /// The [`Hit`]s under each recipe key.
-    hits: FxHashMap<Key, BString>,
 }
 
 /// It serves one build.
@@ -76,35 +57,19 @@ pub struct ActionCache {
     store: Arc<Store>,
     /// Those that have been decoded so far.
     chunks: RwLock<FxHashMap<Digest, Arc<Chunk>>>,
-    recent: RwLock<RecentHits>,
-    /// The results that this build has found or stored, by their recipe keys.
-    used: Mutex<FxHashMap<Key, Vec<Hit>>>,
-    /// How many of those were not among the recent hits.
-    new_results: AtomicUsize,
     /// The records of the entries that this build has stored. No collector removes those while it runs.
     stored_records: Mutex<FxHashSet<Digest>>,
     failures: FailureLog,
 }
 
 impl ActionCache {
-    pub fn new(store: Arc<Store>, recent: RecentHits) -> Self {
-        Self {
-            store,
-            chunks: RwLock::default(),
-            recent: RwLock::new(recent),
-            used: Mutex::default(),
-            new_results: AtomicUsize::new(0),
-            stored_records: Mutex::default(),
-            failures: FailureLog::default(),
-        }
+    pub fn new(store: Arc<Store>) -> Self {
+        Self { store, chunks: RwLock::default(), stored_records: Mutex::default(), failures: FailureLog::default() }
     }
 
     /// Tries each footprint under a recipe key against `view`, until one leads to a result.
     fn find(&self, tier: Tier<'_>, recipe: &Key, view: &ActionView) -> Result<Option<Hit>, Error> {
         let is_local = matches!(tier, Tier::Local);
-        if is_local && let Some(hit) = self.find_among_recent(recipe, view)? {
-            return self.note_use(recipe, hit).map(Some);
-        }
         let footprints = self.store.list::<Vec<Digest>>(tier, recipe)?;
         // A result that only names missing dependencies counts if there is no real one.
         let mut missing_dependencies = None;
@@ -117,8 +82,7 @@ impl ActionCache {
             }
             let Some(result_key) = self.result_key_today(recipe, footprint, view)? else { continue };
             let Some((entry, Some(result))) = self.store.find(tier, &result_key)? else { continue };
-            self.new_results.fetch_add(1, Ordering::Relaxed);
-            let hit = Hit { footprint: footprint.clone(), result_key, entry, result: Arc::new(result) };
+            let hit = Hit { footprint: footprint.clone(), entry, result: Arc::new(result) };
             if !hit.result.needs.is_empty() {
                 missing_dependencies.get_or_insert(hit);
                 continue;
@@ -126,19 +90,9 @@ impl ActionCache {
             if position > 0 && is_local {
                 self.store.promote(recipe, footprint)?;
             }
-            return self.note_use(recipe, hit).map(Some);
+            return self.note_use(hit).map(Some);
         }
-        missing_dependencies.map(|hit| self.note_use(recipe, hit)).transpose()
-    }
-
-    fn find_among_recent(&self, recipe: &Key, view: &ActionView) -> Result<Option<Hit>, Error> {
-        let hits = self.recent.read().hits.get(recipe).and_then(|hits| postcard::from_bytes::<Vec<Hit>>(hits).ok());
-        for hit in hits.unwrap_or_default() {
-            if self.result_key_today(recipe, &hit.footprint, view)? == Some(hit.result_key) {
-                return Ok(Some(hit));
-            }
-        }
-        Ok(None)
+        missing_dependencies.map(|hit| self.note_use(hit)).transpose()
     }
 
     /// Stores a result, together with `batch`. Its blobs are in the store already, so whoever finds it finds them.
@@ -147,7 +101,7 @@ impl ActionCache {
         address: &ResultAddress,
         result: &Arc<ActionResult>,
         mut batch: Batch,
-    ) -> Result<(), Error> {
+    ) -> Result<EntryId, Error> {
         let footprint = address.chunk_digests();
         let mut references = address.references.clone();
         references.list(address.recipe, &footprint);
@@ -162,9 +116,8 @@ impl ActionCache {
         references.blobs.extend(result.layer.written.blobs().chain(&result.output));
         let entry = self.store.put(&address.result_key, &Some(result), references, batch)?;
         self.stored_records.lock().extend(records);
-        self.new_results.fetch_add(1, Ordering::Relaxed);
-        let hit = Hit { footprint, result_key: address.result_key, entry, result: result.clone() };
-        self.note_use(&address.recipe, hit).map(drop)
+        self.store.note_use(entry)?;
+        Ok(entry)
     }
 
     /// Writes `batch` for a run whose result is not stored. Its execution record needs its footprint all the same.
@@ -193,8 +146,6 @@ impl ActionCache {
     /// A build that uploads withdraws them in the remote cache too.
     fn withdraw(&self, address: &ResultAddress, spared: Option<Key>, view: &ActionView) -> Result<(), Error> {
         let recipe = &address.recipe;
-        self.recent.write().hits.remove(recipe);
-        self.used.lock().remove(recipe);
         let is_local = address.references.is_local;
         let mut settled = FxHashSet::from_iter(spared);
         for tier in self.store.tiers().take(if is_local { 1 } else { usize::MAX }) {
@@ -217,35 +168,12 @@ impl ActionCache {
         Ok(self.store.forget_snapshots()?)
     }
 
-    /// The hits for the next build, or `None` if those that it has are still good enough. A build that is not `complete`
-    /// also passes on the recent hits that it never came to.
-    pub(crate) fn hits_to_save(&self, complete: bool) -> Option<RecentHits> {
-        if self.new_results.load(Ordering::Relaxed) <= self.recent.read().hits.len() / MOST_HITS_FOR_A_NEW_ONE {
-            return None;
-        }
-        let mut saved = if complete { RecentHits::default() } else { std::mem::take(&mut *self.recent.write()) };
-        let known = self.chunks.read();
-        for (recipe, hits) in self.used.lock().iter() {
-            for chunk in hits.iter().flat_map(|hit| &hit.footprint).filter_map(|digest| known.get(digest)) {
-                saved.chunks.entry(chunk.digest).or_insert_with(|| chunk.to_bytes().into());
-            }
-            saved.hits.insert(*recipe, postcard::to_stdvec(hits).ok()?.into());
-        }
-        Some(saved)
-    }
-
     pub(crate) fn footprint_of(&self, hit: &Hit) -> Result<Vec<Arc<Chunk>>, Error> {
         hit.footprint.iter().map(|digest| self.chunk(digest)).collect()
     }
 
-    fn note_use(&self, recipe: &Key, hit: Hit) -> Result<Hit, Error> {
+    fn note_use(&self, hit: Hit) -> Result<Hit, Error> {
         self.store.note_use(hit.entry)?;
-        if hit.result.needs.is_empty() {
-            let mut used = self.used.lock();
-            let hits = used.entry(*recipe).or_default();
-            hits.retain(|other| other.result_key != hit.result_key);
-            hits.push(hit.clone());
-        }
         Ok(hit)
     }
 
@@ -272,12 +200,7 @@ impl ActionCache {
         if let Some(chunk) = self.chunks.read().get(digest) {
             return Ok(chunk.clone());
         }
-        let recent = self.recent.read().chunks.get(digest).map(|bytes| postcard::from_bytes(bytes));
-        let decoded = match recent {
-            Some(decoded) => decoded,
-            None => postcard::from_bytes(&self.store.index.record(digest)?),
-        };
-        let questions = decoded.map_err(|_| forge_cache::Error::Lost(*digest))?;
-        Ok(self.chunks.write().entry(*digest).or_insert(Arc::new(Chunk { digest: *digest, questions })).clone())
+        let chunk = Chunk::load(&self.store, digest)?;
+        Ok(self.chunks.write().entry(*digest).or_insert(chunk).clone())
     }
 }

@@ -10,7 +10,8 @@ use super::conclusion::FinishedRun;
 use super::second_run::execute_adjusted;
 use super::steady_view::in_steady_view;
 use super::{
-    Destination, Executor, Failed, Job, LocalOrRemote, Lookup, RunContext, RunOutcome, Runner, Success, secrets,
+    Destination, Executor, Failed, Job, Keepable, LocalOrRemote, Lookup, RunContext, RunOutcome, Runner, Success,
+    secrets,
 };
 use crate::action_cache::{ActionCache, ActionResult, Chunk, Recipe, ResultAddress, Search};
 use crate::explain::Recorder;
@@ -118,7 +119,8 @@ impl Runner for CachedRunner<'_> {
     fn remember_needs(&self, failed: &Failed, needs: Vec<ViewPath>) -> Result<(), Problem> {
         let Some(address) = &failed.address else { return Ok(()) };
         let result = Arc::new(ActionResult { needs, ..ActionResult::default() });
-        Ok(self.cache.store(address, &result, self.world.store.index.batch())?)
+        self.cache.store(address, &result, self.world.store.index.batch())?;
+        Ok(())
     }
 }
 
@@ -147,6 +149,7 @@ impl<'a> CachedRunner<'a> {
         let runs_remotely = action.resources.device.is_some() && goes_to_a_farm;
         let search = Search { cache: self.cache, action, view, tiers, runs_remotely };
         let mut hit = search.find(recipe_key)?;
+        let is_for_this_machine = hit.is_some();
         // A machine that may not build takes what the build node has made, whatever processor that has.
         if hit.is_none() && self.policy.builds == BuildPolicy::Fail && !action.has_test_runner() {
             self.world.forbid_replay();
@@ -157,6 +160,7 @@ impl<'a> CachedRunner<'a> {
         let footprint = self.cache.footprint_of(&hit)?;
         self.note_reads(action, view, &footprint);
         let regenerated = regenerated_reads(action, &footprint);
+        let keepable = if is_for_this_machine { Keepable::of(action, view, &footprint, hit.entry) } else { None };
         let result = hit.result;
         if !result.needs.is_empty() {
             return Ok(Lookup::Needs { recipe_key, paths: result.needs.clone() });
@@ -175,6 +179,7 @@ impl<'a> CachedRunner<'a> {
             test_outputs: None,
             memory: MemoryUse::default(),
             metadata: Box::new(metadata),
+            keepable,
         }))
     }
 
@@ -231,5 +236,5 @@ fn regenerated_reads(action: &Action, footprint: &[Arc<Chunk>]) -> Vec<ViewPath>
     if action.regenerated.is_empty() {
         return Vec::new();
     }
-    files_read(footprint).filter(|path| action.regenerated.contains(path)).cloned().collect()
+    files_read(footprint).filter(|path| action.regenerated.contains(*path)).cloned().collect()
 }

@@ -37,6 +37,8 @@ pub struct Execution {
     pub failure_reason: Option<String>,
     /// What all its commands asked of the view.
     pub footprint: BTreeMap<ViewPath, Ask>,
+    /// See [`Run::own_stats`]. It is empty for a test.
+    pub own_stats: Vec<ViewPath>,
     /// What its last command wrote, with what the others wrote and that one did not.
     pub layer: Layer,
     /// What it printed, with its secrets masked.
@@ -127,8 +129,6 @@ pub fn command_for(action: &Action, view: &ActionView, cores: usize) -> Command 
     {
         tune_from_last_run(&mut command, usage, view, cores);
     }
-    // A serial command starts pinned to one core, and a link's own commands would count just that one.
-    command.is_serial &= !action.runs_any_tool;
     command
 }
 
@@ -146,8 +146,12 @@ fn tune_from_last_run(command: &mut Command, usage: Usage, view: &ActionView, co
         command.writes_little = true;
         command.is_serial |= usage.seconds < BRIEF && cores == 1;
     }
-    command.large_tools = usage.large_tools;
-    command.large_tools.retain(|path| view.is_large_tool(path));
+    for tool in usage.large_tools {
+        // Without a copy the sandbox serves the tool, and then meets any fault that this has met.
+        if let Ok(Some(copy)) = view.copy_of_large_tool(&tool) {
+            command.large_tools.insert(tool, copy);
+        }
+    }
 }
 
 /// Runs `command` in `sandbox`: once, or for a test as its [`crate::TestRunner`] sees fit. The caller adds to the
@@ -176,7 +180,9 @@ pub fn run_commands(
         }
         None => {
             let run = processes.run_process(Box::new(|_| {}))?;
-            TestOutcome { failure_reason: failure_reason(action, &run), ..TestOutcome::default() }
+            let failure_reason = failure_reason(action, &run);
+            processes.execution.own_stats = run.own_stats;
+            TestOutcome { failure_reason, ..TestOutcome::default() }
         }
     };
     let TestOutcome { cases, failure_reason, filter, is_uncacheable, test_outputs, has_no_readers } = outcome;

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use bstr::BString;
-use forge_cache::{Batch, Entry, Key, Mode, Tree};
+use forge_cache::{Batch, Entry, EntryId, Key, Mode, Tree};
 use forge_sandbox::{Ask, Console, Error, Interference, View, ViewPath};
 
-use super::{Execution, Failed, Policy, RunContext, RunOutcome, Success, hidden_faults, hints, secrets};
+use super::{Execution, Failed, Keepable, Policy, RunContext, RunOutcome, Success, hidden_faults, hints, secrets};
 use crate::action_cache::{ActionCache, ActionResult, Failures, ResultAddress};
 use crate::explain::{Recorder, clues_in};
 use crate::model::{Action, ActionMetadata, Blame, Event, Info, Origin, Problem, Show, Verdict};
@@ -48,7 +48,9 @@ impl FinishedRun<'_> {
             }
             None => {
                 let result = self.result_of(&mut execution, &metadata)?;
-                self.store(&result, may_store, batch)?;
+                let entry = self.store(&result, may_store, batch)?;
+                let keepable =
+                    entry.and_then(|entry| Keepable::of(self.action, self.view, &self.address.footprint, entry));
                 let is_flaky = result.cases.iter().any(|case| case.verdict == Verdict::Flaky);
                 let test_outputs = if is_flaky { self.test_outputs(&mut execution)? } else { None };
                 let is_shown = self.action.show != Show::Never && !self.was_output_shown();
@@ -61,6 +63,7 @@ impl FinishedRun<'_> {
                     test_outputs,
                     memory: execution.memory,
                     metadata: Box::new(metadata),
+                    keepable,
                 }))
             }
         }
@@ -177,16 +180,17 @@ impl FinishedRun<'_> {
         }))
     }
 
-    fn store(&self, result: &Arc<ActionResult>, may_store: bool, batch: Batch) -> Result<(), Error> {
+    fn store(&self, result: &Arc<ActionResult>, may_store: bool, batch: Batch) -> Result<Option<EntryId>, Error> {
         tracing::debug!(action = %self.action.info, stored = may_store, "succeeded");
         if !may_store {
             self.view.world.forbid_replay();
-            return self.cache.store_footprint_only(&self.address, batch);
+            self.cache.store_footprint_only(&self.address, batch)?;
+            return Ok(None);
         }
         if self.policy.replaces_result_of(self.action) {
             self.cache.withdraw_others(&self.address, self.view)?;
         }
-        self.cache.store(&self.address, result, batch)
+        self.cache.store(&self.address, result, batch).map(Some)
     }
 
     fn fail(self, mut execution: Execution, reason: &str, metadata: ActionMetadata) -> Result<RunOutcome, Error> {

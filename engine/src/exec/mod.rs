@@ -19,7 +19,10 @@ mod device_query;
 mod executor;
 mod hidden_faults;
 mod hints;
+mod idle_stats;
+mod keeping;
 mod memory_kills;
+mod plain_link;
 mod processor;
 mod second_run;
 mod secrets;
@@ -32,7 +35,6 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use bstr::BString;
-use fixedbitset::FixedBitSet;
 use forge_cache::{Key, Tree};
 use forge_sandbox::{Layer, ViewPath};
 
@@ -44,10 +46,12 @@ pub(crate) use self::debug::{DeterminismRunner, ShellRunner};
 pub(crate) use self::device_checks::DeviceCheckingRunner;
 pub(crate) use self::executor::LocalOrRemote;
 pub use self::executor::{Executor, LocalExecutor};
+pub(crate) use self::keeping::Keepable;
 pub use self::memory_kills::count_memory_kills;
 use crate::action_cache::{ActionResult, Chunk, ResultAddress};
 use crate::model::{Action, ActionMetadata, Case, Event, Lease, MemoryUse, Problem};
 use crate::state::Usage;
+use crate::view::Visible;
 
 /// All that the scheduler asks of the outside.
 pub(crate) trait Runner: Sync {
@@ -71,7 +75,7 @@ pub(crate) trait Runner: Sync {
 pub(crate) struct Job {
     pub action: Arc<Action>,
     /// The nodes whose layers are in its view.
-    pub visible: Arc<FixedBitSet>,
+    pub visible: Visible,
 }
 
 pub(crate) enum Lookup {
@@ -118,6 +122,7 @@ pub(crate) struct Success {
     pub test_outputs: Option<Tree>,
     pub memory: MemoryUse,
     pub metadata: Box<ActionMetadata>,
+    pub keepable: Option<Keepable>,
 }
 
 pub(crate) struct Failed {

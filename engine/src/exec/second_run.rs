@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering;
 use bstr::BString;
 use forge_sandbox::{Ask, Command, Console, Error, Question, ViewPath};
 
-use super::{Execution, Executor, RunContext, device_query, processor, temporary_files};
+use super::{Execution, Executor, RunContext, device_query, idle_stats, plain_link, processor, temporary_files};
 use crate::model::Action;
 use crate::view::{ActionView, Fact, loader_cache};
 
@@ -32,6 +32,7 @@ pub(super) fn execute_adjusted(
     loop {
         let saw_real_times = view.adjustments.shows_real_times.load(Ordering::Relaxed);
         let mut execution = executor.execute(action, view, context)?;
+        idle_stats::narrow(&mut execution, action, view)?;
         let needs_times = !saw_real_times && turn_on_real_times(&execution, view)?;
         let needs_links = turn_on_hard_links(&execution, action, view);
         let needs_real_git = view.turn_on_real_git(execution.footprint.keys(), &execution.layer)?;
@@ -47,6 +48,7 @@ pub(super) fn execute_adjusted(
         processor::add_to_footprint(&mut execution, action)?;
         device_query::check(&mut execution, action, view)?;
         loader_cache::narrow(&mut execution.footprint, &action.arguments);
+        plain_link::narrow(&mut execution.footprint, action, view)?;
         temporary_files::settle_footprint(&mut execution, action, view);
         drop_unchanged_hard_links(&mut execution, view)?;
         return Ok(execution);

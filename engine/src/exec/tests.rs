@@ -12,9 +12,7 @@ use super::RunContext;
 use crate::model::{Action, Info, Origin, RealPath};
 use crate::view::ActionView;
 use crate::{ActionCache, World};
-use crate::{
-    Build, BuildPolicy, Debugging, Dependency, Execution, Executor, Graph, Limits, Policy, RecentHits, Work, Workspace,
-};
+use crate::{Build, BuildPolicy, Debugging, Dependency, Execution, Executor, Graph, Limits, Policy, Work, Workspace};
 
 /// It only notes each command. To test the cache it lets most results be stored, which a real one must not do.
 #[derive(Default)]
@@ -38,7 +36,7 @@ fn commands_printed(store: &Arc<Store>) -> Vec<BString> {
     let printer = Printer::default();
     let build = Build {
         world: &World::new(store.clone(), Workspace::new(RealPath::new("/w"), vec![])),
-        cache: &ActionCache::new(store.clone(), RecentHits::default()),
+        cache: &ActionCache::new(store.clone()),
         local: &printer,
         remote: None,
         policy: Policy::without_tests(BuildPolicy::Run),

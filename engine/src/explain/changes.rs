@@ -9,7 +9,7 @@ use forge_sandbox::{Ask, Question, ViewPath};
 use super::ExecutionRecord;
 use super::record::{ShortAnswer, load};
 use crate::action_cache::{LIMIT_PREFIX, Recipe, TRAIT_PREFIX, short_hash};
-use crate::view::{Fact, GitQuestion, loader_cache};
+use crate::view::{Fact, GitQuestion, interface, loader_cache};
 
 /// One difference between two runs.
 #[derive(Clone)]
@@ -59,6 +59,11 @@ impl ExecutionRecord<'_> {
             }
             if let Some(what) = describe_made_up(&path) {
                 changes.push(Change { subject: Subject::Action, what, clues: Vec::new() });
+                continue;
+            }
+            if let Some(library) = interface::library_asked_at(&path) {
+                let clues = vec![short_hash(&Key::of(&library))];
+                changes.push(Change { subject: Subject::Path(library), what: "has another interface".into(), clues });
                 continue;
             }
             let what = if !before.exists {

@@ -65,9 +65,11 @@ pub struct Action {
     pub writes_little: bool,
     /// See [`forge_sandbox::Command::is_serial`].
     pub is_serial: bool,
-    /// Such an action is tuned from its last run. The times of its tools mean nothing to it, so the large ones may be
-    /// [mounted](forge_sandbox::Command::large_tools).
+    /// Such an action is tuned from its last run, and gets its large tools [mounted](forge_sandbox::Command::large_tools).
     pub is_compile_or_link: bool,
+    /// Whether its command is only a compiler that links, with no flag that uses the code or the addresses of a shared
+    /// library. See `exec/plain_link.rs`.
+    pub is_a_plain_link: bool,
     /// Whether it may run any tool, and not just a compiler or a linker. Only then may it compare the times of files, as
     /// `make` does, or ask about Git or the processor.
     pub runs_any_tool: bool,
@@ -123,6 +125,7 @@ impl Action {
             writes_little: false,
             is_serial: false,
             is_compile_or_link: false,
+            is_a_plain_link: false,
             runs_any_tool: true,
             sees_git: true,
             waits_for_output: false,

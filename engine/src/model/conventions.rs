@@ -19,6 +19,20 @@ pub struct ToolConventions {
     pub signs_of_a_kill: &'static [&'static str],
     /// A line of output that starts with one of these says nothing to the user, and is left out of the log.
     pub chatter: &'static [&'static str],
+    pub script_runner: Option<&'static ScriptRunner>,
+}
+
+/// A program that calls `stat` on the files that it passes, and uses their sizes and times only if a script tells it to.
+pub struct ScriptRunner {
+    pub program: &'static str,
+    /// The ending of the names of its scripts. Any file of the project may be one too.
+    pub script_ending: &'static str,
+    /// A toolchain's script whose path matches this is the program's own, and uses no size or time of a source.
+    pub own_scripts: &'static str,
+    /// A regular expression for all text by which a script may get the size or the time of a file.
+    pub asks_for_sizes: &'static str,
+    /// The same for a copy that is skipped if its destination has the name and the time of the file.
+    pub copies: &'static str,
 }
 
 impl ToolConventions {
@@ -29,5 +43,6 @@ impl ToolConventions {
         private_folders: &[],
         signs_of_a_kill: &[],
         chatter: &[],
+        script_runner: None,
     };
 }

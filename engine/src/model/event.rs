@@ -46,8 +46,12 @@ pub enum Event {
     TransferEnded {
         name: String,
     },
-    /// A snapshot shows that this many actions, for which there is no other event, are up to date.
-    Unchanged(usize),
+    /// The last run of the command shows that so many actions, for which there is no other event, are up to date.
+    Unchanged {
+        actions: usize,
+        /// How long the runs took that made their results.
+        seconds_saved: f64,
+    },
     /// Everything is looked up again from the start, and reported again.
     Restarted,
     Note(String),

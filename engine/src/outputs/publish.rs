@@ -49,7 +49,7 @@ impl OutputFolder {
         }
         let tops = Vec::from_iter(folders.iter().map(|(folder, _)| manifest.root().join(folder)));
         for top in &tops {
-            for path in manifest.paths_under(top).iter().filter(|path| !wanted.contains_key(path)) {
+            for path in manifest.paths_under(top).iter().filter(|path| !wanted.contains_key(*path)) {
                 manifest.remove(path)?;
             }
         }

@@ -4,7 +4,8 @@
 //!
 //! [`schedule`] is the main loop. An action passes through these files:
 //!
-//! 1. `walk.rs` marks it as wanted, and sends it to be looked up once its dependencies are done.
+//! 1. `walk.rs` marks it as wanted, and sends it to be looked up once its dependencies are done. `kept.rs` spares
+//!    it that if its result from the last build still holds.
 //! 2. `dispatch.rs` puts a miss in the queue of this machine or of the farm, and starts it when there is room.
 //! 3. `threads.rs` makes the calls to the [`Runner`], and sends each result back as a message.
 //! 4. `outcomes.rs` handles that message: the action finishes, fails, or goes round again.
@@ -12,6 +13,7 @@
 mod constraints;
 mod dispatch;
 mod farm_queue;
+mod kept;
 mod limits;
 mod local_queue;
 mod lookups;
@@ -83,7 +85,8 @@ pub(crate) fn schedule(
                 }
                 return scheduler.check_for_edits();
             }
-            if let Ok(first) = inbox.recv_timeout(POLL_INTERVAL) {
+            let longest_wait = if scheduler.has_nodes_to_advance() { Duration::ZERO } else { POLL_INTERVAL };
+            if let Ok(first) = inbox.recv_timeout(longest_wait) {
                 scheduler.handle_message(first)?;
                 for message in inbox.try_iter() {
                     scheduler.handle_message(message)?;
@@ -113,6 +116,8 @@ struct Scheduler<'a, 'b> {
 
     /// The wanted nodes that have no dependency left to wait for.
     ready: VecDeque<NodeId>,
+    /// The same, for those that are likely to have a kept result. They come after all the others.
+    likely_kept: Vec<NodeId>,
     lookups: &'b LookupQueue,
     /// How many lookups are queued or under way.
     lookups_in_flight: usize,
@@ -150,6 +155,7 @@ impl<'a, 'b> Scheduler<'a, 'b> {
             is_winding_down: false,
             is_ended_early: false,
             ready: VecDeque::new(),
+            likely_kept: Vec::new(),
             lookups,
             lookups_in_flight: 0,
             tasks_to_start: Vec::new(),
@@ -188,10 +194,15 @@ impl<'a, 'b> Scheduler<'a, 'b> {
         Some(Job { action, visible })
     }
 
+    fn has_nodes_to_advance(&self) -> bool {
+        !self.is_winding_down && !self.likely_kept.is_empty()
+    }
+
     /// Whether nothing is under way, and nothing more will start.
     fn has_ended(&mut self) -> bool {
         let has_running_actions = !self.local_queue.is_idle() || !self.farm_queue.is_idle();
-        if has_running_actions || self.lookups_in_flight > 0 || self.tasks_in_flight > 0 {
+        if has_running_actions || self.lookups_in_flight > 0 || self.tasks_in_flight > 0 || self.has_nodes_to_advance()
+        {
             return false;
         }
         if self.is_winding_down || !self.local_queue.has_waiting() {

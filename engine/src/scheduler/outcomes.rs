@@ -89,6 +89,7 @@ impl Scheduler<'_, '_> {
             // The action read a file before another action had regenerated it, so its result does not count.
             return Ok(());
         }
+        let fingerprint = self.keep(node, &success);
         let Some(action) = self.action(node) else { return Ok(()) };
         let info = action.info.clone();
         let repeats_output = action.show == Show::Always;
@@ -111,7 +112,7 @@ impl Scheduler<'_, '_> {
             memory,
             metadata,
         }));
-        self.finish_with_result(node, layer_name, result);
+        self.finish_with_result(node, layer_name, result, fingerprint);
         Ok(())
     }
 

@@ -33,6 +33,7 @@ fn success(seconds: Option<f64>) -> Success {
         test_outputs: None,
         memory: Default::default(),
         metadata: ActionMetadata::new(Key::of(&0), true).into(),
+        keepable: None,
     }
 }
 
@@ -54,7 +55,7 @@ impl Runner for FakeRunner {
         let mut most = self.most_at_once.lock();
         *most = (*most).max(*self.running.lock());
         *self.running.lock() -= 1;
-        if name.starts_with("fail") || (name == "needy" && job.visible.count_ones(..) == 1) {
+        if name.starts_with("fail") || (name == "needy" && job.visible.nodes().count() == 1) {
             let problem = Problem::new(Blame::Action, "failed");
             let absent = vec![ViewPath::build()];
             return Ok(RunOutcome::Failed(Box::new(Failed {

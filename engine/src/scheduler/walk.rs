@@ -2,25 +2,22 @@
 
 use std::sync::Arc;
 
-use fixedbitset::FixedBitSet;
 use forge_sandbox::Layer;
 use petgraph::Direction::Incoming;
 use petgraph::visit::EdgeRef;
-use rustc_hash::FxHashSet;
 
 use super::Scheduler;
+use super::kept::Unchanged;
 use crate::action_cache::ActionResult;
 use crate::exec::Job;
-use crate::graph::{Dependency, Expanded, Expander, State, Work};
+use crate::graph::{Dependency, Expanded, Expander, Node, State, Work};
 use crate::model::{Event, NodeId, Problem};
-
-/// Fewer new ready nodes than this are looked up in no time in any order, so they are not sorted.
-const MIN_NODES_TO_SORT: usize = 32;
+use crate::state::Fingerprint;
+use crate::view::Visible;
 
 impl Scheduler<'_, '_> {
     /// Asks for an idle node and all that it depends on.
     pub(super) fn want(&mut self, root: NodeId) {
-        let ready_before = self.ready.len();
         let mut to_visit = vec![root];
         let mut with_failed_dependency = Vec::new();
         while let Some(node) = to_visit.pop() {
@@ -43,7 +40,7 @@ impl Scheduler<'_, '_> {
             }
             self.set_state(node, State::Waiting(unmet));
             if unmet == 0 {
-                self.ready.push_back(node);
+                self.make_ready(node);
             }
             if self.action(node).is_some() && self.announced.insert(node) {
                 self.emit(Event::Needed);
@@ -52,37 +49,32 @@ impl Scheduler<'_, '_> {
         for node in with_failed_dependency {
             self.fail(node);
         }
-        self.put_edits_first(ready_before);
     }
 
-    /// Sorts the ready nodes, so that after an edit the way from it to the end of the build is looked up first.
-    ///
-    /// First come the actions that have an edited input, and then the other nodes that their dependents wait for.
-    fn put_edits_first(&mut self, ready_before: usize) {
-        let nodes = &self.context.graph.nodes;
-        let edited = &self.context.world.edited;
-        if self.ready.len() < ready_before + MIN_NODES_TO_SORT || edited.is_empty() {
-            return;
+    fn make_ready(&mut self, node: NodeId) {
+        let Node { kept_name, work, .. } = &self.context.graph.nodes[node];
+        if matches!(work, Work::Expand(_)) && kept_name.is_some_and(|name| self.context.graph.kept.has(name)) {
+            self.likely_kept.push(node);
+        } else {
+            self.ready.push_back(node);
         }
-        let has_edited_input = |node: &NodeId| {
-            self.action(*node).is_some_and(|action| action.inputs.iter().any(|input| edited.contains(input)))
-        };
-        let affected: FxHashSet<_> = self.ready.iter().copied().filter(has_edited_input).collect();
-        let dependents: FxHashSet<_> =
-            affected.iter().flat_map(|node| nodes.neighbors_directed(*node, Incoming)).collect();
-        let siblings: FxHashSet<_> = dependents.into_iter().flat_map(|node| nodes.neighbors(node)).collect();
-        // `false` sorts before `true`.
-        self.ready.make_contiguous().sort_by_cached_key(|node| (!affected.contains(node), !siblings.contains(node)));
     }
 
-    /// Takes each ready node as far as the scheduler's thread can.
+    /// Takes each ready node as far as the scheduler's thread can. Of those that are likely to have a kept result it takes
+    /// only some, so that the actions which follow from an edit do not wait for them all.
     pub(super) fn advance_ready_nodes(&mut self) -> Result<(), Problem> {
-        while let Some(node) = self.ready.pop_front() {
-            if self.is_winding_down {
-                break;
-            }
+        let mut unchanged = Unchanged::default();
+        while !self.is_winding_down {
+            let next = match self.ready.pop_front() {
+                None if unchanged.has_room() => self.likely_kept.pop(),
+                next => next,
+            };
+            let Some(node) = next else { break };
             self.context.graph.check_size()?;
             self.inherit_from_dependencies(node);
+            if self.finish_if_kept(node, &mut unchanged)? {
+                continue;
+            }
             if let Some(job) = self.job(node) {
                 self.start_lookup(node, job);
                 continue;
@@ -95,23 +87,20 @@ impl Scheduler<'_, '_> {
                     self.tasks_in_flight += 1;
                     self.tasks_to_start.push((node, layer_name, task));
                 }
-                Work::Join | Work::Run(_) => self.finish(node),
+                Work::Join | Work::Run(_) => self.finish_join(node),
             }
         }
-        Ok(())
+        self.report_unchanged(unchanged)
     }
 
     /// Works out which layers a ready node sees, and which run it waited for last.
     fn inherit_from_dependencies(&mut self, node: NodeId) {
         let nodes = &mut self.context.graph.nodes;
-        let mut visible = FixedBitSet::new();
-        visible.grow_and_insert(node.index());
-        for edge in nodes.edges(node) {
-            if *edge.weight() == Dependency::Input {
-                visible.union_with(&nodes[edge.target()].visible);
-            }
-        }
-        nodes[node].visible = Arc::new(visible);
+        let inputs = nodes.edges(node).filter(|edge| *edge.weight() == Dependency::Input).map(|edge| edge.target());
+        let visible = Visible::of(node.index(), inputs.clone().map(|input| (input.index(), &nodes[input].visible)));
+        let fingerprint = inputs.fold(Fingerprint::default(), |sum, input| sum.plus(nodes[input].fingerprint));
+        nodes[node].visible = visible;
+        nodes[node].fingerprint = fingerprint;
         nodes[node].last_run = nodes.neighbors(node).filter_map(|dependency| nodes[dependency].last_run).max();
     }
 
@@ -142,11 +131,27 @@ impl Scheduler<'_, '_> {
     /// Finishes a node that is no action, but has written a layer.
     pub(super) fn finish_with_layer(&mut self, node: NodeId, layer_name: String, layer: Layer) {
         let result = ActionResult { layer, ..ActionResult::default() };
-        self.finish_with_result(node, layer_name, Arc::new(result));
+        let fingerprint = self.context.graph.nodes[node].fingerprint.after(None, Some(&result.layer));
+        self.finish_with_result(node, layer_name, Arc::new(result), fingerprint);
     }
 
-    /// Adds the layer of `result` to the views that see `node`, and finishes the node.
-    pub(super) fn finish_with_result(&mut self, node: NodeId, layer_name: String, result: Arc<ActionResult>) {
+    /// Finishes a node that only groups its dependencies.
+    fn finish_join(&mut self, node: NodeId) {
+        let Node { visible, fingerprint, .. } = &mut self.context.graph.nodes[node];
+        *visible = std::mem::take(visible).for_sharing();
+        *fingerprint = fingerprint.after(None, None);
+        self.finish(node);
+    }
+
+    /// Adds the layer of `result` to the views that see `node`, and finishes the node. `fingerprint` covers that layer.
+    pub(super) fn finish_with_result(
+        &mut self,
+        node: NodeId,
+        layer_name: String,
+        result: Arc<ActionResult>,
+        fingerprint: Fingerprint,
+    ) {
+        self.context.graph.nodes[node].fingerprint = fingerprint;
         let visible = self.context.graph.nodes[node].visible.clone();
         self.context.world.layers.write().add(node.index(), layer_name, visible, &result.layer);
         self.context.graph.nodes[node].result = Some(result);
@@ -156,12 +161,10 @@ impl Scheduler<'_, '_> {
     /// Marks `node` as done, and makes ready each dependent that waited for nothing else.
     fn finish(&mut self, node: NodeId) {
         self.set_state(node, State::Done);
-        let ready_before = self.ready.len();
         let mut dependents = self.context.graph.nodes.neighbors_directed(node, Incoming).detach();
         while let Some(dependent) = dependents.next_node(&self.context.graph.nodes) {
             self.count_met_dependency(dependent);
         }
-        self.put_edits_first(ready_before);
     }
 
     /// Marks `node` as failed, and with it every waiting node that cannot go on without it.
@@ -196,7 +199,7 @@ impl Scheduler<'_, '_> {
         if let State::Waiting(unmet) = &mut self.context.graph.nodes[node].state {
             *unmet -= 1;
             if *unmet == 0 {
-                self.ready.push_back(node);
+                self.make_ready(node);
             }
         }
     }

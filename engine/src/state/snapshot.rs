@@ -1,31 +1,26 @@
 //! What one command line leaves for its next run, in place of a daemon.
 //!
-//! Format 1 is two files, each the line `forge snapshot 1`, a BLAKE3 hash, and postcard bytes.
-//!
-//! 1. Every observation of the disk, and what to say if they all still hold. A build with nothing to do reads no
-//!    further, and opens neither Starlark nor SQLite.
-//! 2. In `.hits`, each action's footprint and result, so that only the actions that an edit touches go to the index.
-//!
-//! A snapshot is never needed: a file that cannot be read is ignored, and replaced.
+//! A snapshot is a [state file](super::file) with every observation of the disk, and what to say if they all still hold.
+//! A build with nothing to do reads no further, and opens neither Starlark nor SQLite. Otherwise the observations show
+//! which sources have changed, and so which of the [kept results](super::kept) still hold.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bstr::BString;
-use forge_cache::{DigestFunction, FileTime, Key, Signature, Store, Tree};
-use forge_sandbox::Secrets;
-use serde::de::DeserializeOwned;
+use bstr::{BString, ByteSlice};
+use forge_cache::{Digest, FileTime, Key, Signature, Store, Tree};
+use forge_sandbox::{Secrets, ViewPath};
 use serde::{Deserialize, Serialize};
 
-use crate::action_cache::{ActionCache, RecentHits};
+use super::file::HEADER_LENGTH;
+use super::{KeptResults, read_state, write_state};
 use crate::model::{Event, Problem, Toolchain};
 use crate::outputs::OutputFolder;
-use crate::view::{KnownFiles, Observation, PreviousBuild, THIS_PROCESSOR, Workspace, World};
+use crate::view::{KnownFiles, Observation, PathChange, PreviousBuild, THIS_PROCESSOR, Workspace, World};
 
-const MAGIC: &[u8; 17] = b"forge snapshot 1\n";
-const HITS_EXTENSION: &str = "hits";
+const RESULTS_EXTENSION: &str = "results";
 /// Checking fewer observations than this is not worth a thread.
 const MIN_OBSERVATIONS_PER_THREAD: usize = 500;
 
@@ -72,54 +67,67 @@ pub struct Script {
     pub timeout: Option<Duration>,
 }
 
-/// The content of a snapshot's first file. The order of the fields is part of the format.
+/// The content of a snapshot. The order of the fields is part of the format.
 #[derive(Serialize, Deserialize)]
-struct MainFile {
+struct Saved {
+    /// Those of the sources and the toolchain, and then those of `forge-out`.
     observations: Vec<Observation>,
+    /// Where those of `forge-out` start.
+    first_output: usize,
     replay: Option<Replay>,
     /// A hash of the processor, if a key of the build depended on it.
     processor: Option<Key>,
-    /// See [`World::notes`].
-    notes: Vec<BString>,
+    /// The digest of the log of kept results that rests on these observations.
+    results: Option<Digest>,
 }
 
 /// What the last run of a command saw, together with the state of those paths now.
 pub struct Snapshot {
-    main_file: MainFile,
+    saved: Saved,
     /// What `stat` says of each observation's path, as of the loading.
     current_signatures: Vec<Option<Signature>>,
     loaded_at: FileTime,
     path: PathBuf,
 }
 
+/// The kept results of the last run, which have yet to be read.
+pub struct SavedResults {
+    path: PathBuf,
+    digest: Digest,
+    /// The sources whose content has changed since.
+    edited: Vec<ViewPath>,
+}
+
+impl SavedResults {
+    pub fn load(self) -> KeptResults {
+        KeptResults::load(&self.path, self.digest, &self.edited).unwrap_or_default()
+    }
+}
+
 impl Snapshot {
     /// `command` must cover all that decides the build and is not read through the [`crate::Disk`].
     pub fn load(store: &Store, command: &Key) -> Option<Self> {
         let path = store.snapshot_path(command);
-        let main_file: MainFile = read(&path)?;
+        let saved: Saved = read_state(&path)?;
         let loaded_at = FileTime::now();
-        let current_signatures = stat_all(&main_file.observations);
-        Some(Self { main_file, current_signatures, loaded_at, path })
+        let current_signatures = stat_all(&saved.observations);
+        Some(Self { saved, current_signatures, loaded_at, path })
     }
 
     /// The last run's outcome, if nothing that it saw has changed.
     pub fn take_replay(&mut self) -> Option<Replay> {
-        let is_same_processor = self.main_file.processor.is_none_or(|processor| processor == Key::of(&*THIS_PROCESSOR));
-        let replay = self.main_file.replay.take()?;
-        let all_hold = self.observations().all(|(observation, now)| observation.still_holds(now));
+        let is_same_processor = self.saved.processor.is_none_or(|processor| processor == Key::of(&*THIS_PROCESSOR));
+        let replay = self.saved.replay.take()?;
+        let mut observations = self.saved.observations.iter().zip(&self.current_signatures);
+        let all_hold = observations.all(|(observation, now)| observation.still_holds(*now));
         if all_hold && is_same_processor { Some(replay) } else { None }
-    }
-
-    /// Each observation, with the current signature of its path.
-    fn observations(&self) -> impl Iterator<Item = (&Observation, Option<Signature>)> {
-        self.main_file.observations.iter().zip(self.current_signatures.iter().copied())
     }
 
     /// Writes the snapshot of `command`. `replay` is left out if the build has called [`World::forbid_replay`].
     pub fn save(
         command: &Key,
         world: &World,
-        cache: &ActionCache,
+        kept: &mut KeptResults,
         outputs: &OutputFolder,
         replay: Option<Replay>,
         secrets: &Secrets,
@@ -127,41 +135,65 @@ impl Snapshot {
         let store = &*world.store;
         let path = store.snapshot_path(command);
         store.keep_uses(command)?;
-        if let Some(hits) = cache.hits_to_save(replay.is_some()) {
-            write(store, &path.with_extension(HITS_EXTENSION), &hits)?;
+        // A build that has failed may not have come to every result that the next one needs.
+        if replay.is_some() {
+            kept.forget_the_unused();
         }
-        let mut observations = world.disk().observations();
+        // Each result rests on what one disk has seen, and only the last disk's observations are saved.
+        let mut may_keep = world.generation().number == 0;
+        let disk = world.disk();
+        let mut observations =
+            if may_keep && kept.has_earlier_results() { disk.observations_with_known() } else { disk.observations() };
         for observation in &mut observations {
-            observation.hide_secret_names(secrets);
+            may_keep &= !observation.hide_secret_names(secrets);
         }
+        let results = if may_keep { kept.save(store, &path.with_extension(RESULTS_EXTENSION))? } else { None };
+
+        let first_output = observations.len();
         observations.extend(outputs.observations());
         let replay = if world.can_replay() { replay } else { None };
-        let notes = world.notes.lock().clone();
-        write(store, &path, &MainFile { observations, replay, processor: world.processor_if_used(), notes })
+        let saved = Saved { observations, first_output, replay, processor: world.processor_if_used(), results };
+        write_state(store, &path, &saved)
     }
 
-    /// A world that starts from what this snapshot knows, so that it need not `stat` or hash those files again.
-    pub fn world(&self, store: Arc<Store>, workspace: Workspace) -> Arc<World> {
+    /// Gives a world that starts from what this snapshot knows, so that it need not `stat` or hash those files again.
+    ///
+    /// The kept results come with it only if all that has changed is the content of some sources. The answers to other
+    /// questions can depend on paths that no footprint names, such as the target of a link.
+    pub fn resume(self, store: Arc<Store>, workspace: Workspace) -> (Arc<World>, Option<SavedResults>) {
+        let Saved { observations, first_output, mut results, .. } = self.saved;
         let mut known = KnownFiles::default();
-        known.reserve(self.current_signatures.len());
-        let mut changed = Vec::new();
-        for (observation, now) in self.observations() {
-            if let Some(now) = now {
-                let (path, file) = observation.known_file(now);
-                known.insert(path, file);
+        let mut known_outputs = KnownFiles::default();
+        known.reserve(first_output.min(observations.len()));
+        let mut edited = Vec::new();
+        for (position, (mut observation, now)) in observations.into_iter().zip(self.current_signatures).enumerate() {
+            let change = now.map_or(PathChange::Other, |now| observation.bring_up_to_date(now));
+            let path = observation.path().clone();
+            let is_an_output = position >= first_output;
+            if !is_an_output && change != PathChange::None && !is_in_a_repository(&path) {
+                match path.under(&workspace.root) {
+                    Some(source) if change == PathChange::Content => edited.push(ViewPath::sources().join(source)),
+                    _ => {
+                        tracing::debug!(%path, "no kept result is used, since this has changed");
+                        results = None;
+                    }
+                }
             }
-            if let Some(path) = observation.path_if_changed(now) {
-                changed.push(path.clone());
+            if now.is_some() {
+                if is_an_output { &mut known_outputs } else { &mut known }.insert(path, observation);
             }
         }
-        let previous =
-            PreviousBuild { known, changed, notes: self.main_file.notes.clone(), checked_at: self.loaded_at };
-        World::after(previous, store, workspace)
+        // A workspace that is itself in a folder named `.git` has no source that the loop above would notice.
+        let results = results.filter(|_| !is_in_a_repository(&workspace.root));
+        let results =
+            results.map(|digest| SavedResults { path: self.path.with_extension(RESULTS_EXTENSION), digest, edited });
+        (World::after(PreviousBuild { known, known_outputs, checked_at: self.loaded_at }, store, workspace), results)
     }
+}
 
-    pub fn recent_hits(&self) -> RecentHits {
-        read(&self.path.with_extension(HITS_EXTENSION)).unwrap_or_default()
-    }
+/// No kept result has asked Git, so a commit leaves them all valid.
+fn is_in_a_repository(path: &ViewPath) -> bool {
+    path.as_bytes().split_str("/").any(|name| name == b".git")
 }
 
 /// The current signature of each observation's path. A long list is shared among the cores.
@@ -197,29 +229,10 @@ fn stat_chunk(observations: &[Observation], signatures: &mut [Option<Signature>]
     }
 }
 
-fn write(store: &Store, path: &Path, value: &impl Serialize) -> Result<(), Problem> {
-    let body = postcard::to_stdvec(value).map_err(std::io::Error::other)?;
-    Ok(store.write_atomically(path, &with_header(&body))?)
-}
-
-fn with_header(body: &[u8]) -> Vec<u8> {
-    [MAGIC.as_slice(), &DigestFunction::Blake3.digest(body).hash.0, body].concat()
-}
-
-fn read<T: DeserializeOwned>(path: &Path) -> Option<T> {
-    let bytes = std::fs::read(path).ok()?;
-    let (hash, body) = bytes.strip_prefix(MAGIC)?.split_first_chunk()?;
-    if DigestFunction::Blake3.digest(body).hash.0 != *hash {
-        return None;
-    }
-    postcard::from_bytes(body).ok()
-}
-
-/// For `scripts/fuzz`. Parses `bytes` as each file of a snapshot. The hash is not checked, since no generated input
-/// would get past that check.
+/// For `scripts/fuzz`. Parses `bytes` as a snapshot, and as a log of results. The hash is not checked, since no generated
+/// input would get past that check.
 #[doc(hidden)]
 pub fn fuzz(bytes: &[u8]) {
-    let body = bytes.get(with_header(b"").len()..).unwrap_or_default();
-    drop(postcard::from_bytes::<MainFile>(body));
-    drop(postcard::from_bytes::<RecentHits>(body));
+    drop(postcard::from_bytes::<Saved>(bytes.get(HEADER_LENGTH..).unwrap_or_default()));
+    drop(KeptResults::parse(bytes.to_vec(), &[]));
 }

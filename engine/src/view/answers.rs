@@ -7,7 +7,7 @@ use forge_cache::{Digest, Key, Mode};
 use forge_sandbox::{Ask, Error, Question, View, ViewPath};
 use serde::Serialize;
 
-use super::{ActionView, Fact, ViewEntry, loader_cache};
+use super::{ActionView, Fact, ViewEntry, interface, loader_cache};
 
 /// What a key holds for one question. A part that the question did not ask for is `None`, so that a change to that
 /// part reruns nothing.
@@ -33,6 +33,8 @@ pub(crate) enum Answer {
     UnobservedTree(Option<Key>),
     /// See `facts.rs`.
     Fact(Option<Key>),
+    /// See `interface.rs`.
+    Interface(Option<Key>),
 }
 
 /// Whether `path` is a Python source of the toolchain. Python only examines one whose `.pyc` names its time, and no key holds
@@ -64,6 +66,9 @@ impl ActionView {
         }
         if let Some(name) = loader_cache::library_asked_at(path) {
             return Ok(Answer::LoaderCache(self.entries_of_library(name)?));
+        }
+        if let Some(library) = interface::library_asked_at(path) {
+            return Ok(Answer::Interface(self.interface_of(&library)?));
         }
         let wants_size = *ask >= Ask::Size;
         let wants_content = *ask == Ask::Content || (wants_size && is_judged_by_its_time(path));

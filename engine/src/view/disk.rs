@@ -18,8 +18,8 @@ use rustc_hash::FxHashMap;
 use super::Observation;
 use crate::model::RealPath;
 
-/// The signatures that a snapshot's paths had when this build began, each with its digest if the snapshot has that.
-pub(crate) type KnownFiles = FxHashMap<RealPath, (Signature, Option<Digest>)>;
+/// What the last run of a command has learnt about each path, as far as it still held when this build began.
+pub(crate) type KnownFiles = FxHashMap<RealPath, Observation>;
 
 /// Linux's own limits, in bytes.
 const MAX_PATH_LENGTH: usize = 4095;
@@ -63,19 +63,21 @@ impl Disk {
             return Ok(seen.clone());
         }
         // The folder is seen first, so that its signature vouches for what is absent from it.
-        if let Some(parent) = path.parent()
-            && !self.stat(&parent)?.is_some_and(|parent| parent.signature.is_folder())
+        let parent = path.parent();
+        if let Some(parent) = &parent
+            && !self.stat(parent)?.is_some_and(|parent| parent.signature.is_folder())
         {
             return Ok(None);
         }
-        let signature = match self.known.get(path) {
-            Some((signature, _)) if self.is_first => Some(*signature),
-            _ => read_signature(path)?,
+        let known = |path: &RealPath| self.known.get(path).filter(|_| self.is_first);
+        let seen = match known(path) {
+            Some(known) => Some(Seen::new(&known.path, known.signature, known.settled)?),
+            None if parent.as_ref().and_then(known).is_some_and(|folder| folder.lacks(path.name())) => None,
+            None => {
+                read_signature(path)?.map(|signature| Seen::new(path, signature, signature.settle())).transpose()?
+            }
         };
-        let seen = match signature {
-            Some(signature) => Some(Arc::new(Seen::new(path, signature)?)),
-            None => None,
-        };
+        let seen = seen.map(Arc::new);
         // If another thread has answered meanwhile, its answer stands.
         Ok(self.seen.write().entry(path.clone()).or_insert(seen).clone())
     }
@@ -116,7 +118,7 @@ impl Disk {
             return Ok(*digest);
         }
         let digest = match self.known.get(&file.path) {
-            Some((signature, Some(digest))) if *signature == file.signature => *digest,
+            Some(Observation { signature, digest: Some(digest), .. }) if *signature == file.signature => *digest,
             _ => self.store.digest_of_file(file.path.as_path(), &file.signature)?,
         };
         Ok(*file.digest.get_or_init(|| digest))
@@ -144,6 +146,28 @@ impl Disk {
         let seen = self.seen.read();
         let files = seen.values().flatten().filter(|seen| seen.signature.is_file());
         files.filter(|file| file.content_is_known() || file.signature.size == 0).map(|file| file.path.clone()).collect()
+    }
+
+    /// Whether this build, or the one before, has asked anything that a change at `path` may answer otherwise.
+    pub fn has_asked_about(&self, path: &RealPath) -> bool {
+        let seen = self.seen.read();
+        let Some(folder) = path.parent() else { return true };
+        let is_listed = seen.get(&folder).and_then(Option::as_ref).is_some_and(|folder| folder.listing.get().is_some());
+        let was_listed_or_missed = |folder: &Observation| folder.listing.is_some() || folder.lacks(path.name());
+        seen.contains_key(path)
+            || is_listed
+            || self.known.contains_key(path)
+            || self.known.get(&folder).is_some_and(was_listed_or_missed)
+    }
+
+    /// Whether this build, or the one before, has read the file at `path`, which has changed since this build saw it.
+    pub fn has_read_an_older(&self, path: &RealPath) -> bool {
+        let seen = self.seen.read().get(path).cloned().flatten();
+        let known = self.known.get(path);
+        let was_read = seen.as_ref().is_some_and(|seen| seen.content_is_known())
+            || known.is_some_and(|known| known.digest.is_some());
+        let signature = seen.map(|seen| seen.signature).or(known.map(|known| known.signature));
+        was_read && read_signature(path).ok().flatten() != signature
     }
 
     /// Whether the build has read a file that was written after `start`.
@@ -210,6 +234,9 @@ impl Disk {
             let folder = &path.as_bytes()[..last_slash.max(1)];
             absent_by_folder.entry(folder).or_default().push(name.into());
         }
+        for names in absent_by_folder.values_mut() {
+            names.sort_unstable();
+        }
         let observe = |seen: &Arc<Seen>| Observation {
             path: seen.path.clone(),
             signature: seen.signature,
@@ -220,11 +247,23 @@ impl Disk {
         };
         seen.values().flatten().map(observe).collect()
     }
+
+    /// [`Self::observations`], with those of the last run. The results that were kept from that run rest on them.
+    pub(crate) fn observations_with_known(&self) -> Vec<Observation> {
+        let mut observations = self.observations();
+        for observation in &mut observations {
+            if let Some(known) = self.known.get(&observation.path) {
+                observation.add_answers_of(known);
+            }
+        }
+        let seen = self.seen.read();
+        observations.extend(self.known.values().filter(|known| !seen.contains_key(&known.path)).cloned());
+        observations
+    }
 }
 
 impl Seen {
-    fn new(path: &RealPath, signature: Signature) -> Result<Self> {
-        let settled = signature.settle();
+    fn new(path: &RealPath, signature: Signature, settled: bool) -> Result<Self> {
         let link = if signature.is_link() {
             let target = fs_err::read_link(path.as_path()).map_err(|_| changed(path))?;
             Some(target.into_os_string().into_vec().into())

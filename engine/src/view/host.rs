@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use bstr::{BString, ByteSlice};
-use forge_cache::{Key, Result, Signature};
-use forge_sandbox::{Kind, ViewPath};
+use forge_cache::{Entry, Key, Result, Root, Signature};
+use forge_sandbox::{Error, Kind, ViewPath};
+use rustix::fs::{StatVfsMountFlags, statvfs};
 
 use super::{ActionView, ViewEntry, libraries};
 use crate::model::{generated_etc_file, is_in_a_fresh_folder};
@@ -221,6 +222,31 @@ impl ActionView {
             && file.signature.size >= MIN_LARGE_TOOL_SIZE
             && (file.signature.is_executable() || libraries::is_library_name(path.name()))
             && self.resolve(path).is_ok_and(|resolved| resolved.as_ref() == Some(path))
+    }
+
+    /// A file in the cache that is just what the view shows at `path`, if that is a large tool. The machine's own file has
+    /// another time. The copy is the only file of a root, since the cache keeps those whole and collects them.
+    pub(crate) fn copy_of_large_tool(&self, path: &ViewPath) -> std::result::Result<Option<ViewPath>, Error> {
+        let store = &self.world.store;
+        let Some(ViewEntry::Disk(file)) = self.find_on_host(path)?.filter(|_| self.is_large_tool(path)) else {
+            return Ok(None);
+        };
+        let mut copies = self.generation.tool_copies.lock();
+        if let Some(copy) = copies.get(path) {
+            return Ok(Some(copy.clone()));
+        }
+        if statvfs(store.directory()).map_err(std::io::Error::from)?.f_flag.contains(StatVfsMountFlags::NOEXEC) {
+            return Ok(None);
+        }
+        let mode = self.mode_of(&file);
+        let root = store.remember(&("a large tool", self.generation.disk.digest(&file)?, mode), || {
+            let mut root = Root::default();
+            root.insert(b"tool", Entry::File { digest: self.add_to_store(&file)?, mode });
+            Ok::<_, Error>(root.save(store)?)
+        })?;
+        let copy = ViewPath::from(store.root_folder(root)?.as_path()).join("tool");
+        copies.insert(path.clone(), copy.clone());
+        Ok(Some(copy))
     }
 
     /// A hash of what `stat` says of everything at and under `path`, or `None` if the view cannot lend that path to an

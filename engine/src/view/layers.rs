@@ -1,14 +1,15 @@
 //! One index from each path to the nodes that wrote it. A view is this index, filtered by a set of nodes.
 
-use std::sync::Arc;
-
 use bstr::BString;
-use fixedbitset::FixedBitSet;
 use forge_cache::{Entry, Mode};
 use forge_sandbox::{Layer, Stamp, ViewPath};
 use rustc_hash::FxHashMap;
 
+use super::Visible;
 use super::clock::{Clock, Span};
+
+/// The paths in a layer's tree are relative to this.
+const FORGE: &[u8] = b"/forge/";
 
 pub(crate) struct Layers {
     clock: Clock,
@@ -24,7 +25,7 @@ pub(crate) struct Layers {
 struct Writer {
     name: String,
     /// The nodes whose layers were in the writer's view.
-    visible: Arc<FixedBitSet>,
+    visible: Visible,
     span: Span,
     /// The time of each file that does not have the start of `span`, and the path of the file that first had that time.
     times: FxHashMap<ViewPath, (Moment, ViewPath)>,
@@ -77,29 +78,26 @@ impl Layers {
     }
 
     /// Adds the layer of `node`, which saw the layers of the `visible` nodes.
-    pub fn add(&mut self, node: usize, name: String, visible: Arc<FixedBitSet>, layer: &Layer) {
-        let after = visible.ones().filter_map(|seen| self.writers.get(&seen)).map(|writer| writer.span.end).max();
+    pub fn add(&mut self, node: usize, name: String, visible: Visible, layer: &Layer) {
+        let after = visible.nodes().filter_map(|seen| self.writers.get(&seen)).map(|writer| writer.span.end).max();
         let span = self.clock.span(after, layer.written.iter().next_back().map_or(&[], |(path, _)| path));
         let times = self.place_in_time(layer, span, &visible);
         self.has_hard_links |= !layer.hard_links.is_empty();
         self.writers.insert(node, Writer { name, visible, span, times, hard_links: layer.hard_links.clone() });
-        let forge = ViewPath::forge();
-        for (path, entry) in layer.written.iter() {
-            self.add_version(node, &forge.join(path), Some(entry));
+        let mut path = FORGE.to_vec();
+        for (relative, entry) in layer.written.iter() {
+            path.truncate(FORGE.len());
+            path.extend_from_slice(relative);
+            self.add_version(node, &path, Some(entry));
         }
         for path in &layer.deleted {
-            self.add_version(node, path, None);
+            self.add_version(node, path.as_bytes(), None);
             self.add_deleter(node, path);
         }
     }
 
     /// Gives [`Writer::times`] for a layer that is not in the index yet.
-    fn place_in_time(
-        &self,
-        layer: &Layer,
-        span: Span,
-        visible: &FixedBitSet,
-    ) -> FxHashMap<ViewPath, (Moment, ViewPath)> {
+    fn place_in_time(&self, layer: &Layer, span: Span, visible: &Visible) -> FxHashMap<ViewPath, (Moment, ViewPath)> {
         let ranks = layer.times.values().map(|stamp| if let Stamp::Written(rank) = stamp { *rank } else { 0 });
         let step = (span.end - span.begin) / (i64::from(ranks.max().unwrap_or(0)) + 1);
         let mut times = FxHashMap::default();
@@ -117,19 +115,19 @@ impl Layers {
     }
 
     /// The `visible` node that wrote `path` last.
-    fn last_writer(&self, path: &ViewPath, visible: &FixedBitSet) -> Option<(usize, &Writer)> {
+    fn last_writer(&self, path: &ViewPath, visible: &Visible) -> Option<(usize, &Writer)> {
         let writes = visible_writes(&self.paths.get(path)?.versions, visible);
         writes.map(|(_, node)| (node, &self.writers[&node])).max_by_key(|(_, writer)| writer.span.begin)
     }
 
     /// The time of a file of the `visible` layers, and the path of the file that first had that time.
-    pub(super) fn time_of(&self, file: &ViewPath, visible: &FixedBitSet) -> Option<(Moment, ViewPath)> {
+    pub(super) fn time_of(&self, file: &ViewPath, visible: &Visible) -> Option<(Moment, ViewPath)> {
         let (_, writer) = self.last_writer(file, visible)?;
         Some(writer.times.get(file).cloned().unwrap_or_else(|| (Moment::Written(writer.span.begin), file.clone())))
     }
 
     /// When the `visible` nodes made `folder`, or last gave it a new entry. `None` if they have not touched it.
-    pub(super) fn time_of_folder(&self, folder: &ViewPath, visible: &FixedBitSet) -> Option<i64> {
+    pub(super) fn time_of_folder(&self, folder: &ViewPath, visible: &Visible) -> Option<i64> {
         let first_written = |path: &ViewPath| {
             let writes = visible_writes(&self.paths.get(path)?.versions, visible);
             let (entry, node) = writes.min_by_key(|(_, node)| self.writers[node].span.begin)?;
@@ -146,7 +144,7 @@ impl Layers {
     }
 
     /// All the names of the file at `path`, or none if it has only one.
-    pub fn hard_links_of(&self, path: &ViewPath, visible: &FixedBitSet) -> Vec<ViewPath> {
+    pub fn hard_links_of(&self, path: &ViewPath, visible: &Visible) -> Vec<ViewPath> {
         if !self.has_hard_links {
             return Vec::new();
         }
@@ -156,16 +154,29 @@ impl Layers {
         if names.len() > 1 { names } else { Vec::new() }
     }
 
-    fn add_version(&mut self, node: usize, path: &ViewPath, entry: Option<&Entry>) {
-        let versions = &mut self.paths.entry(path.clone()).or_default().versions;
-        let is_new_path = versions.is_empty();
-        match versions.iter_mut().find(|version| version.entry.as_ref() == entry) {
-            Some(version) => version.writers.push(node),
-            None => versions.push(Version { entry: entry.cloned(), writers: vec![node] }),
+    /// `path` is given as bytes, since most are folders that the index already has.
+    fn add_version(&mut self, node: usize, path: &[u8], entry: Option<&Entry>) {
+        let new_version = || Version { entry: entry.cloned(), writers: vec![node] };
+        if let Some(PathHistory { versions, .. }) = self.paths.get_mut(path)
+            && !versions.is_empty()
+        {
+            match versions.iter_mut().find(|version| version.entry.as_ref() == entry) {
+                Some(version) => version.writers.push(node),
+                None => versions.push(new_version()),
+            }
+            return;
         }
-        if is_new_path && let Some(parent) = path.parent() {
+        let path = ViewPath::new(path);
+        if let Some(parent) = path.parent() {
             self.paths.entry(parent).or_default().names.push(path.name().into());
         }
+        self.paths.entry(path).or_default().versions = vec![new_version()];
+    }
+
+    /// Whether no node has put anything but a folder at `path`.
+    pub fn has_only_folders_at(&self, path: &ViewPath) -> bool {
+        let mut versions = self.paths.get(path).into_iter().flat_map(|history| &history.versions);
+        versions.all(|version| version.entry.as_ref().is_some_and(Entry::is_folder))
     }
 
     fn add_deleter(&mut self, node: usize, deleted: &ViewPath) {
@@ -178,7 +189,7 @@ impl Layers {
     }
 
     /// What the `visible` nodes left at `path`, or `None` if none of them touched it.
-    pub fn resolve(&self, path: &ViewPath, visible: &FixedBitSet) -> Option<Resolved> {
+    pub fn resolve(&self, path: &ViewPath, visible: &Visible) -> Option<Resolved> {
         let versions = &self.paths.get(path)?.versions;
         let is_visible = |version: &&Version| version.writers.iter().any(|&writer| visible.contains(writer));
         let mut visible_versions = versions.iter().filter(is_visible);
@@ -190,7 +201,7 @@ impl Layers {
     }
 
     /// Chooses among several visible versions. A write replaces each different write that its writer saw.
-    fn choose_version(&self, versions: &[Version], visible: &FixedBitSet) -> Option<Resolved> {
+    fn choose_version(&self, versions: &[Version], visible: &Visible) -> Option<Resolved> {
         let is_replaced = |entry: &Option<Entry>, writer: usize| {
             visible_writes(versions, visible).any(|(other_entry, other_writer)| {
                 other_entry != entry && self.writers[&other_writer].visible.contains(writer)
@@ -220,7 +231,7 @@ impl Layers {
     }
 
     /// Whether one of the `visible` nodes changed `path`, or anything under it.
-    pub fn touches(&self, path: &ViewPath, visible: &FixedBitSet) -> bool {
+    pub fn touches(&self, path: &ViewPath, visible: &Visible) -> bool {
         self.resolve(path, visible).is_some()
             || self.deleters.get(path).is_some_and(|nodes| nodes.iter().any(|&node| visible.contains(node)))
     }
@@ -239,7 +250,7 @@ impl Layers {
     }
 
     /// All that the `visible` nodes have done under `folder`, as one layer.
-    pub fn changes_under(&self, folder: &ViewPath, visible: &FixedBitSet) -> Layer {
+    pub fn changes_under(&self, folder: &ViewPath, visible: &Visible) -> Layer {
         let mut changes = Layer::default();
         for path in self.paths_under(folder) {
             match self.resolve(&path, visible).map(|resolved| resolved.entry) {
@@ -254,7 +265,7 @@ impl Layers {
 
     /// The nodes that are not `visible`, and have put something else at `path` than the visible ones. Each comes with what
     /// it put there, which is `None` for a deletion.
-    pub fn unseen_writers(&self, path: &ViewPath, visible: &FixedBitSet) -> Vec<(usize, Option<Entry>)> {
+    pub fn unseen_writers(&self, path: &ViewPath, visible: &Visible) -> Vec<(usize, Option<Entry>)> {
         let mut writers = Vec::new();
         let Some(history) = self.paths.get(path) else { return writers };
         let seen = self.resolve(path, visible).map(|resolved| resolved.entry);
@@ -273,10 +284,7 @@ impl Layers {
 }
 
 /// Each write by a `visible` node: what was written, and by which node.
-fn visible_writes<'a>(
-    versions: &'a [Version],
-    visible: &FixedBitSet,
-) -> impl Iterator<Item = (&'a Option<Entry>, usize)> {
+fn visible_writes<'a>(versions: &'a [Version], visible: &Visible) -> impl Iterator<Item = (&'a Option<Entry>, usize)> {
     let writes = versions.iter().flat_map(|version| version.writers.iter().map(|&writer| (&version.entry, writer)));
     writes.filter(|(_, writer)| visible.contains(*writer))
 }
@@ -303,7 +311,7 @@ mod tests {
                 Some(entry) => layer.insert(&path, entry.clone()),
                 None => layer.deleted.push(path.clone()),
             }
-            layers.add(node, node.to_string(), Arc::new(sees.iter().copied().collect()), &layer);
+            layers.add(node, node.to_string(), sees.iter().copied().collect(), &layer);
         }
         layers.resolve(&path, &visible.iter().copied().collect())
     }
@@ -327,10 +335,10 @@ mod tests {
     fn a_deletion_touches_each_folder_above_it() {
         let mut layers = no_layers();
         let folder = ViewPath::sources().join("a");
-        layers.add(0, "0".into(), Arc::default(), &Layer { deleted: vec![folder.join("b/c")], ..Layer::default() });
-        let visible = FixedBitSet::from_iter([0]);
+        layers.add(0, "0".into(), Visible::default(), &Layer { deleted: vec![folder.join("b/c")], ..Layer::default() });
+        let visible = Visible::from_iter([0]);
         assert!(layers.touches(&folder, &visible) && layers.touches(&folder.join("b"), &visible));
-        assert!(!layers.touches(&folder.join("other"), &visible) && !layers.touches(&folder, &FixedBitSet::new()));
+        assert!(!layers.touches(&folder.join("other"), &visible) && !layers.touches(&folder, &Visible::default()));
     }
 
     #[test]

@@ -20,6 +20,7 @@ mod disk;
 mod facts;
 mod git;
 mod host;
+pub(crate) mod interface;
 mod layers;
 pub(crate) mod libraries;
 mod links;
@@ -29,6 +30,7 @@ mod pinned;
 mod read_ahead;
 mod sources;
 mod times;
+mod visible;
 mod world;
 
 use std::collections::BTreeMap;
@@ -38,7 +40,6 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use bstr::BString;
-use fixedbitset::FixedBitSet;
 use forge_cache::{Digest, Entry, Key, Mode, open_unchanged};
 use forge_sandbox::{Content, Error, Item, Kind, View, ViewPath};
 use parking_lot::{Mutex, RwLock};
@@ -52,8 +53,9 @@ pub(crate) use self::facts::{Fact, Processor, THIS_PROCESSOR};
 pub use self::git::is_about_git;
 pub(crate) use self::git::{GitAccess, GitQuestion};
 use self::layers::Layers;
-pub(crate) use self::observation::Observation;
+pub(crate) use self::observation::{Change as PathChange, Observation};
 use self::read_ahead::{FetchTime, ReadAhead};
+pub(crate) use self::visible::Visible;
 use self::world::DiskGeneration;
 pub(crate) use self::world::PreviousBuild;
 pub use self::world::{OUTPUT_FOLDER, Workspace, World};
@@ -69,7 +71,7 @@ pub struct ActionView {
     network: bool,
     layers: Arc<RwLock<Layers>>,
     /// The nodes whose layers are in the view.
-    visible: Arc<FixedBitSet>,
+    visible: Visible,
     sources: Sources,
     /// The files of the disk that the action has opened, for [`Self::check_opened_files`].
     opened: Mutex<Vec<Arc<Seen>>>,
@@ -141,7 +143,7 @@ impl From<Arc<Seen>> for ViewEntry {
 }
 
 impl ActionView {
-    pub(crate) fn new(world: &Arc<World>, visible: Arc<FixedBitSet>, sources: Sources, network: bool) -> Self {
+    pub(crate) fn new(world: &Arc<World>, visible: Visible, sources: Sources, network: bool) -> Self {
         Self {
             world: world.clone(),
             generation: world.generation(),

@@ -137,7 +137,7 @@ fn declared_under<'a>(
     folder: &'a ViewPath,
 ) -> impl Iterator<Item = (&'a [u8], &'a RealPath)> {
     declared
-        .range(folder..)
+        .range::<ViewPath, _>(folder..)
         .take_while(|(path, _)| path.as_bytes().starts_with(folder.as_bytes()))
         .filter_map(move |(path, real)| Some((path.under(folder)?.as_bytes(), real)))
 }

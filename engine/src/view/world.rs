@@ -3,11 +3,10 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
-use bstr::BString;
 use forge_cache::{Digest, FileTime, Key, Root, RootId, Store};
-use forge_sandbox::{Sandbox, ViewPath};
+use forge_sandbox::Sandbox;
 use parking_lot::{Mutex, RwLock};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::checkouts::Checkouts;
 use super::clock::Clock;
@@ -57,13 +56,12 @@ pub struct World {
     pub(crate) cache_directory: RealPath,
     pub(crate) layers: Arc<RwLock<Layers>>,
     pub(crate) clock: Clock,
-    /// The [`Self::notes`] of the last run of this command.
-    pub earlier_notes: Vec<BString>,
-    /// What this run leaves for the next run of the same command. A note may only save time, and never change a result.
-    pub notes: Mutex<Vec<BString>>,
-    /// The sources that have changed since the last run of this command, by their paths in a view.
-    pub(crate) edited: FxHashSet<ViewPath>,
+    /// What the last run of this command has learnt about the sources and the toolchain.
     known: Arc<KnownFiles>,
+    /// The same about `forge-out`.
+    known_outputs: Arc<KnownFiles>,
+    /// Whether the build has used a result that rests on `known`, without asking a disk.
+    has_used_kept_results: AtomicBool,
     /// The pinned roots that have been loaded so far.
     roots: Mutex<FxHashMap<RootId, Arc<Root>>>,
     generation: Mutex<Arc<DiskGeneration>>,
@@ -93,6 +91,8 @@ pub(crate) struct DiskGeneration {
     pub lent_trees: Mutex<FxHashMap<RealPath, Arc<OnceLock<Key>>>>,
     /// What `/etc/ld.so.cache` says, by [`crate::ActionView::toolchain_settings`].
     pub loader_caches: Mutex<FxHashMap<Key, Arc<LoaderCache>>>,
+    /// The result of [`crate::ActionView::copy_of_large_tool`] for each tool.
+    pub tool_copies: Mutex<FxHashMap<RealPath, RealPath>>,
     pub checkouts: Checkouts,
     pub git: GitState,
     /// The mode that a plain file got when the checkout was made. See [`crate::ActionView::mode_of`].
@@ -109,6 +109,7 @@ impl DiskGeneration {
             toolchain_answers: RwLock::default(),
             lent_trees: Mutex::default(),
             loader_caches: Mutex::default(),
+            tool_copies: Mutex::default(),
             checkouts: Checkouts::default(),
             git: GitState::default(),
             usual_mode: OnceLock::new(),
@@ -119,16 +120,14 @@ impl DiskGeneration {
 /// What the last run of the same command has left for a [`World`] to start from.
 pub(crate) struct PreviousBuild {
     pub known: KnownFiles,
-    /// The paths that have changed since that run.
-    pub changed: Vec<RealPath>,
-    pub notes: Vec<BString>,
+    pub known_outputs: KnownFiles,
     /// A time from before the paths in `known` were compared with the disk.
     pub checked_at: FileTime,
 }
 
 impl PreviousBuild {
     fn none() -> Self {
-        Self { known: KnownFiles::default(), changed: Vec::new(), notes: Vec::new(), checked_at: FileTime::now() }
+        Self { known: KnownFiles::default(), known_outputs: KnownFiles::default(), checked_at: FileTime::now() }
     }
 }
 
@@ -142,12 +141,6 @@ impl World {
         workspace.excluded.push(cache_directory.clone());
         let known = Arc::new(previous.known);
         let generation = Mutex::new(DiskGeneration::new(&store, &known, 0));
-        let mut edited = FxHashSet::default();
-        for path in &previous.changed {
-            if let Some(relative) = path.under(&workspace.root) {
-                edited.insert(ViewPath::sources().join(relative));
-            }
-        }
         let clock = Clock::starting_at(FileTime::now());
         Arc::new(Self {
             store,
@@ -155,10 +148,9 @@ impl World {
             cache_directory,
             layers: Arc::new(RwLock::new(Layers::new(clock))),
             clock,
-            earlier_notes: previous.notes,
-            notes: Mutex::default(),
-            edited,
             known,
+            known_outputs: Arc::new(previous.known_outputs),
+            has_used_kept_results: AtomicBool::new(false),
             roots: Mutex::default(),
             generation,
             earlier_disks: Mutex::default(),
@@ -192,9 +184,9 @@ impl World {
         Ok(root)
     }
 
-    /// A disk that has seen nothing yet, and that no view shares.
+    /// A disk for `forge-out`, which has seen nothing yet.
     pub(crate) fn new_disk(&self) -> Disk {
-        Disk::new(self.store.clone(), self.known.clone(), false)
+        Disk::new(self.store.clone(), self.known_outputs.clone(), false)
     }
 
     /// Forgets what was seen, because a file has changed. Running actions keep the disk that they started with.
@@ -220,16 +212,24 @@ impl World {
         }
         // Editors and indexers add files all the time. That alone must not count as an edit.
         let compare_listings = has_read_a_newer_file;
+        let name_of = |path: &RealPath| match path.under(&self.workspace.root) {
+            Some(relative) if !relative.is_empty() => relative.to_string(),
+            _ => path.to_string(),
+        };
         for disk in disks {
             if let Some(path) = disk.find_outdated(compare_listings, is_ignored)? {
-                let name = match path.under(&self.workspace.root) {
-                    Some(relative) if !relative.is_empty() => relative.to_string(),
-                    _ => path.to_string(),
-                };
-                return Ok(Some(name));
+                return Ok(Some(name_of(&path)));
             }
         }
-        Ok(None)
+        if !self.has_used_kept_results.load(Ordering::Relaxed) {
+            return Ok(None);
+        }
+        let mut known = self.known.values().filter(|known| !is_ignored(known.path()));
+        Ok(known.find(|known| known.is_contradicted(&self.store)).map(|known| name_of(known.path())))
+    }
+
+    pub(crate) fn note_use_of_kept_results(&self) {
+        self.has_used_kept_results.store(true, Ordering::Relaxed);
     }
 
     /// Says that forge itself has written a file of the workspace, which is no reason to build again.

@@ -33,6 +33,9 @@ pub(crate) enum Origin {
 #[derive(Clone)]
 pub(crate) struct InPlace {
     pub project: u32,
+    /// The node that builds the target.
+    pub built: NodeId,
+    /// The node that adds `link` to that.
     pub node: NodeId,
     pub link: ViewPath,
 }

@@ -41,7 +41,6 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             ViewPath::new(&sources.path),
             context.test_options.coverage,
             env.into_iter().collect(),
-            context.manifests.clone(),
         ));
         Ok(NinjaValue(projects.len() as u32 - 1))
     }
@@ -70,12 +69,13 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         };
         let (project, location) = (&registry.projects[ninja.0 as usize], context.target.location_of("target"));
         let own = own_last_step.then(|| context.template.borrow().clone());
-        let (built, exported) = build_target(&mut registry.graph, project, target.to_owned(), own, export, location);
-        let in_place = Some(InPlace { project: ninja.0, node: built, link: link_in_place });
+        let [built, with_link, exported] =
+            build_target(&mut registry.graph, project, target.to_owned(), own, export, location);
+        let in_place = Some(InPlace { project: ninja.0, built, node: with_link, link: link_in_place });
         let artifact =
             Artifact { path: link, origin: Origin::Made(exported), root: folder.clone(), contents: folder, in_place };
         let (file, heap) = (registry.add(artifact, label.path()), eval.heap());
-        Ok(heap.alloc(AllocStruct([("file", heap.alloc(file)), ("step", heap.alloc(step(built)))])))
+        Ok(heap.alloc(AllocStruct([("file", heap.alloc(file)), ("step", heap.alloc(step(with_link)))])))
     }
 
     /// As `_build_ninja`, but `file` is an empty folder: asking for it builds the target, and copies nothing.

@@ -29,7 +29,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
     /// The path by which CMake is to know the project in `folder`, and the steps that make it.
     fn _cmake_source_path(folder: &FileValue, eval: &mut Evaluator) -> anyhow::Result<(String, Vec<StepValue>)> {
         let context = analysing(eval)?;
-        let world = &context.manifests.world;
+        let world = context.world;
         if ViewPath::new(&folder.path) != ViewPath::sources() || !is_known_to_take_its_name(world)? {
             return Ok((folder.path.clone(), Vec::new()));
         }

@@ -47,7 +47,7 @@ use self::values::{FileValue, LabelValue, StepValue, TargetValue, ToolchainValue
 use crate::evaluation::{evaluator, watched};
 use crate::fetch::Fetcher;
 use crate::loading::{AttributeValue, Loader, Package, Reference, Target, field};
-use crate::ninja::{Manifests, Project};
+use crate::ninja::Project;
 use crate::starlark_error::explain;
 use crate::testing::coverage::Reports;
 use crate::{Label, Request, TestOptions, suggest};
@@ -115,7 +115,7 @@ struct Analysing<'a> {
     mounts: Mounts,
     registry: &'a RefCell<Registry>,
     fetcher: &'a Arc<Fetcher>,
-    manifests: &'a Rc<Manifests>,
+    world: &'a Arc<World>,
     test_options: &'a Arc<TestOptions>,
     /// If the target has `stamp`.
     commit: Option<String>,
@@ -206,7 +206,7 @@ impl<'a> Analyser<'a> {
             mounts: Mounts::of(target, files_of)?,
             registry: &self.registry,
             fetcher: &self.fetcher,
-            manifests: &self.loader.manifests,
+            world: &self.loader.world,
             test_options: &self.test_options,
             declared: RefCell::default(),
         };

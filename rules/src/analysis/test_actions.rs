@@ -72,7 +72,19 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         }))
     }
 
-    /// The tests that CTest lists once the steps in `built` are done.
+    /// Whether a `ctest` may leave the build of its targets to `_ctest`, which then builds only what its tests need.
+    fn _may_build_on_demand(eval: &mut Evaluator) -> anyhow::Result<bool> {
+        let analysing = analysing(eval)?;
+        let options = analysing.test_options;
+        // Each of these needs the whole build, or has no footprint to show what it lacks.
+        let needs_all = options.coverage
+            || options.partition.is_some()
+            || options.run_under.is_some()
+            || analysing.target.has_tag("no-sandbox");
+        Ok(options.filter.is_some() && !needs_all)
+    }
+
+    /// The tests that CTest lists once the steps in `built` are done. It builds what they need of the targets in `on_demand`.
     fn _ctest<'v>(
         ninja: &NinjaValue,
         built: List<&'v StepValue>,
@@ -82,15 +94,22 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         #[starlark(require = named, default = 0)] retries: u32,
         #[starlark(require = named, default = 0)] shards: u32,
         #[starlark(require = named, default = false)] batch: bool,
+        #[starlark(require = named, default = List::default())] on_demand: List<String>,
         eval: &mut Evaluator<'v, '_, '_>,
     ) -> anyhow::Result<StepValue> {
-        let (analysing, built) = (analysing(eval)?, built.items.iter().map(|step| step.0.into()).collect());
-        let tester =
-            analysing.tester(CommonArguments { arguments, data, env, retries }, Some((ninja.0, built)), Vec::new())?;
+        let analysing = analysing(eval)?;
         let project = analysing.registry.borrow().projects[ninja.0 as usize].clone();
+        let home = Some((ninja.0, built.items.iter().map(|step| step.0.into()).collect()));
+        let tester = analysing.tester(CommonArguments { arguments, data, env, retries }, home, vec![project.node])?;
         let blame = |problem: Problem| problem.about(tester.label()).at(&analysing.target.location_of("args"));
         let arguments = ctest::Arguments::sort(&tester.template.arguments).map_err(blame)?;
-        let settings = ctest::Settings { project, arguments, batches: shards as usize, shares_processes: batch };
+        let settings = ctest::Settings {
+            project,
+            arguments,
+            batches: shards as usize,
+            shares_processes: batch,
+            unbuilt_targets: on_demand.items,
+        };
         Ok(analysing.when_ready(tester, move |tester, context, node| ctest::run(tester, context, node, settings)))
     }
 

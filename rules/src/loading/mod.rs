@@ -25,7 +25,6 @@ pub(crate) use self::package::{Package, Target};
 pub(crate) use self::parameters::Parameters;
 use crate::evaluation::{evaluator, watched};
 use crate::label::join;
-use crate::ninja::Manifests;
 use crate::starlark_error::{PRELUDE, explain, location};
 use crate::{Label, suggest, text_file};
 
@@ -47,7 +46,6 @@ const PRELUDE_FILES: [(&str, &str); 9] = [
 pub(crate) struct Loader {
     pub world: Arc<World>,
     pub parameters: Parameters,
-    pub manifests: Rc<Manifests>,
     /// See [`crate::Request::drafts`].
     pub drafts: BTreeMap<String, String>,
     globals: Globals,
@@ -66,12 +64,11 @@ impl Loader {
         add_globals: fn(&mut GlobalsBuilder),
     ) -> Result<Self, Problem> {
         use LibraryExtension::{Filter, Json, Map, Partial, Print, StructType};
-        let (manifests, parameters) = (Rc::new(Manifests::start(&world)), Parameters::new(parameters));
+        let parameters = Parameters::new(parameters);
         let standard = GlobalsBuilder::extended_by(&[StructType, Json, Print, Partial, Map, Filter]);
         let globals = standard.with(builtins::register).with(add_globals).build();
         let (drafts, prelude, modules, being_loaded, packages) = Default::default();
-        let mut loader =
-            Self { world, parameters, manifests, drafts, globals, prelude, modules, being_loaded, packages };
+        let mut loader = Self { world, parameters, drafts, globals, prelude, modules, being_loaded, packages };
         for (name, text) in PRELUDE_FILES {
             let (module, _) = loader.evaluate(&format!("{PRELUDE}{name}"), text.to_owned(), "", false)?;
             loader.prelude.push(module);

@@ -12,7 +12,7 @@ impl Project {
     pub(crate) fn command_lines(&self) -> Result<Vec<(BString, BString)>, Problem> {
         let imported = self.imported();
         let mut lines = Vec::new();
-        for edge in &imported.manifest.edges {
+        for edge in imported.manifest.edges.iter() {
             let Some(output) = edge.all_outputs().next() else { continue };
             if !matches!(imported.kind(edge), "compile" | "link") {
                 continue;
@@ -38,7 +38,7 @@ impl Project {
     pub(crate) fn custom_outputs(&self) -> BTreeSet<ViewPath> {
         let imported = self.imported();
         let mut outputs = BTreeSet::new();
-        for edge in &imported.manifest.edges {
+        for edge in imported.manifest.edges.iter() {
             if super::compiles::rule_of(&imported.manifest, edge) == b"CUSTOM_COMMAND" {
                 outputs.extend(edge.all_outputs().map(|output| in_build_folder(output)));
             }

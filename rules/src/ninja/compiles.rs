@@ -7,8 +7,10 @@ use bstr::ByteSlice;
 use forge_engine::{Action, Blame, DependencyDiscovery, GraphContext, NodeId, Problem, ViewPath};
 
 use super::edge::without_launcher;
+use super::edges::Edge;
 use super::import::{Project, in_build_folder};
-use super::manifest::{Edge, Manifest};
+use super::links::is_a_link;
+use super::manifest::Manifest;
 
 /// The edge that compiles one source.
 pub(crate) struct Compile {
@@ -23,6 +25,18 @@ pub(super) fn rule_of<'a>(manifest: &'a Manifest, edge: &Edge) -> &'a [u8] {
     &name[..name.windows(2).position(|pair| pair == b"__").unwrap_or(name.len())]
 }
 
+/// What `edge` does, going by the names that CMake gives its rules.
+pub(super) fn kind_of(manifest: &Manifest, edge: &Edge) -> &'static str {
+    let rule = rule_of(manifest, edge);
+    match rule {
+        _ if rule.ends_with(b"_COMPILER") => "compile",
+        _ if rule.ends_with(b"_SCAN") || rule.ends_with(b"_DYNDEP") => "scan",
+        _ if rule.contains_str("_LINK") => "link",
+        _ if rule.starts_with(b"CMAKE_SYMLINK") => "symlink",
+        _ => "custom",
+    }
+}
+
 fn is_c_or_cxx(rule: &[u8]) -> bool {
     matches!(rule, b"C_COMPILER" | b"CXX_COMPILER")
 }
@@ -33,18 +47,15 @@ pub(super) fn instrument(manifest: &mut Manifest) {
     for index in 0..manifest.edges.len() {
         let edge = &manifest.edges[index];
         let rule = rule_of(manifest, edge);
-        let is_link = ["_EXECUTABLE_LINKER", "_SHARED_LIBRARY_LINKER", "_MODULE_LIBRARY_LINKER"]
-            .iter()
-            .any(|end| rule.ends_with_str(end));
         let (name, flags) = if is_c_or_cxx(rule) {
             ("FLAGS", " --coverage -fprofile-update=atomic")
-        } else if is_link {
+        } else if is_a_link(rule) {
             ("LINK_FLAGS", " --coverage")
         } else {
             continue;
         };
         let value = [edge.own_variable(name.as_bytes()).map_or(&[][..], |own| own), flags.as_bytes()].concat();
-        manifest.edges[index].variables.push((name.into(), value.into()));
+        manifest.edges.add_variable(index, name.into(), value.into());
     }
 }
 

@@ -32,9 +32,8 @@ impl Imported {
     /// copy, so without the same lesson that compile would read the old one for ever.
     pub fn existing_outputs(&self, view: &ActionView) -> Result<BTreeSet<ViewPath>, Problem> {
         let mut existing = BTreeSet::new();
-        for (output, &producer) in &self.producers {
-            let edge = &self.manifest.edges[producer];
-            if edge.rule.is_some() && self.kind(edge) == "custom" && view.look_up(output)?.is_some() {
+        for output in &self.summary.generated {
+            if view.look_up(output)?.is_some() {
                 existing.insert(output.clone());
             }
         }

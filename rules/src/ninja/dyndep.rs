@@ -58,18 +58,18 @@ impl Imported {
 
     /// A module of another target is in that target's file, which an edge that uses the module has in its view.
     fn read_dyndeps(&mut self, view: &ActionView) -> Result<(), Problem> {
-        for file in &self.dyndep_files {
+        for file in &self.summary.dyndep_files {
             let Some(text) = (!self.dyndeps.read.contains(file)).then(|| view.read(file)).transpose()?.flatten() else {
                 continue;
             };
             // It is a Ninja file in which this one rule is taken for granted.
             let text = [&b"rule dyndep\n command = none\n"[..], &text].concat();
-            for told in parse(file.as_bytes(), &|_| Ok(Some(text.clone())))?.edges {
+            for told in parse(file.as_bytes(), &|_| Ok(Some(text.clone())))?.edges.iter() {
                 let Some(&edge) = told.outputs.first().and_then(|output| self.producers.get(&in_build_folder(output)))
                 else {
                     continue;
                 };
-                let [inputs, outputs] = [told.implicit_inputs, told.implicit_outputs]
+                let [inputs, outputs] = [&told.implicit_inputs, &told.implicit_outputs]
                     .map(|paths| Vec::from_iter(paths.iter().map(|it| in_build_folder(it))));
                 self.dyndeps.producers.extend(outputs.iter().map(|output| (output.clone(), edge)));
                 self.dyndeps.edges.insert(edge, (inputs, outputs));

@@ -6,10 +6,12 @@ use std::sync::Arc;
 use bstr::{BString, ByteSlice};
 use forge_engine::{Action, ActionView, Blame, Pool, Problem, Show, ViewPath, Work, temporary};
 
-use super::compiles::rule_of;
+use super::compiles::{kind_of, rule_of};
+use super::edges::Edge;
 use super::for_tests::only_lists_tests;
 use super::import::{Imported, Project, in_build_folder};
-use super::manifest::{Edge, Manifest};
+use super::links;
+use super::manifest::Manifest;
 
 impl Project {
     /// The work of the edge `index`: an action made from `template`, or a join if the edge has nothing to run.
@@ -82,6 +84,7 @@ impl Project {
             action.files.push((in_build_folder(&response_file), reader.variable("rspfile_content")?));
             action.discard.push(in_build_folder(&response_file));
         }
+        action.is_a_plain_link = links::is_plain(&action, rule_of(&imported.manifest, edge), &command, &response_file);
         if !depfile.is_empty() {
             action.folders.extend(in_build_folder(&depfile).parent());
             // With `deps`, Ninja takes the depfile into its log and deletes it, so it is no output here either.
@@ -173,16 +176,9 @@ impl Imported {
         self.kind(edge) == "custom" || has_own_commands("PRE_LINK") || has_own_commands("POST_BUILD")
     }
 
-    /// What `edge` does, going by the names that CMake gives its rules.
+    /// See [`kind_of`].
     pub fn kind(&self, edge: &Edge) -> &'static str {
-        let rule = rule_of(&self.manifest, edge);
-        match rule {
-            _ if rule.ends_with(b"_COMPILER") => "compile",
-            _ if rule.ends_with(b"_SCAN") || rule.ends_with(b"_DYNDEP") => "scan",
-            _ if rule.contains_str("_LINK") => "link",
-            _ if rule.starts_with(b"CMAKE_SYMLINK") => "symlink",
-            _ => "custom",
-        }
+        kind_of(&self.manifest, edge)
     }
 }
 

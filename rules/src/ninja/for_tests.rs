@@ -7,8 +7,8 @@ use bstr::{BString, ByteSlice, ByteVec};
 use forge_engine::{ActionView, GraphContext, NodeId, Problem, View, ViewPath};
 
 use super::edge::without_launcher;
+use super::edges::Edge;
 use super::import::{Imported, Project, in_build_folder};
-use super::manifest::Edge;
 use super::target::last_steps;
 
 /// The end of the name of the script that lists cases after a link, for GoogleTest, Catch2 and doctest.

@@ -2,20 +2,23 @@
 //!
 //! An edge is one `build` statement of a Ninja file. Here it is named by its index in [`Manifest::edges`].
 
-use std::cell::{OnceCell, RefCell, RefMut};
+use std::cell::{RefCell, RefMut};
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use forge_cache::Key;
 use forge_engine::{
-    Action, ActionView, Dependency, Expanded, Graph, GraphContext, NodeId, Problem, Sources, ViewPath, Work, temporary,
+    Action, ActionView, Dependency, Expanded, Graph, GraphContext, KeptGroup, KeptName, NodeId, Problem, Sources,
+    ViewPath, Work, temporary,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::dyndep::Dyndeps;
+use super::indexed::{IndexedFile, Summary};
 use super::manifest::Manifest;
 use super::order::Order;
-use super::{Manifests, reconfigure};
+use super::reconfigure;
 
 /// A project whose configure action leaves a Ninja file in the build folder.
 pub(crate) struct Project {
@@ -35,19 +38,19 @@ pub(crate) struct Project {
 /// A project's parsed Ninja file, and what the build has learnt about its edges so far.
 pub(super) struct Imported {
     pub manifest: Manifest,
-    /// The edge that makes each output. Paths are absolute, so that two spellings of one file find the same edge.
+    /// See [`IndexedFile::producers`].
     pub producers: FxHashMap<ViewPath, usize>,
+    pub summary: Summary,
     /// The outputs of generators that exist before the build, such as a header that is also checked in.
     pub regenerated: Arc<BTreeSet<ViewPath>>,
     /// The node of each edge that is in the graph.
     pub nodes: FxHashMap<usize, NodeId>,
-    /// For each edge, the edges that make its declared inputs. An entry is filled in on first use.
-    declared: Vec<OnceCell<Vec<usize>>>,
+    /// The group under which the results of the edges are kept. It is `None` until the first edge is added.
+    kept_group: Option<KeptGroup>,
     /// For each edge, the undeclared dependencies that have been found after a failure, or by `order.rs`.
     pub discovered: FxHashMap<usize, Vec<usize>>,
     /// For each missing folder, the node that dependency discovery has added to create it.
     pub folder_nodes: FxHashMap<ViewPath, NodeId>,
-    pub dyndep_files: BTreeSet<ViewPath>,
     pub dyndeps: Dyndeps,
     pub order: Order,
 }
@@ -66,7 +69,6 @@ impl Project {
         source_folder: ViewPath,
         has_coverage: bool,
         run_variables: BTreeMap<String, String>,
-        manifests: Rc<Manifests>,
     ) -> Rc<Self> {
         template.change_variables(&run_variables);
         template.leaves_temporary_files = true;
@@ -77,7 +79,7 @@ impl Project {
         Rc::new_cyclic(|project: &std::rc::Weak<Self>| {
             let project = project.clone();
             let import = Work::expand(move |context, node| match project.upgrade() {
-                Some(project) => project.import_after(context, configure, node, manifests),
+                Some(project) => project.import_after(context, configure, node),
                 None => Ok(Expanded::Then(Work::Join)),
             });
             Self {
@@ -124,10 +126,9 @@ impl Project {
         context: &mut GraphContext<'_>,
         configure: NodeId,
         node: NodeId,
-        manifests: Rc<Manifests>,
     ) -> Result<Expanded, Problem> {
         let view = self.view_after(context, node);
-        let imported = self.read_ninja_file(&view, &manifests)?;
+        let imported = self.read_ninja_file(&view)?;
         if let Some(action) = context.action_of(configure)
             && let Some(written) = context.layer(configure)
             && reconfigure::may_be_needed(&imported, written, &view)?
@@ -136,19 +137,20 @@ impl Project {
             let again = context.graph.add_with(again, Dependency::Input, [configure]);
             context.graph.depend(node, Dependency::Input, again);
             return Ok(Expanded::Then(Work::expand(move |context, node| {
-                let imported = self.read_ninja_file(&self.view_after(context, node), &manifests)?;
+                let imported = self.read_ninja_file(&self.view_after(context, node))?;
                 Ok(self.start_using(imported, context.graph))
             })));
         }
         Ok(self.start_using(imported, context.graph))
     }
 
-    fn read_ninja_file(&self, view: &ActionView, manifests: &Manifests) -> Result<Imported, Problem> {
-        let mut manifest = manifests.take(view).map_err(|problem| problem.about(self.label()))?;
+    fn read_ninja_file(&self, view: &ActionView) -> Result<Imported, Problem> {
+        let _phase = tracing::debug_span!("read the Ninja file").entered();
+        let mut file = IndexedFile::of(view, self.label()).map_err(|problem| problem.about(self.label()))?;
         if self.has_coverage {
-            super::compiles::instrument(&mut manifest);
+            super::compiles::instrument(&mut file.manifest);
         }
-        Imported::new(manifest, Order::load(&view.world().store, &self.key_of_lessons())?, view)
+        Imported::new(file, Order::load(&view.world().store, &self.key_of_lessons())?, view)
     }
 
     fn start_using(self: Rc<Self>, imported: Imported, graph: &mut Graph) -> Expanded {
@@ -167,11 +169,18 @@ impl Project {
     pub(super) fn instantiate(self: &Rc<Self>, context: &mut GraphContext<'_>, wanted: usize) -> NodeId {
         let imported = &mut *self.imported();
         let view = self.view_after(context, self.node);
+        if imported.kept_group.is_none() {
+            let details =
+                Key::of(&(&imported.summary.files, &imported.regenerated, &self.source_folder, self.has_coverage));
+            // The same fault then shows in the lookup of each edge.
+            imported.kept_group = context.kept_group(&self.template, self.node, details).ok();
+        }
         let mut new_edges = imported.closure(wanted, |edge| !imported.nodes.contains_key(&edge));
         // Without timings the scheduler follows the nodes' order. Sorting makes that the file's order, as in Ninja.
         new_edges.sort_unstable();
         for &index in &new_edges {
-            let node = self.add_node(context.graph, imported, index, &self.template, &view);
+            let name = imported.kept_group.map(|group| group.name(index));
+            let node = self.add_node(context.graph, imported, index, &self.template, name, &view);
             imported.nodes.insert(index, node);
         }
         for index in new_edges {
@@ -202,7 +211,7 @@ impl Project {
         };
         template.change_variables(&*own.environment);
         let view = self.view_after(context, self.node);
-        let add = |&edge| self.add_node(context.graph, &mut self.imported(), edge, &template, &view);
+        let add = |&edge| self.add_node(context.graph, &mut self.imported(), edge, &template, None, &view);
         let nodes: Vec<_> = edges.iter().map(add).collect();
         for (&edge, &node) in edges.iter().zip(&nodes) {
             let dependencies: Vec<_> = self.imported().dependencies(edge).collect();
@@ -218,56 +227,63 @@ impl Project {
     }
 
     /// Adds the node of one edge, without its dependencies on other edges. A faulty edge gets a node that fails.
+    ///
+    /// Its result is kept for the next build if it has a `name`. `template` must then be the project's.
     fn add_node(
         self: &Rc<Self>,
         graph: &mut Graph,
         imported: &mut Imported,
         edge: usize,
         template: &Action,
+        name: Option<KeptName>,
         view: &ActionView,
     ) -> NodeId {
-        let work = self.work_for_edge(imported, edge, template, view).unwrap_or_else(|problem| {
-            let problem = problem.about(self.label());
-            Work::expand(|_, _| Err(problem))
-        });
+        let has_a_result = name.is_some_and(|name| graph.kept.has(name));
+        let work = if has_a_result {
+            let project = self.clone();
+            Work::expand(move |context, _| project.shared_work(&project.imported(), edge, context).map(Expanded::Then))
+        } else {
+            self.work_for_edge(imported, edge, template, view).unwrap_or_else(|problem| {
+                let problem = problem.about(self.label());
+                Work::expand(|_, _| Err(problem))
+            })
+        };
         let folders = imported.order.folders_for(edge, graph);
-        let node = graph.add_with(work, Dependency::Input, [self.node].into_iter().chain(folders));
+        let may_be_kept = has_a_result || matches!(work, Work::Run(_));
+        // A node must have the same dependencies whether or not its action is made, and an action has its toolchain's.
+        let toolchain = if has_a_result { template.toolchain.node } else { None };
+        let node = graph.add_with(work, Dependency::Input, [self.node].into_iter().chain(folders).chain(toolchain));
+        if let Some(name) = name.filter(|_| may_be_kept) {
+            graph.keep_result(node, name);
+        }
         imported.order.edges.insert(node, edge);
         graph.set_discovery(node, self.discovery(edge));
         node
     }
-}
 
-/// The edge that makes each output. An edge with a command wins over a phony edge for the same file.
-fn index_producers(manifest: &Manifest) -> FxHashMap<ViewPath, usize> {
-    let mut producers = FxHashMap::default();
-    for (index, edge) in manifest.edges.iter().enumerate() {
-        for output in edge.all_outputs() {
-            let producer = producers.entry(in_build_folder(output)).or_insert(index);
-            if edge.rule.is_some() {
-                *producer = index;
-            }
-        }
+    /// The work of `edge` as all targets share it.
+    pub(super) fn shared_work(
+        self: &Rc<Self>,
+        imported: &Imported,
+        edge: usize,
+        context: &GraphContext<'_>,
+    ) -> Result<Work, Problem> {
+        let view = self.view_after(context, self.node);
+        self.work_for_edge(imported, edge, &self.template, &view).map_err(|problem| problem.about(self.label()))
     }
-    producers
-}
-
-/// The files that edges name in their `dyndep` variable.
-fn dyndep_files(manifest: &Manifest) -> BTreeSet<ViewPath> {
-    let files = manifest.edges.iter().filter_map(|edge| manifest.variable(edge, "dyndep").ok());
-    files.filter(|file| !file.is_empty()).map(|file| in_build_folder(&file)).collect()
 }
 
 impl Imported {
-    fn new(manifest: Manifest, order: Order, view: &ActionView) -> Result<Self, Problem> {
+    fn new(file: IndexedFile, order: Order, view: &ActionView) -> Result<Self, Problem> {
+        let IndexedFile { manifest, producers, summary } = file;
         let mut imported = Self {
-            producers: index_producers(&manifest),
+            producers,
+            summary,
             regenerated: Arc::default(),
             nodes: FxHashMap::default(),
-            declared: vec![OnceCell::new(); manifest.edges.len()],
+            kept_group: None,
             discovered: FxHashMap::default(),
             folder_nodes: FxHashMap::default(),
-            dyndep_files: dyndep_files(&manifest),
             dyndeps: Dyndeps::default(),
             order,
             manifest,
@@ -282,9 +298,7 @@ impl Imported {
     }
 
     pub fn declared_dependencies(&self, index: usize) -> impl Iterator<Item = usize> {
-        let inputs = self.manifest.edges[index].all_inputs();
-        let find = || inputs.filter_map(|input| self.producers.get(&in_build_folder(input)).copied()).collect();
-        self.declared[index].get_or_init(find).iter().copied().filter(move |&other| other != index)
+        self.summary.declared[index].iter().copied()
     }
 
     /// The edge `start` and all that it depends on. The walk stops at each edge that `enter` refuses.

@@ -2,59 +2,35 @@
 
 use bstr::{BString, ByteSlice};
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::edges::{Edge, Edges};
 
 /// In bytes. A response file of 100,000 objects is a sixth of it.
 pub(super) const LONGEST_VALUE: usize = 64 << 20;
 const MOST_STEPS: usize = 10_000;
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Manifest {
-    pub edges: Vec<Edge>,
+    pub edges: Edges,
     pub rules: Vec<Rule>,
     pub scopes: Vec<Scope>,
     pub pools: FxHashMap<BString, usize>,
 }
 
 /// A file with all that it includes. `subninja` opens a new one.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Scope {
     pub parent: Option<usize>,
     pub variables: FxHashMap<BString, BString>,
     pub rules: FxHashMap<BString, usize>,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Rule {
     pub name: BString,
     /// Each piece is the name of a variable if its flag is set, and text otherwise.
     pub variables: Vec<(BString, Vec<(bool, BString)>)>,
-}
-
-#[derive(Default)]
-pub(super) struct Edge {
-    /// `None` for `phony`.
-    pub rule: Option<usize>,
-    pub scope: usize,
-    pub variables: Vec<(BString, BString)>,
-    pub outputs: Vec<BString>,
-    pub implicit_outputs: Vec<BString>,
-    pub inputs: Vec<BString>,
-    pub implicit_inputs: Vec<BString>,
-    pub order_only_inputs: Vec<BString>,
-    pub validations: Vec<BString>,
-}
-
-impl Edge {
-    pub fn all_outputs(&self) -> impl Iterator<Item = &BString> {
-        self.outputs.iter().chain(&self.implicit_outputs)
-    }
-
-    pub fn all_inputs(&self) -> impl Iterator<Item = &BString> {
-        self.inputs.iter().chain(&self.implicit_inputs).chain(&self.order_only_inputs)
-    }
-
-    pub fn own_variable(&self, name: &[u8]) -> Option<&BString> {
-        self.variables.iter().rfind(|(own, _)| own == name).map(|(_, value)| value)
-    }
 }
 
 impl Manifest {

@@ -5,12 +5,15 @@ mod compiles;
 mod discovery;
 mod dyndep;
 mod edge;
+mod edges;
 mod for_tests;
 mod import;
+mod indexed;
 mod lexer;
+mod links;
 mod manifest;
+mod on_demand;
 mod order;
-mod parse_ahead;
 mod parser;
 mod reconfigure;
 mod target;
@@ -20,7 +23,7 @@ mod tests;
 pub(crate) use compiles::Compile;
 pub(crate) use for_tests::{BuildInTest, Compiling};
 pub(crate) use import::Project;
-pub(crate) use parse_ahead::Manifests;
+pub(crate) use on_demand::Unbuilt;
 pub(crate) use target::{Export, build_edges, build_target};
 
 /// What follows a NUL is the text of every file that the first one includes.
@@ -29,7 +32,7 @@ pub fn fuzz(bytes: &[u8]) {
     let read = |name: &[u8]| Ok(files.get(usize::from(name != b"build.ninja")).map(|text| text.to_vec()));
     let Ok(mut manifest) = parser::parse(b"build.ninja", &read) else { return };
     compiles::instrument(&mut manifest);
-    for edge in &manifest.edges {
+    for edge in manifest.edges.iter() {
         for name in ["command", "depfile", "rspfile_content"] {
             manifest.variable(edge, name).map(|value| edge::without_launcher(&value).len()).ok();
         }

@@ -9,6 +9,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap};
+use std::rc::Rc;
 
 use forge_cache::{Entry, Key, Store};
 use forge_engine::{Blame, Expanded, Graph, GraphContext, Layer, NodeId, Problem, UnseenWrite, ViewPath, Work};
@@ -131,9 +132,10 @@ impl Imported {
         let Some(&edge) = self.order.edges.get(&node) else { return earlier };
         let positions = self.serial_positions();
         for (&other_node, &other) in &self.order.edges {
-            let is_a_custom_command =
-                self.manifest.edges[other].rule.is_some() && self.runs_any_tool(&self.manifest.edges[other]);
-            if is_a_custom_command && positions[other] < positions[edge] {
+            if self.summary.is_compile[other] || positions[other] >= positions[edge] {
+                continue;
+            }
+            if self.manifest.edges[other].rule.is_some() && self.runs_any_tool(&self.manifest.edges[other]) {
                 earlier.push(other_node);
             }
         }
@@ -159,32 +161,50 @@ impl Imported {
             || self.runs_any_tool(writer)
             || (self.kind(reader) == "link" && self.kind(writer) != "compile")
     }
+}
 
+impl Project {
     /// Each unseen write of an edge that `ninja -j1` runs before the reader, as the reader's node and the write. They are
     /// sorted by the reader's position, and for one reader the last writer comes first.
-    fn misses(&self, context: &GraphContext<'_>) -> Result<Vec<(NodeId, UnseenWrite)>, Problem> {
-        let edges = &self.order.edges;
+    fn misses(
+        self: &Rc<Self>,
+        imported: &Imported,
+        context: &GraphContext<'_>,
+    ) -> Result<Vec<(NodeId, UnseenWrite)>, Problem> {
+        let edges = &imported.order.edges;
+        // A kept result is a compiler's or a linker's, and those miss no compile's files.
+        let writers = edges.iter().filter(|(_, edge)| !imported.summary.is_compile[**edge]).map(|(node, _)| *node);
+        let written = context.written_paths(writers, self.node);
         let mut misses = Vec::new();
         for (&node, &edge) in edges {
             let may_matter = |writer| {
-                edges.get(&writer).is_some_and(|&other| self.may_use_files_of(edge, other))
+                edges.get(&writer).is_some_and(|&other| imported.may_use_files_of(edge, other))
                     && !context.sees(writer, node)
             };
-            misses.extend(context.unseen_writes(node, may_matter)?.into_iter().map(|write| (node, write)));
+            if !context.has_ended(node) || context.has_surely_missed_nothing(node, &written, may_matter) {
+                continue;
+            }
+            let writes = match context.action_of(node) {
+                Some(action) => context.unseen_writes(node, action, may_matter)?,
+                None => match self.shared_work(imported, edge, context)? {
+                    Work::Run(action) => context.unseen_writes(node, &action, may_matter)?,
+                    _ => Vec::new(),
+                },
+            };
+            misses.extend(writes.into_iter().map(|write| (node, write)));
         }
         if !misses.is_empty() {
-            let positions = self.serial_positions();
+            let positions = imported.serial_positions();
             let position = |node: &NodeId| positions[edges[node]];
             misses.retain(|(reader, write)| position(&write.writer) < position(reader));
             misses.sort_by_key(|(reader, write)| (position(reader), Reverse(position(&write.writer))));
         }
         Ok(misses)
     }
-}
 
-impl Project {
     /// Fails with [`Blame::Lesson`] if the edges that have ended teach a new lesson.
-    pub(super) fn check_order(&self, context: &GraphContext<'_>) -> Result<(), Problem> {
+    pub(crate) fn check_order(self: &Rc<Self>, context: &GraphContext<'_>) -> Result<(), Problem> {
+        let _phase = tracing::debug_span!("check the order").entered();
         let imported = &mut *self.imported();
         let ended = imported.order.edges.keys().filter(|node| context.has_ended(**node)).count();
         if std::mem::replace(&mut imported.order.ended_when_checked, ended) == ended {
@@ -194,7 +214,7 @@ impl Project {
         // The edges that the new lessons put before each edge, directly or not.
         let mut put_before = FxHashMap::<usize, FxHashSet<usize>>::default();
         let mut folders_taught = FxHashSet::default();
-        for (node, UnseenWrite { path, writer: writer_node, is_a_common_folder }) in imported.misses(context)? {
+        for (node, UnseenWrite { path, writer: writer_node, is_a_common_folder }) in self.misses(imported, context)? {
             let reader = imported.order.edges[&node];
             let writer = imported.order.edges[&writer_node];
             if put_before.get(&reader).is_some_and(|earlier| earlier.contains(&writer)) {

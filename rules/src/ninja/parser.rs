@@ -6,8 +6,9 @@ use bstr::{BStr, BString, ByteSlice};
 use forge_engine::{Blame, Problem};
 use rustc_hash::FxHashSet;
 
+use super::edges::Edge;
 use super::lexer::{Lexer, Piece, Result, Template};
-use super::manifest::{Edge, LONGEST_VALUE, Manifest, Rule, Scope};
+use super::manifest::{LONGEST_VALUE, Manifest, Rule, Scope};
 
 const DEEPEST_INCLUDE: usize = 64;
 const MOST_BYTES: usize = 1 << 30;

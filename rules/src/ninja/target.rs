@@ -10,8 +10,8 @@ use forge_engine::{
 };
 use globset::GlobSet;
 
+use super::edges::Edge;
 use super::import::{Imported, Project, in_build_folder};
-use super::manifest::Edge;
 use crate::suggest;
 
 /// Where a target's files go, for the targets that depend on it.
@@ -75,7 +75,8 @@ fn add_edges(
     }
 }
 
-/// Adds two nodes: one as [`build_edges`] does, with [`Export::link_in_place`], and one with only the exported files.
+/// Adds three nodes: one as [`build_edges`] does, one that adds [`Export::link_in_place`] to that, and one with only the
+/// exported files.
 pub(crate) fn build_target(
     graph: &mut Graph,
     project: &Rc<Project>,
@@ -83,7 +84,7 @@ pub(crate) fn build_target(
     own_attributes: Option<Action>,
     export: Export,
     location: Location,
-) -> (NodeId, NodeId) {
+) -> [NodeId; 3] {
     let built = build_edges(graph, project, target.clone(), own_attributes, location.clone());
 
     let link_work = link_in_build_folder(project.clone(), target.clone(), built, export.link_in_place.clone());
@@ -95,7 +96,7 @@ pub(crate) fn build_target(
         Ok(Expanded::Layer { name: target, layer })
     });
     let exported = graph.add_with(export_work, Dependency::OrderOnly, [built]);
-    (with_link, exported)
+    [built, with_link, exported]
 }
 
 /// The work that makes `link` point to the one file of `target`, or to the build folder if it has more or fewer.
@@ -149,7 +150,7 @@ fn only(outputs: &[ViewPath]) -> Option<&ViewPath> {
 }
 
 /// The edge that makes `target`.
-fn find_edge(project: &Project, target: &str) -> Result<usize, Problem> {
+pub(super) fn find_edge(project: &Project, target: &str) -> Result<usize, Problem> {
     let Imported { manifest, producers, .. } = &*project.imported();
     producers.get(&in_build_folder(target.as_bytes())).copied().ok_or_else(|| {
         let outputs = manifest.edges.iter().flat_map(|edge| &edge.outputs).filter_map(|output| output.to_str().ok());
@@ -181,7 +182,7 @@ pub(super) fn last_steps(imported: &Imported, target: usize) -> Vec<usize> {
 
 /// The validations (Ninja's `|@`) of `edge` and of all that it depends on, and in turn those of the validations.
 fn validations(imported: &Imported, edge: usize) -> Vec<usize> {
-    if imported.manifest.edges.iter().all(|edge| edge.validations.is_empty()) {
+    if !imported.summary.has_validations {
         return Vec::new();
     }
     let mut found = Vec::new();

@@ -50,7 +50,9 @@ sh_test = _test_rule(_run_script, {
 
 def _run_ctest(ctx, arguments, **common):
     project = ctx.attr.project[CMakeInfo]
-    built = [ctx.actions.build_in_place(project.ninja, target) for target in ctx.attr.targets or ["all"]]
+    targets = ctx.attr.targets or ["all"]
+    on_demand = targets if _may_build_on_demand() else []
+    built = [ctx.actions.build_in_place(project.ninja, target) for target in targets if not on_demand]
     selection = ["-R", ctx.attr.filter] if ctx.attr.filter else []
     for flag, labels in [
         ("-L", [label for label in ctx.attr.labels if not label.startswith("-")]),
@@ -60,7 +62,7 @@ def _run_ctest(ctx, arguments, **common):
         selection += [flag, "^(%s)$" % "|".join(quoted)] if labels else []
     steps = [target.step for target in built]
     shards, batch = ctx.attr.shards or 0, ctx.attr.batch
-    step = ctx.actions.ctest(project.ninja, steps, arguments = selection + arguments, shards = shards, batch = batch, **common)
+    step = ctx.actions.ctest(project.ninja, steps, arguments = selection + arguments, shards = shards, batch = batch, on_demand = on_demand, **common)
     return step, [target.file for target in built]
 
 ctest = _test_rule(_run_ctest, {

@@ -69,8 +69,11 @@ impl Server {
         core: Option<usize>,
     ) -> (ViewLocation, Vec<ViewPath>) {
         self.sessions += 1;
-        let host_mounts =
-            if self.sessions <= SESSIONS_WITH_MOUNTED_TOOLS { command.large_tools.clone() } else { Vec::new() };
+        let host_mounts = if self.sessions <= SESSIONS_WITH_MOUNTED_TOOLS {
+            command.large_tools.keys().cloned().collect()
+        } else {
+            Vec::new()
+        };
         let mut state = self.state.lock();
         state.session = Some(FuseSession::new(self.sessions, recorder, command.exact_sizes, host_mounts.clone()));
         state.wanted_core = core.map(|core| (core, Instant::now()));
@@ -131,21 +134,21 @@ impl Filesystem for Requests {
         }
     }
 
-    fn getattr(&self, _: &Request, number: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+    fn getattr(&self, request: &Request, number: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         let attributes = if number == INodeNo::ROOT {
-            Ok(Attributes::USUAL_FOLDER)
+            Ok((Attributes::USUAL_FOLDER, FOREVER))
         } else {
-            self.with_session(|session, _| session.stat(number))
+            self.with_session(|session, _| session.stat(request.pid(), number))
         };
         match attributes {
-            Ok(attributes) => reply.attr(&FOREVER, &for_the_kernel(number, &attributes, self.user)),
+            Ok((attributes, lifetime)) => reply.attr(&lifetime, &for_the_kernel(number, &attributes, self.user)),
             Err(errno) => reply.error(errno),
         }
     }
 
     fn readlink(&self, _: &Request, number: INodeNo, reply: ReplyData) {
-        match self.with_session(|session, _| session.stat(number)) {
-            Ok(Attributes { item: Item::Link(target), .. }) => reply.data(&target),
+        match self.with_session(|session, _| session.inode(number).map(|(_, attributes)| attributes.item.clone())) {
+            Ok(Item::Link(target)) => reply.data(&target),
             _ => reply.error(Errno::EINVAL),
         }
     }

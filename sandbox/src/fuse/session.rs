@@ -93,6 +93,7 @@ impl FuseSession {
         name: &[u8],
         read_before: &ReadBefore,
     ) -> Result<Option<Found>, Errno> {
+        self.recorder.set_asker(process);
         let is_mounting = *self.first_process.get_or_insert(process) == process;
         let (path, item) = if parent == INodeNo::ROOT {
             (ViewPath::root(), Item::Folder(Mode::FOLDER))
@@ -120,12 +121,12 @@ impl FuseSession {
         Ok(Some(Found { number, attributes, entry_lifetime, attribute_lifetime }))
     }
 
-    pub fn stat(&self, number: INodeNo) -> Result<Attributes, Errno> {
+    /// Also gives for how long the kernel may answer `stat` without asking.
+    pub fn stat(&self, process: u32, number: INodeNo) -> Result<(Attributes, Duration), Errno> {
         let (path, attributes) = self.inode(number)?;
-        if attributes.item.kind() == Kind::File {
-            self.recorder.note(path, Ask::Size);
-        }
-        Ok(attributes.clone())
+        self.recorder.set_asker(process);
+        let must_ask_again = attributes.item.kind() == Kind::File && self.recorder.note_stat(path);
+        Ok((attributes.clone(), if must_ask_again { Duration::ZERO } else { FOREVER }))
     }
 
     pub fn read(

@@ -21,7 +21,7 @@ use crate::devices::DeviceWatch;
 use crate::mount_watch::MountWatch;
 use crate::protocol::{LaunchPlan, Report};
 use crate::ptrace::filter;
-use crate::{Command, Exit, ProcessorUse, channel, system_calls, temporary};
+use crate::{Command, Exit, ProcessorUse, channel, cores, system_calls, temporary};
 
 const REAPING_INTERVAL: Duration = Duration::from_millis(2);
 
@@ -59,6 +59,8 @@ fn run(command: &Command, plan: &LaunchPlan, input: Option<OwnedFd>) -> io::Resu
     let folder_watches = plan.left_out.iter().map(|folder| MountWatch::start(folder.as_path()));
     let folder_watches = folder_watches.collect::<io::Result<Vec<_>>>()?;
     prepare_process(plan, input)?;
+    // The command could see a pin, so it only starts on its core.
+    cores::pin_this_thread(None);
     let exit = if command.waits_for_output { run_until_output_closes(command)? } else { start_and_wait(command)? };
     let peak_memory = getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss().cast_unsigned() * 1024;
     end_all_descendants();

@@ -93,7 +93,8 @@ pub(super) fn enter_view(command: &Command, plan: &LaunchPlan) -> Result<(), Set
     };
     // These need not be made read-only here: whatever is mounted from the view is read-only, and these with it.
     for path in &plan.host_mounts {
-        bind(path.as_path(), under(&view, path)).map_err(unavailable(&format!("mount {path}"), NAMESPACE_CURE))?;
+        let real = command.large_tools.get(path).unwrap_or(path);
+        bind(real.as_path(), under(&view, path)).map_err(unavailable(&format!("mount {path}"), NAMESPACE_CURE))?;
     }
     let write_folder = Path::new(&plan.write_folder);
     mount_root(command, &view, write_folder).map_err(unavailable("mount the toolchain", OVERLAY_CURE))?;

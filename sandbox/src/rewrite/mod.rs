@@ -57,12 +57,13 @@ impl Sandbox for RewriteSandbox {
     fn run(&self, command: &Command, view: Arc<dyn View>, store: &Store, stop: &AtomicBool) -> Result<Run, Error> {
         trace::check_architecture()?;
         // Both shortcuts need a mount.
-        let command = &Command { writes_little: false, large_tools: Vec::new(), ..command.with_root_of(&*view)? };
+        let command =
+            &Command { writes_little: false, large_tools: Default::default(), ..command.with_root_of(&*view)? };
         let view = WithInitialFolders::around(view, command);
         let mut turn = None;
         let mut notes = Vec::new();
         loop {
-            match self.attempt(command, &Recorder::new(view.clone()), turn.take(), store, stop)? {
+            match self.attempt(command, &Recorder::for_command(view.clone(), command), turn.take(), store, stop)? {
                 Ok(run) => return Ok(Run { notes, ..run }),
                 // It waits before it starts, so that no timeout counts the wait.
                 Err(NEEDS_FIXED_PORTS) => {

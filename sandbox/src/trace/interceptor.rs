@@ -159,6 +159,7 @@ impl StoppedCall<'_, '_> {
                 start => start?.ok_or(CallError::Refused(Errno::ENOTDIR))?,
             },
         };
+        self.stage.recorder.set_asker(self.thread.cast_unsigned());
         let walk = self.stage.walk(self.thread, start.clone(), text, follows)?;
         if let Ok(resolved) = &walk {
             self.stage.serve(resolved, purpose)?;

@@ -58,7 +58,7 @@ impl Sandbox for TraceSandbox {
         let view = WithInitialFolders::around(view, command);
         let mut notes = Vec::new();
         loop {
-            let recorder = Recorder::new(view.clone());
+            let recorder = Recorder::for_command(view.clone(), command);
             match self.attempt(command, &recorder, unobserved.as_ref(), store, stop)? {
                 Attempt::Done(run) => return Ok(Run { notes, ..*run }),
                 Attempt::Untraceable(reason) => {

@@ -26,7 +26,7 @@ const SANDBOX_MOUNTS: [&str; 5] = ["/dev", "/proc", "/run", "/sys", "/tmp"];
 /// One command's files on disk: a mirror of `/forge` that is its own, and a shared mirror of the toolchain.
 pub(crate) struct Stage<'a> {
     command: &'a Command,
-    recorder: &'a Recorder,
+    pub recorder: &'a Recorder,
     toolchain: &'a Mutex<Mirror>,
     /// For finding what is in no mirror.
     pub places: Arc<Places>,
@@ -176,12 +176,12 @@ impl<'a> Stage<'a> {
 
     /// Makes a mount point for each of [`Command::large_tools`], which are mounted and not copied. Gives their paths.
     pub fn stage_large_tools(&self) -> Result<Vec<ViewPath>, Error> {
-        for tool in &self.command.large_tools {
+        for tool in self.command.large_tools.keys() {
             for path in path_from_root(tool) {
                 self.toolchain.lock().materialise(&*self.recorder.view, &path)?;
             }
         }
-        Ok(self.command.large_tools.clone())
+        Ok(self.command.large_tools.keys().cloned().collect())
     }
 
     fn owner(&self, path: &ViewPath) -> Owner {
@@ -344,12 +344,12 @@ impl<'a> Stage<'a> {
         if kind == Kind::Folder && purpose == PathUse::Move && owner == Owner::Project {
             return self.copy_all_under(path, owner, None).map(drop);
         }
-        if !matches!(purpose, PathUse::Probe | PathUse::Stat) && self.command.large_tools.contains(path) {
+        if !matches!(purpose, PathUse::Probe | PathUse::Stat) && self.command.large_tools.contains_key(path) {
             return self.recorder.open(path).map(drop);
         }
         self.in_mirror(owner, |mirror, recorder| {
             match (kind, purpose) {
-                (Kind::File, PathUse::Stat) if mirror.item(path).is_some() => recorder.note(path, Ask::Size),
+                (Kind::File, PathUse::Stat) if mirror.item(path).is_some() => _ = recorder.note_stat(path),
                 (Kind::File, PathUse::Read | PathUse::Run | PathUse::Change | PathUse::Move) => {
                     mirror.fill(path, || recorder.open(path))?
                 }

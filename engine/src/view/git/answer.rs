@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use crate::view::Visible;
 use bstr::{BString, ByteSlice};
-use fixedbitset::FixedBitSet;
 use forge_cache::{Entry, Key, Tree};
 use forge_sandbox::{Ask, Command, Error, Exit, Layer, Mount, Question, Run, ViewPath};
 use parking_lot::RwLock;
@@ -134,22 +134,20 @@ impl ActionView {
             }
         };
         let mut index = Layers::new(self.world.clock);
-        let mut visible = FixedBitSet::new();
         let mut layers = Vec::from_iter(layers.iter().map(|layer| moved(layer, &workspace)));
         // The footprint shows what Git looks for in a folder only if the view has that folder.
         if working_folder.under(ViewPath::sources()).is_none() {
             layers.push(Layer::placing(&Tree::default(), working_folder));
         }
         for (number, layer) in layers.iter().enumerate() {
-            visible.grow_and_insert(number);
-            index.add(number, String::new(), Arc::new(visible.clone()), layer);
+            index.add(number, String::new(), Visible::from_iter(0..=number), layer);
         }
         let view = Self {
             generation: self.generation.clone(),
             layers: Arc::new(RwLock::new(index)),
             git: GitAccess::Answering,
             compares_times: false,
-            ..Self::new(&self.world, Arc::new(visible), sources, false)
+            ..Self::new(&self.world, Visible::from_iter(0..layers.len()), sources, false)
         };
         Ok((view, top, workspace))
     }

@@ -160,6 +160,11 @@ impl Test {
         self.definition.iter().any(|[own, _]| own == name)
     }
 
+    /// The words of its command, and the values of its properties.
+    pub fn words(&self) -> impl Iterator<Item = &[u8]> {
+        self.command.iter().chain(self.definition.iter().map(|[_, value]| value)).map(|word| word.as_slice())
+    }
+
     pub fn working_folder(&self) -> ViewPath {
         match self.definition.iter().rfind(|[name, _]| name == "WORKING_DIRECTORY") {
             Some([_, folder]) => ViewPath::build().join(folder),

@@ -32,12 +32,12 @@ use rustc_hash::FxHashMap;
 
 pub(crate) use self::arguments::Arguments;
 use self::lister::Tools;
-use self::listing::Listing;
+use self::listing::{Listing, Test};
 use self::ties::{Changes, Ended, Miss};
 use self::units::{Dependencies, Unit};
 use super::{Name, Tester};
 use crate::lessons;
-use crate::ninja::{BuildInTest, Project};
+use crate::ninja::{BuildInTest, Project, Unbuilt};
 
 /// What a `ctest` target says, beside what every test target does.
 pub(crate) struct Settings {
@@ -46,6 +46,15 @@ pub(crate) struct Settings {
     /// The number of batches for each program of discovered cases, or 0 to let forge choose.
     pub batches: usize,
     pub shares_processes: bool,
+    /// The CMake targets that have not been built, since the tests of a filter may need only a part of them.
+    pub unbuilt_targets: Vec<String>,
+}
+
+/// What a filtered target has yet to build, if its tests need it.
+struct OnDemand {
+    unbuilt: Unbuilt,
+    /// The node whose view has all that is built so far.
+    built: NodeId,
 }
 
 /// A `ctest` target whose tests are known.
@@ -64,6 +73,7 @@ struct Target {
     ties: BTreeSet<(String, String)>,
     /// The units of each shard that has been started and not discarded, with its node.
     runs: Vec<(Vec<usize>, NodeId)>,
+    on_demand: Option<OnDemand>,
 }
 
 /// Expands `node` into the listing of the tests, and then their shards.
@@ -77,6 +87,39 @@ pub(crate) fn run(
     for name in ["XML_OUTPUT_FILE", "TEST_PREMATURE_EXIT_FILE"] {
         Arc::make_mut(&mut tester.template.environment).remove(name);
     }
+    if settings.unbuilt_targets.is_empty() {
+        return list_and_run(tester, settings, None, context, node);
+    }
+    let (unbuilt, nodes) = Unbuilt::start(&settings.project, &settings.unbuilt_targets, context)?;
+    let on_demand = OnDemand { unbuilt, built: tester.ready };
+    Ok(start_after(nodes, tester, settings, on_demand, context, node))
+}
+
+/// Expands `node` as [`run`] does, once `nodes` have built more of the project.
+fn start_after(
+    nodes: Vec<NodeId>,
+    mut tester: Tester,
+    settings: Settings,
+    mut on_demand: OnDemand,
+    context: &mut GraphContext<'_>,
+    node: NodeId,
+) -> Expanded {
+    on_demand.built = context.graph.add_with(Work::Join, Dependency::Input, nodes.into_iter().chain([on_demand.built]));
+    tester.ready = on_demand.built;
+    context.graph.depend(node, Dependency::OrderOnly, on_demand.built);
+    Expanded::Then(Work::expand(move |context, node| {
+        settings.project.check_order(context)?;
+        list_and_run(tester, settings, Some(on_demand), context, node)
+    }))
+}
+
+fn list_and_run(
+    mut tester: Tester,
+    settings: Settings,
+    on_demand: Option<OnDemand>,
+    context: &mut GraphContext<'_>,
+    node: NodeId,
+) -> Result<Expanded, Problem> {
     let view = tester.view(context);
     let tools = Tools::of(&view).map_err(|problem| problem.about(tester.label()))?;
     let list = Work::Run(Arc::new(lister::action(&tester.template, &settings, &tools, &view)));
@@ -84,13 +127,37 @@ pub(crate) fn run(
     context.graph.depend(node, Dependency::OrderOnly, list);
 
     Ok(Expanded::Then(Work::expand(move |context, node| {
-        let listing = Listing::read(&context.view_after(Some(list), Sources::Workspace))
+        let mut listing = Listing::read(&context.view_after(Some(list), Sources::Workspace))
             .map_err(|problem| Problem { blame: Blame::Test, ..problem.about(tester.label()) })?;
+        let has_tests = listing.tests.iter().any(|test| !test.properties.disabled);
+        if let Some(filter) = &tester.options.filter {
+            // It may have been meant for a test of another kind.
+            let filter = pattern::compile(filter);
+            let matches = |name: &str| filter.as_ref().is_some_and(|filter| filter.is_match(name.as_bytes()));
+            listing.tests = units::select(listing.tests, |test| matches(&test.name));
+        }
+        let on_demand = match on_demand {
+            Some(mut on_demand) => {
+                let mut needed = on_demand.unbuilt.missed_by(list, context);
+                needed.extend(on_demand.unbuilt.named_in(listing.tests.iter().flat_map(Test::words)));
+                if !needed.is_empty() {
+                    let nodes = on_demand.unbuilt.build(needed, context);
+                    return Ok(start_after(nodes, tester, settings, on_demand, context, node));
+                }
+                Some(on_demand)
+            }
+            None => None,
+        };
+        if !has_tests {
+            let hint = "check its `filter` and `labels`, and that the project calls `enable_testing()`";
+            return Err(tester.no_cases_problem(hint));
+        }
         // The project's scripts may have written files for its tests. Its commands will run again with the tests.
         if !listing.has_commands {
             tester.ready = list;
         }
-        Ok(Target::plan(tester, settings, tools, listing, context)?.start_shards(context, node))
+        let target = Target { on_demand, ..Target::plan(tester, settings, tools, listing, context)? };
+        Ok(target.start_shards(context, node))
     })))
 }
 
@@ -99,19 +166,9 @@ impl Target {
         tester: Tester,
         settings: Settings,
         tools: Tools,
-        mut listing: Listing,
+        listing: Listing,
         context: &mut GraphContext<'_>,
     ) -> Result<Self, Problem> {
-        if listing.tests.iter().all(|test| test.properties.disabled) {
-            let hint = "check its `filter` and `labels`, and that the project calls `enable_testing()`";
-            return Err(tester.no_cases_problem(hint));
-        }
-        if let Some(filter) = &tester.options.filter {
-            // It may have been meant for a test of another kind.
-            let filter = pattern::compile(filter);
-            let matches = |name: &str| filter.as_ref().is_some_and(|filter| filter.is_match(name.as_bytes()));
-            listing.tests = units::select(listing.tests, |test| matches(&test.name));
-        }
         let dependencies = Dependencies::of(&listing.tests).map_err(|test| {
             let message = format!("the test {} waits for itself, through DEPENDS or fixtures", test.name);
             Problem::new(Blame::Test, message).about(tester.label())
@@ -127,6 +184,7 @@ impl Target {
             own_units: Vec::new(),
             ties: lessons::load(&context.world.store, &key_of_ties(&tester))?,
             runs: Vec::new(),
+            on_demand: None,
             tester,
             settings,
             tools,
@@ -194,7 +252,26 @@ impl Target {
 
     /// Expands `node` now that the shards have ended: into more shards if some have missed a file, or else into the verdict.
     fn check_ties(mut self, context: &mut GraphContext<'_>, node: NodeId) -> Result<Expanded, Problem> {
+        if let Some(mut on_demand) = self.on_demand.take() {
+            let missed =
+                BTreeSet::from_iter(self.runs.iter().flat_map(|(_, run)| on_demand.unbuilt.missed_by(*run, context)));
+            if !missed.is_empty() {
+                let label = self.tester.label();
+                (context.events)(Event::Note(format!(
+                    "{label}: a test needs more of the build, and runs again with that"
+                )));
+                for (_, run) in &self.runs {
+                    (context.events)(Event::Discarded { id: run.index() });
+                }
+                let nodes = on_demand.unbuilt.build(missed, context);
+                return Ok(start_after(nodes, self.tester, self.settings, on_demand, context, node));
+            }
+            self.on_demand = Some(on_demand);
+        }
         let ended = Vec::from_iter(self.runs.iter().map(|(units, run)| self.ended(units, *run)));
+        for &step in ended.iter().flat_map(|shard| &shard.steps) {
+            context.load_footprint(step)?;
+        }
         let changes = Changes::of(context, &self.tester.view(context), &ended);
         let missed_by_builds = changes.missed_by_builds();
         let missed_by_tests = changes.missed_by_tests();

@@ -1,0 +1,128 @@
+//! `forge watch`, which builds and tests again after each save.
+//!
+//! The events only say when to start. Each build finds out for itself what has changed, as any other does.
+
+mod events;
+
+use std::os::unix::process::CommandExt;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, mpsc};
+
+use forge_engine::{Blame, Problem, RealPath, Workspace, World};
+use parking_lot::Mutex;
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use self::events::FileEvents;
+use crate::arguments::Selected;
+use crate::exit_status::exit_status;
+use crate::interrupt::INTERRUPTED;
+use crate::report::Report;
+use crate::session::{Goal, Session};
+use crate::settings::Settings;
+
+/// It is locked while `forge watch` has nothing to do, so that no other thread need wake up either.
+pub(super) static IDLE: Mutex<()> = Mutex::new(());
+
+/// The world of the latest build.
+type LatestWorld = Arc<Mutex<Option<Arc<World>>>>;
+
+enum Message {
+    Changed(Vec<RealPath>),
+    Failed(Problem),
+    Signal,
+}
+
+pub fn watch(selected: &Selected, settings: &Settings) -> u8 {
+    match keep_building(selected, settings) {
+        Ok(()) => exit_status(&[Blame::Interrupt]),
+        Err(problem) => super::close(Err(problem)),
+    }
+}
+
+/// Returns at Ctrl-C.
+fn keep_building(selected: &Selected, settings: &Settings) -> Result<(), Problem> {
+    let latest = LatestWorld::default();
+    let messages = start_watching(sources(selected, settings)?, latest.clone())?;
+    let settings_file = settings.root.join("forge.toml");
+    loop {
+        let mut is_due = !build(selected, settings, &latest);
+        let _idle = IDLE.lock();
+        loop {
+            let message = if is_due { messages.try_recv().ok() } else { messages.recv().ok() };
+            match message {
+                Some(Message::Changed(paths)) if paths.contains(&settings_file) => return Err(start_again()),
+                Some(Message::Changed(paths)) => {
+                    let world = latest.lock().clone();
+                    let matters = |path| world.as_ref().is_none_or(|world| world.disk().has_asked_about(path));
+                    is_due |= paths.iter().any(matters);
+                }
+                Some(Message::Failed(problem)) => return Err(problem),
+                Some(Message::Signal) => return Ok(()),
+                None => break,
+            }
+        }
+        INTERRUPTED.store(false, Ordering::Relaxed);
+    }
+}
+
+/// The workspace without what each build writes there, which must not start the next one.
+fn sources(selected: &Selected, settings: &Settings) -> Result<Workspace, Problem> {
+    let cache = settings.cache_directory(&selected.options.common.cache_folder)?;
+    let mut excluded = settings.excluded.clone();
+    for path in selected.options.reports.paths().into_iter().chain([cache]) {
+        excluded.push(std::path::absolute(path)?.as_path().into());
+    }
+    Ok(Workspace::new(settings.root.clone(), excluded))
+}
+
+/// Starts the threads that wait for changes and for Ctrl-C. A change to a file that the build has read cancels it.
+fn start_watching(workspace: Workspace, latest: LatestWorld) -> Result<mpsc::Receiver<Message>, Problem> {
+    let (sender, messages) = mpsc::channel();
+    let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    let for_signals = sender.clone();
+    std::thread::spawn(move || {
+        signals.forever().next();
+        for_signals.send(Message::Signal).ok();
+    });
+    let mut events = FileEvents::start(workspace)?;
+    std::thread::spawn(move || {
+        loop {
+            let paths = match events.next_burst() {
+                Ok(paths) => paths,
+                Err(problem) => return drop(sender.send(Message::Failed(problem))),
+            };
+            let world = latest.lock().clone();
+            if world.is_some_and(|world| paths.iter().any(|path| world.disk().has_read_an_older(path))) {
+                INTERRUPTED.store(true, Ordering::Relaxed);
+            }
+            sender.send(Message::Changed(paths)).ok();
+        }
+    });
+    Ok(messages)
+}
+
+/// Builds once, and says whether that has run to its end.
+fn build(selected: &Selected, settings: &Settings, latest: &LatestWorld) -> bool {
+    let Selected { patterns, options } = selected;
+    let mut report = Report::of_build(&settings.root, options);
+    report.clear_the_screen();
+    // Freeing the last world would delay the build.
+    let earlier = latest.lock().take();
+    let session = Session::new(Goal::Watch, patterns, options, settings);
+    let outcome = session.and_then(|session| Session { world_slot: Some(latest), ..session }.run(&mut report));
+    if outcome.as_ref().is_err_and(|problem| problem.blame == Blame::Interrupt) {
+        return false;
+    }
+    let status = report.close(Some(&options.reports), outcome.map(drop));
+    Report::new(None).show_watching(status == 0);
+    drop(earlier);
+    true
+}
+
+/// Starts this command anew, since settings are read only once. Returns only if that fails.
+fn start_again() -> Problem {
+    let mut words = std::env::args_os();
+    let name = words.next().unwrap_or_default();
+    Problem::from(std::process::Command::new("/proc/self/exe").arg0(name).args(words).exec())
+}

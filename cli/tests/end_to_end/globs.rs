@@ -1,0 +1,66 @@
+//! An edit to a file that a glob has passed configures again only if its size or its time can have been used.
+
+use crate::workspace::{Workspace, sandboxes};
+
+fn project(lists: &str) -> Workspace {
+    let lists = format!(
+        "file(GLOB_RECURSE kernels kernels/*.cl)
+        set(kernel ${{CMAKE_SOURCE_DIR}}/kernels/a.cl)
+        set(value 0)
+        {lists}
+        add_executable(app main.c)
+        target_compile_definitions(app PRIVATE VALUE=${{value}})"
+    );
+    let main = "int printf(const char *, ...); int main() { printf(\"%d\", VALUE); }";
+    Workspace::c_project(&lists, &[("main.c", main), ("kernels/a.cl", "a\n"), ("kernels/deep/b.cl", "b\n")])
+}
+
+#[test]
+fn a_glob_alone_does_not_configure_again() {
+    for sandbox in sandboxes() {
+        let workspace = project(
+            "list(LENGTH kernels value)\ninclude(GoogleTest)\nconfigure_file(\"${CMAKE_SOURCE_DIR}/main.c\" copy)",
+        );
+        let build = format!("build :app --sandbox {sandbox}");
+        workspace.forge(&build).exits(0);
+        workspace.append("kernels/a.cl", "more\n");
+        workspace.forge(&build).exits(0).ran(&[]);
+        workspace.write("kernels/deep/c.cl", "c\n");
+        workspace.forge(&build).exits(0);
+        assert_eq!(workspace.shell("forge-out/app/app"), "3");
+    }
+}
+
+#[test]
+fn whatever_uses_a_size_or_a_time_configures_again() {
+    let uses = [
+        "file(SIZE ${kernel} value)",
+        "set(mode SIZE)\nFILE (${mode} ${kernel} value)",
+        "cmake_language(CALL file SIZE ${kernel} value)",
+        "include(size.txt)",
+        "if(NOT ${CMAKE_SOURCE_DIR}/main.c IS_NEWER_THAN ${kernel})\nset(value 1)\nendif()",
+        "execute_process(COMMAND stat --printf %s ${kernel} OUTPUT_VARIABLE value)",
+        "file(GLOB_RECURSE all empty/*)\nfile(READ empty/file text)\nstring(LENGTH \"${text}\" value)",
+    ];
+    for (number, lists) in uses.into_iter().enumerate() {
+        let all = sandboxes();
+        // Only the cases with another process or an empty file depend on how the sandbox observes.
+        for sandbox in if number < 5 { &all[..1] } else { &all } {
+            let workspace = project(lists);
+            if lists.contains("size.txt") {
+                workspace.write("size.txt", "file(SIZE ${kernel} value)");
+            }
+            workspace.write("empty/file", "");
+            workspace.shell("touch -d '2 hours ago' kernels/a.cl; touch -d '1 hour ago' main.c");
+            let build = format!("build :app --sandbox {sandbox}");
+            workspace.forge(&build).exits(0);
+            let before = workspace.shell("forge-out/app/app");
+            workspace.append("kernels/a.cl", "more\n");
+            workspace.write("empty/file", "text");
+            workspace.forge(&build).exits(0);
+            workspace.build_plainly("");
+            assert_eq!(workspace.shell("forge-out/app/app"), workspace.shell("../plain/app"), "{lists} in {sandbox}");
+            assert_ne!(workspace.shell("../plain/app"), before, "{lists}");
+        }
+    }
+}

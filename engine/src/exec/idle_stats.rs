@@ -1,0 +1,76 @@
+//! Takes out of a footprint the sizes and times that a [`ScriptRunner`] has seen and had no use for.
+//!
+//! CMake calls `stat` on each file that a recursive glob passes, only to learn whether it is a folder. `file(SIZE)` makes
+//! the same call. So the scripts that it has read decide: if none of them asks for a size or a time, none was used.
+
+use std::io;
+
+use forge_sandbox::{Ask, Error, Item, View, ViewPath};
+use regex::bytes::Regex;
+use rustc_hash::FxHashMap;
+
+use super::Execution;
+use crate::model::{Action, ScriptRunner};
+use crate::view::ActionView;
+
+pub(super) fn narrow(execution: &mut Execution, action: &Action, view: &ActionView) -> Result<(), Error> {
+    let Some(runner) = action.conventions.script_runner else { return Ok(()) };
+    let is_the_runner = action.arguments.first().is_some_and(|program| ViewPath::new(program).name() == runner.program);
+    let mut files = std::mem::take(&mut execution.own_stats);
+    // No sandbox sees a read of an empty file, so its size stands for its content.
+    files.retain(|file| matches!(view.look_up(file), Ok(Some(Item::File { size: 1.., .. }))));
+    if !is_the_runner || files.is_empty() {
+        return Ok(());
+    }
+    let asks_for_sizes = Regex::new(runner.asks_for_sizes).map_err(io::Error::other)?;
+    let copies = Regex::new(runner.copies).map_err(io::Error::other)?;
+    let mut may_skip_a_copy = false;
+    let mut may_use_sizes = false;
+    for_each_script(execution, runner, view, |text| {
+        may_use_sizes |= asks_for_sizes.is_match(text);
+        may_skip_a_copy |= copies.is_match(text);
+    })?;
+    if may_use_sizes {
+        return Ok(());
+    }
+    if may_skip_a_copy {
+        let counts = count_names(execution);
+        files.retain(|file| counts.get(&file.name().to_vec()) == Some(&1));
+    }
+    for file in files {
+        execution.footprint.insert(file, Ask::Kind);
+    }
+    Ok(())
+}
+
+/// Calls `visit` with the text of each file that the run may have taken for a script, and that was there before it. A
+/// script that it has written itself has its commands from one of those.
+fn for_each_script(
+    execution: &Execution,
+    runner: &ScriptRunner,
+    view: &ActionView,
+    mut visit: impl FnMut(&[u8]),
+) -> Result<(), Error> {
+    let own_scripts = Regex::new(runner.own_scripts).map_err(io::Error::other)?;
+    let has_the_ending = |path: &[u8]| path.ends_with(runner.script_ending.as_bytes());
+    for (path, _) in execution.footprint.iter().filter(|(_, ask)| **ask == Ask::Content) {
+        let is_from_a_package = has_the_ending(path.as_bytes()) && !own_scripts.is_match(path.as_bytes());
+        if (path.under_forge().is_some() || is_from_a_package)
+            && let Some(text) = view.read(path)?
+        {
+            visit(&text);
+        }
+    }
+    Ok(())
+}
+
+/// How many of the files that the run has examined or written have each name.
+fn count_names(execution: &Execution) -> FxHashMap<Vec<u8>, usize> {
+    let examined = execution.footprint.iter().filter(|(_, ask)| **ask >= Ask::Size).map(|(path, _)| path.clone());
+    let written = execution.layer.written.iter().map(|(path, _)| ViewPath::forge().join(path));
+    let mut counts = FxHashMap::default();
+    for path in examined.chain(written) {
+        *counts.entry(path.name().to_vec()).or_default() += 1;
+    }
+    counts
+}

@@ -1,0 +1,174 @@
+//! Adds to a CMake target's folder of `forge-out` what it takes to run and debug its programs by hand.
+//!
+//! Other targets get the files as they were built, so none of this is in any key.
+
+use std::io::Read;
+use std::ops::Range;
+
+use bstr::{BString, ByteSlice};
+use forge_cache::{Digest, Entry, References, Store, Tree, Whole};
+use forge_engine::{ActionView, Kind, Problem, RunError, View, ViewPath};
+use object::read::elf::{FileHeader, SectionHeader};
+use object::{Endianness, ReadCache, ReadRef, elf};
+use serde::{Deserialize, Serialize};
+
+const SOURCES: &[u8] = b"/forge/src";
+/// It leads to a debugger's working folder. It is as long as [`SOURCES`], so nothing in the file has to move.
+const HERE: &[u8] = b"././././/.";
+/// The starts of the names of the sections that hold paths. In a `.dwo` file each name has that ending too.
+const SECTIONS_WITH_PATHS: [&str; 2] = [".debug_str", ".debug_line"];
+
+/// The names of what CMake keeps for itself in a build folder.
+const CMAKES_OWN: [&str; 7] = [
+    "CMakeCache.txt",
+    "CMakeFiles",
+    "DartConfiguration.tcl",
+    "Testing",
+    "_deps",
+    "compile_commands.json",
+    "install_manifest.txt",
+];
+/// The endings of what only a build reads. `ExternalProject` works in a folder named `NAME-prefix`.
+const FOR_THE_BUILD: [&str; 13] =
+    [".a", ".c", ".cc", ".cmake", ".cpp", ".cxx", ".d", ".h", ".hpp", ".ninja", ".o", "-prefix", "_autogen"];
+
+/// A program, a library or a `.dwo` file, as a debugger at the top of the checkout needs it.
+#[derive(Serialize, Deserialize)]
+struct ForDebuggers {
+    file: Digest,
+    /// The files that hold its split DWARF, by their paths from the build folder.
+    split_files: Vec<BString>,
+}
+
+impl Whole for ForDebuggers {
+    fn refer(&self, store: &Store, references: &mut References) -> forge_cache::Result<()> {
+        self.file.refer(store, references)
+    }
+}
+
+/// `tree` has a target's files at their places in the build folder of `view`.
+pub(crate) fn complete(tree: &mut Tree, view: &ActionView) -> Result<(), Problem> {
+    let mut folders = Vec::new();
+    for (place, entry) in tree.iter() {
+        let is_a_program = matches!(entry, Entry::File { mode, .. } if mode.is_executable());
+        let folder = ViewPath::build().join(place).join("..");
+        if is_a_program && !place.contains_str(".so") && !folders.contains(&folder) {
+            folders.push(folder);
+        }
+    }
+    for folder in folders {
+        add_data(tree, folder, view)?;
+    }
+    let files = Vec::from_iter(tree.iter().map(|(place, entry)| (place.clone(), entry.clone())));
+    for (place, entry) in files {
+        if let Entry::File { digest, mode } = entry
+            && (mode.is_executable() || place.contains_str(".so"))
+        {
+            let ForDebuggers { file, split_files } = for_debuggers(digest, &view.world().store)?;
+            tree.insert(&place, Entry::File { digest: file, mode });
+            add_split_dwarf(tree, &place, &split_files, view)?;
+        }
+    }
+    Ok(())
+}
+
+/// Adds what the build has put in a program's `folder`, apart from its own files and the folders of other targets.
+fn add_data(tree: &mut Tree, folder: ViewPath, view: &ActionView) -> Result<(), Problem> {
+    let mut folders = vec![folder];
+    while let Some(folder) = folders.pop() {
+        for (name, kind) in view.list(&folder)? {
+            let path = folder.join(&name);
+            let place = path.relative_to(&ViewPath::build());
+            let is_for_the_build = CMAKES_OWN.iter().any(|own| name == *own)
+                || FOR_THE_BUILD.iter().any(|ending| name.ends_with_str(ending))
+                || (kind == Kind::Folder && view.look_up(&path.join("CMakeFiles"))?.is_some());
+            if is_for_the_build || tree.get(&place).is_some_and(|entry| !entry.is_folder()) {
+                continue;
+            }
+            match view.entry(&path) {
+                Ok(Some(Entry::Folder(_))) => folders.push(path),
+                Ok(Some(Entry::Link(target))) => tree.insert(&place, Entry::Link(link_outside(&folder, target, view))),
+                Ok(Some(file)) => tree.insert(&place, file),
+                // No test could read a file with two unordered writers either.
+                Ok(None) | Err(RunError::Ambiguous { .. }) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+    Ok(())
+}
+
+/// What a link in `folder` must have as its `target` in order to lead to the same file from `forge-out`.
+fn link_outside(folder: &ViewPath, target: BString, view: &ActionView) -> BString {
+    let destination = folder.join(&target).without_checkout_name();
+    if let Some(source) = destination.under(ViewPath::sources()) {
+        view.world().workspace.root.join(source).as_bytes().into()
+    } else if destination.under(ViewPath::build()).is_some() {
+        destination.relative_to(folder)
+    } else {
+        target
+    }
+}
+
+/// GDB looks for a `.dwo` file by its path from the folder of the program at `place`.
+fn add_split_dwarf(tree: &mut Tree, place: &[u8], split_files: &[BString], view: &ActionView) -> Result<(), Problem> {
+    let folder = ViewPath::build().join(place).join("..");
+    for name in split_files {
+        let beside = folder.join(name);
+        if let Some(beside) = beside.under(ViewPath::build())
+            && let Some(Entry::File { digest, mode }) = view.entry(&ViewPath::build().join(name))?
+        {
+            tree.insert(beside, Entry::File { digest: for_debuggers(digest, &view.world().store)?.file, mode });
+        }
+    }
+    Ok(())
+}
+
+fn for_debuggers(file: Digest, store: &Store) -> Result<ForDebuggers, Problem> {
+    store.remember(&("for debuggers", file), || {
+        let sections = sections_with_paths(&ReadCache::new(store.open_blob(&file)?)).unwrap_or_default();
+        let mut split_files = Vec::new();
+        if sections.is_empty() {
+            return Ok(ForDebuggers { file, split_files });
+        }
+        let mut bytes = Vec::new();
+        store.open_blob(&file)?.read_to_end(&mut bytes)?;
+        for (range, has_names_too) in sections {
+            let Some(section) = bytes.get_mut(range) else { continue };
+            make_paths_relative(section, has_names_too);
+            let names = section.split_str("\0").filter(|text| text.ends_with(b".dwo") && !text.starts_with(b"/"));
+            split_files.extend(names.map(BString::from));
+        }
+        Ok(ForDebuggers { file: store.add_bytes(&bytes)?, split_files })
+    })
+}
+
+/// Where each of the [`SECTIONS_WITH_PATHS`] is in `file`, and whether it holds the names of variables too.
+fn sections_with_paths<'a>(file: impl ReadRef<'a>) -> Option<Vec<(Range<usize>, bool)>> {
+    let header = elf::FileHeader64::<Endianness>::parse(file).ok()?;
+    let endian = header.endian().ok()?;
+    let sections = header.sections(endian, file).ok()?;
+    let mut found = Vec::new();
+    for section in sections.iter() {
+        let name = sections.section_name(endian, section).ok()?;
+        let is_plain = section.sh_flags(endian) & u64::from(elf::SHF_COMPRESSED | elf::SHF_ALLOC) == 0;
+        if is_plain && SECTIONS_WITH_PATHS.iter().any(|start| name.starts_with_str(start)) {
+            let (start, size) = section.file_range(endian)?;
+            found.push((start as usize..start.checked_add(size)? as usize, name.starts_with(b".debug_str")));
+        }
+    }
+    Some(found)
+}
+
+/// A linker stores a string that is the end of another only once. So in a section that `has_names_too`, the bare folder
+/// stays as it is: a variable named `src` would change with it.
+fn make_paths_relative(section: &mut [u8], has_names_too: bool) {
+    for start in Vec::from_iter(section.find_iter(SOURCES)) {
+        let end = start + SOURCES.len();
+        let starts_a_string = start == 0 || !section[start - 1].is_ascii_graphic();
+        let is_the_folder = section.get(end) == Some(&b'/') || (section.get(end) == Some(&0) && !has_names_too);
+        if starts_a_string && is_the_folder {
+            section[start..end].copy_from_slice(HERE);
+        }
+    }
+}

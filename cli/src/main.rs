@@ -27,6 +27,10 @@ mod worker;
 
 use std::process::ExitCode;
 
+/// Starlark and the graph make many small values, on which glibc's allocator takes a third of a short build's time.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     // The sandbox starts this same program under other names.
     match std::env::args_os().next() {
@@ -34,7 +38,6 @@ fn main() -> ExitCode {
         Some(name) if name == forge_sandbox::ENTER_NAME => forge_sandbox::enter_main(),
         _ => {}
     }
-    forge_sandbox::tune_allocator();
     if std::env::args_os().skip(1).eq([forge_farm::WORKER_ARGUMENT]) {
         return worker::main().into();
     }

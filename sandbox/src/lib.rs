@@ -55,7 +55,6 @@ pub use run::{
     CHANGED_ROOT, Command, Console, Error, Exit, Interference, Mount, Observer, PinnedRoot, Run, Sandbox, USER_ID,
 };
 pub use secrets::Secrets;
-pub use system_calls::tune_allocator;
 pub use system_folders::{ForgeFolders, NETWORK_FILES};
 pub use unconfined::Unconfined;
 pub use view::{Ask, Content, Item, Kind, Question, View};

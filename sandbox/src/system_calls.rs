@@ -153,20 +153,6 @@ pub(crate) fn make_read_only(mount_point: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Tunes glibc's allocator for a process that serves FUSE mounts.
-///
-/// `fuser` takes two zeroed buffers of 16 MiB for each mount, and touches little of them. Left to itself, glibc soon
-/// serves such sizes from its heap, where it must clear and keep every page. It also grows a heap page by page,
-/// unless it starts with space to spare, which must be too little for those buffers.
-pub fn tune_allocator() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it only sets numbers, under the allocator's own lock.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 8 << 20);
-        libc::mallopt(libc::M_TOP_PAD, 14 << 20);
-    }
-}
-
 /// Receives what [`crate::channel::send_descriptor`] has sent.
 pub(crate) fn receive_descriptor(socket: &UnixStream) -> io::Result<Option<OwnedFd>> {
     let mut byte = [0];

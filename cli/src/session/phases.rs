@@ -44,19 +44,18 @@ impl Session<'_> {
                 report.take(event);
             }
             if let (Some(slot), Some(snapshot)) = (self.world_slot, snapshot) {
-                *slot.lock() = Some(snapshot.resume(store.clone(), self.settings.workspace()).0);
+                *slot.lock() = Some(snapshot.into_world(store.clone(), self.settings.workspace())?);
             }
             return Ok(Product { program, ..Product::default() });
         }
 
         let (world, saved_results) = match snapshot {
-            Some(snapshot) => snapshot.resume(store.clone(), self.settings.workspace()),
+            Some(snapshot) => snapshot.resume(store.clone(), self.settings.workspace(), self.may_use_kept_results())?,
             None => (World::new(store.clone(), self.settings.workspace()), None),
         };
         if let Some(slot) = self.world_slot {
             *slot.lock() = Some(world.clone());
         }
-        let saved_results = saved_results.filter(|_| self.may_use_kept_results());
         let mut outputs = OutputFolder::create(&world)?;
         let (plan, kept) = std::thread::scope(|scope| {
             let kept = scope.spawn(move || saved_results.map(SavedResults::load).unwrap_or_default());
@@ -94,12 +93,20 @@ impl Session<'_> {
             let history = scope.spawn(|| History::add(record, store, settings));
             executed?;
             let product = self.write_outputs(&mut plan, &world, &mut outputs, report)?;
-            if self.goal != Goal::Export {
+            let replay = self.replay_of(&product, report);
+            let mut kept = std::mem::take(&mut plan.graph.kept);
+            let is_export = self.goal == Goal::Export;
+            let saved = scope.spawn(move || {
                 let _phase = debug_span!("save the snapshot").entered();
-                let replay = self.replay_of(&product, report);
-                Snapshot::save(&snapshot_key, &world, &mut plan.graph.kept, &outputs, replay, &request.tests.secrets)?;
-            }
-            join(history).map(|()| product)
+                let secrets = &request.tests.secrets;
+                if is_export {
+                    Ok(())
+                } else {
+                    Snapshot::save(&snapshot_key, &world, &mut kept, &outputs, replay, secrets)
+                }
+            });
+            debug_span!("free the graph").in_scope(|| drop(plan));
+            join(saved).and(join(history)).map(|()| product)
         })
     }
 

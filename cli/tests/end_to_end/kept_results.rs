@@ -124,7 +124,8 @@ fn a_header_that_changes_during_a_build_is_not_mixed_with_kept_results() {
     workspace.write("wait.sh", "exec sleep 2.345");
     workspace.append("b.c", "\n");
     let mut forge = workspace.command("build :app -j2").stderr(std::process::Stdio::null()).spawn().unwrap();
-    let is_the_step = |process: DirEntry| fs::read(process.path().join("cmdline")).is_ok_and(|it| it == b"sleep\x002.345\0");
+    let is_the_step =
+        |process: DirEntry| fs::read(process.path().join("cmdline")).is_ok_and(|it| it == b"sleep\x002.345\0");
     wait_until(|| fs::read_dir("/proc").unwrap().flatten().any(is_the_step));
     workspace.write("second/value.h", "#define VALUE 6");
     assert!(forge.wait().unwrap().success());

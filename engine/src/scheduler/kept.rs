@@ -66,7 +66,6 @@ impl Scheduler<'_, '_> {
 
     pub(super) fn report_unchanged(&mut self, unchanged: Unchanged) -> Result<(), Problem> {
         if !unchanged.entries.is_empty() {
-            self.context.world.note_use_of_kept_results();
             self.context.world.store.note_uses(&unchanged.entries)?;
             self.emit(Event::Unchanged { actions: unchanged.silent, seconds_saved: unchanged.seconds_saved });
         }

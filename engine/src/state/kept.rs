@@ -301,11 +301,6 @@ impl KeptResults {
         }
     }
 
-    /// Whether any result comes from an earlier build.
-    pub(super) fn has_earlier_results(&self) -> bool {
-        self.saved.as_ref().is_some_and(|(_, length)| self.slots.values().any(|slot| slot.start < *length))
-    }
-
     /// Appends to the file at `path`, or writes it anew once most of it is out of date. Gives its digest, or `None` if
     /// there is nothing to keep.
     pub(super) fn save(&self, store: &Store, path: &Path) -> Result<Option<Digest>, Problem> {

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bstr::{BString, ByteSlice};
+use bstr::BString;
 use forge_cache::{Digest, FileTime, Key, Signature, Store, Tree};
 use forge_sandbox::{Secrets, ViewPath};
 use serde::{Deserialize, Serialize};
@@ -141,9 +141,7 @@ impl Snapshot {
         }
         // Each result rests on what one disk has seen, and only the last disk's observations are saved.
         let mut may_keep = world.generation().number == 0;
-        let disk = world.disk();
-        let mut observations =
-            if may_keep && kept.has_earlier_results() { disk.observations_with_known() } else { disk.observations() };
+        let mut observations = world.disk().observations();
         for observation in &mut observations {
             may_keep &= !observation.hide_secret_names(secrets);
         }
@@ -158,19 +156,25 @@ impl Snapshot {
 
     /// Gives a world that starts from what this snapshot knows, so that it need not `stat` or hash those files again.
     ///
-    /// The kept results come with it only if all that has changed is the content of some sources. The answers to other
-    /// questions can depend on paths that no footprint names, such as the target of a link.
-    pub fn resume(self, store: Arc<Store>, workspace: Workspace) -> (Arc<World>, Option<SavedResults>) {
-        let Saved { observations, first_output, mut results, .. } = self.saved;
+    /// The kept results come with it only if the build `may_use` them, and all that has changed is the content of some
+    /// sources. The answers to other questions can depend on paths that no footprint names, such as the target of a link.
+    pub fn resume(
+        self,
+        store: Arc<Store>,
+        workspace: Workspace,
+        may_use: bool,
+    ) -> Result<(Arc<World>, Option<SavedResults>), Problem> {
+        let Saved { observations, first_output, results, .. } = self.saved;
+        // A workspace that is itself under a `.git` has no source that the loop below would notice.
+        let mut results = results.filter(|_| may_use && !is_in_a_repository(&workspace.root));
         let mut known = KnownFiles::default();
-        let mut known_outputs = KnownFiles::default();
-        known.reserve(first_output.min(observations.len()));
+        let mut inherited = Vec::with_capacity(observations.len());
         let mut edited = Vec::new();
         for (position, (mut observation, now)) in observations.into_iter().zip(self.current_signatures).enumerate() {
             let change = now.map_or(PathChange::Other, |now| observation.bring_up_to_date(now));
-            let path = observation.path().clone();
+            let path = observation.path();
             let is_an_output = position >= first_output;
-            if !is_an_output && change != PathChange::None && !is_in_a_repository(&path) {
+            if !is_an_output && change != PathChange::None && !is_in_a_repository(path) {
                 match path.under(&workspace.root) {
                     Some(source) if change == PathChange::Content => edited.push(ViewPath::sources().join(source)),
                     _ => {
@@ -179,21 +183,33 @@ impl Snapshot {
                     }
                 }
             }
-            if now.is_some() {
-                if is_an_output { &mut known_outputs } else { &mut known }.insert(path, observation);
+            if !is_an_output && change != PathChange::Other && !is_in_a_repository(path) {
+                inherited.push(observation);
+            } else if now.is_some() {
+                known.extend([observation.into_known_file()]);
             }
         }
-        // A workspace that is itself in a folder named `.git` has no source that the loop above would notice.
-        let results = results.filter(|_| !is_in_a_repository(&workspace.root));
-        let results =
-            results.map(|digest| SavedResults { path: self.path.with_extension(RESULTS_EXTENSION), digest, edited });
-        (World::after(PreviousBuild { known, known_outputs, checked_at: self.loaded_at }, store, workspace), results)
+        if results.is_none() {
+            known.extend(inherited.drain(..).map(Observation::into_known_file));
+        }
+        let world = World::after(PreviousBuild { known, checked_at: self.loaded_at }, store, workspace);
+        world.disk().inherit(inherited)?;
+        let path = self.path.with_extension(RESULTS_EXTENSION);
+        Ok((world, results.map(|digest| SavedResults { path, digest, edited })))
+    }
+
+    /// The world that the last run has ended with, for a build that has been replayed.
+    pub fn into_world(mut self, store: Arc<Store>, workspace: Workspace) -> Result<Arc<World>, Problem> {
+        let world = World::new(store, workspace);
+        self.saved.observations.truncate(self.saved.first_output);
+        world.disk().inherit(self.saved.observations)?;
+        Ok(world)
     }
 }
 
 /// No kept result has asked Git, so a commit leaves them all valid.
 fn is_in_a_repository(path: &ViewPath) -> bool {
-    path.as_bytes().split_str("/").any(|name| name == b".git")
+    path.as_bytes().split(|byte| *byte == b'/').any(|name| name == b".git")
 }
 
 /// The current signature of each observation's path. A long list is shared among the cores.

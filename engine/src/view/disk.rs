@@ -18,8 +18,8 @@ use rustc_hash::FxHashMap;
 use super::Observation;
 use crate::model::RealPath;
 
-/// What the last run of a command has learnt about each path, as far as it still held when this build began.
-pub(crate) type KnownFiles = FxHashMap<RealPath, Observation>;
+/// The signatures that a snapshot's paths had when this build began, each with its digest if the snapshot has that.
+pub(crate) type KnownFiles = FxHashMap<RealPath, (Signature, Option<Digest>)>;
 
 /// Linux's own limits, in bytes.
 const MAX_PATH_LENGTH: usize = 4095;
@@ -50,11 +50,30 @@ pub struct Seen {
     /// Whether forge has read the file's bytes for itself.
     was_read: AtomicBool,
     listing: OnceLock<Listing>,
+    /// The hash of the listing that an earlier build has had. See [`Disk::inherit`].
+    inherited_listing: Option<Key>,
 }
 
 impl Disk {
     pub(crate) fn new(store: Arc<Store>, known: Arc<KnownFiles>, is_first: bool) -> Self {
         Self { store, known, is_first, seen: RwLock::default() }
+    }
+
+    /// Takes over the answers of an earlier build, which must still hold, as if this build had asked the same. Its kept
+    /// results rest on them.
+    pub(crate) fn inherit(&self, observations: Vec<Observation>) -> Result<()> {
+        let mut all_seen = self.seen.write();
+        all_seen.reserve(observations.len());
+        for Observation { path, signature, settled, digest, listing, absent } in observations {
+            all_seen.extend(absent.iter().map(|name| (path.join(name), None)));
+            let seen = Seen {
+                digest: digest.map(OnceLock::from).unwrap_or_default(),
+                inherited_listing: listing,
+                ..Seen::new(path.clone(), signature, settled)?
+            };
+            all_seen.insert(path, Some(Arc::new(seen)));
+        }
+        Ok(())
     }
 
     /// What is at `path`. No link is followed, not even in the folders above.
@@ -63,21 +82,19 @@ impl Disk {
             return Ok(seen.clone());
         }
         // The folder is seen first, so that its signature vouches for what is absent from it.
-        let parent = path.parent();
-        if let Some(parent) = &parent
-            && !self.stat(parent)?.is_some_and(|parent| parent.signature.is_folder())
+        if let Some(parent) = path.parent()
+            && !self.stat(&parent)?.is_some_and(|parent| parent.signature.is_folder())
         {
             return Ok(None);
         }
-        let known = |path: &RealPath| self.known.get(path).filter(|_| self.is_first);
-        let seen = match known(path) {
-            Some(known) => Some(Seen::new(&known.path, known.signature, known.settled)?),
-            None if parent.as_ref().and_then(known).is_some_and(|folder| folder.lacks(path.name())) => None,
-            None => {
-                read_signature(path)?.map(|signature| Seen::new(path, signature, signature.settle())).transpose()?
-            }
+        let signature = match self.known.get(path) {
+            Some((signature, _)) if self.is_first => Some(*signature),
+            _ => read_signature(path)?,
         };
-        let seen = seen.map(Arc::new);
+        let seen = match signature {
+            Some(signature) => Some(Arc::new(Seen::new(path.clone(), signature, signature.settle())?)),
+            None => None,
+        };
         // If another thread has answered meanwhile, its answer stands.
         Ok(self.seen.write().entry(path.clone()).or_insert(seen).clone())
     }
@@ -118,7 +135,7 @@ impl Disk {
             return Ok(*digest);
         }
         let digest = match self.known.get(&file.path) {
-            Some(Observation { signature, digest: Some(digest), .. }) if *signature == file.signature => *digest,
+            Some((signature, Some(digest))) if *signature == file.signature => *digest,
             _ => self.store.digest_of_file(file.path.as_path(), &file.signature)?,
         };
         Ok(*file.digest.get_or_init(|| digest))
@@ -148,26 +165,17 @@ impl Disk {
         files.filter(|file| file.content_is_known() || file.signature.size == 0).map(|file| file.path.clone()).collect()
     }
 
-    /// Whether this build, or the one before, has asked anything that a change at `path` may answer otherwise.
+    /// Whether the build has asked anything that a change at `path` may answer otherwise.
     pub fn has_asked_about(&self, path: &RealPath) -> bool {
         let seen = self.seen.read();
-        let Some(folder) = path.parent() else { return true };
-        let is_listed = seen.get(&folder).and_then(Option::as_ref).is_some_and(|folder| folder.listing.get().is_some());
-        let was_listed_or_missed = |folder: &Observation| folder.listing.is_some() || folder.lacks(path.name());
-        seen.contains_key(path)
-            || is_listed
-            || self.known.contains_key(path)
-            || self.known.get(&folder).is_some_and(was_listed_or_missed)
+        let folder = path.parent().and_then(|folder| seen.get(&folder)?.as_ref());
+        seen.contains_key(path) || folder.is_some_and(|it| it.listing.get().is_some() || it.inherited_listing.is_some())
     }
 
-    /// Whether this build, or the one before, has read the file at `path`, which has changed since this build saw it.
+    /// Whether the build has read the file at `path`, which has changed since.
     pub fn has_read_an_older(&self, path: &RealPath) -> bool {
         let seen = self.seen.read().get(path).cloned().flatten();
-        let known = self.known.get(path);
-        let was_read = seen.as_ref().is_some_and(|seen| seen.content_is_known())
-            || known.is_some_and(|known| known.digest.is_some());
-        let signature = seen.map(|seen| seen.signature).or(known.map(|known| known.signature));
-        was_read && read_signature(path).ok().flatten() != signature
+        seen.is_some_and(|seen| seen.content_is_known() && seen.check_unchanged().is_err())
     }
 
     /// Whether the build has read a file that was written after `start`.
@@ -234,50 +242,35 @@ impl Disk {
             let folder = &path.as_bytes()[..last_slash.max(1)];
             absent_by_folder.entry(folder).or_default().push(name.into());
         }
-        for names in absent_by_folder.values_mut() {
-            names.sort_unstable();
-        }
         let observe = |seen: &Arc<Seen>| Observation {
             path: seen.path.clone(),
             signature: seen.signature,
             settled: seen.settled,
             digest: seen.digest.get().copied(),
-            listing: seen.listing.get().map(Key::of),
+            listing: seen.inherited_listing.or_else(|| seen.listing.get().map(Key::of)),
             absent: absent_by_folder.remove(seen.path.as_bytes()).unwrap_or_default(),
         };
         seen.values().flatten().map(observe).collect()
     }
-
-    /// [`Self::observations`], with those of the last run. The results that were kept from that run rest on them.
-    pub(crate) fn observations_with_known(&self) -> Vec<Observation> {
-        let mut observations = self.observations();
-        for observation in &mut observations {
-            if let Some(known) = self.known.get(&observation.path) {
-                observation.add_answers_of(known);
-            }
-        }
-        let seen = self.seen.read();
-        observations.extend(self.known.values().filter(|known| !seen.contains_key(&known.path)).cloned());
-        observations
-    }
 }
 
 impl Seen {
-    fn new(path: &RealPath, signature: Signature, settled: bool) -> Result<Self> {
+    fn new(path: RealPath, signature: Signature, settled: bool) -> Result<Self> {
         let link = if signature.is_link() {
-            let target = fs_err::read_link(path.as_path()).map_err(|_| changed(path))?;
+            let target = fs_err::read_link(path.as_path()).map_err(|_| changed(&path))?;
             Some(target.into_os_string().into_vec().into())
         } else {
             None
         };
         Ok(Self {
-            path: path.clone(),
+            path,
             signature,
             link,
             settled,
             digest: OnceLock::new(),
             was_read: AtomicBool::new(false),
             listing: OnceLock::new(),
+            inherited_listing: None,
         })
     }
 

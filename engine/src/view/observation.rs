@@ -1,7 +1,7 @@
 //! What a snapshot stores about one path, and how the next build checks that it still holds.
 
 use bstr::BString;
-use forge_cache::{Digest, Key, Signature, Store};
+use forge_cache::{Digest, Key, Signature};
 use forge_sandbox::Secrets;
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +9,7 @@ use super::disk::{read_listing, read_signature};
 use crate::model::RealPath;
 
 /// All that a build learnt about one path. The order of the fields is part of the snapshot's format.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Observation {
     pub(super) path: RealPath,
     pub(super) signature: Signature,
@@ -19,7 +19,7 @@ pub(crate) struct Observation {
     pub(super) digest: Option<Digest>,
     /// A hash of the folder's listing, if the build needed it.
     pub(super) listing: Option<Key>,
-    /// The names that were looked for in this folder in vain, sorted.
+    /// The names that were looked for in this folder in vain.
     pub(super) absent: Vec<BString>,
 }
 
@@ -35,11 +35,6 @@ pub(crate) enum Change {
 impl Observation {
     pub fn path(&self) -> &RealPath {
         &self.path
-    }
-
-    /// Whether `name` was looked for in this folder in vain.
-    pub(super) fn lacks(&self, name: &[u8]) -> bool {
-        self.absent.binary_search_by(|absent| absent.as_slice().cmp(name)).is_ok()
     }
 
     /// Takes out the absent names that have a secret in them, and says whether there were any. The folder's listing
@@ -89,7 +84,8 @@ impl Observation {
         }
     }
 
-    /// Gives the observation the signature that its path has `now`, and takes out each answer that may no longer hold.
+    /// Gives the observation the signature that its path has `now`. Unless the change is [`Change::Other`], the answers that
+    /// it has afterwards all hold.
     pub fn bring_up_to_date(&mut self, now: Signature) -> Change {
         if self.is_surely_unchanged(now) {
             return Change::None;
@@ -99,8 +95,6 @@ impl Observation {
         self.settled = now.settle();
         self.digest = None;
         if !has_the_same_mode || now.is_link() || !self.absent_names_hold() {
-            self.absent.clear();
-            self.listing = None;
             return Change::Other;
         }
         if now.is_folder() && self.listing_holds() {
@@ -110,25 +104,8 @@ impl Observation {
         Change::Content
     }
 
-    /// Whether a result that rests on this observation would be out of date if the build started now.
-    pub(super) fn is_contradicted(&self, store: &Store) -> bool {
-        let Some(now) = self.current_signature() else { return true };
-        if now == self.signature {
-            return false;
-        }
-        let has_other_bytes = |digest| !store.digest_of_file(self.path.as_path(), &now).is_ok_and(|now| now == digest);
-        now.mode != self.signature.mode
-            || now.is_link()
-            || !self.absent_names_hold()
-            || self.digest.is_some_and(has_other_bytes)
-    }
-
-    /// Adds the answers of an `earlier` build about the same path, with the same signature.
-    pub(super) fn add_answers_of(&mut self, earlier: &Self) {
-        self.digest = self.digest.or(earlier.digest);
-        self.listing = self.listing.or(earlier.listing);
-        self.absent.extend_from_slice(&earlier.absent);
-        self.absent.sort_unstable();
-        self.absent.dedup();
+    /// The path's entry in [`super::KnownFiles`].
+    pub fn into_known_file(self) -> (RealPath, (Signature, Option<Digest>)) {
+        (self.path, (self.signature, self.digest))
     }
 }

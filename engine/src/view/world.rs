@@ -56,12 +56,7 @@ pub struct World {
     pub(crate) cache_directory: RealPath,
     pub(crate) layers: Arc<RwLock<Layers>>,
     pub(crate) clock: Clock,
-    /// What the last run of this command has learnt about the sources and the toolchain.
     known: Arc<KnownFiles>,
-    /// The same about `forge-out`.
-    known_outputs: Arc<KnownFiles>,
-    /// Whether the build has used a result that rests on `known`, without asking a disk.
-    has_used_kept_results: AtomicBool,
     /// The pinned roots that have been loaded so far.
     roots: Mutex<FxHashMap<RootId, Arc<Root>>>,
     generation: Mutex<Arc<DiskGeneration>>,
@@ -120,14 +115,13 @@ impl DiskGeneration {
 /// What the last run of the same command has left for a [`World`] to start from.
 pub(crate) struct PreviousBuild {
     pub known: KnownFiles,
-    pub known_outputs: KnownFiles,
     /// A time from before the paths in `known` were compared with the disk.
     pub checked_at: FileTime,
 }
 
 impl PreviousBuild {
     fn none() -> Self {
-        Self { known: KnownFiles::default(), known_outputs: KnownFiles::default(), checked_at: FileTime::now() }
+        Self { known: KnownFiles::default(), checked_at: FileTime::now() }
     }
 }
 
@@ -149,8 +143,6 @@ impl World {
             layers: Arc::new(RwLock::new(Layers::new(clock))),
             clock,
             known,
-            known_outputs: Arc::new(previous.known_outputs),
-            has_used_kept_results: AtomicBool::new(false),
             roots: Mutex::default(),
             generation,
             earlier_disks: Mutex::default(),
@@ -184,9 +176,9 @@ impl World {
         Ok(root)
     }
 
-    /// A disk for `forge-out`, which has seen nothing yet.
+    /// A disk that has seen nothing yet, and that no view shares.
     pub(crate) fn new_disk(&self) -> Disk {
-        Disk::new(self.store.clone(), self.known_outputs.clone(), false)
+        Disk::new(self.store.clone(), self.known.clone(), false)
     }
 
     /// Forgets what was seen, because a file has changed. Running actions keep the disk that they started with.
@@ -221,15 +213,7 @@ impl World {
                 return Ok(Some(name_of(&path)));
             }
         }
-        if !self.has_used_kept_results.load(Ordering::Relaxed) {
-            return Ok(None);
-        }
-        let mut known = self.known.values().filter(|known| !is_ignored(known.path()));
-        Ok(known.find(|known| known.is_contradicted(&self.store)).map(|known| name_of(known.path())))
-    }
-
-    pub(crate) fn note_use_of_kept_results(&self) {
-        self.has_used_kept_results.store(true, Ordering::Relaxed);
+        Ok(None)
     }
 
     /// Says that forge itself has written a file of the workspace, which is no reason to build again.

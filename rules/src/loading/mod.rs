@@ -5,6 +5,7 @@ mod builtins;
 mod glob;
 mod package;
 mod parameters;
+mod prelude;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
@@ -30,26 +31,14 @@ use crate::{Label, suggest, text_file};
 
 pub(crate) const BUILD_FILE: &str = "BUILD.forge";
 
-/// In order: each may use those before it.
-const PRELUDE_FILES: [(&str, &str); 9] = [
-    ("core.star", include_str!("../prelude/core.star")),
-    ("general.star", include_str!("../prelude/general.star")),
-    ("cmake.star", include_str!("../prelude/cmake.star")),
-    ("tests.star", include_str!("../prelude/tests.star")),
-    ("sources.star", include_str!("../prelude/sources.star")),
-    ("toolchains.star", include_str!("../prelude/toolchains.star")),
-    ("release.star", include_str!("../prelude/release.star")),
-    ("tensile.star", include_str!("../prelude/tensile.star")),
-    ("native.star", include_str!("../prelude/native.star")),
-];
-
 pub(crate) struct Loader {
     pub world: Arc<World>,
     pub parameters: Parameters,
     /// See [`crate::Request::drafts`].
     pub drafts: BTreeMap<String, String>,
     globals: Globals,
-    prelude: Vec<FrozenModule>,
+    /// The files of the prelude that have been run, by their positions.
+    prelude: RefCell<BTreeMap<usize, FrozenModule>>,
     /// Never dropped before the loader, since targets point into them.
     modules: RefCell<HashMap<String, FrozenModule>>,
     being_loaded: RefCell<Vec<String>>,
@@ -68,12 +57,21 @@ impl Loader {
         let standard = GlobalsBuilder::extended_by(&[StructType, Json, Print, Partial, Map, Filter]);
         let globals = standard.with(builtins::register).with(add_globals).build();
         let (drafts, prelude, modules, being_loaded, packages) = Default::default();
-        let mut loader = Self { world, parameters, drafts, globals, prelude, modules, being_loaded, packages };
-        for (name, text) in PRELUDE_FILES {
-            let (module, _) = loader.evaluate(&format!("{PRELUDE}{name}"), text.to_owned(), "", false)?;
-            loader.prelude.push(module);
-        }
+        let loader = Self { world, parameters, drafts, globals, prelude, modules, being_loaded, packages };
+        loader.prelude_file(0)?;
         Ok(loader)
+    }
+
+    fn prelude_file(&self, position: usize) -> Result<FrozenModule, Problem> {
+        if let Some(module) = self.prelude.borrow().get(&position) {
+            return Ok(module.clone());
+        }
+        let (name, text) = prelude::FILES[position];
+        let mut earlier = prelude::mentioned_in(text);
+        earlier.retain(|other| *other < position);
+        let (module, _) = self.evaluate_with(&earlier, &format!("{PRELUDE}{name}"), text.to_owned(), "", false)?;
+        self.prelude.borrow_mut().insert(position, module.clone());
+        Ok(module)
     }
 
     /// `None` if the folder has no BUILD file.
@@ -124,18 +122,17 @@ impl Loader {
 
     /// The prelude's function that makes a target of one file.
     pub fn describe_file(&self) -> FrozenValue {
-        let function = self.prelude[0].get("file_target").ok().and_then(|function| function.value().unpack_frozen());
+        let function =
+            self.prelude.borrow()[&0].get("file_target").ok().and_then(|function| function.value().unpack_frozen());
         function.expect("core.star defines it")
     }
 
     /// The name under which a rule was defined.
     pub fn name_of(&self, rule: Value<'_>) -> String {
         let modules = self.modules.borrow();
-        let mut names = self
-            .prelude
-            .iter()
-            .chain(modules.values())
-            .flat_map(|module| module.names().map(move |name| (module, name)));
+        let prelude = self.prelude.borrow();
+        let mut names =
+            prelude.values().chain(modules.values()).flat_map(|module| module.names().map(move |name| (module, name)));
         let found = names
             .find(|(module, name)| module.get(name).is_ok_and(|value| value.value().identity() == rule.identity()));
         found.map_or_else(|| "rule".to_owned(), |(_, name)| name.as_str().to_owned())
@@ -170,6 +167,25 @@ impl Loader {
         package: &str,
         is_build_file: bool,
     ) -> Result<(FrozenModule, Option<Package>), Problem> {
+        match self.evaluate_with(&prelude::mentioned_in(&text), file, text.clone(), package, is_build_file) {
+            // Starlark finds an unknown name before it runs the file. Its suggestion should come from the whole prelude.
+            Err(problem) if problem.message.starts_with("Variable `") => {
+                self.evaluate_with(&Vec::from_iter(0..prelude::FILES.len()), file, text, package, is_build_file)
+            }
+            evaluated => evaluated,
+        }
+    }
+
+    /// `prelude` has the positions of the prelude's files whose names the text can use.
+    fn evaluate_with(
+        &self,
+        prelude: &[usize],
+        file: &str,
+        text: String,
+        package: &str,
+        is_build_file: bool,
+    ) -> Result<(FrozenModule, Option<Package>), Problem> {
+        let prelude = prelude.iter().map(|position| self.prelude_file(*position)).collect::<Result<Vec<_>, _>>()?;
         let dialect = Dialect { enable_f_strings: true, ..Dialect::Extended };
         let syntax = AstModule::parse(file, text, &dialect).map_err(|error| explain(&error))?;
         let mut loaded = Vec::new();
@@ -181,7 +197,9 @@ impl Loader {
         let file_loader = ReturnFileLoader { modules: &modules };
         let loading = Loading { loader: self, package: is_build_file.then(|| RefCell::new(Package::new(package))) };
         let module = Module::with_temp_heap(|module| {
-            self.prelude.iter().for_each(|prelude| module.import_public_symbols(prelude));
+            for file in &prelude {
+                module.import_public_symbols(file);
+            }
             let mut evaluator = evaluator(&module)?;
             evaluator.set_loader(&file_loader);
             evaluator.extra = Some(&loading);

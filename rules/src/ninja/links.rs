@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use bstr::ByteSlice;
 use forge_engine::{Action, ViewPath};
-use regex::bytes::Regex;
+use regex::bytes::{Regex, RegexBuilder};
 
 const RULES: [&str; 3] = ["_EXECUTABLE_LINKER", "_SHARED_LIBRARY_LINKER", "_MODULE_LIBRARY_LINKER"];
 
@@ -33,8 +33,9 @@ pub(super) fn is_a_link(edge_rule: &[u8]) -> bool {
 /// See [`Action::is_a_plain_link`]. `action` runs `command` by the `rule`, and has its response file if it needs one.
 pub(super) fn is_plain(action: &Action, rule: &[u8], command: &[u8], response_file: &[u8]) -> bool {
     static IS_A_COMPILER: LazyLock<Regex> = LazyLock::new(|| Regex::new(COMPILER).expect("the pattern is valid"));
-    static MAY_USE_MORE: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(&SIGNS_OF_MORE.join("|")).expect("the patterns are valid"));
+    static MAY_USE_MORE: LazyLock<Regex> = LazyLock::new(|| {
+        RegexBuilder::new(&SIGNS_OF_MORE.join("|")).unicode(false).build().expect("the patterns are valid")
+    });
     if !is_a_link(rule) || action.environment.contains_key("LD_PRELOAD") {
         return false;
     }

@@ -174,9 +174,14 @@ impl Project {
         let edges = &imported.order.edges;
         // A kept result is a compiler's or a linker's, and those miss no compile's files.
         let writers = edges.iter().filter(|(_, edge)| !imported.summary.is_compile[**edge]).map(|(node, _)| *node);
-        let written = context.written_paths(writers, self.node);
+        let written = context.written_paths(writers.clone(), self.node);
+        let mut writers = writers.map(|node| &imported.manifest.edges[edges[&node]]);
+        let has_custom_commands = writers.any(|edge| edge.rule.is_some() && imported.runs_any_tool(edge));
         let mut misses = Vec::new();
         for (&node, &edge) in edges {
+            if imported.summary.is_compile[edge] && !has_custom_commands {
+                continue;
+            }
             let may_matter = |writer| {
                 edges.get(&writer).is_some_and(|&other| imported.may_use_files_of(edge, other))
                     && !context.sees(writer, node)

@@ -107,7 +107,7 @@ impl FuseSandbox {
     ) -> Result<Result<Run, UntraceableReason>, Error> {
         let FuseWorker { worker, server, .. } = &mut fuse_worker;
         let recorder = Arc::new(Recorder::for_command(WithInitialFolders::around(view, command), command));
-        let core = if command.is_serial && std::env::var_os("NOPIN").is_none() { Core::take() } else { None };
+        let core = if command.is_serial { Core::take() } else { None };
         let core_number = core.as_ref().map(|core| core.0);
         initial::create(&worker.upper(command), command, &*recorder.view)?;
         let (location, host_mounts) = server.begin_session(recorder.clone(), command, core_number);

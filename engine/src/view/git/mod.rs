@@ -67,7 +67,9 @@ impl GitState {
 
 /// Whether `path` is at or under a `.git`, or is part of the wrapper's folder.
 pub fn is_about_git(path: &ViewPath) -> bool {
-    path.under(FOLDER).is_some() || split_at_git(path).is_some()
+    // This is asked of every source, and few paths have a hidden name.
+    let has_a_hidden_name = path.as_bytes().windows(2).any(|pair| pair == b"/.");
+    path.under(FOLDER).is_some() || (has_a_hidden_name && split_at_git(path).is_some())
 }
 
 fn needs_the_whole_checkout(what: &str) -> Error {

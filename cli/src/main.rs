@@ -27,9 +27,8 @@ mod worker;
 
 use std::process::ExitCode;
 
-/// Starlark and the graph make many small values, on which glibc's allocator takes a third of a short build's time.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: forge_sandbox::Allocator = forge_sandbox::Allocator;
 
 fn main() -> ExitCode {
     // The sandbox starts this same program under other names.
@@ -38,6 +37,7 @@ fn main() -> ExitCode {
         Some(name) if name == forge_sandbox::ENTER_NAME => forge_sandbox::enter_main(),
         _ => {}
     }
+    ALLOCATOR.tune();
     if std::env::args_os().skip(1).eq([forge_farm::WORKER_ARGUMENT]) {
         return worker::main().into();
     }

@@ -54,4 +54,5 @@ pub use state::{
     read_state, write_state,
 };
 pub use unseen::{UnseenWrite, WrittenPaths};
+pub use view::libraries::is_library_name;
 pub use view::{ActionView, Disk, OUTPUT_FOLDER, Seen, ViewEntry, Workspace, World, is_about_git, time_from_path};

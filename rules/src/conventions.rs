@@ -14,12 +14,13 @@ pub const TOOL_CONVENTIONS: ToolConventions = ToolConventions {
     chatter: &[],
     script_runner: Some(&ScriptRunner {
         program: "cmake",
-        script_ending: ".cmake",
-        own_scripts: r"/share/cmake(-[0-9.]+)?/Modules/",
+        script_endings: &[".cmake", "/CMakeLists.txt"],
+        own_scripts: r"/share/cmake(-[0-9.]+)?/Modules/|\]_include\.cmake$|-gitclone\.cmake$|/cmake_install\.cmake$",
         // A variable may stand for the mode of `file`, or for the command of `cmake_language`.
         asks_for_sizes: r#"(?x-u) IS_NEWER_THAN
-            | \b(?i:file) \s*\( \s* (\#.*\s*)* ("|\[=*\[)? (SIZE|TIMESTAMP|[A-Z_]*[$@])
+            | \b_*(?i:file) \s*\( \s* (\#.*\s*)* ("|\[=*\[)? (SIZE|TIMESTAMP|[A-Z_]*[$@])
+            | [}@] \s*\( \s* (SIZE|TIMESTAMP)\b
             | \bCALL \s+ "? ((?i:file)\b|[$@])"#,
-        copies: r#"(?x-u) \b(?i:file) \s*\( \s* (\#.*\s*)* ("|\[=*\[)? (COPY|INSTALL)\b"#,
+        copies: r#"(?x-u) \b_*(?i:file) \s*\( \s* (\#.*\s*)* ("|\[=*\[)? (COPY|INSTALL)\b"#,
     }),
 };

@@ -2,20 +2,22 @@
 //!
 //! Other targets get the files as they were built, so none of this is in any key.
 
+use std::collections::BTreeSet;
 use std::io::Read;
 use std::ops::Range;
 
 use bstr::{BString, ByteSlice};
 use forge_cache::{Digest, Entry, References, Store, Tree, Whole};
-use forge_engine::{ActionView, Kind, Problem, RunError, View, ViewPath};
+use forge_engine::{ActionView, Kind, Problem, RunError, View, ViewPath, is_library_name};
 use object::read::elf::{FileHeader, SectionHeader};
 use object::{Endianness, ReadCache, ReadRef, elf};
+use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
 const SOURCES: &[u8] = b"/forge/src";
 /// It leads to a debugger's working folder. It is as long as [`SOURCES`], so nothing in the file has to move.
 const HERE: &[u8] = b"././././/.";
-/// The starts of the names of the sections that hold paths. In a `.dwo` file each name has that ending too.
+/// The starts of the names of the sections that hold paths. In a `.dwo` file the names end in `.dwo`.
 const SECTIONS_WITH_PATHS: [&str; 2] = [".debug_str", ".debug_line"];
 
 /// The names of what CMake keeps for itself in a build folder.
@@ -28,9 +30,10 @@ const CMAKES_OWN: [&str; 7] = [
     "compile_commands.json",
     "install_manifest.txt",
 ];
-/// The endings of what only a build reads. `ExternalProject` works in a folder named `NAME-prefix`.
-const FOR_THE_BUILD: [&str; 13] =
-    [".a", ".c", ".cc", ".cmake", ".cpp", ".cxx", ".d", ".h", ".hpp", ".ninja", ".o", "-prefix", "_autogen"];
+/// The endings of the files that only a build reads.
+const FOR_THE_BUILD: [&str; 11] = [".a", ".c", ".cc", ".cmake", ".cpp", ".cxx", ".d", ".h", ".hpp", ".ninja", ".o"];
+/// The endings of the folders in which `ExternalProject` and Qt's generators work.
+const WORK_FOLDERS: [&str; 2] = ["-prefix", "_autogen"];
 
 /// A program, a library or a `.dwo` file, as a debugger at the top of the checkout needs it.
 #[derive(Serialize, Deserialize)]
@@ -48,28 +51,38 @@ impl Whole for ForDebuggers {
 
 /// `tree` has a target's files at their places in the build folder of `view`.
 pub(crate) fn complete(tree: &mut Tree, view: &ActionView) -> Result<(), Problem> {
-    let mut folders = Vec::new();
+    let mut programs = Vec::new();
     for (place, entry) in tree.iter() {
-        let is_a_program = matches!(entry, Entry::File { mode, .. } if mode.is_executable());
-        let folder = ViewPath::build().join(place).join("..");
-        if is_a_program && !place.contains_str(".so") && !folders.contains(&folder) {
-            folders.push(folder);
+        if matches!(entry, Entry::File { mode, .. } if mode.is_executable()) && !is_a_library(place) {
+            programs.push(place.clone());
         }
     }
-    for folder in folders {
+    for folder in BTreeSet::from_iter(programs.iter().map(|program| folder_of(program))) {
         add_data(tree, folder, view)?;
     }
-    let files = Vec::from_iter(tree.iter().map(|(place, entry)| (place.clone(), entry.clone())));
-    for (place, entry) in files {
-        if let Entry::File { digest, mode } = entry
-            && (mode.is_executable() || place.contains_str(".so"))
-        {
-            let ForDebuggers { file, split_files } = for_debuggers(digest, &view.world().store)?;
+    // A file such as `app.sha256` or `app.sig` may vouch for the bytes of `app`.
+    let vouched_for = FxHashSet::from_iter(tree.iter().filter_map(|(place, entry)| {
+        Some(BString::from(place.rsplit_once_str(".").filter(|_| entry.blob().is_some())?.0))
+    }));
+    let libraries = Vec::from_iter(tree.iter().map(|(place, _)| place).filter(|place| is_a_library(place)).cloned());
+    for place in programs.into_iter().chain(libraries) {
+        let Some(&Entry::File { digest, mode }) = tree.get(&place) else { continue };
+        let ForDebuggers { file, split_files } = for_debuggers(digest, &view.world().store)?;
+        if !vouched_for.contains(&place) {
             tree.insert(&place, Entry::File { digest: file, mode });
-            add_split_dwarf(tree, &place, &split_files, view)?;
         }
+        add_split_dwarf(tree, &place, &split_files, view)?;
     }
     Ok(())
+}
+
+fn is_a_library(place: &[u8]) -> bool {
+    is_library_name(ViewPath::new(place).name())
+}
+
+/// The folder of the view that holds the file at `place`.
+fn folder_of(place: &[u8]) -> ViewPath {
+    ViewPath::build().join(place).join("..")
 }
 
 /// Adds what the build has put in a program's `folder`, apart from its own files and the folders of other targets.
@@ -79,8 +92,9 @@ fn add_data(tree: &mut Tree, folder: ViewPath, view: &ActionView) -> Result<(), 
         for (name, kind) in view.list(&folder)? {
             let path = folder.join(&name);
             let place = path.relative_to(&ViewPath::build());
+            let endings = if kind == Kind::Folder { &WORK_FOLDERS[..] } else { &FOR_THE_BUILD };
             let is_for_the_build = CMAKES_OWN.iter().any(|own| name == *own)
-                || FOR_THE_BUILD.iter().any(|ending| name.ends_with_str(ending))
+                || endings.iter().any(|ending| name.ends_with_str(ending))
                 || (kind == Kind::Folder && view.look_up(&path.join("CMakeFiles"))?.is_some());
             if is_for_the_build || tree.get(&place).is_some_and(|entry| !entry.is_folder()) {
                 continue;
@@ -112,7 +126,7 @@ fn link_outside(folder: &ViewPath, target: BString, view: &ActionView) -> BStrin
 
 /// GDB looks for a `.dwo` file by its path from the folder of the program at `place`.
 fn add_split_dwarf(tree: &mut Tree, place: &[u8], split_files: &[BString], view: &ActionView) -> Result<(), Problem> {
-    let folder = ViewPath::build().join(place).join("..");
+    let folder = folder_of(place);
     for name in split_files {
         let beside = folder.join(name);
         if let Some(beside) = beside.under(ViewPath::build())
@@ -143,7 +157,8 @@ fn for_debuggers(file: Digest, store: &Store) -> Result<ForDebuggers, Problem> {
     })
 }
 
-/// Where each of the [`SECTIONS_WITH_PATHS`] is in `file`, and whether it holds the names of variables too.
+/// Where each of the [`SECTIONS_WITH_PATHS`] is in `file`, and whether it holds the names of variables too. `None` if the
+/// file is to stay as it is.
 fn sections_with_paths<'a>(file: impl ReadRef<'a>) -> Option<Vec<(Range<usize>, bool)>> {
     let header = elf::FileHeader64::<Endianness>::parse(file).ok()?;
     let endian = header.endian().ok()?;
@@ -151,6 +166,10 @@ fn sections_with_paths<'a>(file: impl ReadRef<'a>) -> Option<Vec<(Range<usize>, 
     let mut found = Vec::new();
     for section in sections.iter() {
         let name = sections.section_name(endian, section).ok()?;
+        // A program has the checksum of the separate file that holds its debug information, which has no code.
+        if name == b".text" && section.sh_type(endian) == elf::SHT_NOBITS {
+            return None;
+        }
         let is_plain = section.sh_flags(endian) & u64::from(elf::SHF_COMPRESSED | elf::SHF_ALLOC) == 0;
         if is_plain && SECTIONS_WITH_PATHS.iter().any(|start| name.starts_with_str(start)) {
             let (start, size) = section.file_range(endian)?;

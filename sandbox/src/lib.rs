@@ -8,6 +8,7 @@
 //! forge's handle on a helper process (`helper/`) that owns any namespaces and mounts. `protocol.rs` has the messages
 //! between the two.
 
+mod allocator;
 mod channel;
 mod choice;
 mod console;
@@ -41,6 +42,7 @@ mod upper;
 mod view;
 mod worker;
 
+pub use allocator::Allocator;
 pub use choice::Choice;
 pub use cores::{allowed_cores, step_aside};
 pub use devices::COMPILERS_FINDERS;

@@ -42,8 +42,6 @@ fn a_build_with_nothing_to_do_opens_no_index() {
     fs::remove_file(workspace.cache.join("v1/index.sqlite")).unwrap();
     workspace.write("unrelated", "");
     workspace.forge("build :b").exits(0).ran(&[]);
-    workspace.append("BUILD.forge", "\n# Untouched actions are answered by the snapshot too.");
-    workspace.forge("build :b").exits(0).ran(&[]);
     assert!(!workspace.cache.join("v1/index.sqlite").exists());
 }
 

@@ -217,7 +217,9 @@ genrule(name = 'apart', outs = ['apart'], cmd = 'cat /opt/other > $@')";
 
 #[test]
 fn a_large_tool_that_is_mounted_counts_as_read_if_and_only_if_it_is_used() {
-    let after_link = "if grep -q use ../src/in; then /opt/tool; stat -c %Y /opt/tool; ! echo >> /opt/tool; fi > out";
+    let after_link = "if grep -q use ../src/in; then
+        /opt/tool; stat -c %Y /opt/tool; grep -c ' /opt/tool ' /proc/self/mountinfo; ! echo >> /opt/tool
+    fi > out";
     let lists = "add_executable(app main.c)\nadd_custom_command(TARGET app POST_BUILD COMMAND sh ../src/post.sh BYPRODUCTS out)";
     for sandbox in sandboxes().into_iter().filter(|name| name != "rewrite") {
         let workspace = Workspace::c_project(lists, &[("main.c", "int main(void) {}"), ("post.sh", after_link)]);
@@ -235,11 +237,11 @@ fn a_large_tool_that_is_mounted_counts_as_read_if_and_only_if_it_is_used() {
         };
         install(1);
         workspace.write("in", "use");
-        build(&["configure .", "compile main.c", "link app"], "1\n946684800\n");
+        build(&["configure .", "compile main.c", "link app"], "1\n946684800\n0\n");
         workspace.write("in", "use again");
-        build(&["link app"], "1\n7\n");
+        build(&["link app"], "1\n946684800\n1\n");
         install(2);
-        build(&["link app"], "2\n7\n");
+        build(&["link app"], "2\n946684800\n1\n");
         workspace.write("in", "do without");
         build(&["link app"], "");
         install(3);

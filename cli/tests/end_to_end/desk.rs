@@ -8,13 +8,13 @@ fn a_program_has_the_data_that_the_build_put_beside_it() {
         "add_executable(app main.c)
         add_subdirectory(other)
         file(COPY copied.txt DESTINATION .)
-        file(WRITE ${CMAKE_BINARY_DIR}/data/deep/written.txt \"written \")
+        file(WRITE ${CMAKE_BINARY_DIR}/conf.d/deep/written.txt \"written \")
         file(CREATE_LINK ${CMAKE_SOURCE_DIR}/models ${CMAKE_BINARY_DIR}/models SYMBOLIC)
         add_custom_command(TARGET app POST_BUILD COMMAND echo made > made.txt)",
         &[
             (
                 "main.c",
-                "int system(const char *); int main() { return system(\"cat copied.txt data/deep/* models/* made.txt\"); }",
+                "int system(const char *); int main() { return system(\"cat copied.txt conf.d/deep/* models/* made.txt\"); }",
             ),
             ("copied.txt", "copied "),
             ("models/linked.txt", "linked "),
@@ -24,7 +24,7 @@ fn a_program_has_the_data_that_the_build_put_beside_it() {
     workspace.forge("build :app").exits(0);
     workspace.build_plainly("");
     assert_eq!(workspace.shell("cd forge-out/app; ./app"), workspace.shell("cd ../plain; ./app"));
-    let expected = ["app", "copied.txt", "data", "data/deep", "data/deep/written.txt", "made.txt", "models"];
+    let expected = ["app", "conf.d", "conf.d/deep", "conf.d/deep/written.txt", "copied.txt", "made.txt", "models"];
     assert_eq!(workspace.listing("forge-out/app"), expected);
     workspace.forge("clean").exits(0);
     assert_eq!(workspace.read("models/linked.txt"), "linked ");
@@ -59,6 +59,19 @@ fn gdb_at_the_top_of_the_checkout_shows_sources_and_reads_split_dwarf() {
             assert!(said.contains(expected), "{compiler} {flags}: no `{expected}` in:\n{said}");
         }
     }
+}
+
+#[test]
+fn a_file_whose_checksum_the_build_has_taken_keeps_its_bytes() {
+    let workspace = Workspace::c_project(
+        "add_compile_options(-g)
+        add_executable(app main.c)
+        add_custom_command(TARGET app POST_BUILD BYPRODUCTS app.debug
+            COMMAND objcopy --only-keep-debug app app.debug COMMAND sha256sum app app.debug > app.sha256)",
+        &[("main.c", "int main() {}")],
+    );
+    workspace.forge("build :app").exits(0);
+    assert_eq!(workspace.shell("cd forge-out/app; sha256sum --check app.sha256"), "app: OK\napp.debug: OK\n");
 }
 
 #[test]

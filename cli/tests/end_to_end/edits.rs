@@ -55,7 +55,7 @@ fn each_edit_reruns_only_what_it_affects() {
     workspace.forge(TEST_NARROW).exits(0).ran(&["compile src/conv.cpp"]);
 
     workspace.replace("src/conv.cpp", "return 1", "return 1000");
-    let relinked = ["compile src/conv.cpp", "link libconv.so", "link conv_test", "list conv_test", "test conv_test"];
+    let relinked = ["compile src/conv.cpp", "link libconv.so", "list conv_test", "test conv_test"];
     workspace.forge(TEST_NARROW).exits(0).ran(&relinked).cases([2, 0, 0, 0]);
 
     workspace.replace("src/conv.cpp", "return 1000", "return 1");
@@ -68,7 +68,7 @@ fn each_edit_reruns_only_what_it_affects() {
     workspace.append("BUILD.forge", "# A comment.\n");
     workspace.forge(TEST_NARROW).exits(0).ran(&[]);
 
-    let differing = ["configure .", "compile src/pool.cpp", "link libpool.so", "link pool_test"];
+    let differing = ["configure .", "compile src/pool.cpp", "link libpool.so"];
     workspace.forge("build :wide_conv :wide_pool").exits(0).ran(&differing).cases([0; 4]);
 }
 

@@ -76,7 +76,7 @@ fn a_skipped_link_would_have_given_the_same_bytes_with_every_linker() {
             );
             assert_same_as_plain(&workspace);
         }
-        workspace.forge("explain :app").shows("libparts.so has another interface");
+        workspace.forge("explain :app").shows("link libparts.so in //:p\n  → link app");
     }
 }
 

@@ -13,6 +13,9 @@ use super::Execution;
 use crate::model::{Action, ScriptRunner};
 use crate::view::ActionView;
 
+/// In bytes. A toolchain's larger files are programs and libraries.
+const LARGEST_SCRIPT_OF_A_TOOLCHAIN: u64 = 512 << 10;
+
 pub(super) fn narrow(execution: &mut Execution, action: &Action, view: &ActionView) -> Result<(), Error> {
     let Some(runner) = action.conventions.script_runner else { return Ok(()) };
     let is_the_runner = action.arguments.first().is_some_and(|program| ViewPath::new(program).name() == runner.program);
@@ -43,8 +46,7 @@ pub(super) fn narrow(execution: &mut Execution, action: &Action, view: &ActionVi
     Ok(())
 }
 
-/// Calls `visit` with the text of each file that the run may have taken for a script, and that was there before it. A
-/// script that it has written itself has its commands from one of those.
+/// Calls `visit` with the text of each file that the run may have taken for a script, among those that it read or wrote.
 fn for_each_script(
     execution: &Execution,
     runner: &ScriptRunner,
@@ -52,13 +54,18 @@ fn for_each_script(
     mut visit: impl FnMut(&[u8]),
 ) -> Result<(), Error> {
     let own_scripts = Regex::new(runner.own_scripts).map_err(io::Error::other)?;
-    let has_the_ending = |path: &[u8]| path.ends_with(runner.script_ending.as_bytes());
     for (path, _) in execution.footprint.iter().filter(|(_, ask)| **ask == Ask::Content) {
-        let is_from_a_package = has_the_ending(path.as_bytes()) && !own_scripts.is_match(path.as_bytes());
-        if (path.under_forge().is_some() || is_from_a_package)
-            && let Some(text) = view.read(path)?
-        {
-            visit(&text);
+        let Ok(Some(Item::File { size, .. })) = view.look_up(path) else { continue };
+        let is_a_tool = path.under_forge().is_none() && size > LARGEST_SCRIPT_OF_A_TOOLCHAIN;
+        if !is_a_tool && !own_scripts.is_match(path.as_bytes()) {
+            visit(&view.read(path)?.unwrap_or_default());
+        }
+    }
+    // No sandbox sees a command read its own files, such as those of an archive that it has unpacked.
+    for (path, entry) in execution.layer.written.iter() {
+        let is_a_script = runner.script_endings.iter().any(|ending| path.ends_with(ending.as_bytes()));
+        if let Some(blob) = entry.blob().filter(|_| is_a_script && !own_scripts.is_match(path)) {
+            visit(&view.world.store.read_blob(blob)?);
         }
     }
     Ok(())

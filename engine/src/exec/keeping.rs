@@ -18,7 +18,7 @@ pub(crate) struct Keepable {
 
 impl Keepable {
     /// `None` unless the result's key follows from the view's layers and from the files that its footprint names. The order
-    /// of times, Git's answers and the facts about the machine do not.
+    /// of times, Git's answers and the facts about the machine can change while those stay the same.
     pub(super) fn of(action: &Action, view: &ActionView, footprint: &[Arc<Chunk>], entry: EntryId) -> Option<Self> {
         let is_plain = !action.runs_any_tool
             && matches!(action.sources, Sources::Workspace)

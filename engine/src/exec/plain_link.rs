@@ -19,7 +19,9 @@ pub(super) fn narrow(footprint: &mut BTreeMap<ViewPath, Ask>, action: &Action, v
     let is_a_built_library =
         |path: &&ViewPath| is_library_name(path.name()) && matches!(view.find(path), Ok(Some(ViewEntry::Blob { .. })));
     let mut libraries = Vec::from_iter(of_the_project.iter().copied().filter(is_a_built_library).cloned());
-    if libraries.is_empty() || footprint.values().any(|ask| *ask == Ask::Everything) {
+    // GCC compiles and assembles during the link if any object asks for that, and the code may hold an `.incbin`.
+    let has_compiled = of_the_toolchain.iter().any(|tool| tool.name() == "lto1");
+    if libraries.is_empty() || has_compiled || footprint.values().any(|ask| *ask == Ask::Everything) {
         return Ok(());
     }
     for path in of_the_project {

@@ -25,9 +25,9 @@ pub struct ToolConventions {
 /// A program that calls `stat` on the files that it passes, and uses their sizes and times only if a script tells it to.
 pub struct ScriptRunner {
     pub program: &'static str,
-    /// The ending of the names of its scripts. Any file of the project may be one too.
-    pub script_ending: &'static str,
-    /// A toolchain's script whose path matches this is the program's own, and uses no size or time of a source.
+    /// The endings of the names of its scripts.
+    pub script_endings: &'static [&'static str],
+    /// A script whose path matches this comes with the program or is written by it, and uses no size or time of a source.
     pub own_scripts: &'static str,
     /// A regular expression for all text by which a script may get the size or the time of a file.
     pub asks_for_sizes: &'static str,

@@ -34,7 +34,7 @@ impl KeptGroup {
     }
 }
 
-/// It stands for one command, in every build.
+/// The name of a kept result. It stands for the same command in every build.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct KeptName(u64);
 
@@ -43,12 +43,12 @@ pub struct KeptName(u64);
 pub(crate) struct Fingerprint(u64, u64);
 
 impl Fingerprint {
-    /// Of two views together, in either order.
+    /// The fingerprint of two views together, in either order.
     pub fn plus(self, other: Self) -> Self {
         Self(self.0.wrapping_add(other.0), self.1.wrapping_add(other.1))
     }
 
-    /// Of this view once a node has ended in it.
+    /// The fingerprint of this view once a node has ended in it.
     pub fn after(self, name: Option<KeptName>, layer: Option<&Layer>) -> Self {
         let hash = Key::of(&(self, name, layer));
         let (words, _) = hash.0.as_chunks();
@@ -85,9 +85,9 @@ enum Record<'a> {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct KeptResult<'a> {
     name: KeptName,
-    /// Of the view that the action had.
+    /// The fingerprint of the view that the action had.
     view: Fingerprint,
-    /// Of that view with the action's layer.
+    /// The fingerprint of that view with the action's layer.
     pub view_after: Fingerprint,
     pub entry: EntryId,
     /// The number of each chunk of its footprint, in four bytes.

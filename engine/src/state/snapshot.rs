@@ -165,7 +165,7 @@ impl Snapshot {
         may_use: bool,
     ) -> Result<(Arc<World>, Option<SavedResults>), Problem> {
         let Saved { observations, first_output, results, .. } = self.saved;
-        // A workspace that is itself under a `.git` has no source that the loop below would notice.
+        // The loop ignores changes under a `.git`, which would be all of them if the workspace were under one.
         let mut results = results.filter(|_| may_use && !is_in_a_repository(&workspace.root));
         let mut known = KnownFiles::default();
         let mut inherited = Vec::with_capacity(observations.len());

@@ -247,7 +247,7 @@ impl Disk {
             signature: seen.signature,
             settled: seen.settled,
             digest: seen.digest.get().copied(),
-            listing: seen.inherited_listing.or_else(|| seen.listing.get().map(Key::of)),
+            listing: seen.hash_of_listing(),
             absent: absent_by_folder.remove(seen.path.as_bytes()).unwrap_or_default(),
         };
         seen.values().flatten().map(observe).collect()
@@ -272,6 +272,14 @@ impl Seen {
             listing: OnceLock::new(),
             inherited_listing: None,
         })
+    }
+
+    /// If two builds have had different listings under one signature, the hash matches neither.
+    fn hash_of_listing(&self) -> Option<Key> {
+        match (self.listing.get().map(Key::of), self.inherited_listing) {
+            (Some(own), Some(inherited)) if own != inherited => Some(Key::of(&(own, inherited))),
+            (own, inherited) => own.or(inherited),
+        }
     }
 
     fn content_is_known(&self) -> bool {

@@ -7,7 +7,7 @@ use forge_sandbox::ViewPath;
 use object::read::elf::{Dyn, FileHeader, SectionHeader};
 use object::{Endianness, ReadCache, elf};
 
-pub(crate) fn is_library_name(name: &[u8]) -> bool {
+pub fn is_library_name(name: &[u8]) -> bool {
     name.ends_with(b".so") || name.contains_str(".so.")
 }
 

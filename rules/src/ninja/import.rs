@@ -172,7 +172,7 @@ impl Project {
         if imported.kept_group.is_none() {
             let details =
                 Key::of(&(&imported.summary.files, &imported.regenerated, &self.source_folder, self.has_coverage));
-            // The same fault then shows in the lookup of each edge.
+            // Without a group no result is kept. If the toolchain cannot be read, each lookup says so.
             imported.kept_group = context.kept_group(&self.template, self.node, details).ok();
         }
         let mut new_edges = imported.closure(wanted, |edge| !imported.nodes.contains_key(&edge));
@@ -250,7 +250,7 @@ impl Project {
         };
         let folders = imported.order.folders_for(edge, graph);
         let may_be_kept = has_a_result || matches!(work, Work::Run(_));
-        // A node must have the same dependencies whether or not its action is made, and an action has its toolchain's.
+        // `Graph::add` makes an action depend on its toolchain's node. The fingerprint must be the same without the action.
         let toolchain = if has_a_result { template.toolchain.node } else { None };
         let node = graph.add_with(work, Dependency::Input, [self.node].into_iter().chain(folders).chain(toolchain));
         if let Some(name) = name.filter(|_| may_be_kept) {

@@ -48,11 +48,11 @@ impl IndexedFile {
         // Another build of forge may lay these types out in another way.
         let forge = Key::of(&Signature::of(&fs_err::metadata("/proc/self/exe")?));
         let is_there = |(name, blob): &(BString, Digest)| blob_of(name, view).is_ok_and(|found| found == Some(*blob));
-        if let Some((written_by, kept)) = read_state::<(Key, Self)>(&path)
+        if let Some((written_by, earlier)) = read_state::<(Key, Self)>(&path)
             && written_by == forge
-            && kept.summary.files.iter().all(is_there)
+            && earlier.summary.files.iter().all(is_there)
         {
-            return Ok(kept);
+            return Ok(earlier);
         }
         let parsed = Self::parse(view)?;
         write_state(&world.store, &path, &(forge, &parsed))?;

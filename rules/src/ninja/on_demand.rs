@@ -1,7 +1,8 @@
 //! Builds only the programs and libraries that some tests turn out to need.
 //!
-//! A compile or a link writes what it declares, so a test that lacks one of those files shows that in its footprint. A
-//! custom command may write anything, so each of those runs before the first test.
+//! The files of a compile or a link are known beforehand, so a test that lacks one shows that in its footprint. A custom
+//! command may write anything, so each of those runs before the first test. So does an edge that writes outside the build
+//! folder or replaces a file, where a test could find an old copy.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
@@ -20,27 +21,37 @@ pub(crate) struct Unbuilt {
 }
 
 impl Unbuilt {
-    /// Adds the custom commands of `targets` to the graph, and gives their nodes.
+    /// Adds the edges of `targets` that run before the first test to the graph, and gives their nodes.
     pub fn start(
         project: &Rc<Project>,
         targets: &[String],
         context: &mut GraphContext<'_>,
     ) -> Result<(Self, Vec<NodeId>), Problem> {
         let mut unbuilt = Self { project: project.clone(), outputs: BTreeMap::new() };
-        let mut custom = BTreeSet::new();
+        let view = project.view_after(context, project.node);
+        let is_new_in_the_build_folder = |output: &ViewPath| {
+            output.under(ViewPath::build()).is_some()
+                && view.place_of(output).is_ok_and(|place| place == *output)
+                && matches!(view.find(output), Ok(None))
+        };
+        let mut first = BTreeSet::new();
         for target in targets {
             let target = find_edge(project, target)?;
             let imported = project.imported();
             for index in imported.closure(target, |_| true) {
                 let edge = &imported.manifest.edges[index];
-                if edge.rule.is_some() && imported.runs_any_tool(edge) {
-                    custom.insert(index);
-                } else if edge.rule.is_some() {
-                    unbuilt.outputs.extend(edge.all_outputs().map(|output| (in_build_folder(output), index)));
+                if edge.rule.is_none() {
+                    continue;
+                }
+                let outputs = Vec::from_iter(edge.all_outputs().map(|output| in_build_folder(output)));
+                if imported.runs_any_tool(edge) || !outputs.iter().all(is_new_in_the_build_folder) {
+                    first.insert(index);
+                } else {
+                    unbuilt.outputs.extend(outputs.into_iter().map(|output| (output, index)));
                 }
             }
         }
-        let nodes = unbuilt.build(custom, context);
+        let nodes = unbuilt.build(first, context);
         Ok((unbuilt, nodes))
     }
 
@@ -90,16 +101,18 @@ impl Unbuilt {
     /// A flag may have a tool write an undeclared file, such as `app.map` or `main.c.dwo`. It is then named after the
     /// output, or in the flag.
     fn makers_of_by_product(&self, path: &ViewPath) -> Vec<usize> {
-        let Some((stem, _)) = path.as_bytes().rsplit_once_str(".").filter(|_| !path.name().contains_str(".so")) else {
-            return Vec::new();
-        };
+        let stem = path.name().rsplit_once_str(".").map(|(stem, _)| path.join("..").join(stem));
+        let is_its_name = |word: &[u8]| word.rsplit_str("/").next() == Some(path.name());
         let imported = self.project.imported();
         let mut makers = Vec::new();
         for (output, &edge) in &self.outputs {
-            let has_the_stem = matches!(output.as_bytes().strip_prefix(stem), Some(b"" | b".o"));
+            let rest = stem.as_ref().and_then(|stem| output.as_bytes().strip_prefix(stem.as_bytes()));
+            let has_the_stem = matches!(rest, Some(b"" | b".o"));
             let is_in_a_flag = || {
-                let variables = &imported.manifest.edges[edge].variables;
-                variables.iter().any(|(name, value)| name.starts_with(b"LINK_") && value.contains_str(path.name()))
+                let variables =
+                    imported.manifest.edges[edge].variables.iter().filter(|(name, _)| name.starts_with(b"LINK_"));
+                let flags = variables.flat_map(|(_, value)| value.fields()).filter(|word| word.starts_with(b"-"));
+                flags.flat_map(|flag| flag.split(|byte| b"=,".contains(byte)).skip(1)).any(is_its_name)
             };
             if has_the_stem || (!imported.summary.is_compile[edge] && is_in_a_flag()) {
                 makers.push(edge);

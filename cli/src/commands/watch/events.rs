@@ -15,7 +15,7 @@ const QUIET_MILLISECONDS: u8 = 4;
 /// A burst that goes on and on is cut off after so many reads.
 const MOST_READS_IN_A_BURST: usize = 200;
 
-/// A write counts once its file is closed, so that no build sees half of a save.
+/// A write counts only once its file is closed, so that a growing log starts no build.
 const CHANGES: AddWatchFlags = AddWatchFlags::IN_CLOSE_WRITE
     .union(AddWatchFlags::IN_ATTRIB)
     .union(AddWatchFlags::IN_CREATE)

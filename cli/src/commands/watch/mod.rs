@@ -71,7 +71,11 @@ fn sources(selected: &Selected, settings: &Settings) -> Result<Workspace, Proble
     let cache = settings.cache_directory(&selected.options.common.cache_folder)?;
     let mut excluded = settings.excluded.clone();
     for path in selected.options.reports.paths().into_iter().chain([cache]) {
-        excluded.push(std::path::absolute(path)?.as_path().into());
+        // Events name real paths. What does not exist yet may still be in a folder that is reached through a link.
+        let path = std::path::absolute(path)?;
+        let real =
+            path.ancestors().find_map(|known| Some(known.canonicalize().ok()?.join(path.strip_prefix(known).ok()?)));
+        excluded.extend(real.as_deref().map(RealPath::from));
     }
     Ok(Workspace::new(settings.root.clone(), excluded))
 }

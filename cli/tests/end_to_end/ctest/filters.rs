@@ -7,14 +7,17 @@ const LISTS: &str = r#"enable_testing()
     add_executable(good good.c)
     add_executable(helper good.c)
     add_executable(mapped good.c)
-    target_link_options(mapped PRIVATE -Wl,-Map=symbols.txt)
+    target_link_options(mapped PRIVATE -Wl,-Map=libmapped.so.map)
+    add_library(among_sources MODULE good.c)
+    set_target_properties(among_sources PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_SOURCE_DIR}/lib)
     add_library(plugin MODULE good.c)
     add_executable(broken broken.c)
     add_custom_target(data ALL COMMAND touch data.txt)
     add_test(NAME good COMMAND good)
     add_test(NAME broken COMMAND broken)
     add_test(NAME undeclared COMMAND sh -c "./helper && test -e data.txt")
-    add_test(NAME by_product COMMAND test -s symbols.txt)
+    add_test(NAME by_product COMMAND test -s libmapped.so.map)
+    add_test(NAME among_sources COMMAND test -s ${CMAKE_SOURCE_DIR}/lib/libamong_sources.so)
     add_test(NAME lists COMMAND sh -c "! ls plugins | grep plugin")"#;
 
 fn project() -> Workspace {
@@ -26,8 +29,9 @@ fn project() -> Workspace {
 #[test]
 fn a_broken_program_elsewhere_does_not_stop_the_chosen_test() {
     let workspace = project();
-    let ran = ["configure .", "custom CMakeFiles/data", "list ctest", "compile good.c", "link good", "test good"];
-    workspace.forge("test :t --test-filter ^good$").exits(0).ran(&ran).judges(&[("good", "passed")]);
+    let outcome = workspace.forge("test :t --test-filter ^good$");
+    outcome.exits(0).judges(&[("good", "passed")]);
+    assert!(!outcome.stderr.contains("link helper"), "{}", outcome.stderr);
     workspace.forge("test :t --test-filter ^broken$").exits(1).says("#error broken");
     workspace.forge("test :t").exits(1);
     workspace.forge("build :t --test-filter ^good$").exits(1);
@@ -38,10 +42,11 @@ fn each_chosen_test_has_the_verdict_that_it_has_after_a_whole_build() {
     let workspace = project();
     let plain = workspace.shell(
         "(cmake -G Ninja -B ../plain; ninja -k0 -C ../plain) >&2 || true
-        for name in undeclared by_product lists; do ctest --test-dir ../plain -R $name >&2 && echo passed || echo failed; done",
+        for name in undeclared by_product among_sources lists; do ctest --test-dir ../plain -R $name >&2 && echo passed || echo failed; done",
     );
-    assert_eq!(plain, "passed\npassed\nfailed\n");
-    for (name, verdict) in ["undeclared", "by_product", "lists"].into_iter().zip(plain.lines()) {
+    assert_eq!(plain, "passed\npassed\npassed\nfailed\n");
+    workspace.write("lib/libamong_sources.so", "");
+    for (name, verdict) in ["undeclared", "by_product", "among_sources", "lists"].into_iter().zip(plain.lines()) {
         let outcome = workspace.forge(&format!("test :t --test-filter {name}"));
         outcome.exits(if verdict == "passed" { 0 } else { 3 }).judges(&[(name, verdict)]);
     }

@@ -16,11 +16,12 @@ pub const TOOL_CONVENTIONS: ToolConventions = ToolConventions {
         program: "cmake",
         script_endings: &[".cmake", "/CMakeLists.txt"],
         own_scripts: r"/share/cmake(-[0-9.]+)?/Modules/|\]_include\.cmake$|-gitclone\.cmake$|/cmake_install\.cmake$",
-        // A variable may stand for the mode of `file`, or for the command of `cmake_language`.
+        // A variable may stand for the mode of `file`, or for any part of what `cmake_language` runs.
         asks_for_sizes: r#"(?x-u) IS_NEWER_THAN
-            | \b_*(?i:file) \s*\( \s* (\#.*\s*)* ("|\[=*\[)? (SIZE|TIMESTAMP|[A-Z_]*[$@])
-            | [}@] \s*\( \s* (SIZE|TIMESTAMP)\b
-            | \bCALL \s+ "? ((?i:file)\b|[$@])"#,
-        copies: r#"(?x-u) \b_*(?i:file) \s*\( \s* (\#.*\s*)* ("|\[=*\[)? (COPY|INSTALL)\b"#,
+            | (?i:file) \s*\( \s* (\#.*\s*)* ("|\[=*\[)? (SIZE|TIMESTAMP)\b
+            | (\b|\\[nrt])_*(?i:file) \s*\( \s* (\#.*\s*)* "? [A-Z_]*[$@]
+            | \bCALL \s+ "? (_*(?i:file)\b|[$@])
+            | \bEVAL \s+ CODE"#,
+        copies: r#"(?x-u) (?i:file) \s*\( \s* (\#.*\s*)* ("|\[=*\[)? (COPY|INSTALL)\b"#,
     }),
 };

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use bstr::{BString, ByteSlice};
 use forge_cache::{Digest, Entry, References, Store, Tree, Whole};
-use forge_engine::{ActionView, Kind, Problem, RunError, View, ViewPath, is_library_name};
+use forge_engine::{ActionView, Item, Problem, RunError, View, ViewPath, is_library_name};
 use object::read::elf::{FileHeader, SectionHeader};
 use object::{Endianness, ReadCache, ReadRef, elf};
 use rustc_hash::FxHashSet;
@@ -30,8 +30,11 @@ const CMAKES_OWN: [&str; 7] = [
     "compile_commands.json",
     "install_manifest.txt",
 ];
-/// The endings of the files that only a build reads.
-const FOR_THE_BUILD: [&str; 11] = [".a", ".c", ".cc", ".cmake", ".cpp", ".cxx", ".d", ".h", ".hpp", ".ninja", ".o"];
+/// The endings of objects and static libraries, which are most of a build folder.
+const INTERMEDIATE: [&str; 2] = [".a", ".o"];
+/// The endings of the other files that a build puts right beside a program for its own use. A folder of data may hold such
+/// files too, such as the headers of kernels that are compiled at run time.
+const FOR_THE_BUILD: [&str; 9] = [".c", ".cc", ".cmake", ".cpp", ".cxx", ".d", ".h", ".hpp", ".ninja"];
 /// The endings of the folders in which `ExternalProject` and Qt's generators work.
 const WORK_FOLDERS: [&str; 2] = ["-prefix", "_autogen"];
 
@@ -87,29 +90,49 @@ fn folder_of(place: &[u8]) -> ViewPath {
 
 /// Adds what the build has put in a program's `folder`, apart from its own files and the folders of other targets.
 fn add_data(tree: &mut Tree, folder: ViewPath, view: &ActionView) -> Result<(), Problem> {
-    let mut folders = vec![folder];
-    while let Some(folder) = folders.pop() {
-        for (name, kind) in view.list(&folder)? {
-            let path = folder.join(&name);
-            let place = path.relative_to(&ViewPath::build());
-            let endings = if kind == Kind::Folder { &WORK_FOLDERS[..] } else { &FOR_THE_BUILD };
-            let is_for_the_build = CMAKES_OWN.iter().any(|own| name == *own)
-                || endings.iter().any(|ending| name.ends_with_str(ending))
-                || (kind == Kind::Folder && view.look_up(&path.join("CMakeFiles"))?.is_some());
-            if is_for_the_build || tree.get(&place).is_some_and(|entry| !entry.is_folder()) {
-                continue;
+    let entries_of = |folder: &ViewPath| {
+        view.list(folder).map(|listing| Vec::from_iter(listing.iter().map(|(name, _)| folder.join(name))))
+    };
+    let mut paths = entries_of(&folder)?;
+    paths
+        .retain(|path| !has_an_ending(path, &FOR_THE_BUILD) || matches!(view.look_up(path), Ok(Some(Item::Folder(_)))));
+    let mut visited = FxHashSet::from_iter([folder]);
+    while let Some(path) = paths.pop() {
+        let place = path.relative_to(&ViewPath::build());
+        let is_left_out = CMAKES_OWN.iter().any(|own| path.name() == *own)
+            || has_an_ending(&path, &INTERMEDIATE)
+            || tree.get(&place).is_some_and(|entry| !entry.is_folder());
+        if is_left_out || !visited.insert(path.clone()) {
+            continue;
+        }
+        let entry = match view.entry(&path) {
+            Ok(Some(entry)) => entry,
+            // No test could read a file with two unordered writers either.
+            Ok(None) | Err(RunError::Ambiguous { .. }) => continue,
+            Err(error) => return Err(error.into()),
+        };
+        match entry {
+            Entry::Folder(_)
+                if has_an_ending(&path, &WORK_FOLDERS) || view.look_up(&path.join("CMakeFiles"))?.is_some() => {}
+            Entry::Folder(_) => {
+                tree.insert(&place, entry);
+                paths.extend(entries_of(&path)?);
             }
-            match view.entry(&path) {
-                Ok(Some(Entry::Folder(_))) => folders.push(path),
-                Ok(Some(Entry::Link(target))) => tree.insert(&place, Entry::Link(link_outside(&folder, target, view))),
-                Ok(Some(file)) => tree.insert(&place, file),
-                // No test could read a file with two unordered writers either.
-                Ok(None) | Err(RunError::Ambiguous { .. }) => {}
-                Err(error) => return Err(error.into()),
+            Entry::Link(target) => {
+                let folder = path.join("..");
+                paths.extend(
+                    Some(folder.join(&target)).filter(|destination| destination.under(ViewPath::build()).is_some()),
+                );
+                tree.insert(&place, Entry::Link(link_outside(&folder, target, view)));
             }
+            Entry::File { .. } => tree.insert(&place, entry),
         }
     }
     Ok(())
+}
+
+fn has_an_ending(path: &ViewPath, endings: &[&str]) -> bool {
+    endings.iter().any(|ending| path.name().ends_with_str(ending))
 }
 
 /// What a link in `folder` must have as its `target` in order to lead to the same file from `forge-out`.

@@ -7,14 +7,17 @@ fn a_program_has_the_data_that_the_build_put_beside_it() {
     let workspace = Workspace::c_project(
         "add_executable(app main.c)
         add_subdirectory(other)
+        file(MAKE_DIRECTORY ${CMAKE_BINARY_DIR}/logs)
+        file(WRITE ${CMAKE_BINARY_DIR}/other/shared.txt shared)
+        file(CREATE_LINK other/shared.txt ${CMAKE_BINARY_DIR}/near SYMBOLIC)
         file(COPY copied.txt DESTINATION .)
-        file(WRITE ${CMAKE_BINARY_DIR}/conf.d/deep/written.txt \"written \")
+        file(WRITE ${CMAKE_BINARY_DIR}/conf.d/deep/written.h \"written \")
         file(CREATE_LINK ${CMAKE_SOURCE_DIR}/models ${CMAKE_BINARY_DIR}/models SYMBOLIC)
         add_custom_command(TARGET app POST_BUILD COMMAND echo made > made.txt)",
         &[
             (
                 "main.c",
-                "int system(const char *); int main() { return system(\"cat copied.txt conf.d/deep/* models/* made.txt\"); }",
+                "int system(const char *); int main() { return system(\"cat copied.txt conf.d/deep/* models/* made.txt near\"); }",
             ),
             ("copied.txt", "copied "),
             ("models/linked.txt", "linked "),
@@ -24,7 +27,19 @@ fn a_program_has_the_data_that_the_build_put_beside_it() {
     workspace.forge("build :app").exits(0);
     workspace.build_plainly("");
     assert_eq!(workspace.shell("cd forge-out/app; ./app"), workspace.shell("cd ../plain; ./app"));
-    let expected = ["app", "conf.d", "conf.d/deep", "conf.d/deep/written.txt", "copied.txt", "made.txt", "models"];
+    let expected = [
+        "app",
+        "conf.d",
+        "conf.d/deep",
+        "conf.d/deep/written.h",
+        "copied.txt",
+        "logs",
+        "made.txt",
+        "models",
+        "near",
+        "other",
+        "other/shared.txt",
+    ];
     assert_eq!(workspace.listing("forge-out/app"), expected);
     workspace.forge("clean").exits(0);
     assert_eq!(workspace.read("models/linked.txt"), "linked ");

@@ -38,6 +38,7 @@ fn whatever_uses_a_size_or_a_time_configures_again() {
         "set(mode SIZE)\nFILE (${mode} ${kernel} value)",
         "cmake_language(CALL file SIZE ${kernel} value)",
         "include(size.txt)",
+        "set(start \"file(\")\ncmake_language(EVAL CODE \"${start}SIZE [[${kernel}]] value)\")",
         "file(ARCHIVE_EXTRACT INPUT ${CMAKE_SOURCE_DIR}/helper.tar)\ninclude(${CMAKE_BINARY_DIR}/helper.cmake)",
         "if(NOT ${CMAKE_SOURCE_DIR}/main.c IS_NEWER_THAN ${kernel})\nset(value 1)\nendif()",
         "execute_process(COMMAND stat --printf %s ${kernel} OUTPUT_VARIABLE value)",
@@ -46,7 +47,7 @@ fn whatever_uses_a_size_or_a_time_configures_again() {
     for (number, lists) in uses.into_iter().enumerate() {
         let all = sandboxes();
         // Only the cases with another process or an empty file depend on how the sandbox observes.
-        for sandbox in if number < 6 { &all[..1] } else { &all } {
+        for sandbox in if number < 7 { &all[..1] } else { &all } {
             let workspace = project(lists);
             if lists.contains("size.txt") {
                 workspace.write("size.txt", "file(SIZE ${kernel} value)");

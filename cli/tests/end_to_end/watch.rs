@@ -76,6 +76,8 @@ fn each_save_builds_and_tests_again_and_nothing_else_does() {
     assert!(watch.next("FAILED").contains("BUILD.forge"));
     workspace.shell("sed -i '$ s/oops(//' BUILD.forge");
     watch.next("OK");
+    workspace.write("forge.toml", "exclude = [");
+    assert!(watch.next("FAILED").contains("forge.toml"));
     workspace.write("forge.toml", "exclude = ['in/new']");
     watch.next("OK");
     assert_eq!(workspace.read("forge-out/g/out"), "better\n");

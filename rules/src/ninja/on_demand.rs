@@ -7,17 +7,24 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use bstr::ByteSlice;
-use forge_engine::{GraphContext, Knowledge, NodeId, Problem, ViewPath};
+use bstr::{BString, ByteSlice};
+use forge_engine::{GraphContext, Knowledge, NodeId, Problem, ViewEntry, ViewPath};
+use rustc_hash::FxHashMap;
 
+use super::edges::Edge;
 use super::import::{Project, in_build_folder};
 use super::target::find_edge;
+
+/// Parts of the flags with which a compiler writes files under names of its own choice.
+const MAKE_UP_NAMES: [&str; 4] = ["save-temps", "-fdump-", "-dumpdir", "-keep"];
 
 /// The part of some targets that has not been built so far.
 pub(crate) struct Unbuilt {
     project: Rc<Project>,
     /// The edge that makes each missing file.
     outputs: BTreeMap<ViewPath, usize>,
+    /// The edges whose flags hold each name of a file.
+    named_in_flags: FxHashMap<BString, BTreeSet<usize>>,
 }
 
 impl Unbuilt {
@@ -27,7 +34,8 @@ impl Unbuilt {
         targets: &[String],
         context: &mut GraphContext<'_>,
     ) -> Result<(Self, Vec<NodeId>), Problem> {
-        let mut unbuilt = Self { project: project.clone(), outputs: BTreeMap::new() };
+        let mut unbuilt =
+            Self { project: project.clone(), outputs: BTreeMap::new(), named_in_flags: FxHashMap::default() };
         let view = project.view_after(context, project.node);
         let is_new_in_the_build_folder = |output: &ViewPath| {
             output.under(ViewPath::build()).is_some()
@@ -44,10 +52,16 @@ impl Unbuilt {
                     continue;
                 }
                 let outputs = Vec::from_iter(edge.all_outputs().map(|output| in_build_folder(output)));
-                if imported.runs_any_tool(edge) || !outputs.iter().all(is_new_in_the_build_folder) {
+                let has_unknown_files =
+                    flags_of(edge).any(|flag| MAKE_UP_NAMES.iter().any(|part| flag.contains_str(part)));
+                if imported.runs_any_tool(edge) || has_unknown_files || !outputs.iter().all(is_new_in_the_build_folder)
+                {
                     first.insert(index);
                 } else {
                     unbuilt.outputs.extend(outputs.into_iter().map(|output| (output, index)));
+                    for name in flags_of(edge).flat_map(names_in) {
+                        unbuilt.named_in_flags.entry(name).or_default().insert(index);
+                    }
                 }
             }
         }
@@ -65,6 +79,9 @@ impl Unbuilt {
             built.extend(more);
         }
         self.outputs.retain(|_, edge| !built.contains(edge));
+        for edges in self.named_in_flags.values_mut() {
+            edges.retain(|edge| !built.contains(edge));
+        }
         self.project.imported().apply_lessons();
         edges.into_iter().map(|edge| self.project.instantiate(context, edge)).collect()
     }
@@ -91,6 +108,9 @@ impl Unbuilt {
                 let near = near.take_while(|(output, _)| output.as_bytes().starts_with(path.as_bytes()));
                 missed.extend(near.filter(|(output, _)| is_new(output)).map(|(_, edge)| *edge));
             }
+            if !matches!(view.find(path), Ok(Some(ViewEntry::Folder(_)))) {
+                missed.extend(self.named_in_flags.get(path.name()).into_iter().flatten());
+            }
             if is_absent {
                 missed.extend(self.makers_of_by_product(path));
             }
@@ -98,26 +118,23 @@ impl Unbuilt {
         missed
     }
 
-    /// A flag may have a tool write an undeclared file, such as `app.map` or `main.c.dwo`. It is then named after the
-    /// output, or in the flag.
+    /// The edges that may write the undeclared file at `path` under a name like their output's, as with `main.c.dwo`.
     fn makers_of_by_product(&self, path: &ViewPath) -> Vec<usize> {
-        let stem = path.name().rsplit_once_str(".").map(|(stem, _)| path.join("..").join(stem));
-        let is_its_name = |word: &[u8]| word.rsplit_str("/").next() == Some(path.name());
-        let imported = self.project.imported();
-        let mut makers = Vec::new();
-        for (output, &edge) in &self.outputs {
-            let rest = stem.as_ref().and_then(|stem| output.as_bytes().strip_prefix(stem.as_bytes()));
-            let has_the_stem = matches!(rest, Some(b"" | b".o"));
-            let is_in_a_flag = || {
-                let variables =
-                    imported.manifest.edges[edge].variables.iter().filter(|(name, _)| name.starts_with(b"LINK_"));
-                let flags = variables.flat_map(|(_, value)| value.fields()).filter(|word| word.starts_with(b"-"));
-                flags.flat_map(|flag| flag.split(|byte| b"=,".contains(byte)).skip(1)).any(is_its_name)
-            };
-            if has_the_stem || (!imported.summary.is_compile[edge] && is_in_a_flag()) {
-                makers.push(edge);
-            }
-        }
-        makers
+        let Some((stem, _)) = path.name().rsplit_once_str(".") else { return Vec::new() };
+        let outputs = [&b""[..], b".o"].map(|ending| path.join("..").join([stem, ending].concat()));
+        outputs.iter().filter_map(|output| self.outputs.get(output).copied()).collect()
     }
+}
+
+/// The words of the flags that a project has chosen for `edge`. Its libraries are not among them.
+fn flags_of(edge: &Edge) -> impl Iterator<Item = &[u8]> {
+    let words_of = |name: &str| edge.own_variable(name.as_bytes()).into_iter().flat_map(|value| value.fields());
+    let among_libraries = words_of("LINK_LIBRARIES").filter(|word| word.starts_with(b"-"));
+    words_of("FLAGS").chain(words_of("LINK_FLAGS")).chain(among_libraries)
+}
+
+/// The name of each file that `flag` may have a tool write, as `-Wl,-Map=app.map` does.
+fn names_in(flag: &[u8]) -> impl Iterator<Item = BString> {
+    let values = flag.split(|byte| b"=,\"'".contains(byte)).filter(|part| !part.starts_with(b"-"));
+    values.filter_map(|value| value.rsplit_str("/").next()).map(BString::from)
 }

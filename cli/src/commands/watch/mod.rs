@@ -45,13 +45,21 @@ fn keep_building(selected: &Selected, settings: &Settings) -> Result<(), Problem
     let latest = LatestWorld::default();
     let messages = start_watching(sources(selected, settings)?, latest.clone())?;
     let settings_file = settings.root.join("forge.toml");
+    let mut has_broken_settings = false;
     loop {
         let mut is_due = !build(selected, settings, &latest);
         let _idle = IDLE.lock();
         loop {
             let message = if is_due { messages.try_recv().ok() } else { messages.recv().ok() };
             match message {
-                Some(Message::Changed(paths)) if paths.contains(&settings_file) => return Err(start_again()),
+                Some(Message::Changed(paths)) if paths.contains(&settings_file) => {
+                    let Err(problem) = Settings::load(true) else { return Err(start_again()) };
+                    super::close(Err(problem));
+                    Report::new(None).show_watching(false);
+                    has_broken_settings = true;
+                    is_due = false;
+                }
+                Some(Message::Changed(_)) if has_broken_settings => {}
                 Some(Message::Changed(paths)) => {
                     let world = latest.lock().clone();
                     let matters = |path| world.as_ref().is_none_or(|world| world.disk().has_asked_about(path));

@@ -104,6 +104,8 @@ pub(crate) struct Node {
     pub kept_name: Option<KeptName>,
     /// Whether its result is a kept one. It may then have no action, and its `footprint` is empty until it is loaded.
     pub is_kept: bool,
+    /// See [`GraphContext::discard`].
+    pub is_discarded: bool,
     pub result: Option<Arc<ActionResult>>,
     /// That of its action, once that has succeeded or failed.
     pub footprint: Vec<Arc<Chunk>>,
@@ -143,6 +145,7 @@ impl Graph {
             fingerprint: Fingerprint::default(),
             kept_name: None,
             is_kept: false,
+            is_discarded: false,
             result: None,
             footprint: Vec::new(),
             layer_of_failure: None,
@@ -289,6 +292,12 @@ impl GraphContext<'_> {
             self.graph.nodes[node].footprint = self.chunks_of(node)?;
         }
         Ok(())
+    }
+
+    /// Says that the verdicts of a shard which has ended count for nothing, since another shard takes its place.
+    pub fn discard(&mut self, shard: NodeId) {
+        self.graph.nodes[shard].is_discarded = true;
+        (self.events)(Event::Discarded { id: shard.index() });
     }
 
     /// What a finished node wrote itself.

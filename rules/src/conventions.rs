@@ -14,14 +14,18 @@ pub const TOOL_CONVENTIONS: ToolConventions = ToolConventions {
     chatter: &[],
     script_runner: Some(&ScriptRunner {
         program: "cmake",
-        script_endings: &[".cmake", "/CMakeLists.txt"],
-        own_scripts: r"/share/cmake(-[0-9.]+)?/Modules/|\]_include\.cmake$|-gitclone\.cmake$|/cmake_install\.cmake$",
-        // A variable may stand for the mode of `file`, or for any part of what `cmake_language` runs.
+        own_scripts: r"(?x) /share/cmake(-[0-9.]+)?/Modules/ | /cmake_install\.cmake$ | \]_include\.cmake$
+            | -populate-gitclone\.cmake$ | /extract-[^/]*-populate\.cmake$ | /build\.ninja$",
+        // A variable may stand for the mode of `file`, or for any part of what `cmake_language` runs. A string that ends in
+        // `file(` is a piece of a script.
         asks_for_sizes: r#"(?x-u) IS_NEWER_THAN
             | (?i:file) \s*\( \s* (\#.*\s*)* ("|\[=*\[)? (SIZE|TIMESTAMP)\b
             | (\b|\\[nrt])_*(?i:file) \s*\( \s* (\#.*\s*)* "? [A-Z_]*[$@]
+            | (?i:file) \s*\( \s* "\s*\)
             | \bCALL \s+ "? (_*(?i:file)\b|[$@])
             | \bEVAL \s+ CODE"#,
         copies: r#"(?x-u) (?i:file) \s*\( \s* (\#.*\s*)* ("|\[=*\[)? (COPY|INSTALL)\b"#,
+        unpacks: r#"(?x-u) \bARCHIVE_EXTRACT\b | \bCOMMAND\b [^)]* [\s"/] (tar|unzip) [\s"]"#,
+        removes: r#"(?x-u) (?i:file) \s*\( \s* "? REMOVE | \bCOMMAND\b [^)]* [\s"/] (rm|remove(_directory)?) [\s"]"#,
     }),
 };

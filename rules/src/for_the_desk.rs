@@ -14,6 +14,9 @@ use object::{Endianness, ReadCache, ReadRef, elf};
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
+/// Raise it when [`for_debuggers`] changes.
+const VERSION: u32 = 1;
+
 const SOURCES: &[u8] = b"/forge/src";
 /// It leads to a debugger's working folder. It is as long as [`SOURCES`], so nothing in the file has to move.
 const HERE: &[u8] = b"././././/.";
@@ -162,7 +165,7 @@ fn add_split_dwarf(tree: &mut Tree, place: &[u8], split_files: &[BString], view:
 }
 
 fn for_debuggers(file: Digest, store: &Store) -> Result<ForDebuggers, Problem> {
-    store.remember(&("for debuggers", file), || {
+    store.remember(&("for debuggers", VERSION, file), || {
         let sections = sections_with_paths(&ReadCache::new(store.open_blob(&file)?)).unwrap_or_default();
         let mut split_files = Vec::new();
         if sections.is_empty() {

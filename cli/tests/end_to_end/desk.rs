@@ -25,7 +25,7 @@ fn a_program_has_the_data_that_the_build_put_beside_it() {
         ],
     );
     workspace.forge("build :app").exits(0);
-    workspace.build_plainly("");
+    workspace.build_plainly();
     assert_eq!(workspace.shell("cd forge-out/app; ./app"), workspace.shell("cd ../plain; ./app"));
     let expected = [
         "app",

@@ -40,6 +40,12 @@ fn whatever_uses_a_size_or_a_time_configures_again() {
         "include(size.txt)",
         "set(start \"file(\")\ncmake_language(EVAL CODE \"${start}SIZE [[${kernel}]] value)\")",
         "file(ARCHIVE_EXTRACT INPUT ${CMAKE_SOURCE_DIR}/helper.tar)\ninclude(${CMAKE_BINARY_DIR}/helper.cmake)",
+        "file(ARCHIVE_EXTRACT INPUT ${CMAKE_SOURCE_DIR}/helper.tar PATTERNS size)\ninclude(${CMAKE_BINARY_DIR}/size)",
+        "execute_process(COMMAND tar -C ${CMAKE_BINARY_DIR} -xf ${CMAKE_SOURCE_DIR}/helper.tar)\ninclude(${CMAKE_BINARY_DIR}/size)
+        file(REMOVE ${CMAKE_BINARY_DIR}/size ${CMAKE_BINARY_DIR}/helper.cmake)",
+        "set(start \"file(\")\nset(script ${CMAKE_BINARY_DIR}/script)
+        file(WRITE ${script} \"${start}SIZE [[${kernel}]] value)\")\ninclude(${script})\nfile(REMOVE ${script})",
+        "include(own/cmake_install.cmake)",
         "if(NOT ${CMAKE_SOURCE_DIR}/main.c IS_NEWER_THAN ${kernel})\nset(value 1)\nendif()",
         "execute_process(COMMAND stat --printf %s ${kernel} OUTPUT_VARIABLE value)",
         "file(GLOB_RECURSE all empty/*)\nfile(READ empty/file text)\nstring(LENGTH \"${text}\" value)",
@@ -47,14 +53,14 @@ fn whatever_uses_a_size_or_a_time_configures_again() {
     for (number, lists) in uses.into_iter().enumerate() {
         let all = sandboxes();
         // Only the cases with another process or an empty file depend on how the sandbox observes.
-        for sandbox in if number < 7 { &all[..1] } else { &all } {
+        for sandbox in if number < uses.len() - 2 { &all[..1] } else { &all } {
             let workspace = project(lists);
-            if lists.contains("size.txt") {
-                workspace.write("size.txt", "file(SIZE ${kernel} value)");
+            for script in ["size.txt", "own/cmake_install.cmake"].into_iter().filter(|name| lists.contains(name)) {
+                workspace.write(script, "file(SIZE ${kernel} value)");
             }
             if lists.contains("helper.tar") {
                 workspace.write("../helper.cmake", "file(SIZE ${kernel} value)");
-                workspace.shell("tar -czf helper.tar -C .. helper.cmake");
+                workspace.shell("cp ../helper.cmake ../size; tar -czf helper.tar -C .. helper.cmake size");
             }
             workspace.write("empty/file", "");
             workspace.shell("touch -d '2 hours ago' kernels/a.cl; touch -d '1 hour ago' main.c");
@@ -64,7 +70,7 @@ fn whatever_uses_a_size_or_a_time_configures_again() {
             workspace.append("kernels/a.cl", "more\n");
             workspace.write("empty/file", "text");
             workspace.forge(&build).exits(0);
-            workspace.build_plainly("");
+            workspace.build_plainly();
             assert_eq!(workspace.shell("forge-out/app/app"), workspace.shell("../plain/app"), "{lists} in {sandbox}");
             assert_ne!(workspace.shell("../plain/app"), before, "{lists}");
         }

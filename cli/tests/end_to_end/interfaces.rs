@@ -50,7 +50,7 @@ fn project(lists: &str) -> Workspace {
 
 #[track_caller]
 fn assert_same_as_plain(workspace: &Workspace) {
-    workspace.build_plainly("");
+    workspace.build_plainly();
     workspace.shell("cmp forge-out/app/app ../plain/app; cmp forge-out/app/libparts.so ../plain/libparts.so");
 }
 
@@ -96,6 +96,19 @@ fn a_link_that_uses_more_than_the_interface_runs_again() {
         workspace.forge("build :app").exits(0).says("link app");
         assert_same_as_plain(&workspace);
     }
+}
+
+#[test]
+fn a_link_that_compiles_bitcode_runs_again() {
+    let workspace = project("target_compile_options(app PRIVATE -flto)\ntarget_link_options(app PRIVATE -fuse-ld=lld)");
+    workspace.replace("CMakeLists.txt", "project(", "set(CMAKE_C_COMPILER clang)\nproject(");
+    workspace.append("main.c", r#"asm(".section .rodata; .incbin \"libparts.so\"; .text");"#);
+    // The compiler reads the library too, and leaves it out of the bitcode.
+    workspace.append("CMakeLists.txt", "\nset_source_files_properties(main.c PROPERTIES OBJECT_DEPENDS parts)");
+    workspace.forge("build :app").exits(0);
+    workspace.replace("parts.c", "x + 1", "x + 2");
+    workspace.forge("build :app").exits(0).says("link app");
+    workspace.shell("python3 -c \"assert open('forge-out/app/libparts.so', 'rb').read() in open('forge-out/app/app', 'rb').read()\"");
 }
 
 #[test]

@@ -173,10 +173,8 @@ impl Workspace {
     }
 
     /// Builds the checkout with plain CMake and Ninja, in `../plain`, with the one definition that forge adds.
-    pub fn build_plainly(&self, flags: &str) {
-        self.shell(&format!(
-            "LC_ALL=C.UTF-8 cmake -G Ninja -B ../plain -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON {flags}; ninja -C ../plain"
-        ));
+    pub fn build_plainly(&self) {
+        self.shell("LC_ALL=C.UTF-8 cmake -G Ninja -B ../plain -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON; ninja -C ../plain");
     }
 
     pub fn run(&self, command: &mut Command) -> Outcome {

@@ -17,7 +17,7 @@ use crate::view::{ActionView, Answer};
 
 /// Raise it whenever an action could behave differently under the same recipe and answers: a change to the sandbox,
 /// to the fixed environment, or to what a stored result means.
-const BEHAVIOUR_VERSION: u32 = 8;
+const BEHAVIOUR_VERSION: u32 = 9;
 
 /// Marks a resource limit among the variables of a [`Recipe`]. No variable's name holds a `=`.
 pub(crate) const LIMIT_PREFIX: &str = "limit=";

@@ -116,7 +116,6 @@ impl ActionCache {
         references.blobs.extend(result.layer.written.blobs().chain(&result.output));
         let entry = self.store.put(&address.result_key, &Some(result), references, batch)?;
         self.stored_records.lock().extend(records);
-        self.store.note_use(entry)?;
         Ok(entry)
     }
 

@@ -15,6 +15,8 @@ use crate::view::ActionView;
 
 /// In bytes. A toolchain's larger files are programs and libraries.
 const LARGEST_SCRIPT_OF_A_TOOLCHAIN: u64 = 512 << 10;
+/// In bytes. What a configure writes that is larger is data, such as an unpacked database.
+const LARGEST_WRITTEN_SCRIPT: u64 = 16 << 20;
 
 pub(super) fn narrow(execution: &mut Execution, action: &Action, view: &ActionView) -> Result<(), Error> {
     let Some(runner) = action.conventions.script_runner else { return Ok(()) };
@@ -27,13 +29,20 @@ pub(super) fn narrow(execution: &mut Execution, action: &Action, view: &ActionVi
     }
     let asks_for_sizes = Regex::new(runner.asks_for_sizes).map_err(io::Error::other)?;
     let copies = Regex::new(runner.copies).map_err(io::Error::other)?;
+    let unpacks = Regex::new(runner.unpacks).map_err(io::Error::other)?;
+    let removes = Regex::new(runner.removes).map_err(io::Error::other)?;
     let mut may_skip_a_copy = false;
     let mut may_use_sizes = false;
+    let mut may_unpack = false;
+    let mut may_remove = false;
     for_each_script(execution, runner, view, |text| {
         may_use_sizes |= asks_for_sizes.is_match(text);
         may_skip_a_copy |= copies.is_match(text);
+        may_unpack |= unpacks.is_match(text);
+        may_remove |= removes.is_match(text);
     })?;
-    if may_use_sizes {
+    // A script that is unpacked, run and removed leaves no text to search.
+    if may_use_sizes || (may_unpack && may_remove) {
         return Ok(());
     }
     if may_skip_a_copy {
@@ -56,15 +65,17 @@ fn for_each_script(
     let own_scripts = Regex::new(runner.own_scripts).map_err(io::Error::other)?;
     for (path, _) in execution.footprint.iter().filter(|(_, ask)| **ask == Ask::Content) {
         let Ok(Some(Item::File { size, .. })) = view.look_up(path) else { continue };
-        let is_a_tool = path.under_forge().is_none() && size > LARGEST_SCRIPT_OF_A_TOOLCHAIN;
-        if !is_a_tool && !own_scripts.is_match(path.as_bytes()) {
+        let is_a_tool_or_its_own = size > LARGEST_SCRIPT_OF_A_TOOLCHAIN || own_scripts.is_match(path.as_bytes());
+        if path.under_forge().is_some() || !is_a_tool_or_its_own {
             visit(&view.read(path)?.unwrap_or_default());
         }
     }
     // No sandbox sees a command read its own files, such as those of an archive that it has unpacked.
     for (path, entry) in execution.layer.written.iter() {
-        let is_a_script = runner.script_endings.iter().any(|ending| path.ends_with(ending.as_bytes()));
-        if let Some(blob) = entry.blob().filter(|_| is_a_script && !own_scripts.is_match(path)) {
+        if let Some(blob) = entry.blob()
+            && blob.size <= LARGEST_WRITTEN_SCRIPT
+            && !own_scripts.is_match(path)
+        {
             visit(&view.world.store.read_blob(blob)?);
         }
     }

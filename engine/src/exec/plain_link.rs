@@ -9,6 +9,8 @@ use crate::model::Action;
 use crate::view::libraries::{is_library_name, needs_of};
 use crate::view::{ActionView, ViewEntry, interface};
 
+const BITCODE_MAGIC: &[u8] = b"BC\xc0\xde";
+
 /// Changes the `footprint` of an action with [`Action::is_a_plain_link`], unless that shows more than a linker at work.
 pub(super) fn narrow(footprint: &mut BTreeMap<ViewPath, Ask>, action: &Action, view: &ActionView) -> Result<(), Error> {
     if !action.is_a_plain_link {
@@ -24,8 +26,9 @@ pub(super) fn narrow(footprint: &mut BTreeMap<ViewPath, Ask>, action: &Action, v
     if libraries.is_empty() || has_compiled || footprint.values().any(|ask| *ask == Ask::Everything) {
         return Ok(());
     }
+    let is_lld = of_the_toolchain.iter().any(|tool| tool.name().contains_str("lld"));
     for path in of_the_project {
-        if may_read_whole_libraries(path, view)? {
+        if may_read_whole_libraries(path, is_lld, view)? {
             return Ok(());
         }
     }
@@ -38,11 +41,12 @@ pub(super) fn narrow(footprint: &mut BTreeMap<ViewPath, Ask>, action: &Action, v
     Ok(())
 }
 
-/// Whether the project's file at `path` is a program, or a linker script that may take a library for raw data.
-fn may_read_whole_libraries(path: &ViewPath, view: &ActionView) -> Result<bool, Error> {
+/// Whether the project's file at `path` is a program, a linker script that may take a library for raw data, or bitcode.
+fn may_read_whole_libraries(path: &ViewPath, is_lld: bool, view: &ActionView) -> Result<bool, Error> {
     let name = path.name();
     if name.ends_with(b".o") || name.ends_with(b".a") {
-        return Ok(false);
+        // lld compiles bitcode during the link even without `-flto`.
+        return Ok(is_lld && view.read(path)?.is_some_and(|bytes| bytes.contains_str(BITCODE_MAGIC)));
     }
     match view.look_up(path)? {
         Some(Item::File { .. }) if is_library_name(name) => Ok(false),

@@ -25,14 +25,16 @@ pub struct ToolConventions {
 /// A program that calls `stat` on the files that it passes, and uses their sizes and times only if a script tells it to.
 pub struct ScriptRunner {
     pub program: &'static str,
-    /// The endings of the names of its scripts.
-    pub script_endings: &'static [&'static str],
-    /// A script whose path matches this comes with the program or is written by it, and uses no size or time of a source.
+    /// A script of the toolchain's, or one that the run writes, is the program's own if its path matches this. It uses no size
+    /// or time of a source.
     pub own_scripts: &'static str,
     /// A regular expression for all text by which a script may get the size or the time of a file.
     pub asks_for_sizes: &'static str,
     /// The same for a copy that is skipped if its destination has the name and the time of the file.
     pub copies: &'static str,
+    /// The same for unpacking an archive, and for removing a file.
+    pub unpacks: &'static str,
+    pub removes: &'static str,
 }
 
 impl ToolConventions {

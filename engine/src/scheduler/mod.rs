@@ -106,7 +106,7 @@ struct Scheduler<'a, 'b> {
     /// See [`Limits::keep_going`].
     keep_going: bool,
     has_failures: bool,
-    has_failed_tests: bool,
+    failed_tests: Vec<NodeId>,
     /// After the first failure: the nodes that must end before the build winds down. See [`crate::Graph::wait_after_a_failure`].
     awaited: Option<Vec<NodeId>>,
     /// After a failure nothing new starts, but running actions may finish: their results are worth keeping.
@@ -150,7 +150,7 @@ impl<'a, 'b> Scheduler<'a, 'b> {
             runner,
             keep_going: limits.keep_going,
             has_failures: false,
-            has_failed_tests: false,
+            failed_tests: Vec::new(),
             awaited: None,
             is_winding_down: false,
             is_ended_early: false,

@@ -221,7 +221,8 @@ impl Scheduler<'_, '_> {
 
     /// Keeps a build from starting again in a new order once a test has failed, since that might turn the test green.
     pub(super) fn without_a_second_chance(&self, problem: Problem) -> Problem {
-        if problem.blame == Blame::Lesson && self.has_failed_tests {
+        let has_failed_tests = self.failed_tests.iter().any(|test| !self.context.graph.nodes[*test].is_discarded);
+        if problem.blame == Blame::Lesson && has_failed_tests {
             return Problem { blame: Blame::Action, ..problem }
                 .hint("forge has stored what it needs for that: build again");
         }
@@ -231,7 +232,9 @@ impl Scheduler<'_, '_> {
     fn record_failure(&mut self, node: NodeId, blame: Blame) {
         self.has_failures = true;
         let is_test_failure = matches!(blame, Blame::Test | Blame::NoTests);
-        self.has_failed_tests |= is_test_failure;
+        if is_test_failure {
+            self.failed_tests.push(node);
+        }
         if !self.keep_going && !is_test_failure && self.awaited.is_none() {
             self.awaited = Some(self.context.graph.forerunners.iter().flat_map(|find| find(node)).collect());
         }

@@ -20,7 +20,7 @@ use forge_sandbox::{Ask, Layer, ViewPath};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
-use crate::action_cache::{ActionResult, Chunk};
+use crate::action_cache::{ActionResult, Chunk, short_hash};
 use crate::model::{Action, Info, Problem, Show};
 
 /// A hash of all that decides the commands of some actions, such as those of one Ninja file.
@@ -30,7 +30,7 @@ pub struct KeptGroup(pub(crate) Key);
 impl KeptGroup {
     /// The name of the group's action with that `number`.
     pub fn name(self, number: usize) -> KeptName {
-        KeptName(self.0.0.first_chunk().copied().map_or(0, u64::from_le_bytes).wrapping_add(number as u64))
+        KeptName(short_hash(&self.0).wrapping_add(number as u64))
     }
 }
 

@@ -54,3 +54,20 @@ fn each_chosen_test_has_the_verdict_that_it_has_after_a_whole_build() {
         outcome.exits(if verdict == "passed" { 0 } else { 3 }).judges(&[(name, verdict)]);
     }
 }
+
+#[test]
+fn a_discarded_failure_does_not_keep_the_build_from_starting_again_in_a_new_order() {
+    let lists = r#"enable_testing()
+        add_custom_target(header ALL COMMAND touch made.h)
+        add_custom_target(later COMMAND true)
+        add_executable(helper helper.c)
+        add_dependencies(helper later)
+        target_include_directories(helper PRIVATE ${CMAKE_BINARY_DIR})
+        add_test(NAME undeclared COMMAND sh -c "./hel*")"#;
+    let helper = "int main() {\n#if __has_include(\"made.h\")\nreturn 0;\n#endif\nreturn 1; }";
+    let workspace = Workspace::c_project(lists, &[("helper.c", helper)]);
+    workspace.write("BUILD.forge", "cmake_project(name = 'p', tags = ['manual'])\nctest(name = 't', project = ':p')");
+    workspace.shell("cmake -G Ninja -B ../plain; ninja -j1 -C ../plain; ctest --test-dir ../plain");
+    let outcome = workspace.forge("test :t --test-filter undeclared");
+    outcome.exits(0).says("needs more of the build").says("made.h").judges(&[("undeclared", "passed")]);
+}

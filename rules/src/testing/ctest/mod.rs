@@ -231,7 +231,7 @@ impl Target {
         }
         let kept = BTreeSet::from_iter(runs.iter().map(|(_, run)| *run));
         for (_, run) in earlier_runs.iter().filter(|(_, run)| !kept.contains(run)) {
-            (context.events)(Event::Discarded { id: run.index() });
+            context.discard(*run);
         }
         self.runs = runs;
         Expanded::Then(Work::expand(move |context, node| self.check_ties(context, node)))
@@ -261,7 +261,7 @@ impl Target {
                     "{label}: a test needs more of the build, and runs again with that"
                 )));
                 for (_, run) in &self.runs {
-                    (context.events)(Event::Discarded { id: run.index() });
+                    context.discard(*run);
                 }
                 let nodes = on_demand.unbuilt.build(missed, context);
                 return Ok(start_after(nodes, self.tester, self.settings, on_demand, context, node));

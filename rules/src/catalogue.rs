@@ -47,7 +47,7 @@ pub struct Catalogue {
 
 impl Catalogue {
     pub fn new(world: &Arc<World>, request: &Request) -> Result<Self, Problem> {
-        Ok(Self { loader: crate::analysis::new_loader(world, request)?, known: BTreeMap::new() })
+        Ok(Self { loader: crate::analysis::new_loader(world, request), known: BTreeMap::new() })
     }
 
     /// The labels that the request's patterns and tags cover, `manual` ones too.

@@ -29,6 +29,7 @@ pub mod suggest;
 mod testing;
 pub mod text_file;
 
+pub use analysis::get_ready_to_load;
 pub use catalogue::{Catalogue, Declared};
 pub use comparison::{ComparedInstall, ComparedProject, ComparedTest, ComparisonPlan, STAGE, Setting};
 pub use conventions::TOOL_CONVENTIONS;

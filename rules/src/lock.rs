@@ -21,7 +21,7 @@ pub struct LockPlan {
 impl LockPlan {
     /// The request's patterns are the targets to pin anew.
     pub fn new(world: &Arc<World>, request: &Request) -> Result<Self, Problem> {
-        let loader = crate::analysis::new_loader(world, request)?;
+        let loader = crate::analysis::new_loader(world, request);
         let mut analyser = Analyser::new(&loader, request);
         for target in targets_beneath(&loader, "")? {
             analyser.analyse(&target.label, false)?;

@@ -58,7 +58,7 @@ pub struct Test {
 impl Plan {
     /// Loads and analyses the targets that `request` selects. No action runs yet.
     pub fn new(world: &Arc<World>, request: &Request) -> Result<Self, Problem> {
-        let loader = analysis::new_loader(world, request)?;
+        let loader = analysis::new_loader(world, request);
         let mut analyser = Analyser::new(&loader, request);
         let (targets, tests) = select(&loader, &mut analyser, request)?;
         let registry = analyser.registry.into_inner();

@@ -50,7 +50,12 @@ impl Session<'_> {
         }
 
         let (world, saved_results) = match snapshot {
-            Some(snapshot) => snapshot.resume(store.clone(), self.settings.workspace(), self.may_use_kept_results())?,
+            Some(snapshot) => std::thread::scope(|scope| {
+                let workspace = self.settings.workspace();
+                let may_use_kept_results = self.may_use_kept_results();
+                let resumed = scope.spawn(move || snapshot.resume(store.clone(), workspace, may_use_kept_results));
+                forge_rules::get_ready_to_load().and(join(resumed))
+            })?,
             None => (World::new(store.clone(), self.settings.workspace()), None),
         };
         if let Some(slot) = self.world_slot {
@@ -95,6 +100,7 @@ impl Session<'_> {
             let product = self.write_outputs(&mut plan, &world, &mut outputs, report)?;
             let replay = self.replay_of(&product, report);
             let mut kept = std::mem::take(&mut plan.graph.kept);
+            let layers = world.take_layers();
             let is_export = self.goal == Goal::Export;
             let saved = scope.spawn(move || {
                 let _phase = debug_span!("save the snapshot").entered();
@@ -105,7 +111,7 @@ impl Session<'_> {
                     Snapshot::save(&snapshot_key, &world, &mut kept, &outputs, replay, secrets)
                 }
             });
-            debug_span!("free the graph").in_scope(|| drop(plan));
+            debug_span!("free the graph").in_scope(|| drop((plan, layers)));
             join(saved).and(join(history)).map(|()| product)
         })
     }

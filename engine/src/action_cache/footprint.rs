@@ -16,6 +16,8 @@ use crate::view::{ActionView, Fact};
 
 /// About this many questions go into one chunk.
 const CHUNK_LENGTH: u8 = 128;
+/// A large project's configure has this many chunks, and the whole build waits for its lookup.
+const CHUNKS_WORTH_A_THREAD: usize = 64;
 
 /// A part of a footprint: sorted questions, either all about the toolchain or all about `/forge`.
 ///
@@ -70,14 +72,28 @@ impl Chunk {
 }
 
 pub(super) fn result_key(recipe: &Key, footprint: &[Arc<Chunk>], view: &ActionView) -> Result<Key, Error> {
-    let mut answered = Vec::with_capacity(footprint.len());
-    for chunk in footprint {
-        answered.push((chunk.digest, chunk.answers(view)?));
-    }
+    let answered = answer_all(footprint, view)?;
     let questions = footprint.iter().flat_map(|chunk| &chunk.questions);
     let saw_real_times = || questions.clone().any(|question| Fact::at(&question.path) == Some(Fact::RealTimes));
     let times = view.order_of_times(questions.clone(), view.compares_times && saw_real_times())?;
     Ok(Key::of(&(recipe, answered, times)))
+}
+
+/// Each chunk's digest, with the hash of its answers.
+fn answer_all(chunks: &[Arc<Chunk>], view: &ActionView) -> Result<Vec<(Digest, Key)>, Error> {
+    let answer = |chunks: &[Arc<Chunk>]| -> Result<Vec<_>, Error> {
+        chunks.iter().map(|chunk| Ok((chunk.digest, chunk.answers(view)?))).collect()
+    };
+    if chunks.len() < CHUNKS_WORTH_A_THREAD {
+        return answer(chunks);
+    }
+    let (first, second) = chunks.split_at(chunks.len() / 2);
+    std::thread::scope(|scope| {
+        let second = scope.spawn(|| answer(second));
+        let first = answer(first);
+        let second = second.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        Ok([first?, second?].concat())
+    })
 }
 
 /// Where the result of a run belongs in the cache.

@@ -165,6 +165,11 @@ impl World {
         self.generation.lock().clone()
     }
 
+    /// Takes out what the build has written, so that one thread can free that while another saves the snapshot.
+    pub fn take_layers(&self) -> impl Sized + use<> {
+        std::mem::replace(&mut *self.layers.write(), Layers::new(self.clock))
+    }
+
     /// The tree of a pinned toolchain.
     pub fn root(&self, id: RootId) -> forge_cache::Result<Arc<Root>> {
         let mut roots = self.roots.lock();

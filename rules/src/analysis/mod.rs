@@ -25,7 +25,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::path::Path;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use bstr::ByteSlice;
 use forge_engine::{Action, FutureToolchain, Graph, NodeId, Problem, ViewPath, World};
@@ -46,7 +46,7 @@ use self::mounts::Mounts;
 use self::values::{FileValue, LabelValue, StepValue, TargetValue, ToolchainValue};
 use crate::evaluation::{evaluator, watched};
 use crate::fetch::Fetcher;
-use crate::loading::{AttributeValue, Loader, Package, Reference, Target, field};
+use crate::loading::{AttributeValue, Loader, Package, Prelude, Reference, Target, field};
 use crate::ninja::Project;
 use crate::starlark_error::explain;
 use crate::testing::coverage::Reports;
@@ -368,8 +368,15 @@ impl<'a> Analyser<'a> {
     }
 }
 
-pub(crate) fn new_loader(world: &Arc<World>, request: &Request) -> Result<Loader, Problem> {
-    let mut loader = Loader::new(world.clone(), request.parameters.clone(), register)?;
+static PRELUDE: LazyLock<Prelude> = LazyLock::new(|| Prelude::new(register));
+
+/// Does the part of loading that nearly every workspace needs, and that needs no workspace.
+pub fn get_ready_to_load() -> Result<(), Problem> {
+    PRELUDE.get_ready_for("cmake_project")
+}
+
+pub(crate) fn new_loader(world: &Arc<World>, request: &Request) -> Loader {
+    let mut loader = Loader::new(world.clone(), request.parameters.clone(), &PRELUDE);
     loader.drafts = request.drafts.clone();
-    Ok(loader)
+    loader
 }

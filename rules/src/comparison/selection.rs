@@ -30,7 +30,7 @@ struct Selector<'a> {
 }
 
 pub(super) fn plan(world: &Arc<World>, request: &Request, with_tests: bool) -> Result<ComparisonPlan, Problem> {
-    let loader = analysis::new_loader(world, request)?;
+    let loader = analysis::new_loader(world, request);
     let mut analyser = Analyser::new(&loader, request);
     let (targets, tests) = select(&loader, &mut analyser, request)?;
     let tests = tests.into_iter().filter(|_| with_tests).map(|test| (test.label, test.node)).collect();

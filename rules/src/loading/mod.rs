@@ -14,9 +14,8 @@ use std::sync::Arc;
 
 use bstr::ByteSlice;
 use forge_engine::{Kind, Problem, World};
-use starlark::environment::{FrozenModule, Globals, GlobalsBuilder, LibraryExtension, Module};
+use starlark::environment::FrozenModule;
 use starlark::eval::ReturnFileLoader;
-use starlark::syntax::{AstModule, Dialect};
 use starlark::values::{FrozenValue, Value};
 
 pub(crate) use self::attribute::{AttributeValue, Reference, field};
@@ -24,9 +23,11 @@ use self::builtins::Loading;
 pub(crate) use self::glob::glob_set;
 pub(crate) use self::package::{Package, Target};
 pub(crate) use self::parameters::Parameters;
-use crate::evaluation::{evaluator, watched};
+pub(crate) use self::prelude::Prelude;
+use self::prelude::parse;
+use crate::evaluation::watched;
 use crate::label::join;
-use crate::starlark_error::{PRELUDE, explain, location};
+use crate::starlark_error::location;
 use crate::{Label, suggest, text_file};
 
 pub(crate) const BUILD_FILE: &str = "BUILD.forge";
@@ -36,9 +37,7 @@ pub(crate) struct Loader {
     pub parameters: Parameters,
     /// See [`crate::Request::drafts`].
     pub drafts: BTreeMap<String, String>,
-    globals: Globals,
-    /// The files of the prelude that have been run, by their positions.
-    prelude: RefCell<BTreeMap<usize, FrozenModule>>,
+    prelude: &'static Prelude,
     /// Never dropped before the loader, since targets point into them.
     modules: RefCell<HashMap<String, FrozenModule>>,
     being_loaded: RefCell<Vec<String>>,
@@ -46,32 +45,10 @@ pub(crate) struct Loader {
 }
 
 impl Loader {
-    /// `add_globals` adds the Starlark functions that rules call when they are analysed.
-    pub fn new(
-        world: Arc<World>,
-        parameters: BTreeMap<String, String>,
-        add_globals: fn(&mut GlobalsBuilder),
-    ) -> Result<Self, Problem> {
-        use LibraryExtension::{Filter, Json, Map, Partial, Print, StructType};
+    pub fn new(world: Arc<World>, parameters: BTreeMap<String, String>, prelude: &'static Prelude) -> Self {
         let parameters = Parameters::new(parameters);
-        let standard = GlobalsBuilder::extended_by(&[StructType, Json, Print, Partial, Map, Filter]);
-        let globals = standard.with(builtins::register).with(add_globals).build();
-        let (drafts, prelude, modules, being_loaded, packages) = Default::default();
-        let loader = Self { world, parameters, drafts, globals, prelude, modules, being_loaded, packages };
-        loader.prelude_file(0)?;
-        Ok(loader)
-    }
-
-    fn prelude_file(&self, position: usize) -> Result<FrozenModule, Problem> {
-        if let Some(module) = self.prelude.borrow().get(&position) {
-            return Ok(module.clone());
-        }
-        let (name, text) = prelude::FILES[position];
-        let mut earlier = prelude::mentioned_in(text);
-        earlier.retain(|other| *other < position);
-        let (module, _) = self.evaluate_with(&earlier, &format!("{PRELUDE}{name}"), text.to_owned(), "", false)?;
-        self.prelude.borrow_mut().insert(position, module.clone());
-        Ok(module)
+        let (drafts, modules, being_loaded, packages) = Default::default();
+        Self { world, parameters, drafts, prelude, modules, being_loaded, packages }
     }
 
     /// `None` if the folder has no BUILD file.
@@ -122,17 +99,17 @@ impl Loader {
 
     /// The prelude's function that makes a target of one file.
     pub fn describe_file(&self) -> FrozenValue {
-        let function =
-            self.prelude.borrow()[&0].get("file_target").ok().and_then(|function| function.value().unpack_frozen());
+        let core = self.prelude.file(0).ok();
+        let function = core.and_then(|core| core.get("file_target").ok()?.value().unpack_frozen());
         function.expect("core.star defines it")
     }
 
     /// The name under which a rule was defined.
     pub fn name_of(&self, rule: Value<'_>) -> String {
         let modules = self.modules.borrow();
-        let prelude = self.prelude.borrow();
+        let prelude = self.prelude.files_run();
         let mut names =
-            prelude.values().chain(modules.values()).flat_map(|module| module.names().map(move |name| (module, name)));
+            prelude.iter().chain(modules.values()).flat_map(|module| module.names().map(move |name| (module, name)));
         let found = names
             .find(|(module, name)| module.get(name).is_ok_and(|value| value.value().identity() == rule.identity()));
         found.map_or_else(|| "rule".to_owned(), |(_, name)| name.as_str().to_owned())
@@ -185,9 +162,7 @@ impl Loader {
         package: &str,
         is_build_file: bool,
     ) -> Result<(FrozenModule, Option<Package>), Problem> {
-        let prelude = prelude.iter().map(|position| self.prelude_file(*position)).collect::<Result<Vec<_>, _>>()?;
-        let dialect = Dialect { enable_f_strings: true, ..Dialect::Extended };
-        let syntax = AstModule::parse(file, text, &dialect).map_err(|error| explain(&error))?;
+        let syntax = parse(file, text)?;
         let mut loaded = Vec::new();
         for load in syntax.loads() {
             let module = self.load(load.module_id, package).map_err(|problem| problem.at(&location(&load.span)))?;
@@ -196,17 +171,7 @@ impl Loader {
         let modules = loaded.iter().map(|(name, module)| (name.as_str(), module)).collect();
         let file_loader = ReturnFileLoader { modules: &modules };
         let loading = Loading { loader: self, package: is_build_file.then(|| RefCell::new(Package::new(package))) };
-        let module = Module::with_temp_heap(|module| {
-            for file in &prelude {
-                module.import_public_symbols(file);
-            }
-            let mut evaluator = evaluator(&module)?;
-            evaluator.set_loader(&file_loader);
-            evaluator.extra = Some(&loading);
-            evaluator.eval_module(syntax, &self.globals).map_err(|error| explain(&error))?;
-            drop(evaluator);
-            module.freeze().map_err(|error| explain(&error.into()))
-        })?;
+        let module = self.prelude.run(syntax, prelude, Some((&file_loader, &loading)))?;
         Ok((module, loading.package.map(RefCell::into_inner)))
     }
 }

@@ -10,9 +10,12 @@ use std::io::Write;
 use std::time::{Instant, SystemTime};
 
 use forge_cache::{Digest, Key, Store, remove_if_there};
-use forge_engine::{ActionMetadata, Change, Event, ExecutionRecord, Finished, Info, Problem, Subject};
+use forge_engine::{
+    ActionMetadata, Change, Event, ExecutionRecord, Finished, Info, Problem, Subject, changed_functions,
+};
 use serde::{Deserialize, Serialize};
 
+use crate::case_history::{CaseHistory, CasesOfABuild};
 use crate::report::{Report, TestResult};
 use crate::settings::Settings;
 
@@ -81,6 +84,7 @@ pub struct BuildRecord {
     logs: usize,
     finished: Vec<(Info, ActionMetadata, Option<Run>)>,
     overview: Overview,
+    cases: Option<CasesOfABuild>,
 }
 
 impl BuildRecord {
@@ -91,6 +95,7 @@ impl BuildRecord {
             logs: 0,
             finished: Vec::new(),
             overview: Overview::default(),
+            cases: None,
         }
     }
 
@@ -106,6 +111,7 @@ impl BuildRecord {
             tests: report.test_results(),
             ..self.overview
         };
+        self.cases = CasesOfABuild::of(report, self.overview.time);
         self
     }
 
@@ -143,7 +149,7 @@ impl BuildRecord {
     }
 }
 
-fn path(store: &Store, settings: &Settings) -> Result<std::path::PathBuf, Problem> {
+pub fn path(store: &Store, settings: &Settings) -> Result<std::path::PathBuf, Problem> {
     Ok(store.history_path(&Key::of(&settings.root))?)
 }
 
@@ -166,6 +172,9 @@ impl History {
     pub fn add(build: BuildRecord, store: &Store, settings: &Settings) -> Result<(), Problem> {
         let path = path(store, settings)?;
         let log = path.with_extension(LOG_EXTENSION);
+        if let Some(cases) = build.cases {
+            CaseHistory::add(cases, store, settings)?;
+        }
         let addition = Addition { overview: build.overview, finished: build.finished };
         // The first zero ends a frame that a killed build has left unfinished.
         let frame = [&[0], &postcard::to_stdvec_cobs(&addition).map_err(std::io::Error::other)?[..]].concat();
@@ -202,7 +211,9 @@ impl Run {
         let load = |record: Option<Digest>| ExecutionRecord::load(store, &record?);
         let changes =
             load(self.metadata.record).zip(load(self.earlier)).map(|(own, earlier)| own.changes_since(&earlier, store));
+        let functions = self.metadata.record.map(|record| changed_functions(&record, store)).unwrap_or_default();
         match changes {
+            _ if !functions.is_empty() => Ok(functions.into_iter().chain(changes.into_iter().flatten()).collect()),
             _ if !self.metadata.is_cacheable => Err("it is never cached"),
             Some(changes) if !changes.is_empty() => Ok(changes),
             _ if self.had_failed => Err("it failed last time, and a failure is never cached"),

@@ -5,6 +5,7 @@
 
 mod arguments;
 mod caches;
+mod case_history;
 mod commands;
 mod debug_log;
 mod driver;

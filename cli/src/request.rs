@@ -44,6 +44,7 @@ pub fn test_options(flags: &Tests, settings: &Settings, coverage: bool) -> TestO
         repeats: flags.runs_per_test.get() - 1,
         run_under: given(&flags.run_under),
         partition: flags.partition,
+        timings: Default::default(),
         coverage,
         // A `[config]` of the checkout has no say in this.
         allows_no_sandbox: settings.typed.allow_no_sandbox || settings.allow_no_sandbox,

@@ -10,6 +10,7 @@ use forge_sandbox::{Layer, ViewPath};
 use petgraph::graph::DiGraph;
 
 use crate::action_cache::{ActionResult, Chunk, Recipe};
+use crate::exec::{Job, which_are_cached};
 use crate::explain::{ExecutionRecord, Knowledge};
 use crate::model::{Action, Case, Event, NodeId, Problem, Sources};
 use crate::state::{Fingerprint, KeptGroup, KeptName, KeptResult, KeptResults};
@@ -312,8 +313,12 @@ impl GraphContext<'_> {
 
     /// What an action that has succeeded or failed has asked about the paths under `/forge`.
     pub fn questions_of(&self, node: NodeId) -> impl Iterator<Item = (&ViewPath, Knowledge)> {
+        let modules =
+            self.action_of(node).and_then(|action| action.selection.as_ref()).map_or(&[][..], |it| it.modules());
         let chunks = self.graph.nodes[node].footprint.iter().filter(|chunk| chunk.is_about_the_project());
-        chunks.flat_map(|chunk| &chunk.questions).map(|question| (&question.path, question.ask.into()))
+        chunks.flat_map(|chunk| &chunk.questions).map(|question| {
+            (&question.path, if modules.contains(&question.path) { Knowledge::Content } else { question.ask.into() })
+        })
     }
 
     /// Whether a process of an action that has ended has opened the device that it was lent.
@@ -323,8 +328,24 @@ impl GraphContext<'_> {
 
     /// All that a finished action looked at. `None` if the cache no longer has that.
     pub fn footprint(&self, node: NodeId) -> Option<Vec<(ViewPath, Knowledge)>> {
-        let record = self.graph.nodes[node].result.as_ref()?.record?;
-        ExecutionRecord::load(&self.world.store, &record)?.questions(&self.world.store)
+        ExecutionRecord::load(&self.world.store, &self.record_of(node)?)?.questions(&self.world.store)
+    }
+
+    /// The [`ExecutionRecord`] of a finished action. It stands for all that the action was given and has read.
+    pub fn record_of(&self, node: NodeId) -> Option<Digest> {
+        self.graph.nodes[node].result.as_ref()?.record
+    }
+
+    /// How long the longest command of a finished action took, wherever it ran.
+    pub fn seconds_of(&self, node: NodeId) -> Option<f64> {
+        Some(self.graph.nodes[node].result.as_ref()?.seconds)
+    }
+
+    /// For each action, whether the cache would have its result if it depended on the finished node `after`.
+    pub fn which_are_cached(&self, actions: Vec<Action>, after: NodeId) -> Result<Vec<bool>, Problem> {
+        let visible = &self.graph.nodes[after].visible;
+        let jobs = actions.into_iter().map(|action| Job { action: Arc::new(action), visible: visible.clone() });
+        which_are_cached(self.world, &Vec::from_iter(jobs))
     }
 
     /// The action of `node`, if that is its work.

@@ -35,7 +35,7 @@ pub use exec::{
     BuildPolicy, DeterminismCheck, Execution, Executor, LocalExecutor, Policy, RunContext, Shell, TestPolicy,
     command_for, count_memory_kills, run_commands,
 };
-pub use explain::{Change, ExecutionRecord, Knowledge, Subject};
+pub use explain::{Change, ExecutionRecord, Knowledge, Subject, changed_functions};
 pub use forge_sandbox::{
     Choice as SandboxChoice, Command, Console, Error as RunError, Exit, Item, Kind, Layer, Mount, Observer, Run,
     Secrets, Stamp, UNLIMITED, View, ViewPath, limit_names, temporary,
@@ -44,8 +44,8 @@ pub use graph::{Background, Dependency, DependencyDiscovery, Expanded, Graph, Gr
 pub use model::{
     Action, ActionMetadata, Blame, Case, DISABLED, DeviceRequest, Event, Failure, Finished, FutureToolchain, Info,
     JOBS_VARIABLE, Lease, Location, MemoryUse, NodeId, Origin, Placement, Pool, Problem, ProcessLauncher, ROOT_VERSION,
-    RealPath, RemoteDeviceRequest, Resources, ScriptRunner, SharedFiles, Show, Sources, TestOutcome, TestPlan,
-    TestRunner, ToolConventions, Toolchain, Verdict, grant_in_pinned_toolchain, variables,
+    RealPath, RemoteDeviceRequest, Resources, ScriptRunner, Selection, SharedFiles, Show, Sources, TestOutcome,
+    TestPlan, TestRunner, ToolConventions, Toolchain, Verdict, grant_in_pinned_toolchain, variables,
 };
 pub use outputs::{Gatherer, Manifest, OutputFolder};
 pub use scheduler::Limits;
@@ -54,5 +54,5 @@ pub use state::{
     read_state, write_state,
 };
 pub use unseen::{UnseenWrite, WrittenPaths};
-pub use view::libraries::is_library_name;
+pub use view::libraries::{is_library_name, loaded_libraries};
 pub use view::{ActionView, Disk, OUTPUT_FOLDER, Seen, ViewEntry, Workspace, World, is_about_git, time_from_path};

@@ -43,4 +43,4 @@ pub use lock::LockPlan;
 pub use plan::{Plan, Requested, Test};
 pub use request::Request;
 pub use testing::coverage::{Coverage, FileCoverage};
-pub use testing::{Partition, TagFilter, TestOptions, TestOutput, unused_card_problem};
+pub use testing::{Partition, TagFilter, TestOptions, TestOutput, Timings, unused_card_problem};

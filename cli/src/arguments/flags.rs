@@ -121,6 +121,9 @@ pub struct Tests {
     /// Run the tests even if they have passed before
     #[arg(long)]
     pub no_cache_tests: bool,
+    /// Also run the cases that `select = "functions"` would reuse, and fail if it has missed a failure
+    #[arg(long, conflicts_with_all = ["no_cache_tests", "runs_per_test"])]
+    pub audit_selection: bool,
     /// Run each test this often, cached or not. It passes if every run does
     #[arg(long, value_name = "N", default_value = "1")]
     pub runs_per_test: NonZero<u32>,
@@ -130,6 +133,9 @@ pub struct Tests {
     /// Run only this machine's share of the shards, from 1
     #[arg(long, value_name = "I/N")]
     pub partition: Option<Partition>,
+    /// Divide the cases among the partitions by their times in an earlier --summary-json
+    #[arg(long, value_name = "FILE", requires = "partition")]
+    pub timings: Option<PathBuf>,
     /// Let the tests with the tag `no-sandbox` run as you, with all your files and your network
     #[arg(long)]
     pub allow_no_sandbox: bool,

@@ -1,19 +1,19 @@
 //! `forge report --merge`: the summaries of several machines as one, if together they ran every shard once.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use forge_engine::{Blame, Case, Event, Problem, Verdict};
 
 use crate::arguments::Reports;
 use crate::exit_status::blame_of;
 use crate::report::Report;
-use crate::report::summary::{Part, Split, Summary, VERSION};
+use crate::report::summary::{Part, Split, Summary};
 
 pub fn merge(paths: &[PathBuf], reports: &Reports) -> u8 {
     let (mut report, mut summaries, mut gaps) = (Report::new(None), Vec::new(), Vec::new());
     for path in paths {
-        match read(path) {
+        match Summary::read(path) {
             Ok(summary) => summaries.push((path.display().to_string(), summary)),
             Err(problem) => {
                 gaps.push(problem.message.clone());
@@ -29,6 +29,9 @@ pub fn merge(paths: &[PathBuf], reports: &Reports) -> u8 {
                 Problem::new(blame_of(summary.exit), format!("{name} is of a run that exited with {}", summary.exit));
             report.take(Event::Problem(problem));
         }
+        report.tally.reuse.executed += summary.cases_executed;
+        report.tally.reuse.reused += summary.cases_reused;
+        report.tally.reuse.seconds_saved += summary.test_seconds_saved;
         summary.test_targets.into_iter().for_each(|part| targets.entry(part.target.clone()).or_default().push(part));
     }
     // A missing machine leaves a gap in every target, and is enough to name.
@@ -54,17 +57,6 @@ pub fn merge(paths: &[PathBuf], reports: &Reports) -> u8 {
         report.take(Event::Problem(Problem::new(Blame::NoTests, "the summaries hold no case")));
     }
     report.close_merge(reports)
-}
-
-fn read(path: &Path) -> Result<Summary, Problem> {
-    let hint = "it takes the files that `forge test --summary-json FILE` writes";
-    let bytes = fs_err::read(path).map_err(|error| Problem::input(error.to_string()).hint(hint))?;
-    let why = match serde_json::from_slice::<Summary>(&bytes) {
-        Ok(summary) if summary.version == VERSION => return Ok(summary),
-        Ok(summary) => format!("it has version {}", summary.version),
-        Err(error) => error.to_string(),
-    };
-    Err(Problem::input(format!("{} is no summary that this forge reads: {why}", path.display())).hint(hint))
 }
 
 fn mismatches(summaries: &[(String, Summary)]) -> Vec<String> {

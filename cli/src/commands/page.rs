@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::answer;
 use crate::arguments::Common;
 use crate::caches::Caches;
+use crate::case_history::CaseHistory;
 use crate::history::{History, Run, sentence};
 use crate::report;
 use crate::report::files::{self, Format};
@@ -66,8 +67,9 @@ pub fn page(output: Option<&Path>, trace: Option<&Path>, common: &Common, settin
         log: console::strip_ansi_codes(&run.log).replace("/forge/src/", ""),
     };
     let actions = Vec::from_iter(ran.iter().enumerate().map(show));
+    let cases = CaseHistory::load(&store, settings)?.shown(history.last.time);
     // With no `<` in it, nothing in the data can end its element.
-    let data = json!({"build": history.last, "actions": actions}).to_string().replace('<', "\\u003c");
+    let data = json!({"build": history.last, "actions": actions, "cases": cases}).to_string().replace('<', "\\u003c");
     let path = output.map_or_else(|| settings.outputs.as_path().join("report.html"), PathBuf::from);
     let write = |path: &Path, format, text: String| {
         files::write(path, format, text.as_bytes(), Some(&settings.outputs)).map(|()| answer(path.display()))

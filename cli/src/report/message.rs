@@ -11,7 +11,7 @@ use forge_engine::{Origin, Placement, Problem, Verdict};
 use forge_remote::Traffic;
 use indicatif::HumanBytes;
 
-use super::tally::{Tally, TestTarget};
+use super::tally::{Reuse, Tally, TestTarget};
 
 /// So many bytes may be nothing but lookups that missed.
 const CHATTER: u64 = 100_000;
@@ -169,6 +169,13 @@ pub(super) fn unrun(label: &str, problem: &Problem, test: Option<&TestTarget>) -
     let mut problem = Problem { message: format!("{label} {problem}{count}"), ..problem.clone() };
     problem.hints.extend(test.map(|_| "`forge build` compiles it here without running it".to_owned()));
     headline(&problem) + &hints(&problem)
+}
+
+/// `None` if no case was reused, since the lines of the targets then say it all.
+pub(super) fn reuse(reuse: &Reuse) -> Option<String> {
+    let Reuse { executed, reused, seconds_saved } = *reuse;
+    let words = format!("{executed} ran, {reused} reused, {} of test time saved", seconds(seconds_saved));
+    (reused > 0).then(|| format!("{} {words}\n", styled("Cases:").bold()))
 }
 
 const REST_OF_CLOSING_LINE: usize = "Failed in 10 min 10 s: 100 ran (), 100 cached".len();

@@ -21,6 +21,7 @@ use serde::{Deserialize, Serialize};
 use self::files::Format;
 use self::github::GitHub;
 pub use self::message::placed;
+pub use self::tally::Reuse;
 use self::tally::Tally;
 use self::terminal::Terminal;
 use crate::arguments::{Options, OutputChoice, Reports};

@@ -1,6 +1,8 @@
 //! `--summary-json`, version 1. Scripts read it, so fields may be added but never changed.
 
-use forge_engine::{Case, Observer, Origin, SharedFiles, Verdict};
+use std::path::Path;
+
+use forge_engine::{Case, Observer, Origin, Problem, SharedFiles, Verdict};
 use forge_remote::Traffic;
 use forge_rules::Partition;
 use serde::{Deserialize, Serialize};
@@ -9,7 +11,7 @@ use super::exit_status;
 use super::tally::{Tally, TestTarget};
 use crate::tested::Tested;
 
-pub const VERSION: u32 = 1;
+const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
 pub struct Summary {
@@ -21,6 +23,13 @@ pub struct Summary {
     needed: usize,
     ran: Vec<Ran>,
     tests: Tests,
+    /// How many cases have run in this build, how many passes came from a cache, and how long those once took.
+    #[serde(default)]
+    pub cases_executed: usize,
+    #[serde(default)]
+    pub cases_reused: usize,
+    #[serde(default)]
+    pub test_seconds_saved: f64,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     cached_tests: Vec<CachedTest>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -35,6 +44,19 @@ pub struct Summary {
     pub tested: Option<Tested>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub test_targets: Vec<Part>,
+}
+
+impl Summary {
+    pub fn read(path: &Path) -> Result<Self, Problem> {
+        let hint = "it takes the files that `forge test --summary-json FILE` writes";
+        let bytes = fs_err::read(path).map_err(|error| Problem::input(error.to_string()).hint(hint))?;
+        let why = match serde_json::from_slice::<Self>(&bytes) {
+            Ok(summary) if summary.version == VERSION => return Ok(summary),
+            Ok(summary) => format!("it has version {}", summary.version),
+            Err(error) => error.to_string(),
+        };
+        Err(Problem::input(format!("{} is no summary that this forge reads: {why}", path.display())).hint(hint))
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -152,6 +174,9 @@ pub(super) fn to_json(
         needed: tally.needed.max(tally.finished),
         ran: ran.collect(),
         tests: Tests { passed, failed, skipped, flaky, not_run },
+        cases_executed: tally.reuse.executed,
+        cases_reused: tally.reuse.reused,
+        test_seconds_saved: rounded(tally.reuse.seconds_saved),
         cached_tests: origins.map(|(target, origin)| CachedTest::new(target, origin)).collect(),
         remote_cache: tally.traffic,
         remote_executor: tally

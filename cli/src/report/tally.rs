@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bstr::BString;
 use forge_engine::{
-    Blame, Case, Event, Finished, Info, MemoryUse, Observer, Origin, Placement, Problem, SharedFiles, TestPlan, Verdict,
+    ActionMetadata, Blame, Case, DISABLED, Event, Finished, Info, MemoryUse, Observer, Origin, Placement, Problem,
+    SharedFiles, TestPlan, Verdict,
 };
 use forge_remote::Traffic;
+use serde::{Deserialize, Serialize};
 
 /// In bytes, for one target in the JUnit file. Each log is a file of its own too.
 const MOST_OUTPUT: usize = 1 << 20;
@@ -14,6 +16,7 @@ const MOST_OUTPUT: usize = 1 << 20;
 #[derive(Default)]
 pub struct Tally {
     pub blames: Vec<Blame>,
+    pub reuse: Reuse,
     pub(super) needed: usize,
     pub(super) finished: usize,
     pub(super) ran: Vec<Ran>,
@@ -27,6 +30,15 @@ pub struct Tally {
     pub(super) farm_traffic: Option<Traffic>,
     /// The events that say something even for a hit.
     lasting: Vec<Event>,
+}
+
+/// How many cases have run, and how many verdicts came from a cache. A case that has run twice counts twice.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Reuse {
+    pub executed: usize,
+    pub reused: usize,
+    /// How long the shards of the reused cases took when they ran.
+    pub seconds_saved: f64,
 }
 
 #[derive(Clone)]
@@ -43,6 +55,8 @@ pub(super) struct TestTarget {
     pub plan: Option<TestPlan>,
     pub cases: Vec<Case>,
     pub any_ran: bool,
+    /// Those of `cases` that have run in this build.
+    pub executed: Vec<Case>,
     /// Where its cached shards ran.
     pub origins: BTreeSet<Origin>,
     /// Whether it did not pass as a whole, whatever its cases say.
@@ -163,6 +177,14 @@ impl Tally {
             test.add_cases(cases, may_repeat);
             test.origins.extend(origin.as_deref().filter(|_| seconds.is_none()).cloned());
             test.any_ran |= seconds.is_some();
+            let started = cases.iter().filter(|case| case.verdict != Verdict::NotRun && case.message != DISABLED);
+            if seconds.is_some() {
+                self.reuse.executed += started.clone().count();
+                test.executed.extend(started.map(|case| Case { message: String::new(), ..case.clone() }));
+            } else {
+                self.reuse.reused += started.count();
+                self.reuse.seconds_saved += finished.metadata.seconds_saved;
+            }
             let room = if failure.is_some() { MOST_OUTPUT.saturating_sub(test.output.len()) } else { 0 };
             test.output.extend_from_slice(&output[output.len().saturating_sub(room)..]);
         }
@@ -172,6 +194,10 @@ impl Tally {
                 seconds: None,
                 output: output.into(),
                 memory: MemoryUse::default(),
+                metadata: Box::new(ActionMetadata {
+                    seconds_saved: seconds.unwrap_or(finished.metadata.seconds_saved),
+                    ..(*finished.metadata).clone()
+                }),
                 ..finished.clone()
             }));
         }
@@ -203,6 +229,11 @@ impl Tally {
     /// Whether an action that [matches](Info::matches) `part` has run.
     pub fn has_run(&self, part: &str) -> bool {
         self.ran.iter().any(|ran| ran.info.matches(part))
+    }
+
+    /// The cases that have run in this build, each with its target.
+    pub fn executed_cases(&self) -> impl Iterator<Item = (&String, &Case)> {
+        self.tests.iter().flat_map(|(target, test)| test.executed.iter().map(move |case| (target, case)))
     }
 
     pub fn cases_by_target(&self) -> BTreeMap<String, Vec<Case>> {

@@ -102,6 +102,9 @@ impl Terminal {
         for line in tally.traffic.as_ref().and_then(message::traffic).into_iter().chain(message::farm(tally)) {
             self.print(line);
         }
+        if let Some(line) = message::reuse(&tally.reuse) {
+            self.print(line);
+        }
         if is_build && (tally.finished > 0 || tally.blames.is_empty()) {
             self.print(message::closing_line(tally, self.started.elapsed()));
         }

@@ -20,6 +20,7 @@ use crate::arguments::Options;
 use crate::caches::Caches;
 use crate::driver::Driver;
 use crate::report::Report;
+use crate::report::summary::Summary;
 use crate::request::{request, test_options};
 use crate::settings::Settings;
 
@@ -88,6 +89,11 @@ impl<'a> Session<'a> {
 
     pub fn request(&self) -> Result<Request, Problem> {
         let mut tests = test_options(&self.options.tests, self.settings, self.goal == Goal::Coverage);
+        if let Some(path) = &self.options.tests.timings {
+            for part in Summary::read(path)?.test_targets {
+                tests.timings.add(&part.target, &part.cases);
+            }
+        }
         // With a filter, a `ctest` builds only as its tests run.
         if self.goal == Goal::Build {
             tests.filter = None;
@@ -108,6 +114,7 @@ impl<'a> Session<'a> {
         let tests = match self.goal {
             Goal::Export => TestPolicy::RunNever,
             _ if flags.no_cache_tests || flags.runs_per_test.get() > 1 => TestPolicy::RunAlways,
+            _ if flags.audit_selection => TestPolicy::Audit,
             _ => TestPolicy::RunOnMiss,
         };
         let builds = if self.options.no_build { BuildPolicy::Fail } else { BuildPolicy::Run };

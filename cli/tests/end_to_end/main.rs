@@ -63,6 +63,7 @@ mod remote_faults;
 mod reruns;
 mod run_and_install;
 mod scripts;
+mod selection;
 mod servers;
 mod services;
 mod shortages;

@@ -28,3 +28,20 @@ fn the_page_shows_a_failure_and_its_log_as_text() {
     let spans = trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == "X");
     assert_eq!(Vec::from_iter(spans.map(|span| span["cat"].as_str().unwrap())), ["genrule", "test"]);
 }
+
+#[test]
+fn the_page_shows_the_slowest_and_the_flakiest_cases_of_recent_builds() {
+    let rules = "sh_test(name = 'slow', src = 'slow.sh')
+sh_test(name = 'flaky', src = 'flaky.sh', retries = 1, caches = {'marks': '/tmp/marks'})";
+    let flaky = "#!/bin/sh\nrm /tmp/marks/failed || { touch /tmp/marks/failed; false; }";
+    let workspace = Workspace::new(&[("BUILD.forge", rules), ("slow.sh", "#!/bin/sh\nsleep 0.3"), ("flaky.sh", flaky)]);
+    workspace.forge("test :all").exits(0);
+    workspace.append("flaky.sh", "\n");
+    workspace.forge("test :all").exits(0).says("Cases: 1 ran, 1 reused");
+    workspace.forge("report").exits(0);
+    let page = rendered(&workspace);
+    let first_row = |heading: &str| page.split(heading).nth(1).unwrap().split("</tr>").nth(1).unwrap().to_owned();
+    assert!(first_row("<h2>Slowest cases").contains(">//:slow<"), "{page}");
+    assert!(first_row("<h2>Flakiest cases").contains(">//:flaky</td><td class=\"number\">2<"), "{page}");
+    assert!(page.contains("Cases: 1 ran, 1 reused"), "{page}");
+}

@@ -132,18 +132,30 @@ impl ActionCache {
         self.stored_records.lock().contains(record)
     }
 
-    /// Withdraws every result of an action that holds for `view`, because a forced run has just failed there.
-    pub(crate) fn withdraw_all(&self, address: &ResultAddress, view: &ActionView) -> Result<(), Error> {
+    /// The footprint of the result that was last used or stored under the recipe key of `address`, in the nearest tier.
+    pub(crate) fn latest_footprint(&self, address: &ResultAddress) -> Result<Vec<Arc<Chunk>>, Error> {
+        for tier in self.store.tiers().take(if address.references.is_local { 1 } else { usize::MAX }) {
+            if let Some(footprint) = self.store.list::<Vec<Digest>>(tier, &address.recipe)?.first() {
+                return Ok(footprint.iter().filter_map(|digest| self.chunk(digest).ok()).collect());
+            }
+        }
+        Ok(Vec::new())
+    }
+
+    /// Withdraws every result of an action that holds for `view`, because a forced run has just failed there. Says whether
+    /// there was any.
+    pub(crate) fn withdraw_all(&self, address: &ResultAddress, view: &ActionView) -> Result<bool, Error> {
         self.withdraw(address, None, view)
     }
 
     /// Withdraws those with other footprints, because a forced run is about to be stored at `address`.
     pub(crate) fn withdraw_others(&self, address: &ResultAddress, view: &ActionView) -> Result<(), Error> {
-        self.withdraw(address, Some(address.result_key), view)
+        self.withdraw(address, Some(address.result_key), view).map(drop)
     }
 
     /// A build that uploads withdraws them in the remote cache too.
-    fn withdraw(&self, address: &ResultAddress, spared: Option<Key>, view: &ActionView) -> Result<(), Error> {
+    fn withdraw(&self, address: &ResultAddress, spared: Option<Key>, view: &ActionView) -> Result<bool, Error> {
+        let mut has_withdrawn_any = false;
         let recipe = &address.recipe;
         let is_local = address.references.is_local;
         let mut settled = FxHashSet::from_iter(spared);
@@ -152,9 +164,11 @@ impl ActionCache {
             self.fetch_chunks(&footprints)?;
             for footprint in footprints {
                 let Some(key) = self.result_key_today(recipe, &footprint, view)? else { continue };
-                if settled.contains(&key) || self.store.find::<Option<ActionResult>>(tier, &key)?.is_none() {
+                if settled.contains(&key) {
                     continue;
                 }
+                let Some((_, result)) = self.store.find::<Option<ActionResult>>(tier, &key)? else { continue };
+                has_withdrawn_any |= result.is_some();
                 // It is listed, so that the readers of a namespace meet it before a trusted result that it withdraws.
                 let mut references = if is_local { References::local() } else { References::default() };
                 references.list(*recipe, &footprint);
@@ -164,7 +178,8 @@ impl ActionCache {
             }
         }
         // The snapshots of other commands hold their own copies of results.
-        Ok(self.store.forget_snapshots()?)
+        self.store.forget_snapshots()?;
+        Ok(has_withdrawn_any)
     }
 
     pub(crate) fn footprint_of(&self, hit: &Hit) -> Result<Vec<Arc<Chunk>>, Error> {

@@ -39,6 +39,8 @@ pub enum BuildPolicy {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum TestPolicy {
     RunOnMiss,
+    /// As `RunOnMiss`, but a shard with a [`crate::Selection`] always runs.
+    Audit,
     RunAlways,
     RunNever,
 }
@@ -54,7 +56,13 @@ impl Policy {
 
     /// Whether the action runs even if the cache has its result.
     pub(super) fn forces(&self, action: &Action) -> bool {
-        (self.tests == TestPolicy::RunAlways && action.gives_verdicts()) || self.replaces_result_of(action)
+        (self.tests == TestPolicy::RunAlways && action.gives_verdicts())
+            || self.audits(action)
+            || self.replaces_result_of(action)
+    }
+
+    pub(super) fn audits(&self, action: &Action) -> bool {
+        self.tests == TestPolicy::Audit && action.selection.is_some()
     }
 }
 

@@ -46,11 +46,12 @@ pub struct Execution {
     /// Whether a success says too little to be stored.
     pub is_uncacheable: bool,
 
-    /// The next four are empty unless it is a test: see [`TestOutcome`].
+    /// The next five are empty unless it is a test: see [`TestOutcome`].
     pub cases: Vec<Case>,
     pub filter: Option<String>,
     pub test_outputs: Tree,
     pub has_no_readers: bool,
+    pub code_run: Option<String>,
 
     /// How long it took in all, without any time in a farm's queue.
     pub seconds: f64,
@@ -185,7 +186,20 @@ pub fn run_commands(
             TestOutcome { failure_reason, ..TestOutcome::default() }
         }
     };
-    let TestOutcome { cases, failure_reason, filter, is_uncacheable, test_outputs, has_no_readers } = outcome;
+    let TestOutcome {
+        cases,
+        failure_reason,
+        filter,
+        is_uncacheable,
+        test_outputs,
+        has_no_readers,
+        code_run,
+        spent_files,
+    } = outcome;
+    for file in spent_files {
+        processes.execution.layer.written.remove(file.under_forge().unwrap_or_default());
+        processes.execution.layer.times.remove(&file);
+    }
     let output = processes.log.finish();
     Ok(Execution {
         failure_reason,
@@ -195,6 +209,7 @@ pub fn run_commands(
         filter,
         test_outputs,
         has_no_readers,
+        code_run,
         ..processes.execution
     })
 }

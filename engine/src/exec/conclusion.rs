@@ -8,12 +8,14 @@ use forge_sandbox::{Ask, Console, Error, Interference, View, ViewPath};
 
 use super::{Execution, Failed, Keepable, Policy, RunContext, RunOutcome, Success, hidden_faults, hints, secrets};
 use crate::action_cache::{ActionCache, ActionResult, Failures, ResultAddress};
-use crate::explain::{Recorder, clues_in};
+use crate::explain::{Recorder, clues_in, note_changed_functions};
 use crate::model::{Action, ActionMetadata, Blame, Event, Info, Origin, Problem, Show, Verdict};
 use crate::state::Usage;
 use crate::view::ActionView;
 
 const MEMORY_HINT: &str = "it was killed again when it ran alone: it may need more memory than this machine has";
+const AUDIT_HINT: &str =
+    "its pass would have been reused, and is now revoked. The case may be flaky, or depend on the layout of memory";
 const FAULT_HINT: &str = "it may have taken that for a missing feature: check the memory and the disks of the machine";
 
 /// A run that has ended, with all that is needed to deal with its [`Execution`].
@@ -152,6 +154,7 @@ impl FinishedRun<'_> {
     fn record(&mut self, execution: &Execution, batch: &mut Batch) -> Result<ActionMetadata, Error> {
         let device = execution.device.as_deref();
         let record = self.recorder.record(self.action, self.view, device, &mut self.address, self.cache, batch)?;
+        note_changed_functions(&record, &self.address, self.view, self.cache)?;
         Ok(ActionMetadata {
             record: Some(record),
             wrote: clues_in(&execution.layer, self.action.conventions),
@@ -222,7 +225,11 @@ impl FinishedRun<'_> {
         // A failure under a lowered limit says nothing about the action on another machine.
         let failure_holds_elsewhere = action.cacheable && execution.lowered_limits.is_empty();
         if failure_holds_elsewhere && self.policy.forces(action) {
-            self.cache.withdraw_all(&self.address, self.view)?;
+            let had_a_pass = self.cache.withdraw_all(&self.address, self.view)?;
+            if had_a_pass && self.policy.audits(action) {
+                problem.message = format!("selection has missed a failure: {}", problem.message);
+                problem.hints.push(AUDIT_HINT.into());
+            }
         }
         Ok(RunOutcome::Failed(Box::new(Failed {
             problem,

@@ -10,7 +10,9 @@ use std::sync::atomic::Ordering;
 use bstr::BString;
 use forge_sandbox::{Ask, Command, Console, Error, Question, ViewPath};
 
-use super::{Execution, Executor, RunContext, device_query, idle_stats, plain_link, processor, temporary_files};
+use super::{
+    Execution, Executor, RunContext, device_query, idle_stats, plain_link, processor, selection, temporary_files,
+};
 use crate::model::Action;
 use crate::view::{ActionView, Fact, loader_cache};
 
@@ -49,6 +51,7 @@ pub(super) fn execute_adjusted(
         device_query::check(&mut execution, action, view)?;
         loader_cache::narrow(&mut execution.footprint, &action.arguments);
         plain_link::narrow(&mut execution.footprint, action, view)?;
+        selection::narrow(&mut execution, view)?;
         temporary_files::settle_footprint(&mut execution, action, view);
         drop_unchanged_hard_links(&mut execution, view)?;
         return Ok(execution);

@@ -15,6 +15,7 @@ pub(crate) fn view_of(world: &Arc<World>, job: &Job) -> Arc<ActionView> {
     let action = &job.action;
     let mut view = ActionView::new(world, job.visible.clone(), action.sources.clone(), action.network);
     view.compares_times = action.runs_any_tool;
+    view.selection = action.selection.clone();
     if !action.sees_git {
         view.git = GitAccess::Hidden;
     }

@@ -9,7 +9,7 @@ use forge_sandbox::{Ask, Question, ViewPath};
 use super::ExecutionRecord;
 use super::record::{ShortAnswer, load};
 use crate::action_cache::{LIMIT_PREFIX, Recipe, TRAIT_PREFIX, short_hash};
-use crate::view::{Fact, GitQuestion, interface, loader_cache};
+use crate::view::{Fact, GitQuestion, SelectionQuestion, interface, loader_cache};
 
 /// One difference between two runs.
 #[derive(Clone)]
@@ -108,6 +108,14 @@ fn describe_made_up(path: &ViewPath) -> Option<String> {
     }
     if let Some(name) = loader_cache::library_asked_at(path) {
         return Some(format!("the entry for {name} in /etc/ld.so.cache changed"));
+    }
+    match SelectionQuestion::at(path) {
+        Some(SelectionQuestion::CodeRun(_)) => return Some("code that it runs changed".into()),
+        Some(SelectionQuestion::Module(module)) => return Some(format!("the functions of {module} are not recorded")),
+        Some(SelectionQuestion::Bindings(library)) => {
+            return Some(format!("what {library} uses of the program changed"));
+        }
+        None => {}
     }
     let question = GitQuestion::at(path)?;
     Some(format!("`{question}` has another answer (`git = False` on a `cmake_project` hides Git)"))

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::action_cache::{ActionCache, AnswerHash, Chunk, Recipe, ResultAddress, short_hash};
 use crate::model::{Action, ToolConventions};
-use crate::view::{ActionView, interface};
+use crate::view::{ActionView, SelectionQuestion, interface};
 
 /// A configure or an unpacked source writes more files, and is then known by its target.
 const MOST_FILES_WITH_CLUES: usize = 64;
@@ -86,7 +86,11 @@ impl ExecutionRecord<'_> {
         let mut questions = Vec::new();
         for (chunk, _) in &self.chunks {
             for Question { path, ask } in load::<Vec<Question>>(store, chunk)? {
-                questions.push((interface::library_asked_at(&path).unwrap_or(path), ask.into()));
+                match SelectionQuestion::at(&path) {
+                    Some(SelectionQuestion::Module(module)) => questions.push((module, Knowledge::Content)),
+                    Some(_) => {}
+                    None => questions.push((interface::library_asked_at(&path).unwrap_or(path), ask.into())),
+                }
             }
         }
         for (input, _) in &self.recipe.inputs {

@@ -11,7 +11,9 @@ use forge_cache::Key;
 use forge_sandbox::{Console, ResourceLimits, Secrets, ViewPath};
 use serde::{Deserialize, Serialize};
 
-use super::{ActionMetadata, Case, DeviceRequest, FutureToolchain, RealPath, TestRunner, ToolConventions, variables};
+use super::{
+    ActionMetadata, Case, DeviceRequest, FutureToolchain, RealPath, Selection, TestRunner, ToolConventions, variables,
+};
 
 /// Tells a command how many cores it holds. It is in no key, unless the action sets it itself.
 pub const JOBS_VARIABLE: &str = "FORGE_JOBS";
@@ -95,6 +97,8 @@ pub struct Action {
     pub failure_hints: Vec<(String, String)>,
     /// Makes the action a test's shard, or the listing of its cases. Their success is more than an exit status.
     pub test_runner: Option<Arc<dyn TestRunner>>,
+    /// For a shard whose runner records the functions that it runs.
+    pub selection: Option<Arc<dyn Selection>>,
 }
 
 impl Action {
@@ -141,6 +145,7 @@ impl Action {
             console: Console::Silent,
             failure_hints: Vec::new(),
             test_runner: None,
+            selection: None,
         }
     }
 

@@ -6,6 +6,7 @@ mod device;
 mod event;
 mod metadata;
 mod problem;
+mod selection;
 mod shared_files;
 mod test;
 mod toolchain;
@@ -17,6 +18,7 @@ pub use self::device::{DeviceRequest, Lease, RemoteDeviceRequest, grant_in_pinne
 pub use self::event::{Event, Failure, Finished, TestPlan};
 pub use self::metadata::{ActionMetadata, MemoryUse, Origin, Placement};
 pub use self::problem::{Blame, Location, Problem};
+pub use self::selection::Selection;
 pub use self::shared_files::SharedFiles;
 pub use self::test::{Case, DISABLED, ProcessLauncher, TestOutcome, TestRunner, Verdict};
 pub(crate) use self::toolchain::{FIXED_ENVIRONMENT, generated_etc_file, is_in_a_fresh_folder};

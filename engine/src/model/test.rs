@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use forge_cache::{Key, Store, Tree};
-use forge_sandbox::{Command, Error, Layer, Run, Secrets};
+use forge_sandbox::{Command, Error, Layer, Run, Secrets, ViewPath};
 use serde::{Deserialize, Serialize};
 
 use super::Action;
@@ -65,6 +65,10 @@ pub struct TestOutcome {
     pub test_outputs: Tree,
     /// Whether nothing reads the files that the test wrote, so that those with a secret can be left out of its result.
     pub has_no_readers: bool,
+    /// Which code of the action's [`Action::selection`] its processes have run, if that is known. It can be part of a path.
+    pub code_run: Option<String>,
+    /// Files that it wrote and that are of no further use.
+    pub spent_files: Vec<ViewPath>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

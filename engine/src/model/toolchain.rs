@@ -165,6 +165,10 @@ impl Toolchain {
         self.link(path, mount_point, store)
     }
 
+    pub fn has_caches(&self) -> bool {
+        !self.caches.is_empty()
+    }
+
     /// What a recipe key holds of this toolchain. The footprint covers its files, and nothing covers the files in a cache
     /// folder.
     pub(crate) fn key(&self) -> Key {

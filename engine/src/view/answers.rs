@@ -7,7 +7,7 @@ use forge_cache::{Digest, Key, Mode};
 use forge_sandbox::{Ask, Error, Question, View, ViewPath};
 use serde::Serialize;
 
-use super::{ActionView, Fact, ViewEntry, interface, loader_cache};
+use super::{ActionView, Fact, SelectionQuestion, ViewEntry, interface, loader_cache};
 
 /// What a key holds for one question. A part that the question did not ask for is `None`, so that a change to that
 /// part reruns nothing.
@@ -35,6 +35,8 @@ pub(crate) enum Answer {
     Fact(Option<Key>),
     /// See `interface.rs`.
     Interface(Option<Key>),
+    /// See `selection.rs`.
+    Selection(Option<Key>),
 }
 
 /// Whether `path` is a Python source of the toolchain. Python only examines one whose `.pyc` names its time, and no key holds
@@ -69,6 +71,9 @@ impl ActionView {
         }
         if let Some(library) = interface::library_asked_at(path) {
             return Ok(Answer::Interface(self.interface_of(&library)?));
+        }
+        if let Some(question) = SelectionQuestion::at(path) {
+            return Ok(Answer::Selection(self.answer_from_the_selection(&question)?));
         }
         let wants_size = *ask >= Ask::Size;
         let wants_content = *ask == Ask::Content || (wants_size && is_judged_by_its_time(path));

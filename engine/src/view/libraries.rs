@@ -3,9 +3,11 @@
 use std::fs::File;
 
 use bstr::{BString, ByteSlice};
-use forge_sandbox::ViewPath;
+use forge_sandbox::{Content, Error, View, ViewPath};
 use object::read::elf::{Dyn, FileHeader, SectionHeader};
 use object::{Endianness, ReadCache, elf};
+
+use super::ActionView;
 
 pub fn is_library_name(name: &[u8]) -> bool {
     name.ends_with(b".so") || name.contains_str(".so.")
@@ -25,6 +27,34 @@ pub(crate) struct Needs {
 /// Any other kind of file needs nothing.
 pub(crate) fn needs_of(file: File, path: &ViewPath) -> Needs {
     parse_needed(&ReadCache::new(file), path).unwrap_or_default()
+}
+
+/// The libraries under `/forge` that the loader is likely to load for `program`, in its order, each with the name by which it is
+/// asked for. `library_path` has the folders of `LD_LIBRARY_PATH`.
+pub fn loaded_libraries(
+    program: &ViewPath,
+    library_path: &[ViewPath],
+    view: &ActionView,
+) -> Result<Vec<(BString, ViewPath)>, Error> {
+    let mut loaded = vec![(BString::default(), program.clone())];
+    let mut search_path = library_path.to_vec();
+    let mut next = 0;
+    while let Some((_, module)) = loaded.get(next) {
+        next += 1;
+        let Content::File(file) = view.open(module)? else { continue };
+        let needs = needs_of(file, module);
+        search_path.extend(needs.search_path);
+        for name in needs.libraries {
+            for folder in search_path.iter().filter(|folder| folder.under_forge().is_some()) {
+                if loaded.iter().all(|(other, _)| *other != name)
+                    && let Some(library) = view.resolve(&folder.join(&name))?
+                {
+                    loaded.push((name.clone(), library));
+                }
+            }
+        }
+    }
+    Ok(loaded.split_off(1))
 }
 
 /// Turns the `RUNPATH` whose tag is at `offset` into an `RPATH`, which the loader also searches for the libraries of the

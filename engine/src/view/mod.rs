@@ -28,6 +28,7 @@ pub(crate) mod loader_cache;
 mod observation;
 mod pinned;
 mod read_ahead;
+mod selection;
 mod sources;
 mod times;
 mod visible;
@@ -55,11 +56,12 @@ pub(crate) use self::git::{GitAccess, GitQuestion};
 use self::layers::Layers;
 pub(crate) use self::observation::{Change as PathChange, Observation};
 use self::read_ahead::{FetchTime, ReadAhead};
+pub(crate) use self::selection::SelectionQuestion;
 pub(crate) use self::visible::Visible;
 use self::world::DiskGeneration;
 pub(crate) use self::world::PreviousBuild;
 pub use self::world::{OUTPUT_FOLDER, Workspace, World};
-use crate::model::{FutureToolchain, Sources, Toolchain};
+use crate::model::{FutureToolchain, Selection, Sources, Toolchain};
 
 /// The files that one action can see.
 pub struct ActionView {
@@ -85,6 +87,8 @@ pub struct ActionView {
     /// Whether a miss of the action would run on a farm.
     pub(crate) goes_to_a_farm: AtomicBool,
     pub(crate) adjustments: Adjustments,
+    /// See [`crate::Action::selection`].
+    pub(crate) selection: Option<Arc<dyn Selection>>,
 }
 
 /// The costly ways to be true to a plain build, which few actions need. See `exec/second_run.rs`.
@@ -160,6 +164,7 @@ impl ActionView {
             other_processor: Mutex::default(),
             goes_to_a_farm: AtomicBool::new(false),
             adjustments: Adjustments::default(),
+            selection: None,
         }
     }
 

@@ -41,7 +41,7 @@ impl ActionView {
     }
 
     /// Brings the files at `paths` to this machine, in few round trips.
-    pub(crate) fn fetch<'a>(&self, paths: impl IntoIterator<Item = &'a ViewPath>) -> Result<(), Error> {
+    pub fn fetch<'a>(&self, paths: impl IntoIterator<Item = &'a ViewPath>) -> Result<(), Error> {
         if !self.world.store.may_lack_blobs() {
             return Ok(());
         }

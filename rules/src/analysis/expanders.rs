@@ -34,14 +34,18 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
     ) -> anyhow::Result<NinjaValue> {
         let context = analysing(eval)?;
         let Registry { graph, projects, .. } = &mut *context.registry.borrow_mut();
-        projects.push(Project::new(
+        let project = Project::new(
             graph,
             configure.0.into(),
             context.template.borrow().clone(),
             ViewPath::new(&sources.path),
             context.test_options.coverage,
             env.into_iter().collect(),
-        ));
+        );
+        // The flags must not depend on which targets a command asks for, or the project would be built in two ways.
+        let is_selected = context.package.as_ref().is_some_and(|it| it.selects_functions_of(&context.target.label));
+        project.has_link_maps.set(is_selected && !context.test_options.coverage);
+        projects.push(project);
         Ok(NinjaValue(projects.len() as u32 - 1))
     }
 

@@ -110,6 +110,7 @@ impl Registry {
 #[derive(ProvidesStaticType)]
 struct Analysing<'a> {
     target: &'a Target,
+    package: Option<Rc<Package>>,
     /// What each action of the target starts from.
     template: RefCell<Action>,
     mounts: Mounts,
@@ -201,6 +202,7 @@ impl<'a> Analyser<'a> {
         let commit = target.is_stamped().then(|| self.commit_for(target)).transpose()?;
         let context = Analysing {
             target,
+            package: self.loader.package(target.label.package())?,
             template: RefCell::new(template::of(target, &self.gpus, commit.as_deref())?),
             commit,
             mounts: Mounts::of(target, files_of)?,

@@ -21,7 +21,7 @@ use super::values::{FileValue, NinjaValue, StepValue};
 use super::{Analysing, analysing};
 use crate::loading::glob_set;
 use crate::testing::coverage::CoverageCollector;
-use crate::testing::{Tester, ctest, each_source, gtest, pytest, script};
+use crate::testing::{Select, Tester, ctest, each_source, gtest, pytest, script};
 
 #[starlark_module]
 pub(super) fn register(builder: &mut GlobalsBuilder) {
@@ -34,12 +34,15 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         #[starlark(require = named, default = 0)] retries: u32,
         #[starlark(require = named, default = 1)] shards: u32,
         #[starlark(require = named)] gtest_shards: Option<u32>,
+        #[starlark(require = named, default = "files")] select: &str,
+        #[starlark(require = named, default = NoneOr::None)] group_size: NoneOr<u32>,
         eval: &mut Evaluator<'v, '_, '_>,
     ) -> anyhow::Result<StepValue> {
         let analysing = analysing(eval)?;
         let (binary, location) =
             (analysing.registry.borrow().artifact(executable), analysing.target.location_of("binary"));
         let home = binary.in_place.as_ref().map(|in_place| (in_place.project, vec![in_place.node]));
+        let select = analysing.select(select, group_size, home.as_ref().map(|(project, _)| *project));
         let also = Vec::from_iter(binary.node().filter(|_| home.is_none()));
         let tester = analysing.tester(CommonArguments { arguments, data, env, retries }, home, also)?;
         Ok(analysing.when_ready(tester, move |mut tester, context, node| {
@@ -66,7 +69,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             test.arguments.splice(..0, interpreter.map(Into::into).into_iter().chain([program.as_bytes().into()]));
             test.inputs.push(program);
             Ok(match gtest_shards {
-                Some(shards) => gtest::run(tester, context, node, shards as usize),
+                Some(shards) => gtest::run(tester, context, node, shards as usize, select),
                 None => script::run(tester, context, node, shards as usize),
             })
         }))
@@ -95,6 +98,8 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
         #[starlark(require = named, default = 0)] shards: u32,
         #[starlark(require = named, default = false)] batch: bool,
         #[starlark(require = named, default = List::default())] on_demand: List<String>,
+        #[starlark(require = named, default = "files")] select: &str,
+        #[starlark(require = named, default = NoneOr::None)] group_size: NoneOr<u32>,
         eval: &mut Evaluator<'v, '_, '_>,
     ) -> anyhow::Result<StepValue> {
         let analysing = analysing(eval)?;
@@ -109,6 +114,7 @@ pub(super) fn register(builder: &mut GlobalsBuilder) {
             batches: shards as usize,
             shares_processes: batch,
             unbuilt_targets: on_demand.items,
+            select: analysing.select(select, group_size, Some(ninja.0)),
         };
         Ok(analysing.when_ready(tester, move |tester, context, node| ctest::run(tester, context, node, settings)))
     }
@@ -182,6 +188,19 @@ struct CommonArguments<'v> {
 }
 
 impl Analysing<'_> {
+    /// `None` unless the test selects by functions. Its `project` then gets the flags for that.
+    fn select(&self, select: &str, group_size: NoneOr<u32>, project: Option<u32>) -> Option<Select> {
+        if select != "functions" || self.test_options.coverage {
+            return None;
+        }
+        if let Some(project) = project {
+            self.registry.borrow().projects[project as usize].has_link_maps.set(true);
+        }
+        let group_size = group_size.into_option().map(|size| size.max(1) as usize);
+        // A debugger needs the breakpoints for itself.
+        self.test_options.run_under.is_none().then_some(Select { group_size })
+    }
+
     fn nodes_of(&self, files: &List<&FileValue>) -> Vec<NodeId> {
         files.items.iter().filter_map(|file| self.registry.borrow().artifact(file).node()).collect()
     }

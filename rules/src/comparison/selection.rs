@@ -64,6 +64,10 @@ pub(super) fn plan(world: &Arc<World>, request: &Request, with_tests: bool) -> R
             return Err(Problem::input(format!("{} cannot be compared: it is no `cmake_project`", project.label()))
                 .hint("leave out the targets that need it"));
         };
+        // With those flags, no object would have the bytes of the plain build's.
+        if project.has_link_maps.replace(false) {
+            left_out.push(format!("the flags that `select = \"functions\"` adds to {}", project.label()));
+        }
         if compared.targets.iter().any(|(name, _)| name == "all") {
             compared.staged = Some(staged_install(&mut registry.graph, project, compared.built));
         }

@@ -82,6 +82,15 @@ impl Target {
         items.filter_map(|item| if let AttributeValue::Text(text) = item { Some(text.as_str()) } else { None })
     }
 
+    /// The target that a label attribute names.
+    fn named_by(&self, attribute: &str) -> Option<&Label> {
+        if let Some(AttributeValue::Label(reference)) = self.attributes.get(attribute) {
+            Some(&reference.label)
+        } else {
+            None
+        }
+    }
+
     /// The entries of a dict.
     pub fn entries(&self, attribute: &str) -> &[(String, AttributeValue)] {
         if let Some(AttributeValue::Dict(entries)) = self.attributes.get(attribute) { entries } else { &[] }
@@ -89,6 +98,16 @@ impl Target {
 }
 
 impl Package {
+    /// Whether one of its tests has `select = "functions"`, and runs a program of `project`.
+    pub fn selects_functions_of(&self, project: &Label) -> bool {
+        let tests = self.targets.values().filter(|target| target.is_test);
+        tests.filter(|test| test.texts("select").any(|it| it == "functions")).any(|test| {
+            let binary = test.named_by("binary").filter(|binary| binary.package() == self.name);
+            let builder = binary.and_then(|binary| self.targets.get(binary.name())).unwrap_or(test);
+            builder.named_by("project") == Some(project)
+        })
+    }
+
     pub(super) fn new(name: &str) -> Self {
         Self {
             name: name.to_owned(),

@@ -2,7 +2,7 @@
 //!
 //! An edge is one `build` statement of a Ninja file. Here it is named by its index in [`Manifest::edges`].
 
-use std::cell::{RefCell, RefMut};
+use std::cell::{Cell, RefCell, RefMut};
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -29,6 +29,8 @@ pub(crate) struct Project {
     /// A compile is named by its source's path relative to this folder.
     pub source_folder: ViewPath,
     has_coverage: bool,
+    /// Whether it is built for a test with `select = "functions"`. Analysis sets it.
+    pub has_link_maps: Cell<bool>,
     /// The variables that the project's programs need in order to run.
     pub run_variables: BTreeMap<String, String>,
     /// `None` until [`Self::node`] is done.
@@ -87,6 +89,7 @@ impl Project {
                 template,
                 source_folder,
                 has_coverage,
+                has_link_maps: Cell::new(false),
                 run_variables,
                 imported: RefCell::default(),
             }
@@ -150,6 +153,9 @@ impl Project {
         if self.has_coverage {
             super::compiles::instrument(&mut file.manifest);
         }
+        if self.has_link_maps.get() {
+            super::link_maps::add_flags(&mut file.manifest);
+        }
         Imported::new(file, Order::load(&view.world().store, &self.key_of_lessons())?, view)
     }
 
@@ -170,8 +176,8 @@ impl Project {
         let imported = &mut *self.imported();
         let view = self.view_after(context, self.node);
         if imported.kept_group.is_none() {
-            let details =
-                Key::of(&(&imported.summary.files, &imported.regenerated, &self.source_folder, self.has_coverage));
+            let added_flags = (self.has_coverage, self.has_link_maps.get());
+            let details = Key::of(&(&imported.summary.files, &imported.regenerated, &self.source_folder, added_flags));
             // Without a group no result is kept. If the toolchain cannot be read, each lookup says so.
             imported.kept_group = context.kept_group(&self.template, self.node, details).ok();
         }

@@ -10,6 +10,7 @@ mod for_tests;
 mod import;
 mod indexed;
 mod lexer;
+mod link_maps;
 mod links;
 mod manifest;
 mod on_demand;
@@ -23,6 +24,7 @@ mod tests;
 pub(crate) use compiles::Compile;
 pub(crate) use for_tests::{BuildInTest, Compiling};
 pub(crate) use import::Project;
+pub(crate) use link_maps::map_of;
 pub(crate) use on_demand::Unbuilt;
 pub(crate) use target::{Export, build_edges, build_target};
 

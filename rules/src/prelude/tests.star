@@ -6,6 +6,9 @@ def _test_rule(make, attrs):
     def implementation(ctx):
         if getattr(ctx.attr, "shards", None) != None and not (1 <= ctx.attr.shards and ctx.attr.shards <= 10000):
             fail("`shards` must be at least 1, and at most 10000\nhint: leave it out for the default")
+        group_size = getattr(ctx.attr, "group_size", None)
+        if group_size != None and (group_size < 1 or getattr(ctx.attr, "select", None) != "functions"):
+            fail("`group_size` must be at least 1, and needs `select = \"functions\"`\nhint: leave it out, and forge chooses the size")
         if not (0 <= ctx.attr.retries and ctx.attr.retries <= 100):
             fail("`retries` must be from 0 to 100\nhint: it counts the tries after the first")
         program = getattr(ctx.attr, "binary", None)
@@ -27,14 +30,19 @@ def _test_rule(make, attrs):
     of_every_test = {"args": attr.string_list(), "data": attr.label_list(allow_files = True), "retries": attr.int()}
     return rule(implementation, test = True, attrs = of_every_test | attrs)
 
+_SELECTION = {"group_size": attr.int(default = None), "select": attr.string(default = "files", values = ["files", "functions"])}
+
+def _selection(ctx):
+    return {name: getattr(ctx.attr, name) for name in _SELECTION}
+
 def _run_gtest(ctx, env, **common):
     if any([argument.startswith("--gtest_output") for argument in ctx.attr.args]):
         fail("`args` cannot hold `--gtest_output`, since forge reads that report\nhint: pass `--junit FILE` to forge")
     env |= {"GTEST_FILTER": ctx.attr.filter} if ctx.attr.filter else {}
     binary = ctx.executable.binary
-    return ctx.actions.test(executable = binary, env = env, gtest_shards = ctx.attr.shards, **common), binary
+    return ctx.actions.test(executable = binary, env = env, gtest_shards = ctx.attr.shards, **(common | _selection(ctx))), binary
 
-gtest = _test_rule(_run_gtest, {
+gtest = _test_rule(_run_gtest, _SELECTION | {
     "binary": attr.label(mandatory = True, executable = True, gives_toolchain = True, or_string = "absolute_path"),
     "filter": attr.string(),
     "shards": attr.int(default = 1),
@@ -62,10 +70,10 @@ def _run_ctest(ctx, arguments, **common):
         selection += [flag, "^(%s)$" % "|".join(quoted)] if labels else []
     steps = [target.step for target in built]
     shards, batch = ctx.attr.shards or 0, ctx.attr.batch
-    step = ctx.actions.ctest(project.ninja, steps, arguments = selection + arguments, shards = shards, batch = batch, on_demand = on_demand, **common)
+    step = ctx.actions.ctest(project.ninja, steps, arguments = selection + arguments, shards = shards, batch = batch, on_demand = on_demand, **(common | _selection(ctx)))
     return step, [target.file for target in built]
 
-ctest = _test_rule(_run_ctest, {
+ctest = _test_rule(_run_ctest, _SELECTION | {
     "batch": attr.bool(),
     "filter": attr.string(),
     "labels": attr.string_list(),

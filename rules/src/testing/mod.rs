@@ -9,12 +9,15 @@ pub(crate) mod each_source;
 mod framework;
 pub(crate) mod gtest;
 mod junit;
+mod layout;
 mod options;
 pub(crate) mod pytest;
 pub(crate) mod script;
+mod selection;
 mod shard_runner;
 mod spawner;
 mod tester;
+mod timings;
 
 use std::sync::Arc;
 
@@ -23,10 +26,12 @@ use serde::Serialize;
 
 use self::framework::{CaseSelection, Framework, ProcessEnd, Round};
 pub use self::options::{Partition, TagFilter, TestOptions, TestOutput};
+pub(crate) use self::selection::Select;
 use self::spawner::ProcessSpawner;
 use self::tester::Shard;
 pub(crate) use self::tester::Tester;
 pub use self::tester::unused_card_problem;
+pub use self::timings::Timings;
 
 /// What forge and a test tell each other is in here.
 const TEST_FOLDER: &str = "/forge/test";
@@ -81,6 +86,11 @@ fn set_shard(action: &mut Action, prefix: &str, index: usize, total: usize) {
 
 fn shard_name(index: usize, total: usize) -> String {
     format!("shard {} of {total}", index + 1)
+}
+
+/// The name of a set of `count` cases.
+fn name_of_set(first: &str, count: usize) -> String {
+    if count == 1 { first.to_owned() } else { format!("{first} and {} more", count - 1) }
 }
 
 /// Hashes `name` to a number below `buckets`.

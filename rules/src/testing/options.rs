@@ -7,6 +7,8 @@ use std::str::FromStr;
 use forge_engine::Secrets;
 use serde::{Deserialize, Serialize};
 
+use super::Timings;
+
 #[derive(Clone, Default, Serialize)]
 pub struct TestOptions {
     /// In the words of each test's own tool.
@@ -22,6 +24,8 @@ pub struct TestOptions {
     /// A piece of shell that goes before each test's command.
     pub run_under: Option<String>,
     pub partition: Option<Partition>,
+    /// For dividing the cases among the partitions.
+    pub timings: Timings,
     pub coverage: bool,
     /// Whether the user lets tests with the tag `no-sandbox` run.
     pub allows_no_sandbox: bool,

@@ -14,6 +14,7 @@ use forge_engine::{Case, DISABLED, Layer, ProcessLauncher, RunError, TestOutcome
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::framework::{CaseSelection, Framework, ProcessEnd, Round};
+use super::selection::SelectedProgram;
 use super::spawner::ProcessSpawner;
 use super::{Name, TEST_FOLDER, TestOptions, UNDECLARED_OUTPUTS};
 
@@ -36,11 +37,14 @@ pub(super) struct ShardRunner {
     pub options: Arc<TestOptions>,
     /// See [`TestRunner::test_identity`].
     pub identity: Key,
+    /// If the functions that it runs are recorded.
+    pub program: Option<Arc<SelectedProgram>>,
 }
 
 impl TestRunner for ShardRunner {
     fn key(&self) -> Key {
-        Key::of(&(VERSION, self.framework.key(), &self.disabled, self.retries, self.options.coverage))
+        let key = Key::of(&(VERSION, self.framework.key(), &self.disabled, self.retries, self.options.coverage));
+        if self.program.is_some() { Key::of(&(key, forge_selection::VERSION)) } else { key }
     }
 
     fn test_identity(&self) -> Option<Key> {
@@ -48,7 +52,7 @@ impl TestRunner for ShardRunner {
     }
 
     fn run_test(&self, processes: &mut dyn ProcessLauncher) -> Result<TestOutcome, RunError> {
-        let mut spawner = ProcessSpawner::new(processes, &self.options);
+        let mut spawner = ProcessSpawner::new(processes, &self.options, self.program.as_deref());
         let round = if self.options.run_under.is_some() {
             self.framework.run(&mut spawner, &CaseSelection::All)?
         } else {
@@ -69,14 +73,18 @@ impl TestRunner for ShardRunner {
         cases.extend(self.disabled_cases());
 
         let filter = if failed.is_empty() { None } else { self.framework.filter_for(&failed) };
-        Ok(TestOutcome {
+        let processes = spawner.processes();
+        let mut outcome = TestOutcome {
             cases,
             failure_reason,
             filter,
             is_uncacheable: is_all_skipped && processes.action().resources.device.is_some(),
             test_outputs: test_outputs(processes.written()),
             has_no_readers: !self.options.coverage,
-        })
+            ..TestOutcome::default()
+        };
+        spawner.finish(&mut outcome);
+        Ok(outcome)
     }
 
     fn cases_not_run(&self, why: &str) -> Vec<Case> {

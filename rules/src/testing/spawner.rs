@@ -1,8 +1,9 @@
 //! Starts the processes of one shard, with what the command line adds to each: coverage, a run number, a wrapper.
 
 use forge_cache::Store;
-use forge_engine::{Command, ProcessLauncher, Run, RunError};
+use forge_engine::{Command, ProcessLauncher, Run, RunError, TestOutcome};
 
+use super::selection::{Recording, SelectedProgram};
 use super::{TestOptions, coverage};
 
 /// The engine's [`ProcessLauncher`], with the test options applied to each process.
@@ -13,11 +14,23 @@ pub(super) struct ProcessSpawner<'a> {
     run_number: u32,
     /// The number of processes so far. It gives each process a folder of its own for coverage counters.
     started: usize,
+    recording: Option<Recording<'a>>,
 }
 
 impl<'a> ProcessSpawner<'a> {
-    pub fn new(processes: &'a mut dyn ProcessLauncher, options: &'a TestOptions) -> Self {
-        Self { processes, options, run_number: 1, started: 0 }
+    pub fn new(
+        processes: &'a mut dyn ProcessLauncher,
+        options: &'a TestOptions,
+        program: Option<&'a SelectedProgram>,
+    ) -> Self {
+        Self { processes, options, run_number: 1, started: 0, recording: program.map(Recording::new) }
+    }
+
+    /// Adds which functions the processes have run to `outcome`, if they were recorded.
+    pub fn finish(self, outcome: &mut TestOutcome) {
+        if let Some(recording) = self.recording {
+            recording.finish(outcome, self.processes);
+        }
     }
 
     pub fn set_run_number(&mut self, run_number: u32) {
@@ -48,7 +61,7 @@ impl<'a> ProcessSpawner<'a> {
     /// As [`Self::run`], for a command that starts the tests itself, and so must apply `--run-under` itself.
     pub fn run_launcher(&mut self, change: impl FnOnce(&mut Command)) -> Result<Run, RunError> {
         self.started += 1;
-        self.processes.run_process(Box::new(|command| {
+        let with_options = |command: &mut Command| {
             change(command);
             if self.options.coverage {
                 command.environment.insert("GCOV_PREFIX".into(), format!("{}/{}", coverage::COUNTERS, self.started));
@@ -58,7 +71,11 @@ impl<'a> ProcessSpawner<'a> {
                     command.environment.insert(name.into(), self.run_number.to_string());
                 }
             }
-        }))
+        };
+        match &mut self.recording {
+            Some(recording) => recording.run(self.processes, with_options),
+            None => self.processes.run_process(Box::new(with_options)),
+        }
     }
 }
 

@@ -10,9 +10,10 @@ use forge_engine::{
 };
 
 use super::coverage::CoverageCollector;
+use super::selection::SelectedProgram;
 use super::shard_runner::ShardRunner;
 use super::{
-    Framework, Name, PREMATURE_EXIT, REPORT, TestOptions, TestOutput, UNDECLARED_OUTPUTS, bucket, set_variable,
+    Framework, Name, PREMATURE_EXIT, REPORT, TestOptions, TestOutput, UNDECLARED_OUTPUTS, bucket, set_variable, timings,
 };
 
 /// For a test whose target sets no `timeout`.
@@ -51,12 +52,22 @@ pub(super) struct Shard {
     /// The nodes whose files the shard sees, beside [`Tester::ready`].
     pub inputs: Vec<NodeId>,
     pub discovery: Option<DependencyDiscovery>,
+    /// Its program, if the functions that it runs are to be recorded.
+    pub program: Option<Arc<SelectedProgram>>,
 }
 
 impl Shard {
     pub fn new(action: Action, partition_group: usize, framework: impl Framework + 'static) -> Self {
         let framework = Box::new(framework);
-        Self { action, framework, partition_group, disabled: Vec::new(), inputs: Vec::new(), discovery: None }
+        Self {
+            action,
+            framework,
+            partition_group,
+            disabled: Vec::new(),
+            inputs: Vec::new(),
+            discovery: None,
+            program: None,
+        }
     }
 }
 
@@ -114,6 +125,12 @@ impl Tester {
 
     /// Expands `node`, which is done once the shards of this machine's partition have passed.
     pub(super) fn run(self, context: &mut GraphContext<'_>, node: NodeId, shards: Vec<Shard>) -> Expanded {
+        let runs = self.start_all(context, node, shards);
+        Expanded::Then(self.conclusion(runs))
+    }
+
+    /// Starts the shards of this machine's partition, and gives their nodes.
+    pub(super) fn start_all(&self, context: &mut GraphContext<'_>, node: NodeId, shards: Vec<Shard>) -> Vec<NodeId> {
         let own = self.announce(context, &shards);
         let mut runs = Vec::new();
         for (index, shard) in shards.into_iter().enumerate() {
@@ -121,7 +138,7 @@ impl Tester {
                 runs.push(self.start(context, node, shard));
             }
         }
-        Expanded::Then(self.conclusion(runs))
+        runs
     }
 
     /// Announces the target's plan, and gives the positions of the shards that fall to this machine.
@@ -130,10 +147,11 @@ impl Tester {
         let offset = bucket(self.label().as_bytes(), 1 << 16);
         let mut own = Vec::new();
         let mut fingerprints = Vec::new();
+        let slots = self.slots_of(shards);
         for (index, Shard { action, framework, partition_group, disabled, .. }) in shards.iter().enumerate() {
             let command = (&action.arguments, &*action.environment, action.resources.cores, &action.files);
             fingerprints.push(Key::of(&(framework.key(), disabled, partition_group, command)));
-            if self.is_in_own_partition(offset + partition_group) {
+            if self.is_in_own_partition(offset + slots[index]) {
                 own.push(index);
             }
         }
@@ -149,10 +167,32 @@ impl Tester {
         own
     }
 
-    /// Adds the node that runs `shard`, and makes `node` wait for its end.
-    pub(super) fn start(&self, context: &mut GraphContext<'_>, node: NodeId, shard: Shard) -> NodeId {
-        let Shard { mut action, framework, disabled, mut inputs, discovery, .. } = shard;
+    /// A number for each shard. Consecutive numbers go to the partitions in turn.
+    fn slots_of(&self, shards: &[Shard]) -> Vec<usize> {
+        let mut slots = Vec::from_iter(shards.iter().map(|shard| shard.partition_group));
+        if let (Some(partition), Some(timings)) = (self.options.partition, self.options.timings.of(self.label())) {
+            // Shards whose cases are not known beforehand all count the same.
+            let time_of =
+                |shard: &Shard| shard.framework.known_cases().iter().map(|name| timings.of(name)).sum::<f64>();
+            let times = Vec::from_iter(shards.iter().map(|shard| time_of(shard).max(timings::LEAST_TIME)));
+            for (slot, members) in timings::pack(&times, partition.count).into_iter().enumerate() {
+                for shard in members {
+                    slots[shard] = slot;
+                }
+            }
+        }
+        slots
+    }
+
+    /// The whole action that runs `shard`.
+    pub(super) fn action_of(&self, shard: Shard) -> Action {
+        let Shard { mut action, framework, disabled, program, .. } = shard;
         set_jobs_variable(&mut action);
+        if let Some(program) = &program {
+            // An explicit input's content is in the recipe key.
+            action.inputs.clear();
+            action.selection = Some(program.clone());
+        }
         action.test_runner = Some(Arc::new(ShardRunner {
             framework,
             name: action.info.name.clone(),
@@ -160,6 +200,7 @@ impl Tester {
             retries: self.retries,
             options: self.options.clone(),
             identity: self.identity,
+            program,
         }));
         action.info.name = action.secrets.mask_name(&action.info.name);
         self.apply_output_options(&mut action);
@@ -168,6 +209,14 @@ impl Tester {
             action.cacheable = false;
             action.must_run_locally = Some("has the tag `no-sandbox`");
         }
+        action
+    }
+
+    /// Adds the node that runs `shard`, and makes `node` wait for its end.
+    pub(super) fn start(&self, context: &mut GraphContext<'_>, node: NodeId, mut shard: Shard) -> NodeId {
+        let mut inputs = std::mem::take(&mut shard.inputs);
+        let discovery = shard.discovery.take();
+        let action = self.action_of(shard);
         let is_refused = self.is_unconfined && !self.options.allows_no_sandbox;
         let work = if is_refused { refusal_to_leave_the_sandbox(action) } else { Work::Run(Arc::new(action)) };
         inputs.push(self.ready);

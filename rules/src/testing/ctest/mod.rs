@@ -8,6 +8,7 @@
 //! | `builds.rs`               | Builds through the cache what a test would build with `cmake --build`  |
 //! | `shards.rs`, `judge.rs`   | Make the action for some units, and have CTest run it                  |
 //! | `shared_process.rs`       | Runs a batch in one process, for `batch = True`                        |
+//! | `selected.rs`             | Gets programs ready for `select = "functions"`                         |
 //! | `ties.rs`                 | Finds the units that share a file, so that they run again as one shard |
 
 mod arguments;
@@ -16,6 +17,7 @@ mod judge;
 mod lister;
 mod listing;
 mod pattern;
+mod selected;
 mod shards;
 mod shared_process;
 mod ties;
@@ -34,8 +36,8 @@ pub(crate) use self::arguments::Arguments;
 use self::lister::Tools;
 use self::listing::{Listing, Test};
 use self::ties::{Changes, Ended, Miss};
-use self::units::{Dependencies, Unit};
-use super::{Name, Tester};
+use self::units::{Dependencies, SelectedPrograms, Unit};
+use super::{Name, Select, Tester};
 use crate::lessons;
 use crate::ninja::{BuildInTest, Project, Unbuilt};
 
@@ -48,6 +50,7 @@ pub(crate) struct Settings {
     pub shares_processes: bool,
     /// The CMake targets that have not been built, since the tests of a filter may need only a part of them.
     pub unbuilt_targets: Vec<String>,
+    pub select: Option<Select>,
 }
 
 /// What a filtered target has yet to build, if its tests need it.
@@ -156,8 +159,15 @@ fn list_and_run(
         if !listing.has_commands {
             tester.ready = list;
         }
-        let target = Target { on_demand, ..Target::plan(tester, settings, tools, listing, context)? };
-        Ok(target.start_shards(context, node))
+        let pending = selected::prepare(&tester, &settings, &listing, context);
+        for program in pending.values() {
+            context.graph.depend(node, Dependency::OrderOnly, program.node);
+        }
+        Ok(Expanded::Then(Work::expand(move |context, node| {
+            let selected = pending.into_iter().filter_map(|(kind, pending)| Some((kind, pending.program()?))).collect();
+            let target = Target { on_demand, ..Target::plan(tester, settings, tools, listing, &selected, context)? };
+            Ok(target.start_shards(context, node))
+        })))
     })))
 }
 
@@ -167,6 +177,7 @@ impl Target {
         settings: Settings,
         tools: Tools,
         listing: Listing,
+        selected: &SelectedPrograms,
         context: &mut GraphContext<'_>,
     ) -> Result<Self, Problem> {
         let dependencies = Dependencies::of(&listing.tests).map_err(|test| {
@@ -177,10 +188,11 @@ impl Target {
         // shows which tests share a file.
         let is_one_unit = listing.has_commands || tester.is_unconfined;
         let view = tester.view(context);
+        let timings = tester.options.timings.of(tester.label()).zip(tester.options.partition.map(|it| it.count));
         let mut target = Self {
             turns: dependencies.turns(&listing.tests),
             builds: builds::plan(&settings.project, context, &view, &listing.tests)?,
-            units: units::split(&listing, &dependencies, &settings, is_one_unit),
+            units: units::split(&listing, &dependencies, &settings, is_one_unit, selected, timings),
             own_units: Vec::new(),
             ties: lessons::load(&context.world.store, &key_of_ties(&tester))?,
             runs: Vec::new(),

@@ -8,11 +8,10 @@ use super::judge::{self, Judge, Member, quoted};
 use super::lister::PROJECTS_CUSTOM_FILE;
 use super::listing::Test;
 use super::shared_process::SharedProcess;
-use super::units::name_of;
 use crate::TOOL_CONVENTIONS;
 use crate::testing::spawner::with_debugger_flags;
 use crate::testing::tester::DEFAULT_TIMEOUT;
-use crate::testing::{CaseSelection, Name, REPORT, Shard, set_variable};
+use crate::testing::{CaseSelection, Name, REPORT, Shard, name_of_set, set_variable};
 
 /// The report holds the end of a failed test's output, and nothing of a passed one's. The log has all of both.
 const LIMITS_OF_THE_REPORT: &str = "set(CTEST_CUSTOM_MAXIMUM_PASSED_TEST_OUTPUT_SIZE 1)
@@ -51,7 +50,7 @@ impl Target {
 
         let mut action = self.action_without_tests();
         let first = &self.units[units[0]];
-        action.info.name = name_of(&first.name, units.len());
+        action.info.name = name_of_set(&first.name, units.len());
         let is_a_batch = units.len() == 1 && first.is_a_batch;
         let mut judge = Judge { preamble: BString::default(), members: Vec::new(), names: Vec::new(), is_a_batch };
         let mut inputs = Vec::new();
@@ -93,6 +92,7 @@ impl Target {
             Err(judge) => Shard::new(action, units[0], judge),
         };
         shard.inputs = inputs;
+        shard.program = first.program.clone().filter(|_| is_a_batch);
         shard
     }
 

@@ -1,6 +1,7 @@
 //! Divides a project's tests into units: the sets that run in one sandbox because of what the project declares.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use forge_cache::Key;
 use forge_engine::ViewPath;
@@ -11,11 +12,15 @@ use petgraph::visit::DfsPostOrder;
 use super::Settings;
 use super::listing::{Listing, Properties, Test};
 use super::shared_process;
-use crate::testing::{bucket, shard_name};
+use crate::testing::selection::SelectedProgram;
+use crate::testing::timings::TargetTimings;
+use crate::testing::{Name, bucket, name_of_set, shard_name};
 
 /// A program with fewer cases has an action for each.
 const SMALLEST_BATCH: usize = 8;
 const LARGEST_BATCH: usize = 250;
+/// For `select = "functions"`. Each case has its own process, so a batch only shares the start of CTest.
+const USUAL_GROUP_SIZE: usize = 16;
 
 pub(super) struct Unit {
     pub name: String,
@@ -23,6 +28,19 @@ pub(super) struct Unit {
     pub tests: Vec<usize>,
     /// Whether its tests are the discovered cases of one program, so that any of them can run without the others.
     pub is_a_batch: bool,
+    /// The program of a batch, if the functions that it runs are recorded.
+    pub program: Option<Arc<SelectedProgram>>,
+}
+
+/// The program of some discovered cases, and a hash of all else that the cases of one batch must have in common.
+pub(super) type BatchKind = (ViewPath, Key);
+pub(super) type SelectedPrograms = BTreeMap<BatchKind, Arc<SelectedProgram>>;
+
+impl Unit {
+    /// It is named after its first test.
+    fn of(tests: Vec<usize>, all: &[Test]) -> Self {
+        Self { name: name_of_set(&all[tests[0]].name, tests.len()), tests, is_a_batch: false, program: None }
+    }
 }
 
 /// Keeps the tests that are `wanted`, and those that set up and clean up their fixtures.
@@ -90,12 +108,14 @@ impl Dependencies {
     }
 }
 
-/// The units of all tests but the disabled ones that nothing is tied to.
+/// The units of all tests but the disabled ones that nothing is tied to. `timings` come with the number of partitions.
 pub(super) fn split(
     listing: &Listing,
     dependencies: &Dependencies,
     settings: &Settings,
     is_one_unit: bool,
+    selected: &SelectedPrograms,
+    timings: Option<(TargetTimings<'_>, usize)>,
 ) -> Vec<Unit> {
     let tests = &listing.tests;
     let mut tied = UnionFind::new(tests.len());
@@ -117,17 +137,28 @@ pub(super) fn split(
         }
         match batch_kind(first, settings).filter(|_| members.len() == 1 && !is_one_unit) {
             Some(kind) => programs.entry(kind).or_default().extend(members),
-            None => units.push(Unit { name: name_of(&first.name, members.len()), tests: members, is_a_batch: false }),
+            None => units.push(Unit::of(members, tests)),
         }
     }
-    for ((program, _), cases) in programs {
-        if cases.len() >= SMALLEST_BATCH {
-            add_batches(&program, cases, tests, settings.batches, &mut units);
-            continue;
+    for (kind, cases) in programs {
+        if let Some(program) = selected.get(&kind) {
+            let size = settings.select.and_then(|select| select.group_size).unwrap_or(USUAL_GROUP_SIZE);
+            let suite_of = |test: usize| shared_process::case_and_command(&tests[test]).map(|(name, _)| name.suite);
+            for group in cases.chunk_by(|a, b| suite_of(*a) == suite_of(*b)).flat_map(|suite| suite.chunks(size)) {
+                units.push(Unit {
+                    is_a_batch: true,
+                    program: Some(program.clone()),
+                    ..Unit::of(group.to_vec(), tests)
+                });
+            }
+        } else if cases.len() >= SMALLEST_BATCH {
+            add_batches(&kind.0, cases, tests, settings.batches, &mut units);
+        } else {
+            units.extend(cases.into_iter().map(|case| Unit::of(vec![case], tests)));
         }
-        for case in cases {
-            units.push(Unit { name: tests[case].name.clone(), tests: vec![case], is_a_batch: false });
-        }
+    }
+    if let Some((timings, partitions)) = timings {
+        units = units.into_iter().flat_map(|unit| split_if_slow(unit, tests, &timings, partitions)).collect();
     }
     units.sort_by_key(|unit| unit.tests[0]);
 
@@ -152,16 +183,22 @@ pub(super) fn sets_of(sets: UnionFind<usize>) -> Vec<Vec<usize>> {
     sets
 }
 
-/// The name of a set of `count` tests.
-pub(super) fn name_of(first: &str, count: usize) -> String {
-    if count == 1 { first.to_owned() } else { format!("{first} and {} more", count - 1) }
+fn split_if_slow(unit: Unit, tests: &[Test], timings: &TargetTimings<'_>, partitions: usize) -> Vec<Unit> {
+    let parts = timings.split(&unit.tests, &|test| Name::alone(&tests[*test].name), partitions);
+    if !unit.is_a_batch || parts.len() == 1 {
+        return vec![unit];
+    }
+    parts
+        .into_iter()
+        .map(|part| Unit { is_a_batch: true, program: unit.program.clone(), ..Unit::of(part, tests) })
+        .collect()
 }
 
-/// For a discovered case: its program, and a hash of all else that the cases of one batch must have in common.
-fn batch_kind(test: &Test, settings: &Settings) -> Option<(ViewPath, Key)> {
+/// `None` unless `test` is a discovered case.
+pub(super) fn batch_kind(test: &Test, settings: &Settings) -> Option<BatchKind> {
     let (_, command) = shared_process::case_and_command(test)?;
     let Properties { processors, run_serial, resource_lock, .. } = &test.properties;
-    let common = if settings.shares_processes {
+    let common = if settings.shares_processes || settings.select.is_some() {
         // Recent versions of CMake give each case the place of its definition.
         let properties = Vec::from_iter(test.definition.iter().filter(|[name, _]| name != "DEF_SOURCE_LINE"));
         Key::of(&(&command, properties, test.working_folder()))
@@ -179,6 +216,7 @@ fn add_batches(program: &ViewPath, cases: Vec<usize>, tests: &[Test], wanted: us
         batches.entry(bucket(tests[case].name.as_bytes(), total)).or_default().push(case);
     }
     for (index, tests) in batches {
-        units.push(Unit { name: format!("{}, {}", program.name(), shard_name(index, total)), tests, is_a_batch: true });
+        let name = format!("{}, {}", program.name(), shard_name(index, total));
+        units.push(Unit { name, tests, is_a_batch: true, program: None });
     }
 }

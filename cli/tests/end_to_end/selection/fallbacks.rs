@@ -1,0 +1,156 @@
+//! What selection does not understand counts as a whole file, and has the verdicts that it has without selection.
+
+use super::{TARGETS, groups_run};
+use crate::workspace::Workspace;
+
+const LIBRARY: &str = "int used() { return 1; }\nint unused() { return 2; }\n";
+const TESTS: &str =
+    "#include <gtest/gtest.h>\n#include <csignal>\n#include <fstream>\n#include <thread>\n#include <unistd.h>
+int used();
+TEST(Plain, Passes) { EXPECT_EQ(used(), 1); }\n";
+
+/// A shared library `parts` and a program `tests`, whose CMakeLists.txt goes on with `lists`.
+pub(super) fn small_project(lists: &str, more_tests: &str) -> Workspace {
+    let lists = format!(
+        "cmake_minimum_required(VERSION 3.20)\nproject(p CXX)\nfind_package(GTest REQUIRED)
+        add_library(parts SHARED parts.cpp)\nadd_executable(tests tests.cpp)
+        target_link_libraries(tests parts GTest::gtest_main)\n{lists}\n"
+    );
+    let tests = TESTS.to_owned() + more_tests;
+    let build = format!("cmake_project(name = 'p')\n{TARGETS}");
+    Workspace::new(&[
+        ("BUILD.forge", &build),
+        ("CMakeLists.txt", &lists),
+        ("parts.cpp", LIBRARY),
+        ("tests.cpp", &tests),
+    ])
+}
+
+#[test]
+fn a_module_that_is_not_understood_counts_whole() {
+    let workspace = small_project("# here", "");
+    let lists = workspace.read("CMakeLists.txt");
+    workspace.forge("test :t").exits(0);
+    workspace.replace("parts.cpp", "return 2", "return 20");
+    assert_eq!(workspace.forge("test :t").exits(0).summary["cases_executed"], 0);
+    let patch = "sed -i s/marker-one/marker-two/ libparts.so";
+    for (change, note) in [
+        ("target_link_options(parts PRIVATE -s)", "libparts.so counts as a whole file, since it is stripped"),
+        ("target_link_options(tests PRIVATE -s)", "tests counts as a whole file, since it is stripped"),
+        ("set_target_properties(parts PROPERTIES INTERPROCEDURAL_OPTIMIZATION ON)", "which is gone, as with LTO"),
+        ("target_link_options(parts PRIVATE -Wl,--wrap=used)", "forge has no map of its link"),
+        ("target_link_options(parts PRIVATE -Wl,-Map=own.map)", "forge has no map of its link"),
+        ("target_sources(parts PRIVATE chosen.cpp)", "is chosen when it is loaded"),
+        (
+            &format!(
+                "target_sources(parts PRIVATE text.cpp)\nadd_custom_command(TARGET parts POST_BUILD COMMAND {patch})"
+            ),
+            "it has other bytes than .data.text",
+        ),
+    ] {
+        workspace.write("chosen.cpp", "__attribute__((target_clones(\"avx2\", \"default\"))) int wide() { return 1; }");
+        workspace.write("text.cpp", "char text[] = \"marker-one\";");
+        workspace.write("CMakeLists.txt", &lists.replace("# here", change));
+        workspace.forge("test :t").exits(0).says(note);
+        workspace.replace("parts.cpp", "unused() { ", "unused() { used(); ");
+        assert_eq!(workspace.forge("test :t").exits(0).summary["cases_executed"], 1, "{change}");
+    }
+}
+
+#[test]
+fn a_prebuilt_program_and_a_shared_cache_folder_run_as_without_selection() {
+    let workspace = small_project("", "TEST(Plain, Other) {}");
+    workspace.shell("c++ tests.cpp parts.cpp -lgtest -lgtest_main -o prebuilt");
+    workspace.append(
+        "BUILD.forge",
+        "gtest(name = 'prebuilt_test', binary = 'prebuilt', select = 'functions')
+gtest(name = 'cached', binary = ':tests', select = 'functions', caches = {'kernels': '~/.cache/kernels'})",
+    );
+    let outcome = workspace.forge("test :prebuilt_test :cached");
+    outcome.exits(0).cases([4, 0, 0, 0]).says("prebuilt counts as a whole file").says("a folder of `caches`");
+    assert_eq!(groups_run(&outcome), ["prebuilt", "tests"].into());
+}
+
+#[test]
+fn a_case_that_the_recorder_cannot_follow_passes_and_depends_on_the_whole_program() {
+    let cases = r#"static volatile int traps;
+        TEST(Odd, HandlesTraps) { signal(SIGTRAP, [](int) { traps = traps + 1; }); raise(SIGTRAP); EXPECT_EQ(traps, used()); }
+        TEST(Odd, DiesOfATrap) { EXPECT_EXIT(asm("int3"), testing::KilledBySignal(SIGTRAP), ""); }
+        TEST(Odd, BlocksTraps) { long all = -1; syscall(14, SIG_BLOCK, &all, 0, 8); EXPECT_EQ(used(), 1); }
+        TEST(Odd, ReadsItself) { EXPECT_EQ(std::ifstream("/forge/build/libparts.so").get(), 127); }
+        TEST(Odd, StartsAProgram) { EXPECT_EQ(system("true"), 0); }
+        TEST(Odd, SpoilsItsRecord) { std::fstream("/forge/test/functions/record") << "nonsense"; }"#;
+    let workspace = small_project("enable_testing()\ninclude(GoogleTest)\ngtest_discover_tests(tests)", cases);
+    for target in [":t", ":c"] {
+        let outcome = workspace.forge(&format!("test {target}"));
+        outcome.exits(0).cases([7, 0, 0, 0]);
+        for why in ["it uses SIGTRAP itself", "it reads its own file", "it starts another program", "its record is"] {
+            outcome.says(&format!("depends on its program as a whole, since {why}"));
+        }
+        workspace.replace("parts.cpp", "return 2", "return 20");
+        let outcome = workspace.forge(&format!("test {target}"));
+        assert_eq!(groups_run(outcome.exits(0)).len(), 6, "{}", outcome.stderr);
+        assert!(!groups_run(&outcome).contains("Plain.Passes"));
+    }
+}
+
+#[test]
+fn what_a_loaded_plugin_or_the_standard_library_takes_from_the_program_counts() {
+    let cases = r#"#include <dlfcn.h>
+        TEST(Plugin, Reads) { EXPECT_EQ(((int (*)())dlsym(dlopen("/forge/build/libplugin.so", RTLD_NOW), "read_it"))(), 5); }"#;
+    let lists = "add_library(plugin MODULE plugin.cpp)\nadd_dependencies(tests plugin)";
+    let workspace = small_project(lists, cases);
+    workspace.write("plugin.cpp", "extern int setting;\nextern \"C\" int read_it() { return setting; }");
+    workspace.append("parts.cpp", "int setting = 5;\n");
+    workspace.forge("test :t").exits(0);
+    workspace.replace("parts.cpp", "setting = 5", "setting = 6");
+    assert_eq!(groups_run(workspace.forge("test :t").exits(3)), ["Plugin.Reads"].into());
+
+    // Only the C++ library calls this, and only for a case.
+    workspace.replace("parts.cpp", "setting = 6", "setting = 5");
+    workspace.append("tests.cpp", "\nTEST(Library, Calls) { std::thread([] {}).join(); }");
+    workspace.forge("test :t").exits(0);
+    workspace.append("parts.cpp", "extern \"C\" int pthread_join(unsigned long, void **) { return 22; }\n");
+    workspace.forge("test :t").exits(3).says("test Library.Calls its process");
+}
+
+#[test]
+fn archive_members_of_one_name_are_told_apart() {
+    let lists = "add_library(twins STATIC a/twin.cpp b/twin.cpp c/twin.cpp)\ntarget_link_libraries(tests twins)";
+    let cases = "int a(), b();\nTEST(Twin, A) { EXPECT_EQ(a(), 1); }\nTEST(Twin, B) { EXPECT_EQ(b(), 1); }";
+    let workspace = small_project(lists, cases);
+    for name in ["a", "b", "c"] {
+        let text = format!("#include <iostream>\nint {name}_value = 1;\nint {name}() {{ return {name}_value; }}");
+        workspace.write(&format!("{name}/twin.cpp"), &text);
+    }
+    workspace.forge("test :t").exits(0);
+    workspace.replace("b/twin.cpp", "= 1", "= 2");
+    assert_eq!(groups_run(workspace.forge("test :t").exits(3)), ["Twin.B"].into());
+}
+
+#[test]
+fn the_audit_catches_a_fault_that_depends_on_the_layout_of_memory() {
+    let cases = "char *place(int);\nTEST(Layout, Matters) { EXPECT_LT(place(1) - place(0), 200); }";
+    let workspace = small_project("", cases);
+    workspace.append("parts.cpp", "char first[8] = {1};\nchar between[8] = {1};\nchar last[8] = {1};\n");
+    workspace.append("parts.cpp", "char *place(int which) { return which ? last : first; }\n");
+    workspace.forge("test :t").exits(0);
+    workspace.forge("test :t --audit-selection").exits(0).cases([2, 0, 0, 0]);
+    workspace.replace("parts.cpp", "between[8]", "between[800]");
+    assert_eq!(workspace.forge("test :t").exits(0).summary["cases_executed"], 0);
+    workspace
+        .forge("test :t --audit-selection")
+        .exits(3)
+        .says("selection has missed a failure: //:t test Layout.Matters");
+    // Without this machine's memory of the failure, the pass is still revoked.
+    workspace.shell("rm -r ../the,*/v1/failures");
+    assert_eq!(groups_run(workspace.forge("test :t").exits(3)), ["Layout.Matters"].into());
+}
+
+#[test]
+fn a_group_size_needs_selection() {
+    let workspace = Workspace::new(&[("BUILD.forge", "gtest(name = 't', binary = '/bin/true', group_size = 1)")]);
+    workspace.forge("test :t").exits(2).says("needs `select = \"functions\"`");
+    workspace.replace("BUILD.forge", "group_size = 1", "select = 'function'");
+    workspace.forge("test :t").exits(2).says("functions");
+}

@@ -1,0 +1,122 @@
+//! Runs processes with the recorder preloaded, and gathers what it has written.
+
+use bstr::ByteSlice;
+use forge_cache::{Key, Store};
+use forge_engine::{Case, Command, Exit, Layer, ProcessLauncher, Run, RunError, TestOutcome, TestRunner, ViewPath};
+use forge_selection::{FOLDER, NotUnderstood, RECORDER, Record, VERSION};
+use nix::sys::signal::Signal;
+
+use super::SelectedProgram;
+
+/// What CTest and GoogleTest print when SIGTRAP has ended a process of theirs.
+const SIGNS_OF_A_TRAP: [&str; 2] = ["SIGTRAP", "Terminated by signal 5"];
+
+fn path_of_the_record() -> ViewPath {
+    ViewPath::new(FOLDER).join("record")
+}
+
+/// It is empty if the recorder has written none.
+pub(super) fn record_in(layer: &Layer, store: &Store) -> Result<Vec<u8>, RunError> {
+    match layer.get(&path_of_the_record()).and_then(|entry| entry.blob()) {
+        Some(blob) => Ok(store.read_blob(blob)?),
+        None => Ok(Vec::new()),
+    }
+}
+
+fn preload_the_recorder(command: &mut Command, table: &[u8]) {
+    let recorder = ViewPath::new(FOLDER).join("recorder.so");
+    // GCC's AddressSanitizer would refuse to start, since it is not the first library.
+    for (name, start) in [("LD_PRELOAD", recorder.to_string()), ("ASAN_OPTIONS", "verify_asan_link_order=0".into())] {
+        let value = command.environment.get(name).map_or_else(|| start.clone(), |own| format!("{start}:{own}"));
+        command.environment.insert(name.into(), value);
+    }
+    for (path, content) in [(recorder, RECORDER), (ViewPath::new(FOLDER).join("table"), table)] {
+        command.discard.push(path.clone());
+        command.files.push((path, content.into()));
+    }
+}
+
+/// Records a run that lists the cases. It never fails: the ordinary listing reports what is wrong with the program.
+pub(super) struct StartUpRunner {
+    pub table: Vec<u8>,
+}
+
+impl TestRunner for StartUpRunner {
+    fn key(&self) -> Key {
+        Key::of(&("start-up", VERSION, self.table.as_bstr()))
+    }
+
+    fn test_identity(&self) -> Option<Key> {
+        None
+    }
+
+    fn run_test(&self, processes: &mut dyn ProcessLauncher) -> Result<TestOutcome, RunError> {
+        let run = processes.run_process(Box::new(|command| {
+            command.environment.remove("GTEST_OUTPUT");
+            preload_the_recorder(command, &self.table);
+        }))?;
+        let has_failed = run.exit != Exit::SUCCESS;
+        let spent_files = if has_failed { vec![path_of_the_record()] } else { Vec::new() };
+        Ok(TestOutcome { is_uncacheable: has_failed, spent_files, ..TestOutcome::default() })
+    }
+
+    fn cases_not_run(&self, _: &str) -> Vec<Case> {
+        Vec::new()
+    }
+}
+
+/// What the processes of one shard have run so far.
+pub(in crate::testing) struct Recording<'a> {
+    program: &'a SelectedProgram,
+    /// After an error, no further process is recorded.
+    record: Result<Record, NotUnderstood>,
+}
+
+impl<'a> Recording<'a> {
+    pub fn new(program: &'a SelectedProgram) -> Self {
+        Self { program, record: Ok(Record::default()) }
+    }
+
+    /// As [`ProcessLauncher::run_process`]. A process that the recorder may have made fail runs again without it.
+    pub fn run(
+        &mut self,
+        processes: &mut dyn ProcessLauncher,
+        change: impl FnOnce(&mut Command),
+    ) -> Result<Run, RunError> {
+        let Ok(record) = &mut self.record else { return processes.run_process(Box::new(change)) };
+        let selector = &self.program.selector;
+        let mut unrecorded = None;
+        let run = processes.run_process(Box::new(|command| {
+            change(command);
+            unrecorded = Some(command.clone());
+            preload_the_recorder(command, selector.table());
+        }))?;
+        let file = record_in(&run.layer, processes.store())?;
+        if let Err(why) = record.add(&file, &selector.program) {
+            self.record = Err(why);
+        }
+        let has_met_a_trap = run.exit == Exit::Signal(Signal::SIGTRAP as i32)
+            || Record::shows_use_of_sigtrap(&file)
+            || SIGNS_OF_A_TRAP.iter().any(|sign| run.output.contains_str(sign));
+        let Some(unrecorded) = unrecorded.filter(|_| run.exit != Exit::SUCCESS && has_met_a_trap) else {
+            return Ok(run);
+        };
+        self.record = Err(NotUnderstood::new("it uses SIGTRAP itself"));
+        processes.log("again without the recorder, which needs SIGTRAP");
+        processes.run_process(Box::new(|command| *command = unrecorded))
+    }
+
+    /// Adds what has been recorded to the `outcome` of the shard.
+    pub fn finish(self, outcome: &mut TestOutcome, processes: &dyn ProcessLauncher) {
+        outcome.spent_files.push(path_of_the_record());
+        match self.record {
+            _ if outcome.failure_reason.is_some() => {}
+            Ok(record) => outcome.code_run = Some(self.program.selector.question(&record)),
+            Err(why) => {
+                if self.program.noted.lock().insert(why.to_string()) {
+                    processes.note(&format!("depends on its program as a whole, since {why}"));
+                }
+            }
+        }
+    }
+}

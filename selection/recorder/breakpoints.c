@@ -1,0 +1,332 @@
+/* Puts a breakpoint at the entry of each function, and notes and removes it when it is hit.
+ *
+ * A process passes through phases, and the breakpoints are set again at the start of each. All of this runs before the C
+ * library is ready or in a signal handler, so it makes its own system calls. */
+
+#include "recorder.h"
+
+#include <fcntl.h>
+#include <link.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <ucontext.h>
+
+#define BREAKPOINT 0xcc
+#define PAGE_SIZE 4096
+#define MOST_MODULES 256
+#define SA_RESTORER 0x04000000
+
+enum kind { PLAIN, INITIALISER, REGISTRATION };
+enum phase { START_UP, MAIN, EXIT, PHASES };
+/* In a listing's log, the phase in which a function ran is above its number. This one starts a step of the start-up. */
+#define STARTS_A_STEP PHASES
+#define PHASE_SHIFT 30
+
+struct module {
+    char name[256];
+    unsigned char elf_header[sizeof(Elf64_Ehdr)];
+    uint64_t header_address, dynamic_address, file_size;
+    uint32_t first_function, functions;
+};
+
+struct table {
+    uint32_t modules, functions, registrations, log_capacity;
+    struct module module[];
+};
+
+struct record {
+    uint32_t trouble, start_ups_begun, start_ups_ended, log_length;
+    uint32_t words[];
+};
+
+bool is_recording;
+const char *own_name;
+
+static const struct table *table;
+static const uint32_t *addresses;
+static const unsigned char *kinds;
+/* It is a shared mapping, so forks and death tests add to it, and a crash loses nothing. */
+static struct record *record;
+static uintptr_t bases[MOST_MODULES];
+static unsigned char *first_bytes;
+/* The functions whose breakpoints have been hit in this phase. */
+static uint32_t *hits;
+static uint32_t hit_count;
+
+static long first_thread;
+static enum phase phase;
+static uint32_t registrations_begun;
+/* The breakpoint that ends the current step of the start-up, at its first function's return address. */
+static unsigned char *end_of_step;
+static unsigned char byte_at_end_of_step;
+
+static long system_call(long number, long a, long b, long c, long d, long e) {
+    register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = 0;
+    __asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9) : "rcx", "r11", "memory");
+    return number;
+}
+
+void return_from_handler(void);
+__asm__(".text\n.hidden return_from_handler\nreturn_from_handler: mov $15, %eax\nsyscall");
+
+static void set_handler(void *handler) {
+    struct { void *handler; unsigned long flags; void *restorer; uint64_t mask; } action = {
+        handler, SA_SIGINFO | SA_RESTORER, return_from_handler, ~0ul};
+    system_call(SYS_rt_sigaction, SIGTRAP, (long)&action, 0, sizeof action.mask, 0);
+}
+
+static void *map(size_t size, int protection, int flags, long descriptor) {
+    long address = system_call(SYS_mmap, 0, size, protection, flags, descriptor);
+    return address < 0 ? NULL : (void *)address;
+}
+
+static bool make_writable(uintptr_t start, size_t size) {
+    uintptr_t page = start - start % PAGE_SIZE;
+    return system_call(SYS_mprotect, page, start + size - page, PROT_READ | PROT_WRITE | PROT_EXEC, 0, 0) == 0;
+}
+
+static bool is_listing(void) { return table->log_capacity > 0; }
+
+static uint32_t words_in_a_set(void) { return (table->functions + 31) / 32; }
+
+void note_trouble(enum trouble trouble) {
+    if (record && !record->trouble) {
+        record->trouble = trouble;
+    }
+}
+
+static unsigned char *entry_of(uint32_t function) {
+    uint32_t module = 0;
+    while (function >= table->module[module].first_function + table->module[module].functions) {
+        module++;
+    }
+    return (unsigned char *)(bases[module] + addresses[function]);
+}
+
+/* Gives -1 if no function starts there. */
+static long function_at(uintptr_t address) {
+    for (uint32_t module = 0; module < table->modules; module++) {
+        uint32_t low = table->module[module].first_function;
+        uint32_t high = low + table->module[module].functions;
+        while (low < high) {
+            uint32_t middle = low + (high - low) / 2;
+            uintptr_t entry = bases[module] + addresses[middle];
+            if (entry == address) {
+                return middle;
+            } else if (entry < address) {
+                low = middle + 1;
+            } else {
+                high = middle;
+            }
+        }
+    }
+    return -1;
+}
+
+static void note_hit(uint32_t function, uint32_t when) {
+    if (!is_listing()) {
+        __atomic_or_fetch(&record->words[when * words_in_a_set() + function / 32], 1u << function % 32, __ATOMIC_SEQ_CST);
+        return;
+    }
+    uint32_t position = __atomic_fetch_add(&record->log_length, 1, __ATOMIC_SEQ_CST);
+    if (position < table->log_capacity) {
+        record->words[position] = when << PHASE_SHIFT | function;
+    } else {
+        note_trouble(LOG_IS_FULL);
+    }
+}
+
+static void enter_phase(enum phase next) {
+    phase = next;
+    uint32_t count = __atomic_exchange_n(&hit_count, 0, __ATOMIC_SEQ_CST);
+    for (uint32_t hit = 0; hit < count && hit < table->functions; hit++) {
+        *entry_of(hits[hit]) = BREAKPOINT;
+    }
+}
+
+static void end_step_at(unsigned char *return_address) {
+    if (!make_writable((uintptr_t)return_address, 1) || *return_address == BREAKPOINT) {
+        return note_trouble(CANNOT_WATCH);
+    }
+    end_of_step = return_address;
+    byte_at_end_of_step = *return_address;
+    *return_address = BREAKPOINT;
+}
+
+static void remove_end_of_step(void) {
+    if (end_of_step) {
+        *end_of_step = byte_at_end_of_step;
+        end_of_step = NULL;
+    }
+}
+
+/* A listing tells each step of the start-up from the next. That takes too many traps for a test, which records all its
+ * initialisers as one phase, and all its registrations as another. Gives the phase to note for `function`. */
+static uint32_t follow_start_up(uint32_t function, unsigned char *return_address) {
+    if (is_listing() && kinds[function] != PLAIN && phase == MAIN) {
+        enter_phase(START_UP);
+        end_step_at(return_address);
+        return STARTS_A_STEP;
+    }
+    if (!is_listing() && kinds[function] == REGISTRATION && registrations_begun < table->registrations) {
+        phase = START_UP;
+        if (++registrations_begun == table->registrations) {
+            end_step_at(return_address);
+        }
+    }
+    return phase;
+}
+
+static void handle_trap(int signal, siginfo_t *information, void *context) {
+    greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
+    unsigned char *address = (unsigned char *)registers[REG_RIP] - 1;
+    bool is_a_breakpoint = information->si_code == SI_KERNEL;
+    bool is_first_thread = system_call(SYS_gettid, 0, 0, 0, 0, 0) == first_thread;
+    long function = is_a_breakpoint ? function_at((uintptr_t)address) : -1;
+    if (is_a_breakpoint && address == end_of_step) {
+        remove_end_of_step();
+        enter_phase(MAIN);
+        if (!is_first_thread) {
+            note_trouble(CANNOT_WATCH);
+        } else if (!is_listing()) {
+            __atomic_add_fetch(&record->start_ups_ended, 1, __ATOMIC_SEQ_CST);
+        }
+    } else if (function >= 0) {
+        /* What another thread runs belongs to no step of the start-up. */
+        note_hit(function, is_first_thread ? follow_start_up(function, *(unsigned char **)registers[REG_RSP]) : MAIN);
+        if (__atomic_exchange_n(address, first_bytes[function], __ATOMIC_SEQ_CST) == BREAKPOINT) {
+            hits[__atomic_fetch_add(&hit_count, 1, __ATOMIC_SEQ_CST) % table->functions] = function;
+        }
+    } else {
+        /* The program has raised the signal itself, and dies of it as it would without the recorder. */
+        stop_recording(TAKES_SIGTRAP);
+        system_call(SYS_tkill, system_call(SYS_gettid, 0, 0, 0, 0, 0), signal, 0, 0, 0);
+        return;
+    }
+    registers[REG_RIP]--;
+}
+
+void stop_recording(enum trouble trouble) {
+    note_trouble(trouble);
+    is_recording = false;
+    remove_end_of_step();
+    for (uint32_t function = 0; function < table->functions; function++) {
+        *entry_of(function) = first_bytes[function];
+    }
+    set_handler(SIG_DFL);
+}
+
+void note_start_of_main(void) {
+    if (is_listing() || table->registrations == 0) {
+        __atomic_add_fetch(&record->start_ups_ended, 1, __ATOMIC_SEQ_CST);
+    }
+    enter_phase(MAIN);
+}
+
+void note_end_of_main(void) {
+    if (is_listing()) {
+        enter_phase(EXIT);
+    }
+    phase = EXIT;
+}
+
+/* Inode numbers differ between a sandbox's mounts, so a file of the same size counts as the same. */
+void note_opened_file(int descriptor) {
+    struct stat status;
+    if (system_call(SYS_fstat, descriptor, (long)&status, 0, 0, 0) != 0) {
+        return;
+    }
+    for (uint32_t module = 0; module < table->modules; module++) {
+        if ((uint64_t)status.st_size == table->module[module].file_size) {
+            note_trouble(READS_ITSELF);
+        }
+    }
+}
+
+static bool is_loaded_as(const struct module *module, const struct link_map *loaded) {
+    const char *name = loaded->l_name;
+    for (const char *letter = name; *letter; letter++) {
+        name = *letter == '/' ? letter + 1 : name;
+    }
+    if (!is_same_text(name, module->name) || (uintptr_t)loaded->l_ld != loaded->l_addr + module->dynamic_address) {
+        return false;
+    }
+    const unsigned char *header = (const unsigned char *)(loaded->l_addr + module->header_address);
+    for (size_t position = 0; position < sizeof module->elf_header; position++) {
+        if (header[position] != module->elf_header[position]) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Finds each module of the table among those that are loaded, in the same order, and lets its code be written. */
+static bool find_modules(void) {
+    const struct link_map *loaded = _r_debug.r_map;
+    for (uint32_t module = 0; module < table->modules; module++) {
+        while (loaded && !is_loaded_as(&table->module[module], loaded)) {
+            loaded = loaded->l_next;
+        }
+        if (!loaded || module == MOST_MODULES) {
+            return false;
+        }
+        bases[module] = loaded->l_addr;
+        const Elf64_Ehdr *header = (const Elf64_Ehdr *)(loaded->l_addr + table->module[module].header_address);
+        const Elf64_Phdr *segments = (const Elf64_Phdr *)((const char *)header + header->e_phoff);
+        for (const Elf64_Phdr *segment = segments; segment < segments + header->e_phnum; segment++) {
+            bool is_code = segment->p_type == PT_LOAD && (segment->p_flags & PF_X);
+            if (is_code && !make_writable(loaded->l_addr + segment->p_vaddr, segment->p_memsz)) {
+                return false;
+            }
+        }
+    }
+    return true;
+}
+
+static bool open_table(void) {
+    long file = system_call(SYS_open, (long)(FOLDER "table"), O_RDONLY, 0, 0, 0);
+    if (file < 0) {
+        return false;
+    }
+    table = map(system_call(SYS_lseek, file, 0, SEEK_END, 0, 0), PROT_READ, MAP_PRIVATE, file);
+    system_call(SYS_close, file, 0, 0, 0, 0);
+    return table != NULL;
+}
+
+static bool open_record(void) {
+    size_t words = is_listing() ? table->log_capacity : PHASES * words_in_a_set();
+    size_t size = sizeof(struct record) + words * sizeof(uint32_t);
+    long file = system_call(SYS_open, (long)(FOLDER "record"), O_RDWR | O_CREAT, 0644, 0, 0);
+    if (file >= 0 && system_call(SYS_ftruncate, file, size, 0, 0, 0) == 0) {
+        record = map(size, PROT_READ | PROT_WRITE, MAP_SHARED, file);
+    }
+    system_call(SYS_close, file, 0, 0, 0, 0);
+    return record != NULL;
+}
+
+/* In any other program, such as CTest, the recorder does nothing. */
+__attribute__((constructor)) static void start_recording(int count, char **arguments) {
+    if (count < 1 || !open_table() || !is_loaded_as(&table->module[0], _r_debug.r_map) || !open_record()) {
+        return;
+    }
+    __atomic_add_fetch(&record->start_ups_begun, 1, __ATOMIC_SEQ_CST);
+    addresses = (const uint32_t *)&table->module[table->modules];
+    kinds = (const unsigned char *)&addresses[table->functions];
+    hits = map(table->functions * (sizeof *hits + 1), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+    uint64_t blocked = 0;
+    system_call(SYS_rt_sigprocmask, SIG_BLOCK, 0, (long)&blocked, sizeof blocked, 0);
+    if (record->trouble || !hits || (blocked >> (SIGTRAP - 1) & 1) || !find_modules()) {
+        return note_trouble(CANNOT_WATCH);
+    }
+    first_bytes = (unsigned char *)&hits[table->functions];
+    own_name = arguments[0];
+    first_thread = system_call(SYS_gettid, 0, 0, 0, 0, 0);
+    phase = is_listing() ? MAIN : START_UP;
+    is_recording = true;
+    set_handler(handle_trap);
+    for (uint32_t function = 0; function < table->functions; function++) {
+        first_bytes[function] = __atomic_exchange_n(entry_of(function), BREAKPOINT, __ATOMIC_RELAXED);
+    }
+}

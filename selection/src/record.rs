@@ -1,0 +1,166 @@
+//! The two files of the recorder, which `recorder/breakpoints.c` reads and writes. All numbers are little-endian.
+//!
+//! - `table` has four counts of 32 bits: modules, functions, registrations, and the capacity of the log. Then come the
+//!   [`Landmarks`] of each module, each function's address in 32 bits, and each function's kind in a byte.
+//! - `record` has four numbers of 32 bits: a trouble, the start-ups begun, those ended, and the length of the log. For a
+//!   listing the log follows, with a phase in the top two bits of each function's number. For a test, a set of functions
+//!   for each phase follows.
+//!
+//! Neither file outlasts the build of the program that it is about.
+
+use crate::linked::Linked;
+use crate::sections::Function;
+use crate::{NotUnderstood, Program, Result, symbols};
+
+/// Raise it when the recorder or the analysis changes. It is in the key of each result that rests on them.
+pub const VERSION: u32 = 1;
+/// Where the recorder has its files in a sandbox.
+pub const FOLDER: &str = "/forge/test/functions";
+/// The shared library to preload.
+pub const RECORDER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/recorder.so"));
+
+const BREAKPOINT: u8 = 0xcc;
+const LONGEST_NAME: usize = 256;
+const ELF_HEADER_SIZE: usize = 64;
+const PHASE_SHIFT: u32 = 30;
+/// A listing's log has room for each function this often, and for [`SMALLEST_LOG`] more.
+const HITS_OF_EACH_FUNCTION: usize = 8;
+const SMALLEST_LOG: usize = 1 << 16;
+
+/// What the numbers of `enum trouble` mean, from 1.
+const TROUBLES: [&str; 5] = [
+    "it uses SIGTRAP itself",
+    "it starts another program",
+    "it reads its own file",
+    "the recorder cannot watch it",
+    "its start-up is too long to record",
+];
+
+/// How the recorder knows a module in memory.
+pub(crate) struct Landmarks {
+    bytes: Vec<u8>,
+    functions: usize,
+}
+
+impl Landmarks {
+    pub fn of(name: &[u8], linked: &Linked<'_>, functions: &[Function]) -> Result<Self> {
+        let is_unfit = |function: &Function| {
+            function.address > u32::MAX.into()
+                || linked.bytes_at(function.address, 1).is_none_or(|it| it == [BREAKPOINT])
+        };
+        let landmarks = linked.landmarks().filter(|_| name.len() < LONGEST_NAME && !functions.iter().any(is_unfit));
+        let (header, dynamic) = landmarks.ok_or_else(|| NotUnderstood::new("the recorder cannot watch it"))?;
+        let mut bytes = name.to_vec();
+        bytes.resize(LONGEST_NAME, 0);
+        bytes.extend_from_slice(&linked.data[..ELF_HEADER_SIZE]);
+        bytes.extend([header, dynamic, linked.data.len() as u64].map(u64::to_le_bytes).as_flattened());
+        Ok(Self { bytes, functions: functions.len() })
+    }
+}
+
+impl Program {
+    /// The table for a run that lists the cases, and so shows the program's start-up.
+    pub fn table_for_a_listing(&self) -> Vec<u8> {
+        self.table(0, SMALLEST_LOG + HITS_OF_EACH_FUNCTION * self.functions.len())
+    }
+
+    pub(crate) fn table(&self, registrations: usize, log_capacity: usize) -> Vec<u8> {
+        let mut table = Vec::new();
+        let add = |table: &mut Vec<u8>, numbers: &[usize]| {
+            table.extend(numbers.iter().flat_map(|number| (*number as u32).to_le_bytes()));
+        };
+        add(&mut table, &[self.modules.len(), self.functions.len(), registrations, log_capacity]);
+        let mut first_function = 0;
+        for module in &self.modules {
+            table.extend_from_slice(&module.bytes);
+            add(&mut table, &[first_function, module.functions]);
+            first_function += module.functions;
+        }
+        for function in &self.functions {
+            add(&mut table, &[function.address as usize]);
+        }
+        for (position, function) in self.functions.iter().enumerate() {
+            let is_a_registration = symbols::registers_cases(self.names.text(function.name));
+            table.push(if is_a_registration { 2 } else { u8::from(self.initialisers.contains(&(position as u32))) });
+        }
+        table
+    }
+}
+
+/// The length of the log, and all that follows it in a record.
+fn body_of(record: &[u8]) -> Result<(usize, Vec<u32>)> {
+    let words = Vec::from_iter(record.as_chunks().0.iter().copied().map(u32::from_le_bytes));
+    match words[..] {
+        [0, begun, ended, log_length, ref body @ ..] if begun > 0 && begun == ended => {
+            Ok((log_length as usize, body.to_vec()))
+        }
+        [trouble, ..] if trouble > 0 => {
+            Err(TROUBLES.get(trouble as usize - 1).map_or_else(damaged, |it| NotUnderstood::new(*it)))
+        }
+        _ => Err(damaged()),
+    }
+}
+
+fn damaged() -> NotUnderstood {
+    NotUnderstood::new("its record is missing or incomplete")
+}
+
+/// What a run that lists the cases has run, by the positions of the functions.
+#[derive(Default)]
+pub(crate) struct Listing {
+    /// The functions of each initialiser and of each registration, starting with that one.
+    pub steps: Vec<Vec<u32>>,
+    /// Those outside any step, until `main` returns.
+    pub main: Vec<u32>,
+    pub exit: Vec<u32>,
+}
+
+impl Listing {
+    pub fn parse(record: &[u8], program: &Program) -> Result<Self> {
+        let (length, log) = body_of(record)?;
+        let mut listing = Self::default();
+        for word in log.get(..length).ok_or_else(damaged)? {
+            let function = word & ((1 << PHASE_SHIFT) - 1);
+            if function as usize >= program.functions.len() {
+                return Err(damaged());
+            }
+            match word >> PHASE_SHIFT {
+                0 => listing.steps.last_mut().ok_or_else(damaged)?.push(function),
+                1 => listing.main.push(function),
+                2 => listing.exit.push(function),
+                _ => listing.steps.push(vec![function]),
+            }
+        }
+        Ok(listing)
+    }
+}
+
+/// What the processes of a test have run, by the positions of the functions. One may come more than once.
+#[derive(Default)]
+pub struct Record {
+    pub(crate) start_up: Vec<u32>,
+    pub(crate) main: Vec<u32>,
+    pub(crate) exit: Vec<u32>,
+}
+
+impl Record {
+    /// Adds the `file` that the recorder has written for one command.
+    pub fn add(&mut self, file: &[u8], program: &Program) -> Result<()> {
+        let (_, body) = body_of(file)?;
+        let count = program.functions.len();
+        if body.is_empty() || body.len() != 3 * count.div_ceil(32) {
+            return Err(damaged());
+        }
+        for (phase, set) in
+            [&mut self.start_up, &mut self.main, &mut self.exit].into_iter().zip(body.chunks(body.len() / 3))
+        {
+            phase.extend((0..count as u32).filter(|function| set[*function as usize / 32] >> (function % 32) & 1 == 1));
+        }
+        Ok(())
+    }
+
+    /// Whether the process of the recorder's `file` has raised SIGTRAP or handled it.
+    pub fn shows_use_of_sigtrap(file: &[u8]) -> bool {
+        file.starts_with(&1u32.to_le_bytes())
+    }
+}

@@ -1,0 +1,239 @@
+//! Turns a record into a question, which any later build of the program can answer.
+//!
+//! Two builds give the same answer only if the recorded processes would run the same code on the same data in both. A
+//! question is a [`Question`] in postcard, in Base64 for URLs. It is stored in footprints, so [`crate::VERSION`] covers it.
+
+use std::collections::BTreeSet;
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64;
+use bstr::ByteSlice;
+use rustc_hash::{FxHashMap, FxHashSet};
+use serde::{Deserialize, Serialize};
+
+use crate::hashing::{self, Hash, Hasher, sum};
+use crate::linked::dynamic_symbols;
+use crate::record::Listing;
+use crate::sections::Reference;
+use crate::start_up::{StartUp, Step};
+use crate::{Program, Record, Result, symbols};
+
+/// The start of a section's id. The sections that share one are answered for together, which costs a rare rerun.
+type ShortId = [u8; 4];
+/// The start of a hash. It only serves to tell a person what has changed.
+type Check = [u8; 2];
+
+#[derive(Serialize, Deserialize)]
+struct Question {
+    /// The answer is about these. The rest only explains a change.
+    functions: BTreeSet<(ShortId, Check)>,
+    steps: BTreeSet<(ShortId, Check)>,
+    common: Check,
+}
+
+/// One build of a program, whose start-up is known.
+pub struct Selector {
+    pub program: Program,
+    start_up: StartUp,
+    /// The hash of each section without the start-up, and with it.
+    own_hashes: Vec<Hash>,
+    hashes: Vec<Hash>,
+    salts: FxHashMap<u32, Hash>,
+    /// The sections that have functions.
+    by_short_id: FxHashMap<ShortId, Vec<u32>>,
+    /// A hash of the code that every process runs, without the start-up's steps and with them.
+    own_common: Hash,
+    common: Hash,
+    /// The clusters of steps that count for every case.
+    common_clusters: FxHashSet<usize>,
+    table: Vec<u8>,
+}
+
+fn start_of<const LENGTH: usize>(hash: Hash) -> [u8; LENGTH] {
+    std::array::from_fn(|position| hash.to_le_bytes()[position])
+}
+
+impl Selector {
+    /// `record` is of a successful run with [`Program::table_for_a_listing`].
+    pub fn new(program: Program, record: &[u8]) -> Result<Self> {
+        let Program { sections, names, functions, .. } = &program;
+        let listing = Listing::parse(record, &program)?;
+        let cycles = hashing::cycles(sections);
+        let own_hashes = hashing::hash_all(sections, names, &cycles, &FxHashMap::default());
+        let start_up = StartUp::of(&program, &listing, &own_hashes)?;
+        let salts =
+            start_up.cluster_of.iter().map(|(section, cluster)| (*section, start_up.clusters[cluster])).collect();
+        let hashes = hashing::hash_all(sections, names, &cycles, &salts);
+
+        let mut always_run = start_up.common.clone();
+        always_run.extend((0..sections.len() as u32).filter(|section| !sections[*section as usize].is_watched));
+        let hash_of_all = |hashes: &[Hash]| sum(always_run.iter().map(|section| hashes[*section as usize]));
+        let own_common = Hasher::default().hash(program.settings).hash(hash_of_all(&own_hashes)).finish();
+        let impure = start_up.hash_of_the_impure();
+        let common = Hasher::default().hash(program.settings).hash(hash_of_all(&hashes)).hash(impure).finish();
+        let mut common_clusters = start_up.impure_clusters();
+        common_clusters.extend(clusters_of(&always_run, &program, &start_up));
+
+        let mut by_short_id: FxHashMap<ShortId, Vec<u32>> = FxHashMap::default();
+        for function in functions {
+            let namesakes = by_short_id.entry(start_of(sections[function.section as usize].id)).or_default();
+            if namesakes.last() != Some(&function.section) {
+                namesakes.push(function.section);
+            }
+        }
+        let first_names = start_up.steps.iter().map(|step| names.text(functions[step.function as usize].name));
+        let table = program.table(first_names.filter(|name| symbols::registers_cases(name)).count(), 0);
+        Ok(Self {
+            program,
+            start_up,
+            own_hashes,
+            hashes,
+            salts,
+            by_short_id,
+            own_common,
+            common,
+            common_clusters,
+            table,
+        })
+    }
+
+    /// The recorder's table for a run of some cases.
+    pub fn table(&self) -> &[u8] {
+        &self.table
+    }
+
+    pub fn question(&self, record: &Record) -> String {
+        let Self { program, start_up, .. } = self;
+        // What the listing has run too is covered by the steps of the start-up.
+        let mut ran = program.sections_of(&record.main);
+        ran.extend(program.sections_of(&record.start_up).difference(&start_up.before_exit));
+        let at_exit = program.sections_of(&record.exit);
+        ran.extend(at_exit.difference(&start_up.at_exit));
+        // A case may have left a destructor for the end which an initialiser has too.
+        ran.extend(program.closure(&ran, &at_exit).intersection(&at_exit));
+
+        let ids = ran.iter().map(|section| start_of(program.sections[*section as usize].id));
+        let question = Question {
+            functions: ids.map(|id| (id, start_of(self.hash_of(id, &self.own_hashes)))).collect(),
+            steps: self.steps_for(&ran).map(|step| self.mark_of(step)).collect(),
+            common: start_of(self.own_common),
+        };
+        BASE64.encode(postcard::to_stdvec(&question).expect("it has only sets and bytes"))
+    }
+
+    /// `None` if the question is damaged.
+    pub fn answer(&self, question: &[u8]) -> Option<Hash> {
+        let mut hasher = Hasher::default();
+        hasher.hash(self.common);
+        for (id, _) in Question::parse(question)?.functions {
+            hasher.hash(self.hash_of(id, &self.hashes));
+        }
+        Some(hasher.finish())
+    }
+
+    /// A hash of what a shared library that is not part of the program is bound to in the program. `None` if `file` is no
+    /// library. One that `may_search` can find any export by its name.
+    pub fn hash_of_bindings(&self, file: impl std::io::Read + std::io::Seek, may_search: bool) -> Option<Hash> {
+        let Program { sections, names, exports, list_of_exports, .. } = &self.program;
+        let file = object::ReadCache::new(file);
+        let mut hasher = Hasher::default();
+        for (text, is_defined) in dynamic_symbols(&file)? {
+            let export = names.find(text).and_then(|symbol| Some((symbol, exports.get(&symbol)?)));
+            let reference = match export {
+                _ if may_search && symbols::searches_the_exports(text) => Reference::content_of(*list_of_exports),
+                Some((symbol, definition)) => {
+                    let section = &sections[definition.section as usize];
+                    // By C++'s rules, one copy of an inline function or of a vtable does what any other does.
+                    let is_a_copy = section.is_comdat && !section.is_shared;
+                    if is_a_copy && (is_defined || symbols::is_of_the_standard_library(text)) {
+                        continue;
+                    }
+                    definition.reference(symbol, true)
+                }
+                None => continue,
+            };
+            let salt_of = |section| self.salts.get(&section).copied().unwrap_or(0);
+            hashing::add_reference(hasher.bytes(text), &reference, sections, names, &self.hashes, salt_of);
+        }
+        Some(hasher.finish())
+    }
+
+    /// What has changed since the build that made `question`, each as a sentence.
+    pub fn changes_since(&self, question: &[u8]) -> Vec<String> {
+        let Some(question) = Question::parse(question) else { return Vec::new() };
+        let mut changes = Vec::new();
+        let mut ran = FxHashSet::default();
+        let mut has_lost_a_function = false;
+        for &(id, check) in &question.functions {
+            let namesakes = self.by_short_id.get(&id).map_or(&[][..], Vec::as_slice);
+            ran.extend(namesakes);
+            match namesakes.first() {
+                Some(_) if check == start_of(self.hash_of(id, &self.own_hashes)) => {}
+                Some(section) => {
+                    let name = self.program.names.text(self.program.sections[*section as usize].name);
+                    changes.push(format!("the function {} changed", symbols::demangled(name)));
+                }
+                None => has_lost_a_function = true,
+            }
+        }
+        let steps = Vec::from_iter(self.steps_for(&ran));
+        for step in steps.iter().filter(|step| !question.steps.contains(&self.mark_of(step))) {
+            changes.push(self.describe_change_of(step));
+        }
+        if changes.is_empty() {
+            let has_lost_a_step = BTreeSet::from_iter(steps.iter().map(|step| self.mark_of(step))) != question.steps;
+            changes.extend(has_lost_a_function.then(|| "a function that it ran is gone".to_owned()));
+            changes.extend(has_lost_a_step.then(|| "an initialiser that it depended on is gone".to_owned()));
+            let has_other_common = question.common != start_of(self.own_common);
+            changes.extend(has_other_common.then(|| "code that every case runs changed".to_owned()));
+        }
+        changes.sort_unstable();
+        changes.dedup();
+        changes
+    }
+
+    fn describe_change_of(&self, step: &Step) -> String {
+        let Program { sections, names, functions, .. } = &self.program;
+        let function = &functions[step.function as usize];
+        let name = names.text(function.name);
+        if symbols::registers_cases(name) && step.impurity.is_none() {
+            return format!("the registration {} changed", symbols::demangled(name));
+        }
+        let file = names.text(sections[function.section as usize].file);
+        let file = file.rsplit_str("/").next().unwrap_or(file).as_bstr();
+        match step.impurity {
+            Some(symbol) => {
+                format!("the impure initialiser in {file} changed: it uses {}", symbols::demangled(names.text(symbol)))
+            }
+            None => format!("the initialiser in {file} changed"),
+        }
+    }
+
+    fn hash_of(&self, id: ShortId, hashes: &[Hash]) -> Hash {
+        sum(self.by_short_id.get(&id).into_iter().flatten().map(|section| hashes[*section as usize]))
+    }
+
+    /// The steps that count for a process which has run these sections.
+    fn steps_for(&self, ran: &FxHashSet<u32>) -> impl Iterator<Item = &Step> + use<'_> {
+        let clusters = clusters_of(ran, &self.program, &self.start_up);
+        let steps = self.start_up.steps.iter();
+        steps.filter(move |step| clusters.contains(&step.cluster) || self.common_clusters.contains(&step.cluster))
+    }
+
+    fn mark_of(&self, step: &Step) -> (ShortId, Check) {
+        let section = self.program.functions[step.function as usize].section;
+        (start_of(self.program.sections[section as usize].id), start_of(step.hash))
+    }
+}
+
+/// The clusters of steps with which the `running` sections share anything.
+fn clusters_of(running: &FxHashSet<u32>, program: &Program, start_up: &StartUp) -> FxHashSet<usize> {
+    let closure = program.closure(running, &FxHashSet::default());
+    program.shared_in(&closure).filter_map(|section| start_up.cluster_of.get(&section).copied()).collect()
+}
+
+impl Question {
+    fn parse(text: &[u8]) -> Option<Self> {
+        postcard::from_bytes(&BASE64.decode(text).ok()?).ok()
+    }
+}

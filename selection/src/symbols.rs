@@ -1,0 +1,211 @@
+//! What the names of symbols mean: those of GoogleTest, of the GPU runtimes, of the sanitizers and of the C and C++ libraries.
+
+use bstr::ByteSlice;
+
+/// Functions and variables of the C library through which one initialiser cannot affect a case, but by the memory that it
+/// passes to them. Those that print are here since GoogleTest's own templates print before they abort.
+const PURE: [&str; 52] = [
+    "_GLOBAL_OFFSET_TABLE_",
+    "_Unwind_Resume",
+    "__assert_fail",
+    "__dso_handle",
+    "__dynamic_cast",
+    "__errno_location",
+    "__fprintf_chk",
+    "__gxx_personality_v0",
+    "__libc_single_threaded",
+    "__pthread_key_create",
+    "__snprintf_chk",
+    "__stack_chk_fail",
+    "__tls_get_addr",
+    "__vsnprintf_chk",
+    "abort",
+    "aligned_alloc",
+    "atexit",
+    "bcmp",
+    "calloc",
+    "ceil",
+    "ceilf",
+    "exp",
+    "fflush",
+    "floor",
+    "floorf",
+    "fprintf",
+    "free",
+    "fwrite",
+    "isalnum",
+    "isalpha",
+    "isdigit",
+    "isspace",
+    "isxdigit",
+    "log",
+    "malloc",
+    "posix_memalign",
+    "pow",
+    "pthread_equal",
+    "pthread_mutex_destroy",
+    "pthread_mutex_init",
+    "pthread_mutex_lock",
+    "pthread_mutex_unlock",
+    "pthread_self",
+    "realloc",
+    "snprintf",
+    "sprintf",
+    "sqrt",
+    "sqrtf",
+    "stderr",
+    "tolower",
+    "toupper",
+    "vsnprintf",
+];
+
+/// The starts of more such names: memory and strings, the C++ runtime, the sanitizers' checks, and the registration of kernels.
+const STARTS_OF_PURE: [&str; 20] = [
+    "mem",
+    "str",
+    "wcs",
+    "wmem",
+    "__mem",
+    "__str",
+    "__ctype_",
+    "__cxa_",
+    "_Zn",
+    "_Zd",
+    "_ZTI",
+    "_ZTS",
+    "__asan_",
+    "__sanitizer_",
+    "__tsan_",
+    "__ubsan_",
+    "__hipRegister",
+    "__hipUnregister",
+    "__cudaRegister",
+    "__cudaUnregister",
+];
+
+/// Parts of the names in the libraries above that do change the process or the files.
+const SIGNS_OF_AN_EFFECT: [&str; 14] = [
+    "strtok",
+    "memfd",
+    "filebuf",
+    "fstream",
+    "filesystem",
+    "6locale6global",
+    "set_terminate",
+    "set_new_handler",
+    "set_default_resource",
+    "sync_with_stdio",
+    "6thread",
+    "4cout",
+    "4clog",
+    "3cin",
+];
+
+/// Parts of the names by which an initialiser can change how GoogleTest runs every case.
+const CHANGES_GOOGLETEST: [&str; 9] = [
+    "FLAGS_gtest_",
+    "FLAGS_gmock_",
+    "AddEnvironment",
+    "TestEventListeners",
+    "UnitTest9listeners",
+    "RecordProperty",
+    "AssertHelper",
+    "ScopedTrace",
+    "InitGoogle",
+];
+
+/// The symbols that only GoogleTest's and GoogleMock's own objects define.
+const OF_THE_FRAMEWORK: [&str; 2] = ["_ZN7testing8UnitTest3RunEv", "_ZN7testing14InitGoogleMockEPiPPc"];
+
+/// The linker defines these, and a program learns nothing of another function from them.
+const HARMLESS_FROM_THE_LINKER: [&str; 4] =
+    ["_GLOBAL_OFFSET_TABLE_", "_TLS_MODULE_BASE_", "__TMC_END__", "__dso_handle"];
+
+/// The mangled name without what comes before its outermost namespace.
+fn from_its_namespace(name: &[u8]) -> Option<&[u8]> {
+    let mut rest = name.strip_prefix(b"_Z")?;
+    for start in ["TV", "TT", "TI", "TS", "GV", "Z", "N", "K"] {
+        rest = rest.strip_prefix(start.as_bytes()).unwrap_or(rest);
+    }
+    Some(rest)
+}
+
+pub(crate) fn is_of_the_standard_library(name: &[u8]) -> bool {
+    let namespaces = ["S", "9__gnu_cxx", "10__cxxabiv1"];
+    from_its_namespace(name).is_some_and(|rest| namespaces.iter().any(|namespace| rest.starts_with_str(namespace)))
+}
+
+pub(crate) fn is_of_googletest(name: &[u8]) -> bool {
+    from_its_namespace(name).is_some_and(|rest| rest.starts_with(b"7testing"))
+}
+
+/// Whether an initialiser may use this symbol of a file that the recorder does not watch, and affect only those who share a
+/// variable with it.
+pub(crate) fn is_pure(name: &[u8]) -> bool {
+    let is_known = PURE.iter().any(|pure| name == pure.as_bytes())
+        || STARTS_OF_PURE.iter().any(|start| name.starts_with_str(start))
+        || is_of_the_standard_library(name)
+        || is_of_googletest(name);
+    is_known && !SIGNS_OF_AN_EFFECT.iter().any(|sign| name.contains_str(sign))
+}
+
+pub(crate) fn changes_googletest(name: &[u8]) -> bool {
+    is_of_googletest(name) && CHANGES_GOOGLETEST.iter().any(|part| name.contains_str(part))
+}
+
+pub(crate) fn marks_the_framework(name: &[u8]) -> bool {
+    OF_THE_FRAMEWORK.iter().any(|mark| name == mark.as_bytes())
+}
+
+pub(crate) fn is_the_body_of_a_case(name: &[u8]) -> bool {
+    name.contains_str("_Test") && name.ends_with(b"8TestBodyEv")
+}
+
+/// Whether it is the function that makes a case. The initialiser that registers the case refers to it.
+pub(crate) fn creates_a_case(name: &[u8]) -> bool {
+    name.ends_with(b"10CreateTestEv")
+}
+
+fn is_of_a_parameterised_suite(name: &[u8]) -> bool {
+    name.starts_with(b"_ZN")
+        && is_of_googletest(name)
+        && name.contains_str("ParameterizedTest")
+        && name.contains_str("InfoI")
+}
+
+/// Whether it is the function that registers the cases of one parameterised suite.
+pub(crate) fn registers_cases(name: &[u8]) -> bool {
+    name.ends_with(b"13RegisterTestsEv") && is_of_a_parameterised_suite(name)
+}
+
+/// Whether it gives a parameterised suite's name. Registering one suite calls this of each earlier one.
+pub(crate) fn names_a_suite(name: &[u8]) -> bool {
+    (name.contains_str("GetTestSuiteName") || name.contains_str("GetTestCaseName")) && is_of_a_parameterised_suite(name)
+}
+
+/// Whether it tells a GPU's runtime which address stands for a kernel or for a variable of the device.
+pub(crate) fn registers_device_code(name: &[u8]) -> bool {
+    name.starts_with(b"__hipRegister") || name.starts_with(b"__cudaRegister")
+}
+
+/// Whether it finds a symbol by its name, or a name by its address.
+pub(crate) fn searches_the_exports(name: &[u8]) -> bool {
+    matches!(name, b"dlsym" | b"dlvsym" | b"dladdr" | b"dladdr1" | b"backtrace_symbols" | b"backtrace_symbols_fd")
+}
+
+/// Whether the compiler has added it to tell a sanitizer of an object's variables. It refers to them all, and changes none.
+pub(crate) fn is_a_sanitizers_own(name: &[u8]) -> bool {
+    ["_sub_I_00099_", "_sub_D_00099_", "asan.module_", "tsan.module_"].iter().any(|start| name.starts_with_str(start))
+}
+
+pub(crate) fn is_harmless_from_the_linker(name: &[u8]) -> bool {
+    HARMLESS_FROM_THE_LINKER.iter().any(|harmless| name == harmless.as_bytes())
+}
+
+/// The name as a person knows it.
+pub(crate) fn demangled(name: &[u8]) -> String {
+    let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
+    let symbol = cpp_demangle::Symbol::new(name).ok().filter(|_| name.starts_with(b"_Z"));
+    let text = symbol.and_then(|symbol| symbol.demangle(&options).ok());
+    format!("{:.200}", text.unwrap_or_else(|| name.to_str_lossy().into_owned()))
+}

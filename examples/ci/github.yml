@@ -51,6 +51,14 @@ jobs:
           merge-multiple: true
       - run: forge report --merge "$RUNNER_TEMP"/parts/*.json --junit junit.xml
 
+  # It runs the cases that `select = "functions"` has reused by day, so it has the day's parameters.
+  audit:
+    if: github.event_name == 'schedule'
+    runs-on: [self-hosted, gfx942]
+    steps:
+      - uses: actions/checkout@v4
+      - run: forge test //... --audit-selection --locked --remote-upload
+
   publish:
     needs: verdict
     if: github.event_name == 'push'

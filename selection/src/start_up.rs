@@ -75,6 +75,22 @@ impl Program {
     }
 }
 
+/// The variables that stand for the types of fixtures without parameters. Nothing passes through those. That of a
+/// parameterised fixture is what ties its cases to the initialisers that instantiate them.
+fn plain_fixtures(program: &Program, listing: &Listing) -> FxHashSet<u32> {
+    let Program { sections, functions, names, .. } = program;
+    let is_a_fixture = |section: &u32| symbols::identifies_a_fixture(names.text(sections[*section as usize].name));
+    let mut fixtures = FxHashSet::from_iter((0..sections.len() as u32).filter(is_a_fixture));
+    for step in
+        listing.steps.iter().filter(|step| symbols::registers_cases(names.text(functions[step[0] as usize].name)))
+    {
+        for section in program.closure(&program.sections_of(step), &FxHashSet::default()) {
+            fixtures.remove(&section);
+        }
+    }
+    fixtures
+}
+
 impl StartUp {
     /// `hashes` are those of the program's sections.
     pub fn of(program: &Program, listing: &Listing, hashes: &[Hash]) -> Result<Self> {
@@ -87,13 +103,14 @@ impl StartUp {
         let mut common = program.sections_of(&listing.main);
         let mut left_at_exit = at_exit.clone();
         let readable = |name: Name| symbols::demangled(program.names.text(name));
+        let plain_fixtures = plain_fixtures(program, listing);
         let mut steps = Vec::new();
         let mut sharing = UnionFind::new(listing.steps.len());
         let mut first_user = FxHashMap::default();
         for (number, functions) in listing.steps.iter().enumerate() {
             let ran = program.sections_of(functions);
             let closure = program.closure(&ran, &at_exit);
-            for section in program.shared_in(&closure) {
+            for section in program.shared_in(&closure).filter(|section| !plain_fixtures.contains(section)) {
                 let other = *first_user.entry(section).or_insert(number);
                 if sharing.union(number, other) {
                     let through = program.sections[section as usize].name;

@@ -4,7 +4,7 @@ use bstr::ByteSlice;
 
 /// Functions and variables of the C library through which one initialiser cannot affect a case, but by the memory that it
 /// passes to them. Those that print are here since GoogleTest's own templates print before they abort.
-const PURE: [&str; 52] = [
+const PURE: [&str; 56] = [
     "_GLOBAL_OFFSET_TABLE_",
     "_Unwind_Resume",
     "__assert_fail",
@@ -43,11 +43,15 @@ const PURE: [&str; 52] = [
     "posix_memalign",
     "pow",
     "pthread_equal",
+    "pthread_getspecific",
+    "pthread_key_create",
+    "pthread_key_delete",
     "pthread_mutex_destroy",
     "pthread_mutex_init",
     "pthread_mutex_lock",
     "pthread_mutex_unlock",
     "pthread_self",
+    "pthread_setspecific",
     "realloc",
     "snprintf",
     "sprintf",
@@ -176,6 +180,11 @@ fn is_of_a_parameterised_suite(name: &[u8]) -> bool {
 /// Whether it is the function that registers the cases of one parameterised suite.
 pub(crate) fn registers_cases(name: &[u8]) -> bool {
     name.ends_with(b"13RegisterTestsEv") && is_of_a_parameterised_suite(name)
+}
+
+/// Whether it is the variable whose address stands for a fixture's type.
+pub(crate) fn identifies_a_fixture(name: &[u8]) -> bool {
+    name.starts_with(b"_ZN7testing8internal12TypeIdHelperI")
 }
 
 /// Whether it gives a parameterised suite's name. Registering one suite calls this of each earlier one.

@@ -13,8 +13,10 @@ import farm
 import generated
 import miopen
 import page
+import partitions
 import remote
 import rocrand
+import selection
 import shared_library
 import tvm
 from measure import Comparison, Figure
@@ -36,7 +38,9 @@ COMPARISONS: dict[str, Callable[[Path], Iterator[Comparison | Figure]]] = {
     "growth": generated.compare_growth,
     "miopen": miopen.compare,
     "page": page.compare,
+    "partitions": partitions.compare,
     "remote": remote.compare,
+    "selection": selection.compare,
 }
 
 

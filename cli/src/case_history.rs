@@ -14,7 +14,7 @@ use crate::history;
 use crate::report::{Report, Reuse};
 use crate::settings::Settings;
 
-/// Of those in which a case has run.
+/// So many builds are kept. One in which no case has run does not count.
 const MOST_BUILDS: usize = 50;
 /// So many of a build's slowest cases are kept, and as many of those that have failed.
 const MOST_CASES: usize = 100;
@@ -24,7 +24,7 @@ const MOST_SHOWN: usize = 20;
 pub struct CaseHistory {
     /// The oldest first.
     builds: VecDeque<CasesOfABuild>,
-    /// That of the last build with any case, and that build's [`history::Overview::time`].
+    /// The [`history::Overview::time`] and the counts of the last build that had any case.
     last_reuse: Option<(u64, Reuse)>,
 }
 

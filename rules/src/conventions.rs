@@ -20,7 +20,7 @@ pub const TOOL_CONVENTIONS: ToolConventions = ToolConventions {
         // `file(` is a piece of a script.
         asks_for_sizes: r#"(?x-u) IS_NEWER_THAN
             | (?i:file) \s*\( \s* (\#.*\s*)* ("|\[=*\[)? (SIZE|TIMESTAMP)\b
-            | (\b|\\[nrt])_*(?i:file) \s*\( \s* (\#.*\s*)* "? [A-Z_]*[$@]
+            | (\b|\\[nrt])_*(?i:file) \s*\( \s* (\#.*\s*)* "? [A-Z_]*[$@;\\]
             | (?i:file) \s*\( \s* "\s*\)
             | \bCALL \s+ "? (_*(?i:file)\b|[$@])
             | \bEVAL \s+ CODE"#,

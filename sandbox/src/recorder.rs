@@ -127,7 +127,7 @@ impl Recorder {
         files
     }
 
-    /// Takes out all the questions so far, sorted.
+    /// Takes out all the questions so far, sorted. Any `stat` that [`Self::take_own_stats`] has not given yet is among them.
     pub fn footprint(&self) -> Vec<Question> {
         self.take_own_stats();
         let mut questions: Vec<_> = self.asked.lock().drain().map(|(path, ask)| Question { path, ask }).collect();

@@ -92,7 +92,7 @@ static bool is_listing(void) { return table->log_capacity > 0; }
 static uint32_t words_in_a_set(void) { return (table->functions + 31) / 32; }
 
 void note_trouble(enum trouble trouble) {
-    if (record && !record->trouble) {
+    if (record && (!record->trouble || trouble == CHILD_DIED_OF_SIGTRAP)) {
         record->trouble = trouble;
     }
 }

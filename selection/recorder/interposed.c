@@ -106,6 +106,16 @@ SETS_A_HANDLER(signal)
 SETS_A_HANDLER(sigset)
 SETS_A_HANDLER(sysv_signal)
 
+/* There are more ways to block SIGTRAP, such as `sigsuspend`. A process that dies of that fails, and forge runs it again. A
+ * death test's child may be expected to die, so its end is examined here. */
+EXPORTED int waitpid(int process, int *status, int options) {
+    int ended = REAL(waitpid)(process, status, options);
+    if (is_recording && ended > 0 && status && (*status & 0x7f) == SIGTRAP) {
+        note_trouble(CHILD_DIED_OF_SIGTRAP);
+    }
+    return ended;
+}
+
 /* Another program may run the same libraries unrecorded, or read them. */
 
 static void note_another_program(void) {

@@ -9,7 +9,15 @@
 #define FOLDER "/forge/test/functions/"
 
 /* Why a record does not stand for all that a process has used of the program. */
-enum trouble { NO_TROUBLE, TAKES_SIGTRAP, STARTS_ANOTHER_PROGRAM, READS_ITSELF, CANNOT_WATCH, LOG_IS_FULL };
+enum trouble {
+    NO_TROUBLE,
+    TAKES_SIGTRAP,
+    STARTS_ANOTHER_PROGRAM,
+    READS_ITSELF,
+    CANNOT_WATCH,
+    LOG_IS_FULL,
+    CHILD_DIED_OF_SIGTRAP,
+};
 
 /* Whether this process is the program, and has breakpoints. */
 extern bool is_recording;

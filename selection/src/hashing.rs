@@ -57,7 +57,8 @@ pub(crate) fn cycles(sections: &[Section]) -> Vec<Vec<NodeIndex>> {
     petgraph::algo::kosaraju_scc(&graph)
 }
 
-/// The hash of each section. A section's `salt` counts for itself and for all that refer to it, even by its entry.
+/// The hash of each section. A section's *salt* stands for what the start-up does to it. That counts for the section itself,
+/// and for all that refer to it, even by its entry.
 pub(crate) fn hash_all(
     sections: &[Section],
     names: &Names,

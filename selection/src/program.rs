@@ -40,6 +40,8 @@ pub struct Program {
     pub(crate) exports: FxHashMap<Name, Definition>,
     /// A made-up section that refers to all of `exports`.
     pub(crate) list_of_exports: u32,
+    /// A made-up section that stands for GoogleTest's list of all cases.
+    pub(crate) registry: u32,
 }
 
 /// What resolving the references of one module takes.
@@ -100,6 +102,7 @@ impl ProgramBuilder {
     pub fn finish(self) -> Result<Program> {
         let Self { mut program, scopes } = self;
         program.add_list_of_exports();
+        program.registry = program.add_made_up_section(0, Vec::new());
         let mut meanings = FxHashMap::default();
         for scope in &scopes {
             for number in scope.sections.clone() {
@@ -188,6 +191,9 @@ struct Meaning {
     changes_googletest: bool,
     registers_device_code: bool,
     searches_the_exports: bool,
+    reads_the_registry: bool,
+    is_the_error_stream: bool,
+    logs_for_googletest: bool,
 }
 
 impl Program {
@@ -236,6 +242,9 @@ impl Program {
         let Section { is_watched, is_framework, .. } = self.sections[number];
         let mut registers_device_code = false;
         let mut searches_the_exports = false;
+        let mut reads_the_registry = false;
+        let mut error_stream = None;
+        let mut logs_for_googletest = false;
         for reference in &mut references {
             let Reference { target: Target::Symbol { is_exact }, symbol: Some(symbol), .. } = *reference else {
                 continue;
@@ -258,6 +267,18 @@ impl Program {
             }
             registers_device_code |= meaning.registers_device_code;
             searches_the_exports |= meaning.searches_the_exports;
+            reads_the_registry |= meaning.reads_the_registry;
+            logs_for_googletest |= meaning.logs_for_googletest;
+            if meaning.is_the_error_stream {
+                error_stream = Some(symbol);
+            }
+        }
+        // GoogleTest's checks are inlined into most initialisers, and must not make them all impure.
+        if error_stream.is_some() && !logs_for_googletest {
+            self.sections[number].impurity = error_stream;
+        }
+        if reads_the_registry {
+            references.push(Reference::content_of(self.registry));
         }
         if registers_device_code {
             for section in references.iter().filter_map(Reference::section).chain([number as u32]) {
@@ -299,6 +320,9 @@ impl Meaning {
             changes_googletest: symbols::changes_googletest(name),
             registers_device_code: symbols::registers_device_code(name),
             searches_the_exports: symbols::searches_the_exports(name),
+            reads_the_registry: symbols::reads_the_registry(name),
+            is_the_error_stream: symbols::is_the_error_stream(name),
+            logs_for_googletest: symbols::logs_for_googletest(name),
         }
     }
 }

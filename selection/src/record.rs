@@ -28,13 +28,22 @@ const HITS_OF_EACH_FUNCTION: usize = 8;
 const SMALLEST_LOG: usize = 1 << 16;
 
 /// What the numbers of `enum trouble` mean, from 1.
-const TROUBLES: [&str; 5] = [
+const TROUBLES: [&str; 6] = [
     "it uses SIGTRAP itself",
     "it starts another program",
     "it reads its own file",
     "the recorder cannot watch it",
     "its start-up is too long to record",
+    "the recorder's SIGTRAP has ended a process of it",
 ];
+const CHILD_DIED_OF_SIGTRAP: u32 = 6;
+/// The values of `enum kind`, and those of `enum phase` in a log.
+const PLAIN: u8 = 0;
+const INITIALISER: u8 = 1;
+const REGISTRATION: u8 = 2;
+const START_UP: u32 = 0;
+const MAIN: u32 = 1;
+const EXIT: u32 = 2;
 
 /// How the recorder knows a module in memory.
 pub(crate) struct Landmarks {
@@ -80,8 +89,13 @@ impl Program {
             add(&mut table, &[function.address as usize]);
         }
         for (position, function) in self.functions.iter().enumerate() {
-            let is_a_registration = symbols::registers_cases(self.names.text(function.name));
-            table.push(if is_a_registration { 2 } else { u8::from(self.initialisers.contains(&(position as u32))) });
+            table.push(if symbols::registers_cases(self.names.text(function.name)) {
+                REGISTRATION
+            } else if self.initialisers.contains(&(position as u32)) {
+                INITIALISER
+            } else {
+                PLAIN
+            });
         }
         table
     }
@@ -125,9 +139,9 @@ impl Listing {
                 return Err(damaged());
             }
             match word >> PHASE_SHIFT {
-                0 => listing.steps.last_mut().ok_or_else(damaged)?.push(function),
-                1 => listing.main.push(function),
-                2 => listing.exit.push(function),
+                START_UP => listing.steps.last_mut().ok_or_else(damaged)?.push(function),
+                MAIN => listing.main.push(function),
+                EXIT => listing.exit.push(function),
                 _ => listing.steps.push(vec![function]),
             }
         }
@@ -159,8 +173,8 @@ impl Record {
         Ok(())
     }
 
-    /// Whether the process of the recorder's `file` has raised SIGTRAP or handled it.
-    pub fn shows_use_of_sigtrap(file: &[u8]) -> bool {
-        file.starts_with(&1u32.to_le_bytes())
+    /// Whether SIGTRAP has ended a child of the process that wrote `file`. A death test may have passed for that alone.
+    pub fn shows_a_death_by_sigtrap(file: &[u8]) -> bool {
+        file.starts_with(&CHILD_DIED_OF_SIGTRAP.to_le_bytes())
     }
 }

@@ -183,12 +183,12 @@ pub(crate) fn collect(input: &Input<'_>, names: &mut Names, collected: &mut Coll
 
     let has_symbol = |is_wanted: fn(&[u8]) -> bool| symbols.iter().flatten().any(|symbol| is_wanted(symbol.name));
     // A project may compile GoogleTest together with its own code, which must then get no exemption.
-    let is_framework = has_symbol(symbols::marks_the_framework) && !has_symbol(symbols::is_the_body_of_a_case);
+    let is_in_googletest = has_symbol(symbols::marks_the_framework) && !has_symbol(symbols::is_the_body_of_a_case);
     let unwind_records = unwind_records(object)?;
     let mut reader = Reader { input, names, numbers, symbols, hasher: Hasher::default(), references: Vec::new() };
     for (position, unwind_records) in unwind_records.iter().enumerate() {
         if let Some(number) = reader.numbers[position] {
-            let section = reader.read(position, unwind_records, is_framework)?;
+            let section = reader.read(position, unwind_records, is_in_googletest)?;
             collected.sections.push(section);
             reader.list_symbols(position, number, collected);
         }
@@ -244,7 +244,12 @@ fn unwind_records<'a>(object: &ObjectFile<'a>) -> Result<Vec<Vec<UnwindRecord<'a
 }
 
 impl Reader<'_> {
-    fn read(&mut self, position: usize, unwind_records: &[UnwindRecord<'_>], is_framework: bool) -> Result<Section> {
+    fn read(
+        &mut self,
+        position: usize,
+        unwind_records: &[UnwindRecord<'_>],
+        is_in_googletest: bool,
+    ) -> Result<Section> {
         let Input { object, module, file, is_watched, .. } = *self.input;
         let section = &object.sections[position];
         let symbols = &self.symbols[position];
@@ -256,14 +261,17 @@ impl Reader<'_> {
 
         let is_code = section.has_flag(elf::SHF_EXECINSTR);
         let is_variable = first.is_some() && is_changed_by_the_program(section, name);
-        let is_frameworks_own = is_framework && symbols.iter().any(|symbol| symbols::is_of_googletest(symbol.name));
+        // GoogleTest's own variables, such as its list of cases, tie no initialisers together.
+        let is_googletests_variable = is_in_googletest && symbols.iter().any(|it| symbols::is_of_googletest(it.name));
+        // Its object may also hold a template that the project uses, or a function of the project's.
         let is_the_projects = |symbol: &&InputSymbol<'_>| symbol.is_global() && !symbols::is_of_googletest(symbol.name);
-        let is_framework = is_framework && section.group.is_none() && !symbols.iter().any(is_the_projects);
+        let is_framework = is_in_googletest && section.group.is_none() && !symbols.iter().any(is_the_projects);
         let creates_a_case = symbols.iter().any(|symbol| symbols::creates_a_case(symbol.name));
-        if is_code || is_variable {
+        // The address of a constant may be what counts, so its name does, and a global's module.
+        if is_code || is_variable || first.is_some_and(InputSymbol::is_global) {
             self.hasher.hash(id);
         } else if first.is_some() {
-            // The address of a constant may be what counts. Compilers number some constants throughout a file.
+            // Compilers number some constants throughout a file.
             self.hasher.bytes(name.trim_end_with(|letter| letter.is_ascii_digit() && name.contains(&b'.')));
         }
         let flags = section.flags & !u64::from(elf::SHF_GROUP);
@@ -286,7 +294,7 @@ impl Reader<'_> {
             is_watched,
             is_framework,
             is_comdat: section.group.is_some(),
-            is_shared: is_watched && ((is_variable && !is_frameworks_own) || (creates_a_case && !is_framework)),
+            is_shared: is_watched && ((is_variable && !is_googletests_variable) || (creates_a_case && !is_framework)),
             impurity: None,
         })
     }
@@ -382,7 +390,9 @@ impl Reader<'_> {
 
 /// The loader alone writes to a table of addresses, such as a vtable or the pointer to a type that is caught.
 fn is_changed_by_the_program(section: &InputSection<'_>, name: &[u8]) -> bool {
-    section.has_flag(elf::SHF_WRITE) && !section.name.starts_with(b".data.rel.ro") && !name.starts_with(b"DW.ref.")
+    // GCC puts a pointer called `router` in `.data.rel.router`.
+    let is_for_the_loader = section.name == b".data.rel.ro" || section.name.starts_with(b".data.rel.ro.");
+    section.has_flag(elf::SHF_WRITE) && !is_for_the_loader && !name.starts_with(b"DW.ref.")
 }
 
 /// How far from its symbol a relocation leads, if that is known. A call's distance counts from the end of its four bytes.

@@ -35,14 +35,15 @@ struct Question {
 pub struct Selector {
     pub program: Program,
     start_up: StartUp,
-    /// The hash of each section without the start-up, and with it.
-    own_hashes: Vec<Hash>,
+    /// The hash of each section without the `salts`, and with them.
+    unsalted: Vec<Hash>,
     hashes: Vec<Hash>,
+    /// For each section that steps of the start-up share, a hash of those steps.
     salts: FxHashMap<u32, Hash>,
     /// The sections that have functions.
     by_short_id: FxHashMap<ShortId, Vec<u32>>,
     /// A hash of the code that every process runs, without the start-up's steps and with them.
-    own_common: Hash,
+    unsalted_common: Hash,
     common: Hash,
     /// The clusters of steps that count for every case.
     common_clusters: FxHashSet<usize>,
@@ -59,16 +60,19 @@ impl Selector {
         let Program { sections, names, functions, .. } = &program;
         let listing = Listing::parse(record, &program)?;
         let cycles = hashing::cycles(sections);
-        let own_hashes = hashing::hash_all(sections, names, &cycles, &FxHashMap::default());
-        let start_up = StartUp::of(&program, &listing, &own_hashes)?;
-        let salts =
-            start_up.cluster_of.iter().map(|(section, cluster)| (*section, start_up.clusters[cluster])).collect();
+        let unsalted = hashing::hash_all(sections, names, &cycles, &FxHashMap::default());
+        let start_up = StartUp::of(&program, &listing, &unsalted)?;
+        let mut salts = FxHashMap::default();
+        for (section, cluster) in &start_up.cluster_of {
+            salts.insert(*section, start_up.clusters[cluster]);
+        }
+        salts.insert(program.registry, sum(start_up.steps.iter().map(|step| step.hash)));
         let hashes = hashing::hash_all(sections, names, &cycles, &salts);
 
         let mut always_run = start_up.common.clone();
         always_run.extend((0..sections.len() as u32).filter(|section| !sections[*section as usize].is_watched));
         let hash_of_all = |hashes: &[Hash]| sum(always_run.iter().map(|section| hashes[*section as usize]));
-        let own_common = Hasher::default().hash(program.settings).hash(hash_of_all(&own_hashes)).finish();
+        let unsalted_common = Hasher::default().hash(program.settings).hash(hash_of_all(&unsalted)).finish();
         let impure = start_up.hash_of_the_impure();
         let common = Hasher::default().hash(program.settings).hash(hash_of_all(&hashes)).hash(impure).finish();
         let mut common_clusters = start_up.impure_clusters();
@@ -86,11 +90,11 @@ impl Selector {
         Ok(Self {
             program,
             start_up,
-            own_hashes,
+            unsalted,
             hashes,
             salts,
             by_short_id,
-            own_common,
+            unsalted_common,
             common,
             common_clusters,
             table,
@@ -114,9 +118,9 @@ impl Selector {
 
         let ids = ran.iter().map(|section| start_of(program.sections[*section as usize].id));
         let question = Question {
-            functions: ids.map(|id| (id, start_of(self.hash_of(id, &self.own_hashes)))).collect(),
+            functions: ids.map(|id| (id, start_of(self.hash_of(id, &self.unsalted)))).collect(),
             steps: self.steps_for(&ran).map(|step| self.mark_of(step)).collect(),
-            common: start_of(self.own_common),
+            common: start_of(self.unsalted_common),
         };
         BASE64.encode(postcard::to_stdvec(&question).expect("it has only sets and bytes"))
     }
@@ -168,7 +172,7 @@ impl Selector {
             let namesakes = self.by_short_id.get(&id).map_or(&[][..], Vec::as_slice);
             ran.extend(namesakes);
             match namesakes.first() {
-                Some(_) if check == start_of(self.hash_of(id, &self.own_hashes)) => {}
+                Some(_) if check == start_of(self.hash_of(id, &self.unsalted)) => {}
                 Some(section) => {
                     let name = self.program.names.text(self.program.sections[*section as usize].name);
                     changes.push(format!("the function {} changed", symbols::demangled(name)));
@@ -184,7 +188,7 @@ impl Selector {
             let has_lost_a_step = BTreeSet::from_iter(steps.iter().map(|step| self.mark_of(step))) != question.steps;
             changes.extend(has_lost_a_function.then(|| "a function that it ran is gone".to_owned()));
             changes.extend(has_lost_a_step.then(|| "an initialiser that it depended on is gone".to_owned()));
-            let has_other_common = question.common != start_of(self.own_common);
+            let has_other_common = question.common != start_of(self.unsalted_common);
             changes.extend(has_other_common.then(|| "code that every case runs changed".to_owned()));
         }
         changes.sort_unstable();

@@ -4,7 +4,7 @@ use bstr::ByteSlice;
 
 /// Functions and variables of the C library through which one initialiser cannot affect a case, but by the memory that it
 /// passes to them. Those that print are here since GoogleTest's own templates print before they abort.
-const PURE: [&str; 56] = [
+const PURE: &[&str] = &[
     "_GLOBAL_OFFSET_TABLE_",
     "_Unwind_Resume",
     "__assert_fail",
@@ -63,14 +63,13 @@ const PURE: [&str; 56] = [
     "vsnprintf",
 ];
 
-/// The starts of more such names: memory and strings, the C++ runtime, the sanitizers' checks, and the registration of kernels.
-const STARTS_OF_PURE: [&str; 20] = [
-    "mem",
-    "str",
-    "wcs",
-    "wmem",
-    "__mem",
-    "__str",
+/// The same for memory and strings. Each may have `__` before it and `_chk` after it.
+const PURE_ON_STRINGS: &str = "memchr memcmp memcpy memmove memrchr memset stpcpy strcasecmp strcat strchr strcmp strcpy strcspn \
+    strdup strlen strncasecmp strncat strncmp strncpy strnlen strpbrk strrchr strspn strstr strtod strtof strtol strtoll strtoul \
+    strtoull wcscmp wcslen wmemchr wmemcmp wmemcpy wmemmove wmemset";
+
+/// The starts of more such names: allocation, the C++ runtime, the sanitizers' checks, and the registration of kernels.
+const STARTS_OF_PURE: &[&str] = &[
     "__ctype_",
     "__cxa_",
     "_Zn",
@@ -88,9 +87,8 @@ const STARTS_OF_PURE: [&str; 20] = [
 ];
 
 /// Parts of the names in the libraries above that do change the process or the files.
-const SIGNS_OF_AN_EFFECT: [&str; 14] = [
-    "strtok",
-    "memfd",
+const SIGNS_OF_AN_EFFECT: &[&str] = &[
+    "5rdbufEP",
     "filebuf",
     "fstream",
     "filesystem",
@@ -100,13 +98,15 @@ const SIGNS_OF_AN_EFFECT: [&str; 14] = [
     "set_default_resource",
     "sync_with_stdio",
     "6thread",
-    "4cout",
-    "4clog",
-    "3cin",
+    "_ZSt3cin",
+    "_ZSt4clog",
+    "_ZSt4cout",
+    "_ZSt4wcin",
+    "_ZSt5wc",
 ];
 
 /// Parts of the names by which an initialiser can change how GoogleTest runs every case.
-const CHANGES_GOOGLETEST: [&str; 9] = [
+const CHANGES_GOOGLETEST: &[&str] = &[
     "FLAGS_gtest_",
     "FLAGS_gmock_",
     "AddEnvironment",
@@ -119,7 +119,7 @@ const CHANGES_GOOGLETEST: [&str; 9] = [
 ];
 
 /// The symbols that only GoogleTest's and GoogleMock's own objects define.
-const OF_THE_FRAMEWORK: [&str; 2] = ["_ZN7testing8UnitTest3RunEv", "_ZN7testing14InitGoogleMockEPiPPc"];
+const OF_THE_FRAMEWORK: &[&str] = &["_ZN7testing8UnitTest3RunEv", "_ZN7testing14InitGoogleMockEPiPPc"];
 
 /// The linker defines these, and a program learns nothing of another function from them.
 const HARMLESS_FROM_THE_LINKER: [&str; 4] =
@@ -146,7 +146,9 @@ pub(crate) fn is_of_googletest(name: &[u8]) -> bool {
 /// Whether an initialiser may use this symbol of a file that the recorder does not watch, and affect only those who share a
 /// variable with it.
 pub(crate) fn is_pure(name: &[u8]) -> bool {
+    let unchecked = name.strip_prefix(b"__").and_then(|name| name.strip_suffix(b"_chk")).unwrap_or(name);
     let is_known = PURE.iter().any(|pure| name == pure.as_bytes())
+        || PURE_ON_STRINGS.split(' ').any(|pure| unchecked == pure.as_bytes())
         || STARTS_OF_PURE.iter().any(|start| name.starts_with_str(start))
         || is_of_the_standard_library(name)
         || is_of_googletest(name);
@@ -155,6 +157,21 @@ pub(crate) fn is_pure(name: &[u8]) -> bool {
 
 pub(crate) fn changes_googletest(name: &[u8]) -> bool {
     is_of_googletest(name) && CHANGES_GOOGLETEST.iter().any(|part| name.contains_str(part))
+}
+
+pub(crate) fn is_the_error_stream(name: &[u8]) -> bool {
+    name == b"_ZSt4cerr"
+}
+
+/// Whether it starts a message of GoogleTest's own, which is then written to `std::cerr`.
+pub(crate) fn logs_for_googletest(name: &[u8]) -> bool {
+    name.starts_with(b"_ZN7testing8internal8GTestLog")
+}
+
+/// Whether it tells a case which other cases there are.
+pub(crate) fn reads_the_registry(name: &[u8]) -> bool {
+    let parts = ["total_test_", "disabled_test_count", "12GetTestSuiteE", "11GetTestCaseE", "11GetTestInfoE"];
+    name.starts_with(b"_ZNK7testing") && parts.iter().any(|part| name.contains_str(part))
 }
 
 pub(crate) fn marks_the_framework(name: &[u8]) -> bool {

@@ -37,6 +37,8 @@ fn whatever_uses_a_size_or_a_time_configures_again() {
         "file(SIZE ${kernel} value)",
         "set(mode SIZE)\nFILE (${mode} ${kernel} value)",
         "cmake_language(CALL file SIZE ${kernel} value)",
+        "file(;SIZE ${kernel} value)",
+        "file(\"SI\\\nZE\" ${kernel} value)",
         "include(size.txt)",
         "set(start \"file(\")\ncmake_language(EVAL CODE \"${start}SIZE [[${kernel}]] value)\")",
         "file(ARCHIVE_EXTRACT INPUT ${CMAKE_SOURCE_DIR}/helper.tar)\ninclude(${CMAKE_BINARY_DIR}/helper.cmake)",

@@ -4,6 +4,7 @@ mod balance;
 mod fallbacks;
 mod kernels;
 mod sharing;
+mod start_up;
 
 use std::collections::BTreeSet;
 
@@ -91,8 +92,10 @@ fn meet_each_hazard(settings: &str) {
             ["Uses.TheEnvironment"] => true,
             // One initialiser registers all the cases of a file.
             ["From/Values.AreSmall/1"] if case.starts_with("From/") || case.starts_with("Other.") => true,
-            // Unoptimised, GCC puts all the strings of a file in one section.
-            ["Uses.AString"] if case == "Uses.AnInitialiser" => !settings.contains("-O") && !settings.contains("clang"),
+            // With AddressSanitizer, GCC puts all the strings of a file in one section.
+            ["Uses.AString"] if case == "Uses.AnInitialiser" => {
+                settings.contains("address") && !settings.contains("clang")
+            }
             // The list of exports has the content of each exported variable.
             _ => case == "Uses.TheExports" && !hazard.breaks.is_empty(),
         };
@@ -144,7 +147,9 @@ fn both_kinds_of_test_select_in_every_sandbox() {
 
 #[test]
 fn a_new_case_reruns_only_its_own_file_and_an_impure_initialiser_is_named() {
-    let workspace = project("set(CMAKE_CXX_FLAGS -O2)");
+    let workspace = project("");
+    // The first object supplies the templates that the others use too.
+    workspace.replace("CMakeLists.txt", "hazards.cpp others.cpp", "others.cpp hazards.cpp");
     workspace.forge("build :p").exits(0);
     assert!(!workspace.forge("test :t").exits(0).kinds_run("local").contains("compile"));
     workspace.append("others.cpp", "TEST(Other, New) { SUCCEED(); }\n");

@@ -39,7 +39,7 @@ pub(crate) fn note_changed_functions(
     Ok(())
 }
 
-/// Those of the run with that execution `record`.
+/// The changes that have made the run with that execution `record` necessary.
 pub fn changed_functions(record: &Digest, store: &Store) -> Vec<Change> {
     let found = store.find::<Vec<String>>(Tier::Local, &key_of(record)).ok().flatten();
     let sentences = found.into_iter().flat_map(|(_, sentences)| sentences);

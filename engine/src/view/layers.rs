@@ -115,6 +115,10 @@ impl Layers {
     }
 
     /// The `visible` node that wrote `path` last.
+    pub(super) fn last_writer_of(&self, path: &ViewPath, visible: &Visible) -> Option<usize> {
+        self.last_writer(path, visible).map(|(node, _)| node)
+    }
+
     fn last_writer(&self, path: &ViewPath, visible: &Visible) -> Option<(usize, &Writer)> {
         let writes = visible_writes(&self.paths.get(path)?.versions, visible);
         writes.map(|(_, node)| (node, &self.writers[&node])).max_by_key(|(_, writer)| writer.span.begin)

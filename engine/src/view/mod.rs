@@ -204,6 +204,13 @@ impl ActionView {
         self.layers.read().touches(path, &self.visible)
     }
 
+    /// Whether one action has written both files, and no later one has written either.
+    pub fn have_one_writer(&self, first: &ViewPath, second: &ViewPath) -> bool {
+        let layers = self.layers.read();
+        let writer = layers.last_writer_of(first, &self.visible);
+        writer.is_some() && writer == layers.last_writer_of(second, &self.visible)
+    }
+
     /// All the names of the file at `path`, or none if it has only one.
     pub(crate) fn hard_links_of(&self, path: &ViewPath) -> Vec<ViewPath> {
         self.layers.read().hard_links_of(path, &self.visible)

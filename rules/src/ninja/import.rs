@@ -154,7 +154,7 @@ impl Project {
             super::compiles::instrument(&mut file.manifest);
         }
         if self.has_link_maps.get() {
-            super::link_maps::add_flags(&mut file.manifest);
+            super::link_maps::add_flags(&mut file.manifest, view)?;
         }
         Imported::new(file, Order::load(&view.world().store, &self.key_of_lessons())?, view)
     }

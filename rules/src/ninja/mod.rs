@@ -24,7 +24,7 @@ mod tests;
 pub(crate) use compiles::Compile;
 pub(crate) use for_tests::{BuildInTest, Compiling};
 pub(crate) use import::Project;
-pub(crate) use link_maps::map_of;
+pub(crate) use link_maps::{is_as_linked, map_of};
 pub(crate) use on_demand::Unbuilt;
 pub(crate) use target::{Export, build_edges, build_target};
 

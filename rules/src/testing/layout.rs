@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::timings::{self, LEAST_TIME};
 use super::{Name, Tester};
 
-/// Of a group whose cases have no times yet.
+/// The number of cases in a group while their times are unknown.
 const USUAL_GROUP_SIZE: usize = 64;
 const LARGEST_GROUP_SIZE: usize = 1000;
 /// A group should take this many times as long as its start.
@@ -55,7 +55,7 @@ pub(super) struct Layout {
     split: Split,
     earlier: Stored,
     is_packed: bool,
-    /// The list for this build of the program, and the target's. A layout that every machine computes for itself has none.
+    /// The keys of the two lists that lead to the stored layout. `None` if this layout is not to be stored.
     lists: Option<[Key; 2]>,
     is_stored_for_this_build: bool,
 }
@@ -103,7 +103,9 @@ impl Layout {
             Some(exact) => exact,
             None => load(store, &of_the_target, true)?.unwrap_or_default(),
         };
-        layout.lists = Some([of_this_build, of_the_target]).filter(|_| tester.options.filter.is_none());
+        if tester.options.filter.is_none() {
+            layout.lists = Some([of_this_build, of_the_target]);
+        }
         layout.follow_the_earlier();
         Ok(layout)
     }
@@ -251,7 +253,9 @@ impl Layout {
                     time = 0.0;
                 }
             }
-            groups.extend(Some(group).filter(|group| !group.is_empty()));
+            if !group.is_empty() {
+                groups.push(group);
+            }
         }
         groups
     }
@@ -293,7 +297,10 @@ impl Layout {
 /// The latest layout of a `list`. For a new build the shared cache comes first, since the passes there follow its layout.
 fn load(store: &Store, list: &Key, shared_comes_first: bool) -> Result<Option<Stored>, Problem> {
     let mut tiers = Vec::from_iter(store.tiers());
-    tiers.rotate_left(usize::from(shared_comes_first));
+    if shared_comes_first {
+        // The local tier goes last.
+        tiers.rotate_left(1);
+    }
     for tier in tiers {
         if let Some(latest) = store.list::<Key>(tier, list)?.first()
             && let Some((entry, stored)) = store.find(tier, latest)?

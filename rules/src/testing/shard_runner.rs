@@ -14,7 +14,7 @@ use forge_engine::{Case, DISABLED, Layer, ProcessLauncher, RunError, TestOutcome
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::framework::{CaseSelection, Framework, ProcessEnd, Round};
-use super::selection::SelectedProgram;
+use super::selection::Group;
 use super::spawner::ProcessSpawner;
 use super::{Name, TEST_FOLDER, TestOptions, UNDECLARED_OUTPUTS};
 
@@ -38,13 +38,13 @@ pub(super) struct ShardRunner {
     /// See [`TestRunner::test_identity`].
     pub identity: Key,
     /// If the functions that it runs are recorded.
-    pub program: Option<Arc<SelectedProgram>>,
+    pub group: Option<Group>,
 }
 
 impl TestRunner for ShardRunner {
     fn key(&self) -> Key {
         let key = Key::of(&(VERSION, self.framework.key(), &self.disabled, self.retries, self.options.coverage));
-        if self.program.is_some() { Key::of(&(key, forge_selection::VERSION)) } else { key }
+        self.group.as_ref().map_or(key, |group| Key::of(&(key, forge_selection::VERSION, &group.first_of_suite)))
     }
 
     fn test_identity(&self) -> Option<Key> {
@@ -52,7 +52,8 @@ impl TestRunner for ShardRunner {
     }
 
     fn run_test(&self, processes: &mut dyn ProcessLauncher) -> Result<TestOutcome, RunError> {
-        let mut spawner = ProcessSpawner::new(processes, &self.options, self.program.as_deref());
+        let mut spawner =
+            ProcessSpawner::new(processes, &self.options, self.group.as_ref().map(|group| &*group.program));
         let round = if self.options.run_under.is_some() {
             self.framework.run(&mut spawner, &CaseSelection::All)?
         } else {

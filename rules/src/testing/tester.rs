@@ -10,7 +10,7 @@ use forge_engine::{
 };
 
 use super::coverage::CoverageCollector;
-use super::selection::SelectedProgram;
+use super::selection::Group;
 use super::shard_runner::ShardRunner;
 use super::{
     Framework, Name, PREMATURE_EXIT, REPORT, TestOptions, TestOutput, UNDECLARED_OUTPUTS, bucket, set_variable, timings,
@@ -52,8 +52,8 @@ pub(super) struct Shard {
     /// The nodes whose files the shard sees, beside [`Tester::ready`].
     pub inputs: Vec<NodeId>,
     pub discovery: Option<DependencyDiscovery>,
-    /// Its program, if the functions that it runs are to be recorded.
-    pub program: Option<Arc<SelectedProgram>>,
+    /// If the functions that it runs are to be recorded.
+    pub group: Option<Group>,
 }
 
 impl Shard {
@@ -66,7 +66,7 @@ impl Shard {
             disabled: Vec::new(),
             inputs: Vec::new(),
             discovery: None,
-            program: None,
+            group: None,
         }
     }
 }
@@ -186,12 +186,12 @@ impl Tester {
 
     /// The whole action that runs `shard`.
     pub(super) fn action_of(&self, shard: Shard) -> Action {
-        let Shard { mut action, framework, disabled, program, .. } = shard;
+        let Shard { mut action, framework, disabled, group, .. } = shard;
         set_jobs_variable(&mut action);
-        if let Some(program) = &program {
+        if let Some(group) = &group {
             // An explicit input's content is in the recipe key.
             action.inputs.clear();
-            action.selection = Some(program.clone());
+            action.selection = Some(group.program.clone());
         }
         action.test_runner = Some(Arc::new(ShardRunner {
             framework,
@@ -200,7 +200,7 @@ impl Tester {
             retries: self.retries,
             options: self.options.clone(),
             identity: self.identity,
-            program,
+            group,
         }));
         action.info.name = action.secrets.mask_name(&action.info.name);
         self.apply_output_options(&mut action);

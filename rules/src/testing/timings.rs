@@ -20,7 +20,7 @@ pub struct Timings(BTreeMap<String, Arc<BTreeMap<String, f64>>>);
 /// The times of one target's cases.
 pub(super) struct TargetTimings<'a> {
     known: &'a BTreeMap<String, f64>,
-    /// A new case is taken to be as slow as that.
+    /// The mean of the `known` times, which stands in for the time of a new case.
     mean: f64,
 }
 

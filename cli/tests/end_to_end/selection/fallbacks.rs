@@ -45,11 +45,11 @@ fn a_module_that_is_not_understood_counts_whole() {
             &format!(
                 "target_sources(parts PRIVATE text.cpp)\nadd_custom_command(TARGET parts POST_BUILD COMMAND {patch})"
             ),
-            "it has other bytes than .data.text",
+            "it is changed after its link",
         ),
     ] {
         workspace.write("chosen.cpp", "__attribute__((target_clones(\"avx2\", \"default\"))) int wide() { return 1; }");
-        workspace.write("text.cpp", "char text[] = \"marker-one\";");
+        workspace.write("text.cpp", "const char *text() { return \"marker-one\"; }");
         workspace.write("CMakeLists.txt", &lists.replace("# here", change));
         workspace.forge("test :t").exits(0).says(note);
         workspace.replace("parts.cpp", "unused() { ", "unused() { used(); ");
@@ -77,21 +77,55 @@ fn a_case_that_the_recorder_cannot_follow_passes_and_depends_on_the_whole_progra
         TEST(Odd, HandlesTraps) { signal(SIGTRAP, [](int) { traps = traps + 1; }); raise(SIGTRAP); EXPECT_EQ(traps, used()); }
         TEST(Odd, DiesOfATrap) { EXPECT_EXIT(asm("int3"), testing::KilledBySignal(SIGTRAP), ""); }
         TEST(Odd, BlocksTraps) { long all = -1; syscall(14, SIG_BLOCK, &all, 0, 8); EXPECT_EQ(used(), 1); }
+        TEST(Odd, ReadsItsMask) { sigset_t all; sigfillset(&all); sigprocmask(SIG_BLOCK, &all, 0);
+                                  sigprocmask(SIG_BLOCK, 0, &all); EXPECT_TRUE(sigismember(&all, SIGTRAP)); }
         TEST(Odd, ReadsItself) { EXPECT_EQ(std::ifstream("/forge/build/libparts.so").get(), 127); }
         TEST(Odd, StartsAProgram) { EXPECT_EQ(system("true"), 0); }
         TEST(Odd, SpoilsItsRecord) { std::fstream("/forge/test/functions/record") << "nonsense"; }"#;
     let workspace = small_project("enable_testing()\ninclude(GoogleTest)\ngtest_discover_tests(tests)", cases);
     for target in [":t", ":c"] {
         let outcome = workspace.forge(&format!("test {target}"));
-        outcome.exits(0).cases([7, 0, 0, 0]);
+        outcome.exits(0).cases([8, 0, 0, 0]);
         for why in ["it uses SIGTRAP itself", "it reads its own file", "it starts another program", "its record is"] {
             outcome.says(&format!("depends on its program as a whole, since {why}"));
         }
         workspace.replace("parts.cpp", "return 2", "return 20");
         let outcome = workspace.forge(&format!("test {target}"));
-        assert_eq!(groups_run(outcome.exits(0)).len(), 6, "{}", outcome.stderr);
+        assert_eq!(groups_run(outcome.exits(0)).len(), 7, "{}", outcome.stderr);
         assert!(!groups_run(&outcome).contains("Plain.Passes"));
     }
+}
+
+#[test]
+fn the_recorder_turns_no_failure_into_a_pass() {
+    let cases = r#"static void survives() { long all = -1; syscall(14, SIG_BLOCK, &all, 0, 8); used(); }
+        TEST(Death, DoesNotCome) { EXPECT_DEATH(survives(), ""); }"#;
+    let workspace = small_project("", cases);
+    workspace.build_plainly();
+    workspace.shell("! ../plain/tests");
+    workspace.forge("test :t").exits(3).says("failed to die");
+
+    // This case fails only on its first try. It counts its tries through the machine's own network.
+    let counter = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = counter.local_addr().unwrap().port();
+    std::thread::spawn(move || {
+        for (number, stream) in counter.incoming().enumerate() {
+            std::io::Write::write_all(&mut stream.unwrap(), &[number as u8]).unwrap();
+        }
+    });
+    let case = format!(
+        "#include <netinet/in.h>
+        TEST(Flaky, Once) {{
+            sockaddr_in address{{AF_INET, htons({port}), {{htonl(INADDR_LOOPBACK)}}}};
+            char tries = 0, file = socket(AF_INET, SOCK_STREAM, 0);
+            connect(file, (sockaddr *)&address, sizeof address);
+            ASSERT_EQ(read(file, &tries, 1), 1);
+            EXPECT_GT(tries, 0);
+        }}"
+    );
+    workspace.replace("tests.cpp", cases, &case);
+    workspace.replace("BUILD.forge", "binary = ':tests'", "binary = ':tests', tags = ['requires-network']");
+    workspace.forge("test :t").exits(3).judges(&[("Flaky.Once", "failed"), ("Plain.Passes", "passed")]);
 }
 
 #[test]

@@ -33,7 +33,7 @@ pub(super) fn prepare(
     let mut pending = BTreeMap::new();
     for (kind, test) in first_of_kind {
         if let Some(why) = obstacle(test, listing) {
-            (context.events)(whole_file_note(tester.label(), &kind.0, why));
+            (context.events)(whole_file_note(tester.label(), &kind.program, why));
             continue;
         }
         let mut launch = tester.template.clone();
@@ -42,11 +42,11 @@ pub(super) fn prepare(
         for (name, value) in own_variables {
             Arc::make_mut(&mut launch.environment).insert(name, value.unwrap_or_else(|| variables::UNSET.into()));
         }
-        let has_a_namesake = pending.keys().any(|(other, _): &BatchKind| other.name() == kind.0.name());
-        launch.info.name = if has_a_namesake { test.name.clone() } else { kind.0.name().to_string() };
+        let has_a_namesake = pending.keys().any(|other: &BatchKind| other.program.name() == kind.program.name());
+        launch.info.name = if has_a_namesake { test.name.clone() } else { kind.program.name().to_string() };
         launch.arguments = command;
         launch.working_folder = test.working_folder();
-        launch.inputs.push(kind.0.clone());
+        launch.inputs.push(kind.program.clone());
         pending.insert(kind, selection::prepare(tester, launch, context));
     }
     pending

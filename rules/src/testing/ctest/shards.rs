@@ -92,7 +92,9 @@ impl Target {
             Err(judge) => Shard::new(action, units[0], judge),
         };
         shard.inputs = inputs;
-        shard.program = first.program.clone().filter(|_| is_a_batch);
+        if is_a_batch {
+            shard.group = first.group.clone();
+        }
         shard
     }
 

@@ -12,7 +12,7 @@ use petgraph::visit::DfsPostOrder;
 use super::Settings;
 use super::listing::{Listing, Properties, Test};
 use super::shared_process;
-use crate::testing::selection::SelectedProgram;
+use crate::testing::selection::{Group, SelectedProgram};
 use crate::testing::timings::TargetTimings;
 use crate::testing::{Name, bucket, name_of_set, shard_name};
 
@@ -28,18 +28,24 @@ pub(super) struct Unit {
     pub tests: Vec<usize>,
     /// Whether its tests are the discovered cases of one program, so that any of them can run without the others.
     pub is_a_batch: bool,
-    /// The program of a batch, if the functions that it runs are recorded.
-    pub program: Option<Arc<SelectedProgram>>,
+    /// For a batch whose functions are recorded.
+    pub group: Option<Group>,
 }
 
-/// The program of some discovered cases, and a hash of all else that the cases of one batch must have in common.
-pub(super) type BatchKind = (ViewPath, Key);
+/// What the discovered cases of one batch have in common.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct BatchKind {
+    pub program: ViewPath,
+    /// A hash of the properties that must be the same too.
+    properties: Key,
+}
+
 pub(super) type SelectedPrograms = BTreeMap<BatchKind, Arc<SelectedProgram>>;
 
 impl Unit {
     /// It is named after its first test.
     fn of(tests: Vec<usize>, all: &[Test]) -> Self {
-        Self { name: name_of_set(&all[tests[0]].name, tests.len()), tests, is_a_batch: false, program: None }
+        Self { name: name_of_set(&all[tests[0]].name, tests.len()), tests, is_a_batch: false, group: None }
     }
 }
 
@@ -143,16 +149,15 @@ pub(super) fn split(
     for (kind, cases) in programs {
         if let Some(program) = selected.get(&kind) {
             let size = settings.select.and_then(|select| select.group_size).unwrap_or(USUAL_GROUP_SIZE);
-            let suite_of = |test: usize| shared_process::case_and_command(&tests[test]).map(|(name, _)| name.suite);
-            for group in cases.chunk_by(|a, b| suite_of(*a) == suite_of(*b)).flat_map(|suite| suite.chunks(size)) {
-                units.push(Unit {
-                    is_a_batch: true,
-                    program: Some(program.clone()),
-                    ..Unit::of(group.to_vec(), tests)
-                });
+            let name_of = |test: usize| shared_process::case_and_command(&tests[test]).map(|(name, _)| name);
+            for suite in cases.chunk_by(|a, b| name_of(*a).map(|it| it.suite) == name_of(*b).map(|it| it.suite)) {
+                let group = name_of(suite[0]).map(|first_of_suite| Group { program: program.clone(), first_of_suite });
+                for members in suite.chunks(size) {
+                    units.push(Unit { is_a_batch: true, group: group.clone(), ..Unit::of(members.to_vec(), tests) });
+                }
             }
         } else if cases.len() >= SMALLEST_BATCH {
-            add_batches(&kind.0, cases, tests, settings.batches, &mut units);
+            add_batches(&kind.program, cases, tests, settings.batches, &mut units);
         } else {
             units.extend(cases.into_iter().map(|case| Unit::of(vec![case], tests)));
         }
@@ -190,7 +195,7 @@ fn split_if_slow(unit: Unit, tests: &[Test], timings: &TargetTimings<'_>, partit
     }
     parts
         .into_iter()
-        .map(|part| Unit { is_a_batch: true, program: unit.program.clone(), ..Unit::of(part, tests) })
+        .map(|part| Unit { is_a_batch: true, group: unit.group.clone(), ..Unit::of(part, tests) })
         .collect()
 }
 
@@ -205,7 +210,7 @@ pub(super) fn batch_kind(test: &Test, settings: &Settings) -> Option<BatchKind> 
     } else {
         Key::of(&(processors, run_serial, resource_lock))
     };
-    Some((test.working_folder().join(command.first()?), common))
+    Some(BatchKind { program: test.working_folder().join(command.first()?), properties: common })
 }
 
 /// A hash of its name chooses each case's batch, so that a new case changes only one.
@@ -217,6 +222,6 @@ fn add_batches(program: &ViewPath, cases: Vec<usize>, tests: &[Test], wanted: us
     }
     for (index, tests) in batches {
         let name = format!("{}, {}", program.name(), shard_name(index, total));
-        units.push(Unit { name, tests, is_a_batch: true, program: None });
+        units.push(Unit { name, tests, is_a_batch: true, group: None });
     }
 }

@@ -3,18 +3,21 @@
 use std::sync::Arc;
 
 use forge_engine::{Action, GraphContext, NodeId, Problem};
+use rustc_hash::FxHashMap;
 
 use super::filter;
 use super::listing::is_disabled;
 use super::shard::GtestShard;
 use crate::testing::layout::{self, Layout, Split};
-use crate::testing::selection::SelectedProgram;
+use crate::testing::selection::{Group, SelectedProgram};
 use crate::testing::{Name, Shard, Tester, name_of_set, set_shard, shard_name};
 
 pub(super) struct Sharding<'a> {
     pub tester: &'a Tester,
     pub program: Option<Arc<SelectedProgram>>,
     pub group_size: Option<usize>,
+    /// The first listed case of each suite. [`Self::split`] fills it.
+    pub first_cases: FxHashMap<String, Name>,
 }
 
 impl Sharding<'_> {
@@ -27,6 +30,9 @@ impl Sharding<'_> {
         context: &GraphContext<'_>,
     ) -> Result<(Layout, Vec<Shard>), Problem> {
         let tester = self.tester;
+        for name in names.chunk_by(|a, b| a.suite == b.suite).map(|suite| &suite[0]) {
+            self.first_cases.entry(name.suite.clone()).or_insert_with(|| name.clone());
+        }
         let runs_disabled = runs_disabled(&tester.template);
         let (mut runnable, mut disabled): (Vec<_>, Vec<_>) =
             names.into_iter().partition(|name| runs_disabled || !is_disabled(name));
@@ -41,7 +47,9 @@ impl Sharding<'_> {
             |name: &Name| tester.options.filter.as_ref().is_none_or(|it| filter::admits(it, &name.to_string()));
         disabled.retain(is_admitted);
         runnable.retain(is_admitted);
-        self.program.take_if(|_| lists_nothing_to_run);
+        if lists_nothing_to_run {
+            self.program = None;
+        }
         let split = match self.program {
             Some(_) => Split::Groups(self.group_size),
             None => Split::Shards(if lists_nothing_to_run { 1 } else { max_shards.min(runnable.len()) }),
@@ -62,26 +70,29 @@ impl Sharding<'_> {
             && self.tester.options.filter.is_none()
             && layout.shards == layout::in_turn(layout.shards.iter().map(Vec::len).sum(), total);
         let mut shards = Vec::with_capacity(total);
+        let mut first_group_of_suite = FxHashMap::default();
         for (index, cases) in layout.shards.iter().enumerate() {
             let expected = layout.names_of(cases);
             let mut action = self.tester.template.clone();
-            if self.program.is_some() {
+            let mut group = None;
+            if let Some(program) = &self.program {
                 action.info.name = name_of_set(&expected[0].to_string(), expected.len());
+                let suite = &expected[0].suite;
+                first_group_of_suite.entry(suite.clone()).or_insert(index);
+                group = Some(Group { program: program.clone(), first_of_suite: self.first_cases[suite].clone() });
             } else if total > 1 {
                 action.info.name = shard_name(index, total);
                 set_shard(&mut action, "GTEST", index, total);
                 set_shard(&mut action, "TEST", index, total);
             }
-            let shard = Shard::new(action, index, GtestShard { expected, uses_native_sharding });
-            shards.push(Shard { program: self.program.clone(), ..shard });
+            shards.push(Shard { group, ..Shard::new(action, index, GtestShard { expected, uses_native_sharding }) });
         }
-        // A group reports the disabled cases of its own suite, so that disabling one voids no other suite's pass.
-        let mut first_of_suite = rustc_hash::FxHashMap::default();
-        for (index, shard) in shards.iter().enumerate().filter(|_| self.program.is_some()) {
-            first_of_suite.entry(shard.framework.known_cases()[0].suite.clone()).or_insert(index);
-        }
-        for name in disabled.iter().filter(|_| total > 0) {
-            shards[first_of_suite.get(&name.suite).copied().unwrap_or(0)].disabled.push(name.clone());
+        // A disabled case is reported by a group of its own suite, so that it voids no other suite's pass. Without such a
+        // group, the first shard reports it.
+        for name in disabled {
+            if let Some(shard) = shards.get_mut(first_group_of_suite.get(&name.suite).copied().unwrap_or(0)) {
+                shard.disabled.push(name.clone());
+            }
         }
         shards
     }

@@ -21,9 +21,9 @@ use rustc_hash::FxHashMap;
 
 pub(super) use self::recording::Recording;
 use self::recording::{StartUpRunner, record_in};
-use super::Tester;
+use super::{Name, Tester};
 use crate::gpu::IfPresent;
-use crate::ninja::map_of;
+use crate::ninja::{is_as_linked, map_of};
 
 const NO_MAP: &str = "forge has no map of its link";
 
@@ -37,10 +37,18 @@ pub(crate) struct Select {
 pub(super) struct SelectedProgram {
     selector: Selector,
     modules: Vec<ViewPath>,
-    /// What [`Selection::bindings_of`] has said of each file. All shards of a program see the same files.
+    /// The answer of [`Selection::bindings_of`] for each file. It holds for all shards, since they see the same files.
     bindings: Mutex<FxHashMap<ViewPath, Option<Key>>>,
     /// The reasons for which a note has said that a group counts whole files.
     noted: Mutex<BTreeSet<String>>,
+}
+
+/// What makes a shard a group whose functions are recorded.
+#[derive(Clone)]
+pub(super) struct Group {
+    pub program: Arc<SelectedProgram>,
+    /// GoogleTest fails a case whose fixture is not that of its suite's first case, so that case's name is in the key.
+    pub first_of_suite: Name,
 }
 
 /// A program that is being got ready.
@@ -77,7 +85,9 @@ pub(super) fn prepare(tester: &Tester, mut launch: Action, context: &mut GraphCo
     let library_path = launch.variable("LD_LIBRARY_PATH").unwrap_or_default();
     let library_path = Vec::from_iter(library_path.split_terminator(':').map(|it| launch.working_folder.join(it)));
     let analysis = Work::background(label.clone(), {
-        let (analysed, label, path) = (analysed.clone(), label.clone(), path.clone());
+        let analysed = analysed.clone();
+        let label = label.clone();
+        let path = path.clone();
         move |background| {
             *analysed.lock() = analyse(&path, &library_path, &view, &label, background)?;
             Ok(Layer::default())
@@ -133,6 +143,7 @@ fn analyse(
     let mut builder = ProgramBuilder::default();
     let mut add = |name: &[u8], module: &ViewPath| -> Result<bool, Problem> {
         let added = match view.read(&map_of(module))? {
+            Some(_) if !is_as_linked(module, view)? => Err(NotUnderstood::new("it is changed after its link")),
             Some(map) => builder.add(name, &view.read(module)?.unwrap_or_default(), &map, &files),
             None => Err(NotUnderstood::new(NO_MAP)),
         };

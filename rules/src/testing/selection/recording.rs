@@ -4,12 +4,8 @@ use bstr::ByteSlice;
 use forge_cache::{Key, Store};
 use forge_engine::{Case, Command, Exit, Layer, ProcessLauncher, Run, RunError, TestOutcome, TestRunner, ViewPath};
 use forge_selection::{FOLDER, NotUnderstood, RECORDER, Record, VERSION};
-use nix::sys::signal::Signal;
 
 use super::SelectedProgram;
-
-/// What CTest and GoogleTest print when SIGTRAP has ended a process of theirs.
-const SIGNS_OF_A_TRAP: [&str; 2] = ["SIGTRAP", "Terminated by signal 5"];
 
 fn path_of_the_record() -> ViewPath {
     ViewPath::new(FOLDER).join("record")
@@ -77,7 +73,7 @@ impl<'a> Recording<'a> {
         Self { program, record: Ok(Record::default()) }
     }
 
-    /// As [`ProcessLauncher::run_process`]. A process that the recorder may have made fail runs again without it.
+    /// As [`ProcessLauncher::run_process`]. A process whose verdict may be the recorder's doing runs again without it.
     pub fn run(
         &mut self,
         processes: &mut dyn ProcessLauncher,
@@ -95,15 +91,23 @@ impl<'a> Recording<'a> {
         if let Err(why) = record.add(&file, &selector.program) {
             self.record = Err(why);
         }
-        let has_met_a_trap = run.exit == Exit::Signal(Signal::SIGTRAP as i32)
-            || Record::shows_use_of_sigtrap(&file)
-            || SIGNS_OF_A_TRAP.iter().any(|sign| run.output.contains_str(sign));
-        let Some(unrecorded) = unrecorded.filter(|_| run.exit != Exit::SUCCESS && has_met_a_trap) else {
-            return Ok(run);
-        };
-        self.record = Err(NotUnderstood::new("it uses SIGTRAP itself"));
-        processes.log("again without the recorder, which needs SIGTRAP");
-        processes.run_process(Box::new(|command| *command = unrecorded))
+        let is_in_doubt = run.exit != Exit::SUCCESS || Record::shows_a_death_by_sigtrap(&file);
+        let Some(unrecorded) = unrecorded.filter(|_| is_in_doubt) else { return Ok(run) };
+        if self.record.is_ok() {
+            self.record = Err(NotUnderstood::new("it has failed under the recorder"));
+        }
+        processes.log("again without the recorder");
+        let second = processes.run_process(Box::new(|command| command.clone_from(&unrecorded)))?;
+        if run.exit == Exit::SUCCESS || second.exit != Exit::SUCCESS {
+            return Ok(second);
+        }
+        // A flaky case must not get a try that its target does not allow. So the first failure stands, unless it comes again.
+        processes.log("again with the recorder, to tell whether that was the cause");
+        let third = processes.run_process(Box::new(|command| {
+            *command = unrecorded;
+            preload_the_recorder(command, selector.table());
+        }))?;
+        Ok(if third.exit == Exit::SUCCESS { run } else { second })
     }
 
     /// Adds what has been recorded to the `outcome` of the shard.

@@ -1,0 +1,57 @@
+//! Ways in which an initialiser of one file reaches a case of another.
+
+use super::fallbacks::small_project;
+
+const CASES: &str = r#"extern int (*router)();
+extern "C" int stream_mode();
+template <class T> struct Id { static constexpr char tag = 0; };
+const char *tag_of_the_library();
+struct Shared : testing::Test {};
+TEST(Start, Pointer) { EXPECT_EQ(router(), 1); }
+TEST(Start, Library) { EXPECT_EQ(stream_mode(), 1); }
+TEST(Start, Stream) { EXPECT_DEATH({ std::cerr << 3.14159; abort(); }, "3.14159"); }
+TEST(Start, Registry) { EXPECT_LT(testing::UnitTest::GetInstance()->total_test_suite_count(), 4); }
+TEST(Start, Binding) { EXPECT_EQ(tag_of_the_library(), &Id<int>::tag); }
+TEST_F(Shared, Fixture) {}"#;
+const LIBRARY: &str = "int (*router)() = used;
+template <class T> struct Id { static constexpr char tag = 0; };
+const char *tag_of_the_library() { return &Id<int>::tag; }";
+const LISTS: &str = "add_library(streams SHARED streams.cpp)
+target_link_options(streams PRIVATE -s)
+target_link_libraries(tests streams)
+set_property(TARGET tests PROPERTY SOURCES early.cpp tests.cpp)
+set_target_properties(tests parts PROPERTIES CXX_STANDARD 17)
+target_link_options(parts PRIVATE -Wl,--version-script=${CMAKE_SOURCE_DIR}/exports)
+set_property(TARGET parts PROPERTY LINK_DEPENDS ${CMAKE_SOURCE_DIR}/exports)";
+const EARLY: &str =
+    "#include <gtest/gtest.h>\nextern int (*router)();\nint unused();\nextern \"C\" int stream_set_mode(int);\n";
+
+#[test]
+fn each_breaks_the_same_case_as_without_selection() {
+    let workspace = small_project(LISTS, CASES);
+    workspace.append("parts.cpp", LIBRARY);
+    let streams = "static int mode = 1;
+        extern \"C\" { int stream_mode() { return mode; } int stream_set_mode(int value) { return mode = value; } }";
+    workspace.write("streams.cpp", streams);
+    let start_anew = || {
+        workspace.write("early.cpp", EARLY);
+        workspace.write("exports", "{ global: *; };");
+    };
+    start_anew();
+    workspace.forge("test :t").exits(0);
+    for (file, text, case) in [
+        ("early.cpp", "auto set = router = unused;", "Start.Pointer"),
+        ("early.cpp", "int set = stream_set_mode(2);", "Start.Library"),
+        ("early.cpp", "auto set = std::cerr.precision(2);", "Start.Stream"),
+        ("early.cpp", "TEST(Fourth, Suite) {}", "Start.Registry"),
+        ("early.cpp", "TEST(Shared, WithoutIt) {}", "Shared.Fixture"),
+        ("exports", "{ global: *used*; *tag_of*; router; local: *; };", "Start.Binding"),
+    ] {
+        workspace.write(file, &if file == "exports" { text.to_owned() } else { format!("{EARLY}{text}") });
+        workspace.build_plainly();
+        workspace.shell(&format!("! ../plain/tests --gtest_filter={case}"));
+        let outcome = workspace.forge("test :t");
+        assert_eq!(outcome.verdicts()[case], "failed", "{}", outcome.stderr);
+        start_anew();
+    }
+}

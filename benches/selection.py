@@ -28,7 +28,7 @@ INSTANTIATE_TEST_SUITE_P(All, Suite{0}, testing::Range(0, {1}));
 LONG_CASE = """#include <gtest/gtest.h>
 extern "C" int (*const cases0[])(int);
 TEST(Long, Runs) {
-    for (int turn = 0; turn < 25000000; turn++) cases0[turn % 300](turn);
+    for (int turn = 0; turn < 3500000; turn++) cases0[turn % 300](turn);
 }
 """
 

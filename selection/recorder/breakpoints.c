@@ -16,6 +16,7 @@
 #define BREAKPOINT 0xcc
 #define PAGE_SIZE 4096
 #define MOST_MODULES 256
+#define POPULATE_FOR_WRITING 23
 #define SA_RESTORER 0x04000000
 
 enum kind { PLAIN, INITIALISER, REGISTRATION };
@@ -84,7 +85,10 @@ static void *map(size_t size, int protection, int flags, long descriptor) {
 
 static bool make_writable(uintptr_t start, size_t size) {
     uintptr_t page = start - start % PAGE_SIZE;
-    return system_call(SYS_mprotect, page, start + size - page, PROT_READ | PROT_WRITE | PROT_EXEC, 0, 0) == 0;
+    long status = system_call(SYS_mprotect, page, start + size - page, PROT_READ | PROT_WRITE | PROT_EXEC, 0, 0);
+    /* Nearly every page gets a breakpoint, and one call copies them quicker than a fault for each. Linux 5.14 has it. */
+    system_call(SYS_madvise, page, start + size - page, POPULATE_FOR_WRITING, 0, 0);
+    return status == 0;
 }
 
 static bool is_listing(void) { return table->log_capacity > 0; }
@@ -327,6 +331,8 @@ __attribute__((constructor)) static void start_recording(int count, char **argum
     is_recording = true;
     set_handler(handle_trap);
     for (uint32_t function = 0; function < table->functions; function++) {
-        first_bytes[function] = __atomic_exchange_n(entry_of(function), BREAKPOINT, __ATOMIC_RELAXED);
+        unsigned char *entry = entry_of(function);
+        first_bytes[function] = *entry;
+        *entry = BREAKPOINT;
     }
 }

@@ -14,7 +14,7 @@ use forge_engine::{Case, DISABLED, Layer, ProcessLauncher, RunError, TestOutcome
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::framework::{CaseSelection, Framework, ProcessEnd, Round};
-use super::selection::Group;
+use super::selected_program::Group;
 use super::spawner::ProcessSpawner;
 use super::{Name, TEST_FOLDER, TestOptions, UNDECLARED_OUTPUTS};
 

@@ -3,7 +3,8 @@
 use forge_cache::Store;
 use forge_engine::{Command, ProcessLauncher, Run, RunError, TestOutcome};
 
-use super::selection::{Recording, SelectedProgram};
+use super::recording::Recording;
+use super::selected_program::SelectedProgram;
 use super::{TestOptions, coverage};
 
 /// The engine's [`ProcessLauncher`], with the test options applied to each process.

@@ -10,7 +10,7 @@ use forge_engine::{
 };
 
 use super::coverage::CoverageCollector;
-use super::selection::Group;
+use super::selected_program::Group;
 use super::shard_runner::ShardRunner;
 use super::{
     Framework, Name, PREMATURE_EXIT, REPORT, TestOptions, TestOutput, UNDECLARED_OUTPUTS, bucket, set_variable, timings,

@@ -12,7 +12,7 @@ use petgraph::visit::DfsPostOrder;
 use super::Settings;
 use super::listing::{Listing, Properties, Test};
 use super::shared_process;
-use crate::testing::selection::{Group, SelectedProgram};
+use crate::testing::selected_program::{Group, SelectedProgram};
 use crate::testing::timings::TargetTimings;
 use crate::testing::{Name, bucket, name_of_set, shard_name};
 

@@ -9,7 +9,7 @@ use super::filter;
 use super::listing::is_disabled;
 use super::shard::GtestShard;
 use crate::testing::layout::{self, Layout, Split};
-use crate::testing::selection::{Group, SelectedProgram};
+use crate::testing::selected_program::{Group, SelectedProgram};
 use crate::testing::{Name, Shard, Tester, name_of_set, set_shard, shard_name};
 
 pub(super) struct Sharding<'a> {

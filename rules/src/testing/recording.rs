@@ -5,7 +5,7 @@ use forge_cache::{Key, Store};
 use forge_engine::{Case, Command, Exit, Layer, ProcessLauncher, Run, RunError, TestOutcome, TestRunner, ViewPath};
 use forge_selection::{FOLDER, NotUnderstood, RECORDER, Record, VERSION};
 
-use super::SelectedProgram;
+use super::selected_program::SelectedProgram;
 
 fn path_of_the_record() -> ViewPath {
     ViewPath::new(FOLDER).join("record")
@@ -62,7 +62,7 @@ impl TestRunner for StartUpRunner {
 }
 
 /// What the processes of one shard have run so far.
-pub(in crate::testing) struct Recording<'a> {
+pub(super) struct Recording<'a> {
     program: &'a SelectedProgram,
     /// After an error, no further process is recorded.
     record: Result<Record, NotUnderstood>,

@@ -3,25 +3,19 @@
 //! That takes three steps. The program's files are analysed, a run that lists its cases is recorded, and that record shows
 //! what the program's start-up does. If any step fails, the program counts as a whole file, and a note says why.
 
-mod recording;
-
-use std::collections::BTreeSet;
-use std::fs::File;
 use std::sync::{Arc, OnceLock};
 
 use bstr::ByteSlice;
-use forge_cache::Key;
 use forge_engine::{
-    Action, ActionView, Background, Dependency, Event, Expanded, GraphContext, Layer, NodeId, Problem, Selection,
-    ViewPath, Work, loaded_libraries,
+    Action, ActionView, Background, Dependency, Event, Expanded, GraphContext, Layer, NodeId, Problem, ViewPath, Work,
+    loaded_libraries,
 };
 use forge_selection::{Files, NotUnderstood, Program, ProgramBuilder, Selector};
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 
-pub(super) use self::recording::Recording;
-use self::recording::{StartUpRunner, record_in};
-use super::{Name, Tester};
+use super::Tester;
+use super::recording::{StartUpRunner, record_in};
+use super::selected_program::SelectedProgram;
 use crate::gpu::IfPresent;
 use crate::ninja::{is_as_linked, map_of};
 
@@ -31,24 +25,6 @@ const NO_MAP: &str = "forge has no map of its link";
 #[derive(Clone, Copy)]
 pub(crate) struct Select {
     pub group_size: Option<usize>,
-}
-
-/// A program whose functions can be recorded.
-pub(super) struct SelectedProgram {
-    selector: Selector,
-    modules: Vec<ViewPath>,
-    /// The answer of [`Selection::bindings_of`] for each file. It holds for all shards, since they see the same files.
-    bindings: Mutex<FxHashMap<ViewPath, Option<Key>>>,
-    /// The reasons for which a note has said that a group counts whole files.
-    noted: Mutex<BTreeSet<String>>,
-}
-
-/// What makes a shard a group whose functions are recorded.
-#[derive(Clone)]
-pub(super) struct Group {
-    pub program: Arc<SelectedProgram>,
-    /// GoogleTest fails a case whose fixture is not that of its suite's first case, so that case's name is in the key.
-    pub first_of_suite: Name,
 }
 
 /// A program that is being got ready.
@@ -187,32 +163,5 @@ impl Files for FilesOfALink<'_> {
 
     fn is_of_the_toolchain(&self, path: &[u8]) -> bool {
         ViewPath::build().join(path).under_forge().is_none()
-    }
-}
-
-impl SelectedProgram {
-    fn new(selector: Selector, modules: Vec<ViewPath>) -> Self {
-        Self { selector, modules, bindings: Mutex::default(), noted: Mutex::default() }
-    }
-}
-
-impl Selection for SelectedProgram {
-    fn modules(&self) -> &[ViewPath] {
-        &self.modules
-    }
-
-    fn answer(&self, code_run: &[u8]) -> Option<Key> {
-        self.selector.answer(code_run).map(|hash| Key::of(&hash))
-    }
-
-    fn bindings_of(&self, path: &ViewPath, file: File) -> Option<Key> {
-        // A toolchain's libraries search only for each other's symbols.
-        let may_search = path.under_forge().is_some();
-        let hash = || self.selector.hash_of_bindings(file, may_search).map(|hash| Key::of(&hash));
-        *self.bindings.lock().entry(path.clone()).or_insert_with(hash)
-    }
-
-    fn changes_since(&self, code_run: &[u8]) -> Vec<String> {
-        self.selector.changes_since(code_run)
     }
 }

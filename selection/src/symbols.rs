@@ -128,7 +128,7 @@ const HARMLESS_FROM_THE_LINKER: [&str; 4] =
 /// The mangled name without what comes before its outermost namespace.
 fn from_its_namespace(name: &[u8]) -> Option<&[u8]> {
     let mut rest = name.strip_prefix(b"_Z")?;
-    for start in ["TV", "TT", "TI", "TS", "GV", "Z", "N", "K"] {
+    for start in ["TV", "TT", "TI", "TS", "GV", "Z", "N", "K", "R", "O"] {
         rest = rest.strip_prefix(start.as_bytes()).unwrap_or(rest);
     }
     Some(rest)
@@ -234,4 +234,22 @@ pub(crate) fn demangled(name: &[u8]) -> String {
     let symbol = cpp_demangle::Symbol::new(name).ok().filter(|_| name.starts_with(b"_Z"));
     let text = symbol.and_then(|symbol| symbol.demangle(&options).ok());
     format!("{:.200}", text.unwrap_or_else(|| name.to_str_lossy().into_owned()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_is_pure_by_what_it_is_and_not_by_how_it_starts() {
+        let string_of_a_stream = "_ZNKRSt7__cxx1119basic_ostringstreamIcSt11char_traitsIcESaIcEE3strEv";
+        for name in ["strlen", "__memcpy_chk", "_Znwm", string_of_a_stream] {
+            assert!(is_pure(name.as_bytes()), "{name}");
+        }
+        for name in
+            ["strict_mode", "memory_pool", "strtok", "_ZSt5wcout", "_ZNSt6locale6globalERKS_", "_ZN5Solve3runEv"]
+        {
+            assert!(!is_pure(name.as_bytes()), "{name}");
+        }
+    }
 }

@@ -64,6 +64,7 @@ fn the_summary_has_the_documented_shape() {
         "version": 1, "exit": 0, "cached": 0, "needed": 1,
         "ran": [{"target": "//:g", "kind": "genrule", "name": "out", "seconds": null, "where": "local", "peak_memory": null, "sandbox": null}],
         "tests": {"passed": 0, "failed": 0, "skipped": 0, "flaky": 0, "not_run": 0},
+        "cases_executed": 0, "cases_reused": 0, "test_seconds_saved": 0.0,
     });
     assert_eq!(summary, expected);
 }

@@ -77,6 +77,6 @@ def compare(folder: Path) -> Iterator[Comparison | Figure]:
         ours.forge("test", target, "--no-cache-tests")
         return Timed(next(action["seconds"] for action in ours.summary()["ran"] if action["kind"] == "test"))
 
-    yield Comparison("A recorded group in that program, against the same case unrecorded").alternate(
+    yield Comparison("A recorded group, against the same case unrecorded").alternate(
         9, lambda: time_of_the_group(":files"), lambda: time_of_the_group(":functions")
     )

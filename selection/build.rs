@@ -19,6 +19,6 @@ fn main() {
         "-Wl,-z,initfirst,-z,now",
     ]);
     compile.args(["-Wl,--no-as-needed", "-l:libdl.so.2"]);
-    compile.args(["recorder/breakpoints.c", "recorder/interposed.c", "-o"]).arg(library);
+    compile.args(["recorder/arrays.c", "recorder/breakpoints.c", "recorder/interposed.c", "-o"]).arg(library);
     assert!(compile.status().expect("a C compiler is installed").success());
 }

@@ -96,7 +96,7 @@ impl CaseHistory {
     pub fn shown(&self, time: u64) -> Shown {
         let mut standings = BTreeMap::new();
         for (target, case) in self.builds.iter().flat_map(|build| &build.notable) {
-            let name = if case.suite.is_empty() { case.name.clone() } else { format!("{}.{}", case.suite, case.name) };
+            let name = case.shown_name();
             let new = Standing { target: target.clone(), name: name.clone(), ..Standing::default() };
             let standing = standings.entry((target, name)).or_insert(new);
             standing.seconds = case.seconds;

@@ -29,7 +29,7 @@ mod state;
 mod unseen;
 mod view;
 
-pub use action_cache::{ActionCache, is_for_this_processor};
+pub use action_cache::{ActionCache, is_for_this_processor, short_hash};
 pub use build::{Build, Debugging};
 pub use exec::{
     BuildPolicy, DeterminismCheck, Execution, Executor, LocalExecutor, Policy, RunContext, Shell, TestPolicy,
@@ -43,9 +43,9 @@ pub use forge_sandbox::{
 pub use graph::{Background, Dependency, DependencyDiscovery, Expanded, Graph, GraphContext, Work};
 pub use model::{
     Action, ActionMetadata, Blame, Case, DISABLED, DeviceRequest, Event, Failure, Finished, FutureToolchain, Info,
-    JOBS_VARIABLE, Lease, Location, MemoryUse, NodeId, Origin, Placement, Pool, Problem, ProcessLauncher, ROOT_VERSION,
-    RealPath, RemoteDeviceRequest, Resources, ScriptRunner, Selection, SharedFiles, Show, Sources, TestOutcome,
-    TestPlan, TestRunner, ToolConventions, Toolchain, Verdict, grant_in_pinned_toolchain, variables,
+    JOBS_VARIABLE, Lease, Location, MemoryUse, NodeId, Origin, OutputEdit, Placement, Pool, Problem, ProcessLauncher,
+    ROOT_VERSION, RealPath, RemoteDeviceRequest, Resources, ScriptRunner, Selection, SharedFiles, Show, Sources,
+    TestOutcome, TestPlan, TestRunner, ToolConventions, Toolchain, Verdict, grant_in_pinned_toolchain, variables,
 };
 pub use outputs::{Gatherer, Manifest, OutputFolder};
 pub use scheduler::Limits;

@@ -14,9 +14,10 @@
 #include <ucontext.h>
 
 #define BREAKPOINT 0xcc
-#define PAGE_SIZE 4096
 #define MOST_MODULES 256
 #define POPULATE_FOR_WRITING 23
+/* The bits of MXCSR that only say what has happened. */
+#define FLOATING_POINT_EXCEPTIONS 0x3f
 #define SA_RESTORER 0x04000000
 
 enum kind { PLAIN, INITIALISER, REGISTRATION };
@@ -33,12 +34,12 @@ struct module {
 };
 
 struct table {
-    uint32_t modules, functions, registrations, log_capacity;
+    uint32_t modules, arrays, functions, registrations, log_capacity, padding;
     struct module module[];
 };
 
 struct record {
-    uint32_t trouble, start_ups_begun, start_ups_ended, log_length;
+    uint32_t trouble, start_ups_begun, start_ups_ended, processes_ended, floating_point_mode, log_length;
     uint32_t words[];
 };
 
@@ -62,12 +63,6 @@ static uint32_t registrations_begun;
 /* The breakpoint that ends the current step of the start-up, at its first function's return address. */
 static unsigned char *end_of_step;
 static unsigned char byte_at_end_of_step;
-
-static long system_call(long number, long a, long b, long c, long d, long e) {
-    register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = 0;
-    __asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9) : "rcx", "r11", "memory");
-    return number;
-}
 
 void return_from_handler(void);
 __asm__(".text\n.hidden return_from_handler\nreturn_from_handler: mov $15, %eax\nsyscall");
@@ -131,7 +126,7 @@ static long function_at(uintptr_t address) {
 
 static void note_hit(uint32_t function, uint32_t when) {
     if (!is_listing()) {
-        __atomic_or_fetch(&record->words[when * words_in_a_set() + function / 32], 1u << function % 32, __ATOMIC_SEQ_CST);
+        add_to_set(&record->words[when * words_in_a_set()], function);
         return;
     }
     uint32_t position = __atomic_fetch_add(&record->log_length, 1, __ATOMIC_SEQ_CST);
@@ -222,7 +217,16 @@ void stop_recording(enum trouble trouble) {
     set_handler(SIG_DFL);
 }
 
+/* An initialiser can change how every case rounds, without any call or variable that would show it. */
+static void note_floating_point_mode(void) {
+    uint32_t of_sse;
+    uint16_t of_x87;
+    __asm__ volatile("stmxcsr %0\nfnstcw %1" : "=m"(of_sse), "=m"(of_x87));
+    record->floating_point_mode = (uint32_t)of_x87 << 16 | (of_sse & ~FLOATING_POINT_EXCEPTIONS);
+}
+
 void note_start_of_main(void) {
+    note_floating_point_mode();
     if (is_listing() || table->registrations == 0) {
         __atomic_add_fetch(&record->start_ups_ended, 1, __ATOMIC_SEQ_CST);
     }
@@ -231,30 +235,59 @@ void note_start_of_main(void) {
 
 void note_end_of_main(void) {
     if (is_listing()) {
+        note_floating_point_mode();
         enter_phase(EXIT);
     }
     phase = EXIT;
 }
 
+void note_end_of_process(void) {
+    /* A fork has not begun a start-up, so its end does not count. */
+    if (system_call(SYS_getpid, 0, 0, 0, 0, 0) == first_thread) {
+        note_arrays_read();
+        __atomic_add_fetch(&record->processes_ended, 1, __ATOMIC_SEQ_CST);
+    }
+}
+
+static const char *file_name_of(const struct link_map *loaded) {
+    const char *name = loaded->l_name;
+    for (const char *letter = name; *letter; letter++) {
+        name = *letter == '/' ? letter + 1 : name;
+    }
+    return name;
+}
+
+/* A library's code is between its start and its dynamic section. */
+static bool is_in_the_hip_runtime(uintptr_t address) {
+    for (const struct link_map *loaded = _r_debug.r_map; loaded; loaded = loaded->l_next) {
+        if (loaded->l_addr <= address && address < (uintptr_t)loaded->l_ld && starts_with(file_name_of(loaded), "libamdhip64.so")) {
+            return true;
+        }
+    }
+    return false;
+}
+
 /* Inode numbers differ between a sandbox's mounts, so a file of the same size counts as the same. */
-void note_opened_file(int descriptor) {
+void note_opened_file(int descriptor, const void *caller) {
     struct stat status;
     if (system_call(SYS_fstat, descriptor, (long)&status, 0, 0, 0) != 0) {
         return;
     }
     for (uint32_t module = 0; module < table->modules; module++) {
-        if ((uint64_t)status.st_size == table->module[module].file_size) {
+        if ((uint64_t)status.st_size != table->module[module].file_size) {
+            continue;
+        }
+        /* Some versions of HIP's runtime take the device code that they are given from its file, and not from memory. */
+        if (is_in_the_hip_runtime((uintptr_t)caller)) {
+            count_all_arrays_as_read();
+        } else {
             note_trouble(READS_ITSELF);
         }
     }
 }
 
 static bool is_loaded_as(const struct module *module, const struct link_map *loaded) {
-    const char *name = loaded->l_name;
-    for (const char *letter = name; *letter; letter++) {
-        name = *letter == '/' ? letter + 1 : name;
-    }
-    if (!is_same_text(name, module->name) || (uintptr_t)loaded->l_ld != loaded->l_addr + module->dynamic_address) {
+    if (!is_same_text(file_name_of(loaded), module->name) || (uintptr_t)loaded->l_ld != loaded->l_addr + module->dynamic_address) {
         return false;
     }
     const unsigned char *header = (const unsigned char *)(loaded->l_addr + module->header_address);
@@ -300,7 +333,7 @@ static bool open_table(void) {
 }
 
 static bool open_record(void) {
-    size_t words = is_listing() ? table->log_capacity : PHASES * words_in_a_set();
+    size_t words = is_listing() ? table->log_capacity : PHASES * words_in_a_set() + (table->arrays + 31) / 32;
     size_t size = sizeof(struct record) + words * sizeof(uint32_t);
     long file = system_call(SYS_open, (long)(FOLDER "record"), O_RDWR | O_CREAT, 0644, 0, 0);
     if (file >= 0 && system_call(SYS_ftruncate, file, size, 0, 0, 0) == 0) {
@@ -316,7 +349,8 @@ __attribute__((constructor)) static void start_recording(int count, char **argum
         return;
     }
     __atomic_add_fetch(&record->start_ups_begun, 1, __ATOMIC_SEQ_CST);
-    addresses = (const uint32_t *)&table->module[table->modules];
+    const struct array *arrays = (const struct array *)&table->module[table->modules];
+    addresses = (const uint32_t *)&arrays[table->arrays];
     kinds = (const unsigned char *)&addresses[table->functions];
     hits = map(table->functions * (sizeof *hits + 1), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
     uint64_t blocked = 0;
@@ -329,6 +363,9 @@ __attribute__((constructor)) static void start_recording(int count, char **argum
     first_thread = system_call(SYS_gettid, 0, 0, 0, 0, 0);
     phase = is_listing() ? MAIN : START_UP;
     is_recording = true;
+    if (!is_listing()) {
+        watch_arrays((struct watched_arrays){arrays, table->arrays, bases, &record->words[PHASES * words_in_a_set()]});
+    }
     set_handler(handle_trap);
     for (uint32_t function = 0; function < table->functions; function++) {
         unsigned char *entry = entry_of(function);

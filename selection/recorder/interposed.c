@@ -8,6 +8,7 @@
 
 #define RTLD_NEXT ((void *)-1)
 #define SIGTRAP 5
+#define SIGCHLD 17
 #define SIG_UNBLOCK 1
 
 void *dlsym(void *handle, const char *name);
@@ -45,6 +46,10 @@ static int recorded_main(int count, char **arguments, char **variables) {
 
 EXPORTED int __libc_start_main(void *main, long b, long c, long d, long e, long f, long g) {
     real_main = main;
+    /* The C library has yet to register the destructors, so this runs after them. */
+    if (is_recording) {
+        REAL(on_exit)((long)note_end_of_process, 0);
+    }
     return REAL(__libc_start_main)((long)(is_recording ? recorded_main : main), b, c, d, e, f, g);
 }
 
@@ -79,11 +84,19 @@ static void copy_without_sigtrap(struct signal_set *copy, const struct signal_se
 BLOCKS_SIGNALS(pthread_sigmask)
 BLOCKS_SIGNALS(sigprocmask)
 
-EXPORTED int sigaction(int signal, const struct signal_action *action, void *old) {
-    struct signal_action copy;
+static void note_handler(int signal) {
     if (is_recording && signal == SIGTRAP) {
         stop_recording(TAKES_SIGTRAP);
-    } else if (is_recording && action) {
+    } else if (is_recording && signal == SIGCHLD) {
+        /* If that signal is ignored, a child leaves no trace. */
+        count_all_arrays_as_read();
+    }
+}
+
+EXPORTED int sigaction(int signal, const struct signal_action *action, void *old) {
+    struct signal_action copy;
+    note_handler(signal);
+    if (is_recording && action) {
         copy.handler = action->handler;
         copy.flags = action->flags;
         copy.restorer = action->restorer;
@@ -95,9 +108,7 @@ EXPORTED int sigaction(int signal, const struct signal_action *action, void *old
 
 #define SETS_A_HANDLER(name)                           \
     EXPORTED long name(int number, void *handler) {    \
-        if (is_recording && number == SIGTRAP) {       \
-            stop_recording(TAKES_SIGTRAP);             \
-        }                                              \
+        note_handler(number);                          \
         return REAL(name)(number, handler);            \
     }
 SETS_A_HANDLER(__sysv_signal)
@@ -126,13 +137,8 @@ static void note_another_program(void) {
 
 /* Whether the LD_PRELOAD of `variables` starts with the recorder. */
 static bool keeps_the_recorder(char *const *variables) {
-    const char *start = "LD_PRELOAD=" FOLDER;
     for (; variables && *variables; variables++) {
-        size_t length = 0;
-        while (start[length] && (*variables)[length] == start[length]) {
-            length++;
-        }
-        if (!start[length]) {
+        if (starts_with(*variables, "LD_PRELOAD=" FOLDER)) {
             return true;
         }
     }
@@ -188,11 +194,13 @@ STARTS_A_PROGRAM_FROM_A_LIST(execlp, REAL(execvp)((long)path, arguments))
 
 /* A program that reads its own file, as for a backtrace, depends on all of that. */
 
+#define CALLER __builtin_return_address(0)
+
 #define OPENS_A_FILE(name)                                        \
     EXPORTED int name(long a, long b, long c, long d) {           \
         int descriptor = REAL(name)(a, b, c, d);                  \
         if (is_recording && descriptor >= 0) {                    \
-            note_opened_file(descriptor);                         \
+            note_opened_file(descriptor, CALLER);                 \
         }                                                         \
         return descriptor;                                        \
     }
@@ -209,7 +217,7 @@ OPENS_A_FILE(openat64)
     EXPORTED long name(long a, long b, long c) {                  \
         long stream = REAL(name)(a, b, c);                        \
         if (is_recording && stream) {                             \
-            note_opened_file(REAL(fileno)(stream));               \
+            note_opened_file(REAL(fileno)(stream), CALLER);       \
         }                                                         \
         return stream;                                            \
     }

@@ -1,4 +1,4 @@
-/* The recorder notes which functions of a test's process run. `src/record.rs` describes its two files. */
+/* The recorder notes which functions of a test's process run, and which of its arrays are read. `src/record.rs` describes its two files. */
 
 #define _GNU_SOURCE
 #include <stdbool.h>
@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 #define EXPORTED __attribute__((visibility("default")))
+#define PAGE_SIZE 4096
 #define FOLDER "/forge/test/functions/"
 
 /* Why a record does not stand for all that a process has used of the program. */
@@ -19,6 +20,19 @@ enum trouble {
     CHILD_DIED_OF_SIGTRAP,
 };
 
+struct array {
+    uint32_t module, address, size;
+};
+
+struct watched_arrays {
+    const struct array *arrays;
+    uint32_t count;
+    /* Where each module is loaded. */
+    const uintptr_t *bases;
+    /* The set in the record of those that count as read. */
+    uint32_t *read;
+};
+
 /* Whether this process is the program, and has breakpoints. */
 extern bool is_recording;
 /* The `argv[0]` of the program. */
@@ -29,13 +43,33 @@ void note_trouble(enum trouble trouble);
 void stop_recording(enum trouble trouble);
 void note_start_of_main(void);
 void note_end_of_main(void);
-void note_opened_file(int descriptor);
+void note_end_of_process(void);
+/* `caller` is an address in the code that has opened the file. */
+void note_opened_file(int descriptor, const void *caller);
+
+void watch_arrays(struct watched_arrays arrays);
+void note_arrays_read(void);
+void count_all_arrays_as_read(void);
+
+static inline long system_call(long number, long a, long b, long c, long d, long e) {
+    register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = 0;
+    __asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9) : "rcx", "r11", "memory");
+    return number;
+}
+
+static inline void add_to_set(uint32_t *set, uint32_t number) {
+    __atomic_or_fetch(&set[number / 32], 1u << number % 32, __ATOMIC_SEQ_CST);
+}
 
 /* A sanitizer replaces the C library's functions, and is not ready when the recorder starts. */
-static inline bool is_same_text(const char *first, const char *second) {
-    while (*first && *first == *second) {
-        first++;
-        second++;
+static inline bool starts_with(const char *text, const char *start) {
+    while (*start && *text == *start) {
+        text++;
+        start++;
     }
-    return *first == *second;
+    return !*start;
+}
+
+static inline bool is_same_text(const char *first, const char *second) {
+    return starts_with(first, second) && starts_with(second, first);
 }

@@ -11,12 +11,14 @@
 //! | `placement.rs`    | Finds each section of the map among the objects, and checks its bytes       |
 //! | `sections.rs`     | Hashes each section's own content, and lists its references                 |
 //! | `program.rs`      | Resolves those references as the linker and the loader do                   |
+//! | `arrays.rs`       | Finds the embedded kernels, whose reads are recorded too                    |
 //! | `hashing.rs`      | Hashes each section with all the data that it refers to                     |
 //! | `record.rs`       | The files of the recorder, which is the C in `recorder/`                    |
 //! | `start_up.rs`     | Finds which initialisers a function depends on                              |
 //! | `symbols.rs`      | What the names of GoogleTest, the GPU runtimes and the C library mean       |
 //! | `selector.rs`     | Turns a record into a question, and answers that for any build of the program |
 
+mod arrays;
 mod hashing;
 mod link_map;
 mod linked;
@@ -29,6 +31,7 @@ mod selector;
 mod start_up;
 mod symbols;
 
+pub use arrays::give_arrays_their_own_pages;
 pub use program::{Files, Program, ProgramBuilder};
 pub use record::{FOLDER, RECORDER, Record, VERSION};
 pub use selector::Selector;

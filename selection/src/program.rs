@@ -6,6 +6,7 @@ use bstr::ByteSlice;
 use object::read::archive::ArchiveFile;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::arrays::Array;
 use crate::hashing::{Hash, Hasher};
 use crate::link_map::{self, MapEntry};
 use crate::linked::{Linked, dynamic_symbols};
@@ -31,6 +32,7 @@ pub struct Program {
     pub(crate) sections: Vec<Section>,
     /// By their modules, and then by their addresses.
     pub(crate) functions: Vec<Function>,
+    pub(crate) arrays: Vec<Array>,
     /// The functions that the loader calls before `main` or after it, by their positions in `functions`.
     pub(crate) initialisers: FxHashSet<u32>,
     pub(crate) modules: Vec<Landmarks>,
@@ -69,7 +71,8 @@ impl ProgramBuilder {
             return Err(NotUnderstood::new("it is linked statically"));
         }
         let program = &mut self.program;
-        let mut collected = Collected { first_section: program.sections.len() as u32, ..Collected::default() };
+        let first_section = program.sections.len() as u32;
+        let mut collected = Collected { first_section, module: program.modules.len() as u32, ..Collected::default() };
         collect_objects(name, &linked, map, files, &mut program.names, &mut collected)?;
         collected.functions.sort_by_key(|function| function.address);
         collected.functions.dedup_by_key(|function| function.address);
@@ -89,6 +92,7 @@ impl ProgramBuilder {
         program.settings = Hasher::default().hash(program.settings).bytes(name).hash(settings).finish();
         program.modules.push(landmarks);
         program.functions.append(&mut collected.functions);
+        program.arrays.append(&mut collected.arrays);
         program.sections.append(&mut collected.sections);
         let sections = collected.first_section as usize..program.sections.len();
         let function_lists = std::mem::take(&mut collected.function_lists);
@@ -110,6 +114,10 @@ impl ProgramBuilder {
             }
         }
         program.find_initialisers(scopes.iter().flat_map(|scope| &scope.function_lists))?;
+        // The loader may give the program, which is the first module, a copy of a library's data.
+        let imports = scopes.iter().take(1).flat_map(|scope| &scope.bound_by_the_loader);
+        let copied = Vec::from_iter(imports.filter_map(|symbol| Some(program.exports.get(symbol)?.section)));
+        program.watch_arrays(&copied);
         Ok(program)
     }
 }

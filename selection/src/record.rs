@@ -1,10 +1,11 @@
 //! The two files of the recorder, which `recorder/breakpoints.c` reads and writes. All numbers are little-endian.
 //!
-//! - `table` has four counts of 32 bits: modules, functions, registrations, and the capacity of the log. Then come the
-//!   [`Landmarks`] of each module, each function's address in 32 bits, and each function's kind in a byte.
-//! - `record` has four numbers of 32 bits: a trouble, the start-ups begun, those ended, and the length of the log. For a
-//!   listing the log follows, with a phase in the top two bits of each function's number. For a test, a set of functions
-//!   for each phase follows.
+//! - `table` has five counts of 32 bits: modules, arrays, functions, registrations, and the capacity of the log. After 32 bits
+//!   of padding come the [`Landmarks`] of each module, each array's module, address and size, each function's address, and
+//!   each function's kind in a byte.
+//! - `record` has six numbers of 32 bits: a trouble, the start-ups begun, those ended, the processes that have come to their
+//!   end, the floating-point mode, and the length of the log. For a listing the log follows, with a phase in the top two bits
+//!   of each function's number. For a test, a set of functions for each phase follows, and then the set of the arrays read.
 //!
 //! Neither file outlasts the build of the program that it is about.
 
@@ -13,7 +14,7 @@ use crate::sections::Function;
 use crate::{NotUnderstood, Program, Result, symbols};
 
 /// Raise it when the recorder or the analysis changes. It is in the key of each result that rests on them.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// Where the recorder has its files in a sandbox.
 pub const FOLDER: &str = "/forge/test/functions";
 /// The shared library to preload.
@@ -78,12 +79,15 @@ impl Program {
         let add = |table: &mut Vec<u8>, numbers: &[usize]| {
             table.extend(numbers.iter().flat_map(|number| (*number as u32).to_le_bytes()));
         };
-        add(&mut table, &[self.modules.len(), self.functions.len(), registrations, log_capacity]);
+        add(&mut table, &[self.modules.len(), self.arrays.len(), self.functions.len(), registrations, log_capacity, 0]);
         let mut first_function = 0;
         for module in &self.modules {
             table.extend_from_slice(&module.bytes);
             add(&mut table, &[first_function, module.functions]);
             first_function += module.functions;
+        }
+        for array in &self.arrays {
+            add(&mut table, &[array.module, array.address, array.size].map(|number| number as usize));
         }
         for function in &self.functions {
             add(&mut table, &[function.address as usize]);
@@ -101,12 +105,21 @@ impl Program {
     }
 }
 
-/// The length of the log, and all that follows it in a record.
-fn body_of(record: &[u8]) -> Result<(usize, Vec<u32>)> {
+/// A record that shows no trouble.
+struct Body {
+    /// Whether each process has come to its end, where it notes the arrays that it has read.
+    have_all_ended: bool,
+    floating_point_mode: u32,
+    log_length: usize,
+    words: Vec<u32>,
+}
+
+fn body_of(record: &[u8]) -> Result<Body> {
     let words = Vec::from_iter(record.as_chunks().0.iter().copied().map(u32::from_le_bytes));
     match words[..] {
-        [0, begun, ended, log_length, ref body @ ..] if begun > 0 && begun == ended => {
-            Ok((log_length as usize, body.to_vec()))
+        [0, begun, started, ended, floating_point_mode, log_length, ref rest @ ..] if begun > 0 && begun == started => {
+            let log_length = log_length as usize;
+            Ok(Body { have_all_ended: ended == begun, floating_point_mode, log_length, words: rest.to_vec() })
         }
         [trouble, ..] if trouble > 0 => {
             Err(TROUBLES.get(trouble as usize - 1).map_or_else(damaged, |it| NotUnderstood::new(*it)))
@@ -119,6 +132,16 @@ fn damaged() -> NotUnderstood {
     NotUnderstood::new("its record is missing or incomplete")
 }
 
+/// Takes a set of numbers below `count` off the start of `words`, and gives its members.
+fn take_set(words: &mut &[u32], count: usize) -> Result<Vec<u32>> {
+    let set = words.split_off(..count.div_ceil(32)).ok_or_else(damaged)?;
+    let mut members = Vec::new();
+    for (position, word) in set.iter().enumerate().filter(|(_, word)| **word != 0) {
+        members.extend((0..32).filter(|bit| word >> bit & 1 == 1).map(|bit| position as u32 * 32 + bit));
+    }
+    if members.last().is_some_and(|last| *last as usize >= count) { Err(damaged()) } else { Ok(members) }
+}
+
 /// What a run that lists the cases has run, by the positions of the functions.
 #[derive(Default)]
 pub(crate) struct Listing {
@@ -127,13 +150,15 @@ pub(crate) struct Listing {
     /// Those outside any step, until `main` returns.
     pub main: Vec<u32>,
     pub exit: Vec<u32>,
+    /// The processor's control words once the cases are registered.
+    pub floating_point_mode: u32,
 }
 
 impl Listing {
     pub fn parse(record: &[u8], program: &Program) -> Result<Self> {
-        let (length, log) = body_of(record)?;
-        let mut listing = Self::default();
-        for word in log.get(..length).ok_or_else(damaged)? {
+        let Body { floating_point_mode, log_length, words, .. } = body_of(record)?;
+        let mut listing = Self { floating_point_mode, ..Self::default() };
+        for word in words.get(..log_length).ok_or_else(damaged)? {
             let function = word & ((1 << PHASE_SHIFT) - 1);
             if function as usize >= program.functions.len() {
                 return Err(damaged());
@@ -155,22 +180,23 @@ pub struct Record {
     pub(crate) start_up: Vec<u32>,
     pub(crate) main: Vec<u32>,
     pub(crate) exit: Vec<u32>,
+    /// The positions of the arrays that they may have read.
+    pub(crate) arrays: Vec<u32>,
 }
 
 impl Record {
     /// Adds the `file` that the recorder has written for one command.
     pub fn add(&mut self, file: &[u8], program: &Program) -> Result<()> {
-        let (_, body) = body_of(file)?;
-        let count = program.functions.len();
-        if body.is_empty() || body.len() != 3 * count.div_ceil(32) {
-            return Err(damaged());
+        let body = body_of(file)?;
+        let mut words = &body.words[..];
+        for phase in [&mut self.start_up, &mut self.main, &mut self.exit] {
+            phase.extend(take_set(&mut words, program.functions.len())?);
         }
-        for (phase, set) in
-            [&mut self.start_up, &mut self.main, &mut self.exit].into_iter().zip(body.chunks(body.len() / 3))
-        {
-            phase.extend((0..count as u32).filter(|function| set[*function as usize / 32] >> (function % 32) & 1 == 1));
+        self.arrays.extend(take_set(&mut words, program.arrays.len())?);
+        if !body.have_all_ended {
+            self.arrays.extend(0..program.arrays.len() as u32);
         }
-        Ok(())
+        if words.is_empty() { Ok(()) } else { Err(damaged()) }
     }
 
     /// Whether SIGTRAP has ended a child of the process that wrote `file`. A death test may have passed for that alone.

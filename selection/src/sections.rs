@@ -6,6 +6,7 @@ use object::LittleEndian as LE;
 use object::elf::{self, Rela64};
 use rustc_hash::FxBuildHasher;
 
+use crate::arrays::Array;
 use crate::hashing::{Hash, Hasher};
 use crate::object_file::{InputSection, InputSymbol, ObjectFile};
 use crate::{NotUnderstood, Result, symbols};
@@ -74,7 +75,7 @@ pub(crate) struct Reference {
 pub(crate) enum Target {
     /// A section whose content counts, by its number.
     Content(u32),
-    /// A function's entry. Only its name counts, since the recorder shows whether it has run.
+    /// A function's entry, or a watched [`Array`]. Only its name counts, since the recorder shows whether it was used.
     Entry(u32),
     /// A symbol that is not resolved yet, or that is in another file. `is_exact` says that nothing is added to its address.
     Symbol { is_exact: bool },
@@ -124,9 +125,12 @@ impl Definition {
 pub(crate) struct Collected {
     /// The number that the first of `sections` has in the program.
     pub first_section: u32,
+    /// The position of the module in the program.
+    pub module: u32,
     pub sections: Vec<Section>,
     pub definitions: Vec<(Name, Definition)>,
     pub functions: Vec<Function>,
+    pub arrays: Vec<Array>,
     /// The sections that a program can find through `__start_NAME`, each with that name and its address.
     pub enumerable: Vec<(Name, u64, u32)>,
     /// The lists of initialisers and of finalisers.
@@ -375,6 +379,9 @@ impl Reader<'_> {
                 let name = self.names.add(symbol.name);
                 collected.functions.push(Function { address, section: number, offset: symbol.value as u32, name });
             }
+        }
+        if self.input.is_watched {
+            collected.arrays.extend(Array::of(section, number, collected.module, start));
         }
         if !section.name.starts_with(b".") {
             collected.enumerable.push((self.names.add(section.name), start, number));

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64;
-use bstr::ByteSlice;
+use bstr::{ByteSlice, Finder};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
@@ -40,8 +40,10 @@ pub struct Selector {
     hashes: Vec<Hash>,
     /// For each section that steps of the start-up share, a hash of those steps.
     salts: FxHashMap<u32, Hash>,
-    /// The sections that have functions.
+    /// The sections that have functions, and the watched arrays.
     by_short_id: FxHashMap<ShortId, Vec<u32>>,
+    /// The sections whose function makes a case.
+    factories: Vec<u32>,
     /// A hash of the code that every process runs, without the start-up's steps and with them.
     unsalted_common: Hash,
     common: Hash,
@@ -72,19 +74,23 @@ impl Selector {
         let mut always_run = start_up.common.clone();
         always_run.extend((0..sections.len() as u32).filter(|section| !sections[*section as usize].is_watched));
         let hash_of_all = |hashes: &[Hash]| sum(always_run.iter().map(|section| hashes[*section as usize]));
-        let unsalted_common = Hasher::default().hash(program.settings).hash(hash_of_all(&unsalted)).finish();
+        let settings = Hasher::default().hash(program.settings).number(listing.floating_point_mode).finish();
+        let unsalted_common = Hasher::default().hash(settings).hash(hash_of_all(&unsalted)).finish();
         let impure = start_up.hash_of_the_impure();
-        let common = Hasher::default().hash(program.settings).hash(hash_of_all(&hashes)).hash(impure).finish();
+        let common = Hasher::default().hash(settings).hash(hash_of_all(&hashes)).hash(impure).finish();
         let mut common_clusters = start_up.impure_clusters();
         common_clusters.extend(clusters_of(&always_run, &program, &start_up));
 
         let mut by_short_id: FxHashMap<ShortId, Vec<u32>> = FxHashMap::default();
-        for function in functions {
-            let namesakes = by_short_id.entry(start_of(sections[function.section as usize].id)).or_default();
-            if namesakes.last() != Some(&function.section) {
-                namesakes.push(function.section);
+        let arrays = program.arrays.iter().map(|array| array.section);
+        for section in functions.iter().map(|function| function.section).chain(arrays) {
+            let namesakes = by_short_id.entry(start_of(sections[section as usize].id)).or_default();
+            if namesakes.last() != Some(&section) {
+                namesakes.push(section);
             }
         }
+        let factories = functions.iter().filter(|function| symbols::creates_a_case(names.text(function.name)));
+        let factories = factories.map(|function| function.section).collect();
         let first_names = start_up.steps.iter().map(|step| names.text(functions[step.function as usize].name));
         let table = program.table(first_names.filter(|name| symbols::registers_cases(name)).count(), 0);
         Ok(Self {
@@ -94,6 +100,7 @@ impl Selector {
             hashes,
             salts,
             by_short_id,
+            factories,
             unsalted_common,
             common,
             common_clusters,
@@ -106,7 +113,8 @@ impl Selector {
         &self.table
     }
 
-    pub fn question(&self, record: &Record) -> String {
+    /// GoogleTest fails a case whose fixture is not that of its suite's first case, so that case's registration counts too.
+    pub fn question(&self, record: &Record, suite: &str, first_case: &str) -> String {
         let Self { program, start_up, .. } = self;
         // What the listing has run too is covered by the steps of the start-up.
         let mut ran = program.sections_of(&record.main);
@@ -115,6 +123,12 @@ impl Selector {
         ran.extend(at_exit.difference(&start_up.at_exit));
         // A case may have left a destructor for the end which an initialiser has too.
         ran.extend(program.closure(&ran, &at_exit).intersection(&at_exit));
+        ran.extend(record.arrays.iter().map(|array| program.arrays[*array as usize].section));
+        for class in symbols::classes_of_a_case(suite, first_case) {
+            let finder = Finder::new(&class);
+            let name_of = |section: u32| program.names.text(program.sections[section as usize].name);
+            ran.extend(self.factories.iter().filter(|section| finder.find(name_of(**section)).is_some()));
+        }
 
         let ids = ran.iter().map(|section| start_of(program.sections[*section as usize].id));
         let question = Question {
@@ -175,7 +189,9 @@ impl Selector {
                 Some(_) if check == start_of(self.hash_of(id, &self.unsalted)) => {}
                 Some(section) => {
                     let name = self.program.names.text(self.program.sections[*section as usize].name);
-                    changes.push(format!("the function {} changed", symbols::demangled(name)));
+                    let is_an_array = self.program.arrays.iter().any(|array| array.section == *section);
+                    let kind = if is_an_array { "array" } else { "function" };
+                    changes.push(format!("the {kind} {} changed", symbols::demangled(name)));
                 }
                 None => has_lost_a_function = true,
             }

@@ -103,6 +103,11 @@ const SIGNS_OF_AN_EFFECT: &[&str] = &[
     "_ZSt4cout",
     "_ZSt4wcin",
     "_ZSt5wc",
+    "_ZNSt3__13cinE",
+    "_ZNSt3__14clogE",
+    "_ZNSt3__14coutE",
+    "_ZNSt3__14wcinE",
+    "_ZNSt3__15wc",
 ];
 
 /// Parts of the names by which an initialiser can change how GoogleTest runs every case.
@@ -160,7 +165,7 @@ pub(crate) fn changes_googletest(name: &[u8]) -> bool {
 }
 
 pub(crate) fn is_the_error_stream(name: &[u8]) -> bool {
-    name == b"_ZSt4cerr"
+    matches!(name, b"_ZSt4cerr" | b"_ZNSt3__14cerrE")
 }
 
 /// Whether it starts a message of GoogleTest's own, which is then written to `std::cerr`.
@@ -185,6 +190,14 @@ pub(crate) fn is_the_body_of_a_case(name: &[u8]) -> bool {
 /// Whether it is the function that makes a case. The initialiser that registers the case refers to it.
 pub(crate) fn creates_a_case(name: &[u8]) -> bool {
     name.ends_with(b"10CreateTestEv")
+}
+
+/// The texts by which a mangled name may name the class of a case without a value for a parameter.
+pub(crate) fn classes_of_a_case(suite: &str, case: &str) -> [String; 2] {
+    // A typed suite is listed as `SUITE/TYPE`, or as `PREFIX/SUITE/TYPE` if its cases are in a namespace of their own.
+    let suite = suite.rsplit('/').nth(1).unwrap_or(suite);
+    let class = format!("{suite}_{case}_Test");
+    [format!("{}{class}", class.len()), format!("gtest_suite_{suite}_{}{case}", case.len())]
 }
 
 fn is_of_a_parameterised_suite(name: &[u8]) -> bool {
@@ -246,9 +259,15 @@ mod tests {
         for name in ["strlen", "__memcpy_chk", "_Znwm", string_of_a_stream] {
             assert!(is_pure(name.as_bytes()), "{name}");
         }
-        for name in
-            ["strict_mode", "memory_pool", "strtok", "_ZSt5wcout", "_ZNSt6locale6globalERKS_", "_ZN5Solve3runEv"]
-        {
+        for name in [
+            "strict_mode",
+            "memory_pool",
+            "strtok",
+            "_ZSt5wcout",
+            "_ZNSt3__14coutE",
+            "_ZNSt6locale6globalERKS_",
+            "_ZN5Solve3runEv",
+        ] {
             assert!(!is_pure(name.as_bytes()), "{name}");
         }
     }

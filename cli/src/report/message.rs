@@ -107,7 +107,7 @@ pub(super) fn test_target(label: &str, test: &TestTarget) -> String {
     troubled.sort_by_key(|case| (case.verdict == Verdict::Flaky, &case.suite, &case.name));
     let printable = |line: &str| format!("{line:.200}").replace(char::is_control, " ");
     for case in troubled.iter().take(MOST_FAILED_CASES) {
-        let name = if case.suite.is_empty() { case.name.clone() } else { format!("{}.{}", case.suite, case.name) };
+        let name = case.shown_name();
         let flaky = if case.verdict == Verdict::Flaky { " (flaky)" } else { "" };
         // GoogleTest starts with the place, and the others with the cause.
         let has_a_place = case

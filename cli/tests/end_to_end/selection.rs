@@ -1,5 +1,6 @@
 //! `select = "functions"` reruns each case that an edit affects, and few others.
 
+mod arrays;
 mod balance;
 mod fallbacks;
 mod kernels;
@@ -62,6 +63,9 @@ fn project(settings: &str) -> Workspace {
     workspace.replace("CMakeLists.txt", "project(", &format!("{settings}\nproject("));
     workspace
 }
+
+/// The CMake commands that choose each compiler.
+const COMPILERS: [&str; 2] = ["set(CMAKE_CXX_COMPILER g++)", "set(CMAKE_CXX_COMPILER clang++)"];
 
 /// The names of the test actions that have run.
 fn groups_run(outcome: &Outcome) -> BTreeSet<&str> {

@@ -102,6 +102,9 @@ fn hashed_environment(action: &Action) -> BTreeMap<Cow<'_, str>, Key> {
             hashes.insert(format!("{TRAIT_PREFIX}{name}").into(), Key::of(&holds));
         }
     }
+    if let Some(edit) = action.output_edit {
+        hashes.insert(format!("{TRAIT_PREFIX}{}", edit.name).into(), Key::of(&true));
+    }
     hashes
 }
 
@@ -124,8 +127,8 @@ impl AnswerHash {
     }
 }
 
-/// Enough of a hash to tell a person which action wrote a file.
-pub(crate) fn short_hash(key: &Key) -> u64 {
+/// The start of a hash, for uses in which a collision does little harm.
+pub fn short_hash(key: &Key) -> u64 {
     key.0.first_chunk().copied().map_or(0, u64::from_le_bytes)
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bstr::ByteSlice;
-use forge_cache::{FIXED_TIME, Store, Tree};
+use forge_cache::{Entry, FIXED_TIME, Store, Tree};
 use forge_sandbox::{
     Ask, Command, Error, Exit, Interference, Layer, Observer, Output, ProcessorUse, Question, Run, Sandbox, View,
     ViewPath, temporary,
@@ -183,6 +183,9 @@ pub fn run_commands(
             let run = processes.run_process(Box::new(|_| {}))?;
             let failure_reason = failure_reason(action, &run);
             processes.execution.own_stats = run.own_stats;
+            if failure_reason.is_none() {
+                edit_the_output(action, &mut processes.execution.layer, &view.world.store)?;
+            }
             TestOutcome { failure_reason, ..TestOutcome::default() }
         }
     };
@@ -212,6 +215,17 @@ pub fn run_commands(
         code_run,
         ..processes.execution
     })
+}
+
+/// Applies [`Action::output_edit`].
+fn edit_the_output(action: &Action, layer: &mut Layer, store: &Store) -> Result<(), Error> {
+    if let (Some(edit), Some(output)) = (action.output_edit, action.outputs.first())
+        && let Some(&Entry::File { digest, mode }) = layer.get(output)
+        && let Some(content) = (edit.apply)(&store.read_blob(&digest)?)
+    {
+        layer.insert(output, Entry::File { digest: store.add_bytes(&content)?, mode });
+    }
+    Ok(())
 }
 
 /// For an action that is no test.

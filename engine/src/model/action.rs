@@ -50,6 +50,7 @@ pub struct Action {
     pub folders: Vec<ViewPath>,
     /// Files that are written before the command starts.
     pub files: Vec<(ViewPath, BString)>,
+    pub output_edit: Option<&'static OutputEdit>,
     /// Files that are left out of its layer.
     pub discard: Vec<ViewPath>,
     /// Whether later actions find what it leaves in `/tmp` and `/dev/shm`. See `exec/temporary_files.rs`.
@@ -120,6 +121,7 @@ impl Action {
             regenerated: Arc::default(),
             folders: Vec::new(),
             files: Vec::new(),
+            output_edit: None,
             discard: Vec::new(),
             leaves_temporary_files: false,
             holds_for_any_core_count: false,
@@ -201,6 +203,14 @@ impl Action {
         }
         self.arguments.iter().map(|word| self.secrets.mask(word).into()).collect()
     }
+}
+
+/// A change that forge makes to an action's first output, once the command has succeeded.
+pub struct OutputEdit {
+    /// It is in the recipe key, so it must change whenever `apply` does.
+    pub name: &'static str,
+    /// Gives the new content, or `None` to leave the file alone.
+    pub apply: fn(&[u8]) -> Option<Vec<u8>>,
 }
 
 /// How people know an action. None of it is in a key.

@@ -12,7 +12,7 @@ mod test;
 mod toolchain;
 pub mod variables;
 
-pub use self::action::{Action, Info, JOBS_VARIABLE, Pool, Resources, Show, Sources};
+pub use self::action::{Action, Info, JOBS_VARIABLE, OutputEdit, Pool, Resources, Show, Sources};
 pub use self::conventions::{ScriptRunner, ToolConventions};
 pub use self::device::{DeviceRequest, Lease, RemoteDeviceRequest, grant_in_pinned_toolchain};
 pub use self::event::{Event, Failure, Finished, TestPlan};

@@ -100,6 +100,11 @@ impl Verdict {
 }
 
 impl Case {
+    /// Its name with its suite's, if it has a suite.
+    pub fn shown_name(&self) -> String {
+        if self.suite.is_empty() { self.name.clone() } else { format!("{}.{}", self.suite, self.name) }
+    }
+
     pub(crate) fn full_name(&self) -> (&str, &str) {
         (&self.suite, &self.name)
     }

@@ -5,14 +5,14 @@
 
 namespace kernels {
 
-static std::map<std::string, std::string>& texts() {
-  static std::map<std::string, std::string> all;
+static std::map<std::string, const char*>& texts() {
+  static std::map<std::string, const char*> all;
   return all;
 }
 
 bool register_kernel(const char* name, const char* text) { return texts().emplace(name, text).second; }
 
-const std::string& kernel_text(const std::string& name) {
+std::string kernel_text(const std::string& name) {
   const auto found = texts().find(name);
   if (found == texts().end()) throw std::invalid_argument("no kernel is called " + name);
   return found->second;

@@ -4,9 +4,9 @@
 
 namespace kernels {
 
-// Called by the generated files before main starts.
+// Called by the generated files before main starts. A text is not read until it is asked for.
 bool register_kernel(const char* name, const char* text);
 
-const std::string& kernel_text(const std::string& name);
+std::string kernel_text(const std::string& name);
 
 }  // namespace kernels

@@ -10,7 +10,7 @@ int main(int argc, char** argv) {
   std::ifstream kernel(argv[2]);
   std::ofstream output(argv[3]);
   output << "#include \"registry.hpp\"\n"
-         << "static const bool registered = kernels::register_kernel(\"" << argv[1] << "\", R\"kernel("
-         << kernel.rdbuf() << ")kernel\");\n";
+         << "static const char text[] = R\"kernel(" << kernel.rdbuf() << ")kernel\";\n"
+         << "static const bool registered = kernels::register_kernel(\"" << argv[1] << "\", text);\n";
   return kernel && output.flush() ? 0 : 1;
 }

@@ -10,8 +10,8 @@ use super::compiles::{kind_of, rule_of};
 use super::edges::Edge;
 use super::for_tests::only_lists_tests;
 use super::import::{Imported, Project, in_build_folder};
-use super::links;
 use super::manifest::Manifest;
+use super::{link_maps, links};
 
 impl Project {
     /// The work of the edge `index`: an action made from `template`, or a join if the edge has nothing to run.
@@ -71,6 +71,9 @@ impl Project {
             Some(source) if kind == "compile" => self.compile_name(source),
             _ => reader.first_output.clone(),
         };
+        if kind == "compile" && self.has_link_maps.get() {
+            action.output_edit = action.inputs.first().and_then(link_maps::edit_for_the_object_of);
+        }
 
         let response_file = reader.variable("rspfile")?;
         let depfile = reader.variable("depfile")?;

@@ -1,10 +1,11 @@
-//! The flags that `select = "functions"` adds to a project: a section for each function and variable, and a map of each link.
+//! What `select = "functions"` adds to a project: a section for each function and variable, pages of their own for
+//! embedded kernels, and a map of each link.
 
 use std::sync::LazyLock;
 
 use bstr::ByteSlice;
 use forge_cache::Key;
-use forge_engine::{ActionView, Problem, View, ViewPath};
+use forge_engine::{ActionView, OutputEdit, Problem, View, ViewPath};
 use regex::bytes::Regex;
 use rustc_hash::FxHashMap;
 
@@ -19,6 +20,16 @@ use super::manifest::Manifest;
 const LANGUAGES: [&str; 3] = ["C", "CXX", "HIP"];
 /// With these, a symbol may stand for other code than the objects say.
 const REBINDS: &str = r#"(?-u)-icf|[-,]wrap\b|defsym|[ ,"']-T|--script\b|[ ,"']@"#;
+
+static OWN_PAGES: OutputEdit =
+    OutputEdit { name: "its arrays get pages of their own", apply: forge_selection::give_arrays_their_own_pages };
+
+/// The change to the object of `source`. A project embeds its kernels in sources that it generates. Those that CMake
+/// generates, for a unity build or a precompiled header, are under `CMakeFiles`.
+pub(super) fn edit_for_the_object_of(source: &ViewPath) -> Option<&'static OutputEdit> {
+    let is_generated = source.under(ViewPath::build()).is_some_and(|path| !path.contains_str("CMakeFiles/"));
+    is_generated.then_some(&OWN_PAGES)
+}
 
 /// Where the link of `module` writes its map. The folder is CMake's own, so no install and no test takes the file along.
 pub(crate) fn map_of(module: &ViewPath) -> ViewPath {

@@ -61,7 +61,7 @@ pub(super) struct Layout {
 }
 
 fn hash_of(name: &Name) -> u64 {
-    u64::from_le_bytes(Key::of(name).0.as_chunks().0[0])
+    forge_engine::short_hash(&Key::of(name))
 }
 
 /// As GoogleTest's own sharding does.

@@ -5,7 +5,11 @@ use forge_cache::{Key, Store};
 use forge_engine::{Case, Command, Exit, Layer, ProcessLauncher, Run, RunError, TestOutcome, TestRunner, ViewPath};
 use forge_selection::{FOLDER, NotUnderstood, RECORDER, Record, VERSION};
 
-use super::selected_program::SelectedProgram;
+use super::selected_program::Group;
+
+/// A process that fails with the recorder and passes without it must do both so often, before the recorder is blamed. A flaky
+/// case would otherwise get a try that its target does not allow. The chance of that is now at most one in a thousand.
+const ROUNDS_TO_BLAME_THE_RECORDER: usize = 5;
 
 fn path_of_the_record() -> ViewPath {
     ViewPath::new(FOLDER).join("record")
@@ -30,6 +34,10 @@ fn preload_the_recorder(command: &mut Command, table: &[u8]) {
         command.discard.push(path.clone());
         command.files.push((path, content.into()));
     }
+}
+
+fn passes(command: &Command, processes: &mut dyn ProcessLauncher) -> Result<bool, RunError> {
+    Ok(processes.run_process(Box::new(|template| template.clone_from(command)))?.exit == Exit::SUCCESS)
 }
 
 /// Records a run that lists the cases. It never fails: the ordinary listing reports what is wrong with the program.
@@ -63,14 +71,14 @@ impl TestRunner for StartUpRunner {
 
 /// What the processes of one shard have run so far.
 pub(super) struct Recording<'a> {
-    program: &'a SelectedProgram,
+    group: &'a Group,
     /// After an error, no further process is recorded.
     record: Result<Record, NotUnderstood>,
 }
 
 impl<'a> Recording<'a> {
-    pub fn new(program: &'a SelectedProgram) -> Self {
-        Self { program, record: Ok(Record::default()) }
+    pub fn new(group: &'a Group) -> Self {
+        Self { group, record: Ok(Record::default()) }
     }
 
     /// As [`ProcessLauncher::run_process`]. A process whose verdict may be the recorder's doing runs again without it.
@@ -80,7 +88,7 @@ impl<'a> Recording<'a> {
         change: impl FnOnce(&mut Command),
     ) -> Result<Run, RunError> {
         let Ok(record) = &mut self.record else { return processes.run_process(Box::new(change)) };
-        let selector = &self.program.selector;
+        let selector = &self.group.program.selector;
         let mut unrecorded = None;
         let run = processes.run_process(Box::new(|command| {
             change(command);
@@ -101,23 +109,29 @@ impl<'a> Recording<'a> {
         if run.exit == Exit::SUCCESS || second.exit != Exit::SUCCESS {
             return Ok(second);
         }
-        // A flaky case must not get a try that its target does not allow. So the first failure stands, unless it comes again.
-        processes.log("again with the recorder, to tell whether that was the cause");
-        let third = processes.run_process(Box::new(|command| {
-            *command = unrecorded;
-            preload_the_recorder(command, selector.table());
-        }))?;
-        Ok(if third.exit == Exit::SUCCESS { run } else { second })
+        let mut recorded = unrecorded.clone();
+        preload_the_recorder(&mut recorded, selector.table());
+        for _ in 1..ROUNDS_TO_BLAME_THE_RECORDER {
+            processes.log("again with the recorder and without it, to tell whether that was the cause");
+            if passes(&recorded, processes)? || !passes(&unrecorded, processes)? {
+                return Ok(run);
+            }
+        }
+        Ok(second)
     }
 
     /// Adds what has been recorded to the `outcome` of the shard.
     pub fn finish(self, outcome: &mut TestOutcome, processes: &dyn ProcessLauncher) {
         outcome.spent_files.push(path_of_the_record());
+        let Group { program, first_of_suite } = self.group;
         match self.record {
             _ if outcome.failure_reason.is_some() => {}
-            Ok(record) => outcome.code_run = Some(self.program.selector.question(&record)),
+            Ok(record) => {
+                outcome.code_run =
+                    Some(program.selector.question(&record, &first_of_suite.suite, &first_of_suite.case));
+            }
             Err(why) => {
-                if self.program.noted.lock().insert(why.to_string()) {
+                if program.noted.lock().insert(why.to_string()) {
                     processes.note(&format!("depends on its program as a whole, since {why}"));
                 }
             }

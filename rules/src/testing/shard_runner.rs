@@ -52,8 +52,7 @@ impl TestRunner for ShardRunner {
     }
 
     fn run_test(&self, processes: &mut dyn ProcessLauncher) -> Result<TestOutcome, RunError> {
-        let mut spawner =
-            ProcessSpawner::new(processes, &self.options, self.group.as_ref().map(|group| &*group.program));
+        let mut spawner = ProcessSpawner::new(processes, &self.options, self.group.as_ref());
         let round = if self.options.run_under.is_some() {
             self.framework.run(&mut spawner, &CaseSelection::All)?
         } else {

@@ -4,7 +4,7 @@ use forge_cache::Store;
 use forge_engine::{Command, ProcessLauncher, Run, RunError, TestOutcome};
 
 use super::recording::Recording;
-use super::selected_program::SelectedProgram;
+use super::selected_program::Group;
 use super::{TestOptions, coverage};
 
 /// The engine's [`ProcessLauncher`], with the test options applied to each process.
@@ -19,12 +19,8 @@ pub(super) struct ProcessSpawner<'a> {
 }
 
 impl<'a> ProcessSpawner<'a> {
-    pub fn new(
-        processes: &'a mut dyn ProcessLauncher,
-        options: &'a TestOptions,
-        program: Option<&'a SelectedProgram>,
-    ) -> Self {
-        Self { processes, options, run_number: 1, started: 0, recording: program.map(Recording::new) }
+    pub fn new(processes: &'a mut dyn ProcessLauncher, options: &'a TestOptions, group: Option<&'a Group>) -> Self {
+        Self { processes, options, run_number: 1, started: 0, recording: group.map(Recording::new) }
     }
 
     /// Adds which functions the processes have run to `outcome`, if they were recorded.

@@ -1,6 +1,6 @@
 //! What selection does not understand counts as a whole file, and has the verdicts that it has without selection.
 
-use super::{TARGETS, groups_run};
+use super::{COMPILERS, TARGETS, groups_run};
 use crate::workspace::Workspace;
 
 const LIBRARY: &str = "int used() { return 1; }\nint unused() { return 2; }\n";
@@ -26,49 +26,82 @@ pub(super) fn small_project(lists: &str, more_tests: &str) -> Workspace {
     ])
 }
 
+/// A [`small_project`] for each compiler.
+pub(super) fn with_each_compiler(lists: &str, more_tests: &str) -> impl Iterator<Item = Workspace> {
+    COMPILERS.into_iter().map(move |compiler| {
+        let workspace = small_project(lists, more_tests);
+        workspace.replace("CMakeLists.txt", "project(", &format!("{compiler}\nproject("));
+        workspace
+    })
+}
+
 #[test]
 fn a_module_that_is_not_understood_counts_whole() {
-    let workspace = small_project("# here", "");
-    let lists = workspace.read("CMakeLists.txt");
-    workspace.forge("test :t").exits(0);
-    workspace.replace("parts.cpp", "return 2", "return 20");
-    assert_eq!(workspace.forge("test :t").exits(0).summary["cases_executed"], 0);
-    let patch = "sed -i s/marker-one/marker-two/ libparts.so";
-    for (change, note) in [
-        ("target_link_options(parts PRIVATE -s)", "libparts.so counts as a whole file, since it is stripped"),
-        ("target_link_options(tests PRIVATE -s)", "tests counts as a whole file, since it is stripped"),
-        ("set_target_properties(parts PROPERTIES INTERPROCEDURAL_OPTIMIZATION ON)", "which is gone, as with LTO"),
-        ("target_link_options(parts PRIVATE -Wl,--wrap=used)", "forge has no map of its link"),
-        ("target_link_options(parts PRIVATE -Wl,-Map=own.map)", "forge has no map of its link"),
-        ("target_sources(parts PRIVATE chosen.cpp)", "is chosen when it is loaded"),
-        (
-            &format!(
-                "target_sources(parts PRIVATE text.cpp)\nadd_custom_command(TARGET parts POST_BUILD COMMAND {patch})"
+    for workspace in with_each_compiler("# here", "") {
+        let lists = workspace.read("CMakeLists.txt");
+        workspace.forge("test :t").exits(0);
+        workspace.replace("parts.cpp", "return 2", "return 20");
+        assert_eq!(workspace.forge("test :t").exits(0).summary["cases_executed"], 0);
+        let patch = "sed -i s/marker-one/marker-two/ libparts.so";
+        for (change, note) in [
+            ("target_link_options(parts PRIVATE -s)", "libparts.so counts as a whole file, since it is stripped"),
+            ("target_link_options(tests PRIVATE -s)", "tests counts as a whole file, since it is stripped"),
+            (
+                "target_compile_options(parts PRIVATE -flto)\ntarget_link_options(parts PRIVATE -flto -fuse-ld=gold)",
+                "as with LTO",
             ),
-            "it is changed after its link",
-        ),
-    ] {
-        workspace.write("chosen.cpp", "__attribute__((target_clones(\"avx2\", \"default\"))) int wide() { return 1; }");
-        workspace.write("text.cpp", "const char *text() { return \"marker-one\"; }");
-        workspace.write("CMakeLists.txt", &lists.replace("# here", change));
-        workspace.forge("test :t").exits(0).says(note);
-        workspace.replace("parts.cpp", "unused() { ", "unused() { used(); ");
-        assert_eq!(workspace.forge("test :t").exits(0).summary["cases_executed"], 1, "{change}");
+            ("target_sources(parts PRIVATE sized.cpp)", "has a relocation of type 33"),
+            ("target_link_options(parts PRIVATE -Wl,--wrap=used)", "forge has no map of its link"),
+            ("target_link_options(parts PRIVATE -Wl,-Map=own.map)", "forge has no map of its link"),
+            ("target_sources(parts PRIVATE chosen.cpp)", "is chosen when it is loaded"),
+            (
+                &format!(
+                    "target_sources(parts PRIVATE text.cpp)\nadd_custom_command(TARGET parts POST_BUILD COMMAND {patch})"
+                ),
+                "it is changed after its link",
+            ),
+        ] {
+            workspace
+                .write("chosen.cpp", "__attribute__((target_clones(\"avx2\", \"default\"))) int wide() { return 1; }");
+            workspace
+                .write("sized.cpp", r#"asm(".data\n.globl one\n.hidden one\none: .quad one@SIZE\n.size one, 8");"#);
+            workspace.write("text.cpp", "const char *text() { return \"marker-one\"; }");
+            workspace.write("CMakeLists.txt", &lists.replace("# here", change));
+            workspace.forge("test :t").exits(0).says(note);
+            workspace.replace("parts.cpp", "unused() { ", "unused() { used(); ");
+            assert_eq!(workspace.forge("test :t").exits(0).summary["cases_executed"], 1, "{change}");
+        }
     }
 }
 
 #[test]
 fn a_prebuilt_program_and_a_shared_cache_folder_run_as_without_selection() {
-    let workspace = small_project("", "TEST(Plain, Other) {}");
-    workspace.shell("c++ tests.cpp parts.cpp -lgtest -lgtest_main -o prebuilt");
-    workspace.append(
-        "BUILD.forge",
-        "gtest(name = 'prebuilt_test', binary = 'prebuilt', select = 'functions')
+    for (workspace, compiler) in with_each_compiler("", "TEST(Plain, Other) {}").zip(["g++", "clang++"]) {
+        workspace.shell(&format!("{compiler} tests.cpp parts.cpp -lgtest -lgtest_main -o prebuilt"));
+        workspace.append(
+            "BUILD.forge",
+            "gtest(name = 'prebuilt_test', binary = 'prebuilt', select = 'functions')
 gtest(name = 'cached', binary = ':tests', select = 'functions', caches = {'kernels': '~/.cache/kernels'})",
-    );
-    let outcome = workspace.forge("test :prebuilt_test :cached");
-    outcome.exits(0).cases([4, 0, 0, 0]).says("prebuilt counts as a whole file").says("a folder of `caches`");
-    assert_eq!(groups_run(&outcome), ["prebuilt", "tests"].into());
+        );
+        let outcome = workspace.forge("test :prebuilt_test :cached");
+        outcome.exits(0).cases([4, 0, 0, 0]).says("prebuilt counts as a whole file").says("a folder of `caches`");
+        assert_eq!(groups_run(&outcome), ["prebuilt", "tests"].into());
+    }
+}
+
+#[test]
+fn coverage_runs_every_case_and_counts_as_without_selection() {
+    for workspace in with_each_compiler("", "int unused();\nTEST(Plain, Other) { EXPECT_GT(unused(), 1); }") {
+        workspace.append("BUILD.forge", "gtest(name = 'whole', binary = ':tests')");
+        workspace.forge("test :t").exits(0);
+        workspace.replace("parts.cpp", "return 2", "return 20");
+        let outcome = workspace.forge("coverage :t");
+        assert_eq!(outcome.exits(0).summary["cases_executed"], 2);
+        let with_selection = workspace.read(outcome.stdout.trim());
+        let without = workspace.read(workspace.forge("coverage :whole").exits(0).stdout.trim());
+        assert!(with_selection.contains("parts.cpp"), "{with_selection}");
+        assert_eq!(with_selection, without);
+    }
 }
 
 #[test]
@@ -82,8 +115,8 @@ fn a_case_that_the_recorder_cannot_follow_passes_and_depends_on_the_whole_progra
         TEST(Odd, ReadsItself) { EXPECT_EQ(std::ifstream("/forge/build/libparts.so").get(), 127); }
         TEST(Odd, StartsAProgram) { EXPECT_EQ(system("true"), 0); }
         TEST(Odd, SpoilsItsRecord) { std::fstream("/forge/test/functions/record") << "nonsense"; }"#;
-    let workspace = small_project("enable_testing()\ninclude(GoogleTest)\ngtest_discover_tests(tests)", cases);
-    for target in [":t", ":c"] {
+    let lists = "enable_testing()\ninclude(GoogleTest)\ngtest_discover_tests(tests)";
+    for (workspace, target) in with_each_compiler(lists, cases).zip([":t", ":c"]) {
         let outcome = workspace.forge(&format!("test {target}"));
         outcome.exits(0).cases([8, 0, 0, 0]);
         for why in ["it uses SIGTRAP itself", "it reads its own file", "it starts another program", "its record is"] {
@@ -105,7 +138,7 @@ fn the_recorder_turns_no_failure_into_a_pass() {
     workspace.shell("! ../plain/tests");
     workspace.forge("test :t").exits(3).says("failed to die");
 
-    // This case fails only on its first try. It counts its tries through the machine's own network.
+    // This case fails on its first try and on its third. It counts its tries through the machine's own network.
     let counter = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let port = counter.local_addr().unwrap().port();
     std::thread::spawn(move || {
@@ -115,17 +148,17 @@ fn the_recorder_turns_no_failure_into_a_pass() {
     });
     let case = format!(
         "#include <netinet/in.h>
-        TEST(Flaky, Once) {{
+        TEST(Flaky, Twice) {{
             sockaddr_in address{{AF_INET, htons({port}), {{htonl(INADDR_LOOPBACK)}}}};
             char tries = 0, file = socket(AF_INET, SOCK_STREAM, 0);
             connect(file, (sockaddr *)&address, sizeof address);
             ASSERT_EQ(read(file, &tries, 1), 1);
-            EXPECT_GT(tries, 0);
+            EXPECT_TRUE(tries != 0 && tries != 2);
         }}"
     );
     workspace.replace("tests.cpp", cases, &case);
     workspace.replace("BUILD.forge", "binary = ':tests'", "binary = ':tests', tags = ['requires-network']");
-    workspace.forge("test :t").exits(3).judges(&[("Flaky.Once", "failed"), ("Plain.Passes", "passed")]);
+    workspace.forge("test :t").exits(3).judges(&[("Flaky.Twice", "failed"), ("Plain.Passes", "passed")]);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Ways in which an initialiser of one file reaches a case of another.
 
-use super::fallbacks::small_project;
+use super::fallbacks::{small_project, with_each_compiler};
+use super::groups_run;
 
 const CASES: &str = r#"extern int (*router)();
 extern "C" int stream_mode();
@@ -10,6 +11,7 @@ struct Shared : testing::Test {};
 TEST(Start, Pointer) { EXPECT_EQ(router(), 1); }
 TEST(Start, Library) { EXPECT_EQ(stream_mode(), 1); }
 TEST(Start, Stream) { EXPECT_DEATH({ std::cerr << 3.14159; abort(); }, "3.14159"); }
+TEST(Start, Rounding) { volatile double one = 1; EXPECT_EQ(one + 1e-30, 1.0); }
 TEST(Start, Registry) { EXPECT_LT(testing::UnitTest::GetInstance()->total_test_suite_count(), 4); }
 TEST(Start, Binding) { EXPECT_EQ(tag_of_the_library(), &Id<int>::tag); }
 TEST_F(Shared, Fixture) {}"#;
@@ -43,6 +45,7 @@ fn each_breaks_the_same_case_as_without_selection() {
         ("early.cpp", "auto set = router = unused;", "Start.Pointer"),
         ("early.cpp", "int set = stream_set_mode(2);", "Start.Library"),
         ("early.cpp", "auto set = std::cerr.precision(2);", "Start.Stream"),
+        ("early.cpp", "int set = (__builtin_ia32_ldmxcsr(0x5f80), 0);", "Start.Rounding"),
         ("early.cpp", "TEST(Fourth, Suite) {}", "Start.Registry"),
         ("early.cpp", "TEST(Shared, WithoutIt) {}", "Shared.Fixture"),
         ("exports", "{ global: *used*; *tag_of*; router; local: *; };", "Start.Binding"),
@@ -53,5 +56,32 @@ fn each_breaks_the_same_case_as_without_selection() {
         let outcome = workspace.forge("test :t");
         assert_eq!(outcome.verdicts()[case], "failed", "{}", outcome.stderr);
         start_anew();
+    }
+}
+
+#[test]
+fn another_fixture_for_the_first_case_of_a_suite_breaks_the_others() {
+    let later = "struct Suite : testing::Test {};\nTEST_F(Suite, Later) {}";
+    for workspace in
+        with_each_compiler("set_property(TARGET tests PROPERTY SOURCES first.cpp early.cpp tests.cpp)", later)
+    {
+        // The first object supplies the templates that the others use too.
+        let templates =
+            "struct Suite : testing::Test {};\nusing Alias = Suite;\nTEST_F(Alias, A) {}\nTEST(Other, B) {}";
+        workspace.write("first.cpp", &format!("#include <gtest/gtest.h>\n{templates}"));
+        workspace
+            .write("early.cpp", "#include <gtest/gtest.h>\nstruct Suite : testing::Test {};\nTEST_F(Suite, First) {}");
+        workspace.forge("test :t").exits(0);
+        workspace.replace("early.cpp", "TEST_F", "TEST");
+        workspace.build_plainly();
+        workspace.shell("! ../plain/tests --gtest_filter=Suite.Later");
+        let outcome = workspace.forge("test :t");
+        assert_eq!(outcome.exits(3).verdicts()["Suite.Later"], "failed");
+        assert_eq!(
+            groups_run(&outcome),
+            ["Suite.First", "Suite.Later"].into(),
+            "{}",
+            workspace.forge("explain :t").stdout
+        );
     }
 }

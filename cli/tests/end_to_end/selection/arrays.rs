@@ -1,0 +1,136 @@
+//! An edit to one embedded kernel reruns the cases that read it.
+
+use std::collections::BTreeSet;
+
+use super::fallbacks::{small_project, with_each_compiler};
+use super::groups_run;
+use crate::workspace::{REPOSITORY, Workspace, sandboxes};
+
+const LISTS: &str = "configure_file(kernels.in kernels.cpp COPYONLY)
+target_sources(parts PRIVATE ${CMAKE_BINARY_DIR}/kernels.cpp table.cpp)";
+const KERNELS: &str = r#"extern const char first[] = "1 is the value of the first kernel";
+extern const unsigned long first_size = sizeof first;
+extern const char second[] = "2 is the value of the second kernel";
+extern const unsigned long second_size = sizeof second;
+extern const char third[9000] = "3 is the value of the third kernel";
+extern const char imported[] = "4 is the value of the kernel that the program names";"#;
+/// As in MIOpen, the first lookup makes a table of every kernel's address and length.
+const TABLE: &str = "extern const char first[], second[], third[];
+extern const unsigned long first_size, second_size;
+const char *kernel(int number) {
+    static const struct { const char *text; unsigned long size; } table[] = {{first, first_size}, {second, second_size}, {third, 9000}};
+    return table[number - 1].size ? table[number - 1].text : nullptr;
+}";
+const CASES: &str = r#"const char *kernel(int number);
+TEST(Reads, First) { EXPECT_EQ(*kernel(1), '1'); }
+TEST(Reads, Second) { EXPECT_EQ(*kernel(2), '2'); }
+TEST(Reads, Third) { EXPECT_EQ(*kernel(3), '3'); }
+TEST(Reads, None) { EXPECT_TRUE(kernel(2) != nullptr); }
+"#;
+
+fn add_kernels(workspace: &Workspace) {
+    workspace.write("kernels.in", KERNELS);
+    workspace.write("table.cpp", TABLE);
+}
+
+#[test]
+fn only_its_readers_rerun_unless_its_length_changes() {
+    let flags = "separate_arguments(FLAGS)\ntarget_compile_options(parts PRIVATE ${FLAGS})\ntarget_link_options(parts PRIVATE ${FLAGS})";
+    let lists = format!("{LISTS}\nset(FLAGS -O0)\n{flags}");
+    for workspace in with_each_compiler(&lists, CASES) {
+        add_kernels(&workspace);
+        let mut last_flags = "-O0";
+        for (flags, sandbox) in
+            ["-O0", "-O2 -fuse-ld=gold", "-O2 -fuse-ld=lld"].into_iter().zip(sandboxes().iter().cycle())
+        {
+            workspace.replace("CMakeLists.txt", &format!("FLAGS {last_flags})"), &format!("FLAGS {flags})"));
+            last_flags = flags;
+            let test = format!("test :t --sandbox {sandbox}");
+            workspace.write("kernels.in", KERNELS);
+            workspace.forge(&format!("{test} --no-cache-tests")).exits(0);
+            for (old, case) in [("1 is", "Reads.First"), ("2 is", "Reads.Second"), ("3 is", "Reads.Third")] {
+                workspace.write("kernels.in", &KERNELS.replace(old, "0 is"));
+                assert_eq!(groups_run(workspace.forge(&test).exits(3)), [case].into(), "{flags} in {sandbox}");
+                workspace.write("kernels.in", KERNELS);
+                workspace.forge(&test).exits(0);
+            }
+        }
+        workspace.replace("kernels.in", "second kernel", "second KERNEL");
+        workspace.forge("test :t").exits(0);
+        workspace.forge("explain :t").shows("the array second changed\n  → test Reads.Second");
+        workspace.replace("kernels.in", "second KERNEL", "second, longer kernel");
+        assert_eq!(workspace.forge("test :t").exits(0).summary["cases_executed"], 4);
+    }
+}
+
+#[test]
+fn no_way_to_read_one_is_missed() {
+    let cases = r#"#include <fcntl.h>
+        #include <sys/wait.h>
+        extern const char imported[];
+        static void check() { if (*kernel(2) != '2') _exit(1); }
+        static void check_in_a_child(bool waits) {
+            int ends[2];
+            char seen = 0;
+            ASSERT_EQ(pipe(ends), 0);
+            if (fork() == 0) { seen = *kernel(2); _exit(write(ends[1], &seen, 1) != 1); }
+            ASSERT_EQ(read(ends[0], &seen, 1), 1);
+            if (waits) wait(nullptr);
+            EXPECT_EQ(seen, '2');
+        }
+        TEST(Also, ThroughTheKernel) {
+            int ends[2];
+            char seen = 0;
+            ASSERT_TRUE(pipe(ends) == 0 && write(ends[1], kernel(2), 1) == 1 && read(ends[0], &seen, 1) == 1);
+            EXPECT_EQ(seen, '2');
+        }
+        TEST(Also, OnAThread) { std::thread(check).join(); }
+        TEST(Also, InADeathTest) { EXPECT_EXIT({ check(); exit(0); }, testing::ExitedWithCode(0), ""); }
+        TEST(Also, InAChild) { check_in_a_child(true); }
+        TEST(Also, InAChildThatIsLeft) { check_in_a_child(false); }
+        TEST(Also, InAChildThatIsIgnored) { signal(SIGCHLD, SIG_IGN); check_in_a_child(true); }
+        TEST(Also, AtTheEnd) { atexit(check); }
+        TEST(Also, BeforeAnAbruptEnd) { check(); atexit([] { fflush(stdout); _exit(0); }); }
+        TEST(Also, InACopy) { EXPECT_EQ(*imported, '4'); }"#;
+    let workspace = small_project(LISTS, &format!("{CASES}{cases}"));
+    add_kernels(&workspace);
+    workspace.forge("test :t").exits(0).cases([14, 0, 0, 0]);
+    workspace.write("kernels.in", &KERNELS.replace("2 is", "0 is").replace("4 is", "0 is"));
+    workspace.build_plainly();
+    let each_alone = r#"for case in $(sed -En 's/^ *TEST\((\w+), (\w+).*/\1.\2/p' tests.cpp); do
+        ../plain/tests --gtest_filter=$case >/dev/null || echo $case; done"#;
+    let broken = workspace.shell(each_alone);
+    assert_eq!(broken.lines().count(), 10, "{broken}");
+    let outcome = workspace.forge("test :t");
+    assert_eq!(groups_run(outcome.exits(3)), BTreeSet::from_iter(broken.lines()));
+}
+
+#[test]
+fn without_locked_memory_every_kernel_counts_as_read() {
+    let workspace = small_project(LISTS, CASES);
+    add_kernels(&workspace);
+    workspace.replace("BUILD.forge", "binary = ':tests'", "binary = ':tests', limits = {'locked_memory': 1}");
+    workspace.forge("test :t").exits(0);
+    workspace.replace("kernels.in", "2 is", "0 is");
+    let outcome = workspace.forge("test :t");
+    assert_eq!(outcome.exits(3).verdicts()["Reads.Second"], "failed");
+    assert!(groups_run(&outcome).contains("Reads.None"));
+}
+
+#[test]
+fn the_example_reruns_the_cases_of_one_kernel() {
+    let workspace = Workspace::new(&[]);
+    workspace.shell(&format!(
+        "cd '{REPOSITORY}/examples/kernels' && cp -r CMakeLists.txt include kernels src test tools \"$OLDPWD\""
+    ));
+    workspace.write(
+        "BUILD.forge",
+        "cmake_project(name = 'p')\ncmake_target(name = 'tests', project = ':p', target = 'kernels_gtest')
+gtest(name = 't', binary = ':tests', select = 'functions', group_size = 1)",
+    );
+    workspace.forge("test :t").exits(0).cases([17, 0, 0, 0]);
+    workspace.append("kernels/sigmoid.kernel", "# A comment.\n");
+    let outcome = workspace.forge("test :t");
+    let rerun = groups_run(outcome.exits(0));
+    assert!(rerun.len() == 5 && rerun.iter().all(|case| case.contains("Sigmoid")), "{rerun:?}");
+}

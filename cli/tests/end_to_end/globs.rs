@@ -47,6 +47,7 @@ fn whatever_uses_a_size_or_a_time_configures_again() {
         file(REMOVE ${CMAKE_BINARY_DIR}/size ${CMAKE_BINARY_DIR}/helper.cmake)",
         "set(start \"file(\")\nset(script ${CMAKE_BINARY_DIR}/script)
         file(WRITE ${script} \"${start}SIZE [[${kernel}]] value)\")\ninclude(${script})\nfile(REMOVE ${script})",
+        "file(ARCHIVE_EXTRACT INPUT ${CMAKE_SOURCE_DIR}/large.tar)\ninclude(${CMAKE_BINARY_DIR}/large)",
         "include(own/cmake_install.cmake)",
         "if(NOT ${CMAKE_SOURCE_DIR}/main.c IS_NEWER_THAN ${kernel})\nset(value 1)\nendif()",
         "execute_process(COMMAND stat --printf %s ${kernel} OUTPUT_VARIABLE value)",
@@ -63,6 +64,10 @@ fn whatever_uses_a_size_or_a_time_configures_again() {
             if lists.contains("helper.tar") {
                 workspace.write("../helper.cmake", "file(SIZE ${kernel} value)");
                 workspace.shell("cp ../helper.cmake ../size; tar -czf helper.tar -C .. helper.cmake size");
+            }
+            if lists.contains("large.tar") {
+                workspace.write("../large", &format!("{}file(SIZE ${{kernel}} value)", "# padding\n".repeat(2 << 20)));
+                workspace.shell("tar -czf large.tar -C .. large");
             }
             workspace.write("empty/file", "");
             workspace.shell("touch -d '2 hours ago' kernels/a.cl; touch -d '1 hour ago' main.c");

@@ -3,7 +3,7 @@
 //! CMake calls `stat` on each file that a recursive glob passes, only to learn whether it is a folder. `file(SIZE)` makes
 //! the same call. So the scripts that it has read decide: if none of them asks for a size or a time, none was used.
 
-use std::io;
+use std::io::{self, Read};
 
 use forge_sandbox::{Ask, Error, Item, View, ViewPath};
 use regex::bytes::Regex;
@@ -15,8 +15,8 @@ use crate::view::ActionView;
 
 /// In bytes. A toolchain's larger files are programs and libraries.
 const LARGEST_SCRIPT_OF_A_TOOLCHAIN: u64 = 512 << 10;
-/// In bytes. What a configure writes that is larger is data, such as an unpacked database.
-const LARGEST_WRITTEN_SCRIPT: u64 = 16 << 20;
+/// In bytes. A file with a NUL in so many of its first is data, such as an unpacked database.
+const START_OF_A_FILE: u64 = 4096;
 
 pub(super) fn narrow(execution: &mut Execution, action: &Action, view: &ActionView) -> Result<(), Error> {
     let Some(runner) = action.conventions.script_runner else { return Ok(()) };
@@ -72,10 +72,10 @@ fn for_each_script(
     }
     // No sandbox sees a command read its own files, such as those of an archive that it has unpacked.
     for (path, entry) in execution.layer.written.iter() {
-        if let Some(blob) = entry.blob()
-            && blob.size <= LARGEST_WRITTEN_SCRIPT
-            && !own_scripts.is_match(path)
-        {
+        let Some(blob) = entry.blob().filter(|_| !own_scripts.is_match(path)) else { continue };
+        let mut start = Vec::new();
+        view.world.store.open_blob(blob)?.take(START_OF_A_FILE).read_to_end(&mut start)?;
+        if !start.contains(&0) {
             visit(&view.world.store.read_blob(blob)?);
         }
     }

@@ -9,6 +9,9 @@ from contextlib import contextmanager
 from measure import FORGE, JOBS, Timed, own_peak
 from tools import Forge
 
+# In seconds. forge saves its state after it has shown the result, which must not slow the next tool down.
+TIME_TO_GO_IDLE = 0.25
+
 
 @contextmanager
 def watching(forge: Forge) -> Iterator[Callable[[], Timed]]:
@@ -21,7 +24,9 @@ def watching(forge: Forge) -> Iterator[Callable[[], Timed]]:
             started = time.perf_counter()
             for line in process.stderr or []:
                 if "OK" in line and "watching for changes" in line:
-                    return Timed(time.perf_counter() - started, own_peak(process.pid))
+                    seconds = time.perf_counter() - started
+                    time.sleep(TIME_TO_GO_IDLE)
+                    return Timed(seconds, own_peak(process.pid))
                 if "watching for changes" in line:
                     break
             sys.exit(f"`forge watch` has failed in {forge.source}")

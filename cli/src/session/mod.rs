@@ -13,7 +13,6 @@ use forge_engine::{
     Blame, BuildPolicy, Event, Graph, NodeId, OUTPUT_FOLDER, Policy, Problem, Program, TestPolicy, World,
 };
 use forge_rules::{Coverage, Request};
-use parking_lot::Mutex;
 use serde::Serialize;
 
 use crate::arguments::Options;
@@ -42,8 +41,16 @@ pub struct Session<'a> {
     pub options: &'a Options,
     pub settings: &'a Settings,
     pub caches: Caches<'a>,
+    pub watcher: Option<&'a dyn Watcher>,
+}
+
+/// What `forge watch` learns of a build before that returns.
+pub trait Watcher {
     /// Gets the world of each attempt at the build, which knows the files that the build depends on.
-    pub world_slot: Option<&'a Mutex<Option<Arc<World>>>>,
+    fn take_world(&self, world: Arc<World>);
+
+    /// The report is complete. All that is left to do is to save what makes the next build quicker.
+    fn show_result(&self, report: &mut Report);
 }
 
 /// What a build gives beside its events and `forge-out`.
@@ -62,14 +69,7 @@ impl<'a> Session<'a> {
         options: &'a Options,
         settings: &'a Settings,
     ) -> Result<Self, Problem> {
-        Ok(Self {
-            goal,
-            patterns,
-            options,
-            settings,
-            caches: Caches::new(settings, &options.common)?,
-            world_slot: None,
-        })
+        Ok(Self { goal, patterns, options, settings, caches: Caches::new(settings, &options.common)?, watcher: None })
     }
 
     pub fn run(&self, report: &mut Report) -> Result<Product, Problem> {

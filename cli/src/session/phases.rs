@@ -43,8 +43,8 @@ impl Session<'_> {
             for event in events {
                 report.take(event);
             }
-            if let (Some(slot), Some(snapshot)) = (self.world_slot, snapshot) {
-                *slot.lock() = Some(snapshot.into_world(store.clone(), self.settings.workspace())?);
+            if let (Some(watcher), Some(snapshot)) = (self.watcher, snapshot) {
+                watcher.take_world(snapshot.into_world(store.clone(), self.settings.workspace())?);
             }
             return Ok(Product { program, ..Product::default() });
         }
@@ -58,8 +58,8 @@ impl Session<'_> {
             })?,
             None => (World::new(store.clone(), self.settings.workspace()), None),
         };
-        if let Some(slot) = self.world_slot {
-            *slot.lock() = Some(world.clone());
+        if let Some(watcher) = self.watcher {
+            watcher.take_world(world.clone());
         }
         let mut outputs = OutputFolder::create(&world)?;
         let (plan, kept) = std::thread::scope(|scope| {
@@ -99,6 +99,10 @@ impl Session<'_> {
             executed?;
             let product = self.write_outputs(&mut plan, &world, &mut outputs, report)?;
             let replay = self.replay_of(&product, report);
+            // With a server, the report has yet to count the uploads.
+            if let Some(watcher) = self.watcher.filter(|_| self.caches.remote.is_none() && self.caches.farm.is_none()) {
+                watcher.show_result(report);
+            }
             let mut kept = std::mem::take(&mut plan.graph.kept);
             let layers = world.take_layers();
             let is_export = self.goal == Goal::Export;

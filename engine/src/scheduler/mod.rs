@@ -58,6 +58,7 @@ pub(crate) fn schedule(
     let lookups = LookupQueue::default();
     let stop = AtomicBool::new(false);
     let world = context.world;
+    world.layers.write().reserve(context.graph.kept.count());
     std::thread::scope(|scope| {
         let threads = Threads { scope, runner, world, lookups: &lookups, stop: &stop, messages: &messages };
         for _ in 0..limits.lookup_threads {

@@ -231,6 +231,10 @@ impl KeptResults {
         })
     }
 
+    pub(crate) fn count(&self) -> usize {
+        self.slots.len()
+    }
+
     /// Whether there is a result of that name, none of whose sources has been edited.
     pub fn has(&self, name: KeptName) -> bool {
         self.slots.contains_key(&name)

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::file::HEADER_LENGTH;
 use super::{KeptResults, read_state, write_state};
-use crate::model::{Event, Problem, Toolchain};
+use crate::model::{Event, Problem, RealPath, Toolchain};
 use crate::outputs::OutputFolder;
 use crate::view::{KnownFiles, Observation, PathChange, PreviousBuild, THIS_PROCESSOR, Workspace, World};
 
@@ -240,8 +240,9 @@ fn observations_per_thread(total: usize) -> usize {
 }
 
 fn stat_chunk(observations: &[Observation], signatures: &mut [Option<Signature>]) {
+    let working_folder = std::env::current_dir().ok().map(|folder| RealPath::from(folder.as_path()));
     for (observation, signature) in observations.iter().zip(signatures) {
-        *signature = observation.current_signature();
+        *signature = observation.current_signature(working_folder.as_ref());
     }
 }
 

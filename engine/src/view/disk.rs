@@ -63,7 +63,7 @@ impl Disk {
     /// results rest on them.
     pub(crate) fn inherit(&self, observations: Vec<Observation>) -> Result<()> {
         let mut all_seen = self.seen.write();
-        all_seen.reserve(observations.len());
+        all_seen.reserve(observations.iter().map(|observation| 1 + observation.absent.len()).sum());
         for Observation { path, signature, settled, digest, listing, absent } in observations {
             all_seen.extend(absent.iter().map(|name| (path.join(name), None)));
             let seen = Seen {
@@ -349,7 +349,7 @@ fn is_out_of_reach(error: &io::Error) -> bool {
 /// Asks the machine, not a [`Disk`]. Returns `None` for a path that counts as absent.
 pub(super) fn read_signature(path: &RealPath) -> io::Result<Option<Signature>> {
     match fs_err::symlink_metadata(path.as_path()) {
-        Ok(metadata) => Ok(kind(metadata.file_type()).map(|_| Signature::of(&metadata))),
+        Ok(metadata) => Ok(signature_of(&metadata)),
         // A program could reach so deep a file by a relative path, so the file must not pass for absent.
         Err(_) if path.as_bytes().len() > MAX_PATH_LENGTH && path.name().len() <= MAX_NAME_LENGTH => {
             Err(io::Error::other(format!("a path is longer than {MAX_PATH_LENGTH} bytes: {:.100}…", path.to_string())))
@@ -357,6 +357,11 @@ pub(super) fn read_signature(path: &RealPath) -> io::Result<Option<Signature>> {
         Err(error) if is_out_of_reach(&error) => Ok(None),
         Err(error) => Err(error),
     }
+}
+
+/// `None` for a file that counts as absent.
+pub(super) fn signature_of(metadata: &std::fs::Metadata) -> Option<Signature> {
+    kind(metadata.file_type()).map(|_| Signature::of(metadata))
 }
 
 fn kind(file_type: std::fs::FileType) -> Option<Kind> {
@@ -420,8 +425,8 @@ mod tests {
         assert!(disk.stat(&root.join("wanted")).unwrap().is_none());
         let observations = disk.observations();
         std::fs::write(folder.path().join("other"), "").unwrap();
-        assert!(observations.iter().all(|observation| observation.still_holds(observation.current_signature())));
+        assert!(observations.iter().all(|observation| observation.still_holds(observation.current_signature(None))));
         std::fs::write(folder.path().join("wanted"), "").unwrap();
-        assert!(!observations.iter().all(|observation| observation.still_holds(observation.current_signature())));
+        assert!(!observations.iter().all(|observation| observation.still_holds(observation.current_signature(None))));
     }
 }

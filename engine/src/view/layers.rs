@@ -77,6 +77,12 @@ impl Layers {
         }
     }
 
+    /// Makes room for so many more layers of one file each. Growing step by step would take a good part of an edit's time.
+    pub fn reserve(&mut self, layers: usize) {
+        self.paths.reserve(layers + layers / 8);
+        self.writers.reserve(layers);
+    }
+
     /// Adds the layer of `node`, which saw the layers of the `visible` nodes.
     pub fn add(&mut self, node: usize, name: String, visible: Visible, layer: &Layer) {
         let after = visible.nodes().filter_map(|seen| self.writers.get(&seen)).map(|writer| writer.span.end).max();
@@ -119,6 +125,7 @@ impl Layers {
         self.last_writer(path, visible).map(|(node, _)| node)
     }
 
+    /// The same, with what is known of that node.
     fn last_writer(&self, path: &ViewPath, visible: &Visible) -> Option<(usize, &Writer)> {
         let writes = visible_writes(&self.paths.get(path)?.versions, visible);
         writes.map(|(_, node)| (node, &self.writers[&node])).max_by_key(|(_, writer)| writer.span.begin)

@@ -1,11 +1,14 @@
 //! What a snapshot stores about one path, and how the next build checks that it still holds.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
 use bstr::BString;
 use forge_cache::{Digest, Key, Signature};
 use forge_sandbox::Secrets;
 use serde::{Deserialize, Serialize};
 
-use super::disk::{read_listing, read_signature};
+use super::disk::{read_listing, read_signature, signature_of};
 use crate::model::RealPath;
 
 /// All that a build learnt about one path. The order of the fields is part of the snapshot's format.
@@ -55,8 +58,13 @@ impl Observation {
     }
 
     /// What `stat` says of the path now, or `None` if the path is absent or `stat` fails.
-    pub fn current_signature(&self) -> Option<Signature> {
-        read_signature(&self.path).ok().flatten()
+    ///
+    /// The kernel walks a path from this process's `working_folder` more quickly than a longer one from the root.
+    pub fn current_signature(&self, working_folder: Option<&RealPath>) -> Option<Signature> {
+        let relative = working_folder.and_then(|folder| self.path.under(folder)).filter(|path| !path.is_empty());
+        signature_of(
+            &std::fs::symlink_metadata(OsStr::from_bytes(relative.unwrap_or(self.path.as_bytes().into()))).ok()?,
+        )
     }
 
     /// Whether the machine would give the same answers again. `now` is the [`Self::current_signature`].

@@ -9,9 +9,10 @@ use std::sync::Arc;
 
 use forge_cache::Key;
 use forge_engine::{
-    Action, ActionView, Dependency, Expanded, Graph, GraphContext, KeptGroup, KeptName, NodeId, Problem, Sources,
-    ViewPath, Work, temporary,
+    Action, ActionView, Dependency, Expanded, Graph, GraphContext, KeptGroup, KeptName, Layer, NodeId, Problem,
+    Sources, ViewPath, Work, temporary,
 };
+use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::dyndep::Dyndeps;
@@ -78,14 +79,26 @@ impl Project {
             // A generator that the build runs writes coverage counters too. They are no test's, so they are dropped.
             Arc::make_mut(&mut template.environment).insert("GCOV_PREFIX".into(), temporary::FORGES_OWN.into());
         }
+        // The last build's Ninja file is read while configure is looked up.
+        let earlier = Arc::new(Mutex::new(None));
+        let read_ahead = graph.add(Work::background(template.info.target.clone(), {
+            let earlier = earlier.clone();
+            let label = template.info.target.clone();
+            move |background| {
+                *earlier.lock() = IndexedFile::load(background.world, &label);
+                Ok(Layer::default())
+            }
+        }));
         Rc::new_cyclic(|project: &std::rc::Weak<Self>| {
             let project = project.clone();
             let import = Work::expand(move |context, node| match project.upgrade() {
-                Some(project) => project.import_after(context, configure, node),
+                Some(project) => project.import_after(context, configure, node, earlier.lock().take()),
                 None => Ok(Expanded::Then(Work::Join)),
             });
+            let node = graph.add_with(import, Dependency::Input, [configure]);
+            graph.depend(node, Dependency::OrderOnly, read_ahead);
             Self {
-                node: graph.add_with(import, Dependency::Input, [configure]),
+                node,
                 template,
                 source_folder,
                 has_coverage,
@@ -129,9 +142,10 @@ impl Project {
         context: &mut GraphContext<'_>,
         configure: NodeId,
         node: NodeId,
+        earlier: Option<IndexedFile>,
     ) -> Result<Expanded, Problem> {
         let view = self.view_after(context, node);
-        let imported = self.read_ninja_file(&view)?;
+        let imported = self.read_ninja_file(&view, earlier)?;
         if let Some(action) = context.action_of(configure)
             && let Some(written) = context.layer(configure)
             && reconfigure::may_be_needed(&imported, written, &view)?
@@ -140,16 +154,17 @@ impl Project {
             let again = context.graph.add_with(again, Dependency::Input, [configure]);
             context.graph.depend(node, Dependency::Input, again);
             return Ok(Expanded::Then(Work::expand(move |context, node| {
-                let imported = self.read_ninja_file(&self.view_after(context, node))?;
+                let earlier = IndexedFile::load(context.world, self.label());
+                let imported = self.read_ninja_file(&self.view_after(context, node), earlier)?;
                 Ok(self.start_using(imported, context.graph))
             })));
         }
         Ok(self.start_using(imported, context.graph))
     }
 
-    fn read_ninja_file(&self, view: &ActionView) -> Result<Imported, Problem> {
+    fn read_ninja_file(&self, view: &ActionView, earlier: Option<IndexedFile>) -> Result<Imported, Problem> {
         let _phase = tracing::debug_span!("read the Ninja file").entered();
-        let mut file = IndexedFile::of(view, self.label()).map_err(|problem| problem.about(self.label()))?;
+        let mut file = IndexedFile::of(view, self.label(), earlier).map_err(|problem| problem.about(self.label()))?;
         if self.has_coverage {
             super::compiles::instrument(&mut file.manifest);
         }
@@ -184,6 +199,8 @@ impl Project {
         let mut new_edges = imported.closure(wanted, |edge| !imported.nodes.contains_key(&edge));
         // Without timings the scheduler follows the nodes' order. Sorting makes that the file's order, as in Ninja.
         new_edges.sort_unstable();
+        imported.nodes.reserve(new_edges.len());
+        imported.order.edges.reserve(new_edges.len());
         for &index in &new_edges {
             let name = imported.kept_group.map(|group| group.name(index));
             let node = self.add_node(context.graph, imported, index, &self.template, name, &view);

@@ -2,10 +2,11 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use bstr::BString;
 use forge_cache::{Digest, Key, Signature};
-use forge_engine::{ActionView, Problem, ViewPath, read_state, write_state};
+use forge_engine::{ActionView, Problem, ViewPath, World, read_state, write_state};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
@@ -41,21 +42,23 @@ pub(super) struct Summary {
 }
 
 impl IndexedFile {
-    /// That of the build folder of `view`, which belongs to the project `label`.
-    pub fn of(view: &ActionView, label: &str) -> Result<Self, Problem> {
+    /// The one that the last build has left for the project `label`. It may be out of date.
+    pub fn load(world: &World, label: &str) -> Option<Self> {
+        let (written_by, earlier) = read_state::<(Key, Self)>(&path_of(world, label))?;
+        (written_by == this_forge().ok()?).then_some(earlier)
+    }
+
+    /// That of the build folder of `view`, which belongs to the project `label`. It may be the `earlier` one.
+    pub fn of(view: &ActionView, label: &str, earlier: Option<Self>) -> Result<Self, Problem> {
         let world = view.world();
-        let path = world.store.snapshot_path(&Key::of(&(&world.workspace.root, label))).with_extension("ninja");
-        // Another build of forge may lay these types out in another way.
-        let forge = Key::of(&Signature::of(&fs_err::metadata("/proc/self/exe")?));
         let is_there = |(name, blob): &(BString, Digest)| blob_of(name, view).is_ok_and(|found| found == Some(*blob));
-        if let Some((written_by, earlier)) = read_state::<(Key, Self)>(&path)
-            && written_by == forge
+        if let Some(earlier) = earlier
             && earlier.summary.files.iter().all(is_there)
         {
             return Ok(earlier);
         }
         let parsed = Self::parse(view)?;
-        write_state(&world.store, &path, &(forge, &parsed))?;
+        write_state(&world.store, &path_of(world, label), &(this_forge()?, &parsed))?;
         Ok(parsed)
     }
 
@@ -84,6 +87,15 @@ impl IndexedFile {
         }
         Ok(Self { manifest, producers, summary })
     }
+}
+
+fn path_of(world: &World, label: &str) -> PathBuf {
+    world.store.snapshot_path(&Key::of(&(&world.workspace.root, label))).with_extension("ninja")
+}
+
+/// Another build of forge may lay these types out in another way.
+fn this_forge() -> Result<Key, Problem> {
+    Ok(Key::of(&Signature::of(&fs_err::metadata("/proc/self/exe")?)))
 }
 
 fn blob_of(name: &[u8], view: &ActionView) -> Result<Option<Digest>, Problem> {

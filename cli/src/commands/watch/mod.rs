@@ -4,6 +4,7 @@
 
 mod events;
 
+use std::cell::Cell;
 use std::os::unix::process::CommandExt;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
@@ -14,11 +15,11 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use self::events::FileEvents;
-use crate::arguments::Selected;
+use crate::arguments::{Reports, Selected};
 use crate::exit_status::exit_status;
 use crate::interrupt::INTERRUPTED;
 use crate::report::Report;
-use crate::session::{Goal, Session};
+use crate::session::{Goal, Session, Watcher};
 use crate::settings::Settings;
 
 /// It is locked while `forge watch` has nothing to do, so that no other thread need wake up either.
@@ -121,15 +122,40 @@ fn build(selected: &Selected, settings: &Settings, latest: &LatestWorld) -> bool
     report.clear_the_screen();
     // Freeing the last world would delay the build.
     let earlier = latest.lock().take();
+    let watched = WatchedBuild { latest, reports: &options.reports, is_shown: Cell::new(false) };
     let session = Session::new(Goal::Watch, patterns, options, settings);
-    let outcome = session.and_then(|session| Session { world_slot: Some(latest), ..session }.run(&mut report));
-    if outcome.as_ref().is_err_and(|problem| problem.blame == Blame::Interrupt) {
-        return false;
+    match session.and_then(|session| Session { watcher: Some(&watched), ..session }.run(&mut report)) {
+        Err(problem) if problem.blame == Blame::Interrupt => return false,
+        Ok(_) if watched.is_shown.get() => {}
+        outcome => watched.show(report, outcome.map(drop)),
     }
-    let status = report.close(Some(&options.reports), outcome.map(drop));
-    Report::new(None).show_watching(status == 0);
     drop(earlier);
     true
+}
+
+struct WatchedBuild<'a> {
+    latest: &'a LatestWorld,
+    reports: &'a Reports,
+    is_shown: Cell<bool>,
+}
+
+impl WatchedBuild<'_> {
+    fn show(&self, report: Report, outcome: Result<(), Problem>) {
+        let status = report.close(Some(self.reports), outcome);
+        Report::new(None).show_watching(status == 0);
+        self.is_shown.set(true);
+    }
+}
+
+impl Watcher for WatchedBuild<'_> {
+    fn take_world(&self, world: Arc<World>) {
+        *self.latest.lock() = Some(world);
+        self.is_shown.set(false);
+    }
+
+    fn show_result(&self, report: &mut Report) {
+        self.show(std::mem::replace(report, Report::new(None)), Ok(()));
+    }
 }
 
 /// Starts this command anew, since settings are read only once. Returns only if that fails.

@@ -16,8 +16,8 @@
 #define BREAKPOINT 0xcc
 #define MOST_MODULES 256
 #define POPULATE_FOR_WRITING 23
-/* The bits of MXCSR that only say what has happened. */
-#define FLOATING_POINT_EXCEPTIONS 0x3f
+/* The bit of MXCSR that nearly any arithmetic sets. */
+#define WAS_INEXACT 0x20
 #define SA_RESTORER 0x04000000
 
 enum kind { PLAIN, INITIALISER, REGISTRATION };
@@ -60,6 +60,7 @@ static uint32_t hit_count;
 static long first_thread;
 static enum phase phase;
 static uint32_t registrations_begun;
+static uint32_t last_registration;
 /* The breakpoint that ends the current step of the start-up, at its first function's return address. */
 static unsigned char *end_of_step;
 static unsigned char byte_at_end_of_step;
@@ -171,11 +172,24 @@ static uint32_t follow_start_up(uint32_t function, unsigned char *return_address
     }
     if (!is_listing() && kinds[function] == REGISTRATION && registrations_begun < table->registrations) {
         phase = START_UP;
-        if (++registrations_begun == table->registrations) {
-            end_step_at(return_address);
-        }
+        registrations_begun++;
+        last_registration = function;
+        end_step_at(return_address);
     }
     return phase;
+}
+
+static void finish_step(void) {
+    remove_end_of_step();
+    if (is_listing()) {
+        enter_phase(MAIN);
+    } else if (registrations_begun < table->registrations) {
+        /* One function registers all the suites that share a fixture, and each call counts. */
+        *entry_of(last_registration) = BREAKPOINT;
+    } else {
+        enter_phase(MAIN);
+        __atomic_add_fetch(&record->start_ups_ended, 1, __ATOMIC_SEQ_CST);
+    }
 }
 
 static void handle_trap(int signal, siginfo_t *information, void *context) {
@@ -185,12 +199,9 @@ static void handle_trap(int signal, siginfo_t *information, void *context) {
     bool is_first_thread = system_call(SYS_gettid, 0, 0, 0, 0, 0) == first_thread;
     long function = is_a_breakpoint ? function_at((uintptr_t)address) : -1;
     if (is_a_breakpoint && address == end_of_step) {
-        remove_end_of_step();
-        enter_phase(MAIN);
+        finish_step();
         if (!is_first_thread) {
             note_trouble(CANNOT_WATCH);
-        } else if (!is_listing()) {
-            __atomic_add_fetch(&record->start_ups_ended, 1, __ATOMIC_SEQ_CST);
         }
     } else if (function >= 0) {
         /* What another thread runs belongs to no step of the start-up. */
@@ -222,7 +233,7 @@ static void note_floating_point_mode(void) {
     uint32_t of_sse;
     uint16_t of_x87;
     __asm__ volatile("stmxcsr %0\nfnstcw %1" : "=m"(of_sse), "=m"(of_x87));
-    record->floating_point_mode = (uint32_t)of_x87 << 16 | (of_sse & ~FLOATING_POINT_EXCEPTIONS);
+    record->floating_point_mode = record->floating_point_mode * 31 + ((uint32_t)of_x87 << 16 | (of_sse & ~WAS_INEXACT));
 }
 
 void note_start_of_main(void) {

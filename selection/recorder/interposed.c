@@ -53,6 +53,14 @@ EXPORTED int __libc_start_main(void *main, long b, long c, long d, long e, long 
     return REAL(__libc_start_main)((long)(is_recording ? recorded_main : main), b, c, d, e, f, g);
 }
 
+/* What a library registers in this way may run later still. */
+EXPORTED int on_exit(long function, long argument) {
+    if (is_recording) {
+        count_all_arrays_as_read();
+    }
+    return REAL(on_exit)(function, argument);
+}
+
 /* A breakpoint kills the process if SIGTRAP is blocked, and goes astray if the program handles that signal. */
 
 struct signal_set {
@@ -113,6 +121,7 @@ EXPORTED int sigaction(int signal, const struct signal_action *action, void *old
     }
 SETS_A_HANDLER(__sysv_signal)
 SETS_A_HANDLER(bsd_signal)
+SETS_A_HANDLER(sigignore)
 SETS_A_HANDLER(signal)
 SETS_A_HANDLER(sigset)
 SETS_A_HANDLER(sysv_signal)

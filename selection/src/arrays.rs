@@ -1,6 +1,8 @@
 //! Constant arrays that have pages of their own, such as embedded kernels. `recorder/arrays.c` sees which of them a process
 //! reads, so a table of them all depends only on their names.
 
+use std::collections::BTreeMap;
+
 use object::elf::{self, FileHeader64, SectionHeader64};
 use object::{LittleEndian as LE, U64};
 
@@ -11,6 +13,8 @@ use crate::sections::Target;
 const PAGE_SIZE: u64 = 4096;
 /// In bytes. A smaller constant is a number, such as a kernel's length.
 const SMALLEST_ARRAY: u64 = 16;
+/// What follows an array on its last page. Zeros would end a text whose own NUL has been lost.
+const FILLER: u8 = 0xa5;
 /// An object with more constants than this holds no kernels, and would only grow.
 const MOST_IN_AN_OBJECT: usize = 1024;
 /// Each watched array takes a mapping, and Linux gives a process about 65,000.
@@ -43,11 +47,19 @@ impl Array {
     }
 }
 
-/// The object `file` with each constant array aligned to a page, and filled up to one with zeros. `None` if there is nothing
+/// The object `file` with each constant array aligned to a page, and filled up to the end of one. `None` if there is nothing
 /// to change. No flag of a compiler or of a linker does this.
 pub fn give_arrays_their_own_pages(file: &[u8]) -> Option<Vec<u8>> {
     let object = ObjectFile::parse(file).ok()?;
-    let arrays = Vec::from_iter(object.sections.iter().enumerate().filter(|(_, section)| is_a_constant_array(section)));
+    let mut arrays = BTreeMap::new();
+    for symbol in object.symbols.iter().filter(|symbol| symbol.is_named()) {
+        let Some(position) = symbol.section else { continue };
+        let section = &object.sections[position];
+        // A section whose name the project has chosen may be a part of a table that a linker script gathers.
+        if is_a_constant_array(section) && section.name.strip_prefix(b".rodata.") == Some(symbol.name) {
+            arrays.insert(position, section);
+        }
+    }
     if arrays.is_empty() || arrays.len() > MOST_IN_AN_OBJECT {
         return None;
     }
@@ -60,7 +72,7 @@ pub fn give_arrays_their_own_pages(file: &[u8]) -> Option<Vec<u8>> {
         let size = array.size.next_multiple_of(PAGE_SIZE);
         changed.resize(offset, 0);
         changed.extend_from_slice(array.data);
-        changed.resize(offset + size as usize, 0);
+        changed.resize(offset + size as usize, FILLER);
         let start_of_header = start_of_headers + position * size_of::<SectionHeader64<LE>>();
         let (header, _) = object::from_bytes_mut::<SectionHeader64<LE>>(&mut changed[start_of_header..]).ok()?;
         header.sh_offset = U64::new(LE, offset as u64);

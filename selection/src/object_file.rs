@@ -33,6 +33,7 @@ pub(crate) struct InputSymbol<'a> {
     pub section: Option<usize>,
     pub is_common: bool,
     pub value: u64,
+    pub size: u64,
 }
 
 impl<'a> ObjectFile<'a> {
@@ -78,6 +79,7 @@ impl<'a> ObjectFile<'a> {
                 section,
                 is_common: symbol.st_shndx(LE) == elf::SHN_COMMON,
                 value: symbol.st_value(LE),
+                size: symbol.st_size(LE),
             });
         }
         Ok(Self { sections, symbols })

@@ -118,6 +118,7 @@ impl ProgramBuilder {
         let imports = scopes.iter().take(1).flat_map(|scope| &scope.bound_by_the_loader);
         let copied = Vec::from_iter(imports.filter_map(|symbol| Some(program.exports.get(symbol)?.section)));
         program.watch_arrays(&copied);
+        program.tell_namesakes_apart();
         Ok(program)
     }
 }
@@ -298,6 +299,23 @@ impl Program {
             references.push(Reference::content_of(self.list_of_exports));
         }
         self.sections[number].references = references;
+    }
+
+    /// Sections may share an id, as in two members of one name, or two weak definitions. Only its content then says which of
+    /// them a reference leads to.
+    fn tell_namesakes_apart(&mut self) {
+        let mut counts: FxHashMap<Hash, u32> = FxHashMap::default();
+        for section in &self.sections {
+            *counts.entry(section.id).or_default() += 1;
+        }
+        let has_a_namesake = Vec::from_iter(self.sections.iter().map(|section| counts[&section.id] > 1));
+        for reference in self.sections.iter_mut().flat_map(|section| &mut section.references) {
+            if let Target::Entry(target) = reference.target
+                && has_a_namesake[target as usize]
+            {
+                reference.target = Target::Content(target);
+            }
+        }
     }
 
     fn find_initialisers<'a>(&mut self, lists: impl Iterator<Item = &'a u32>) -> Result<()> {

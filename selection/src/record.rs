@@ -150,7 +150,7 @@ pub(crate) struct Listing {
     /// Those outside any step, until `main` returns.
     pub main: Vec<u32>,
     pub exit: Vec<u32>,
-    /// The processor's control words once the cases are registered.
+    /// A hash of the processor's control words at the start of `main`, and at its end.
     pub floating_point_mode: u32,
 }
 

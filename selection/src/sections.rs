@@ -280,6 +280,10 @@ impl Reader<'_> {
         }
         let flags = section.flags & !u64::from(elf::SHF_GROUP);
         self.hasher.number(flags).number(section.size).number(section.alignment).bytes(section.data);
+        // A section may be longer than its array, if that has pages of its own.
+        for symbol in symbols {
+            self.hasher.number(symbol.size);
+        }
         for relocation in section.relocations {
             self.add_relocation(relocation, 0, is_code)?;
         }

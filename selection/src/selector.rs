@@ -7,7 +7,8 @@ use std::collections::BTreeSet;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64;
-use bstr::{ByteSlice, Finder};
+use bstr::ByteSlice;
+use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
@@ -25,8 +26,9 @@ type Check = [u8; 2];
 
 #[derive(Serialize, Deserialize)]
 struct Question {
-    /// The answer is about these. The rest only explains a change.
+    /// The answer is about these two. The rest only explains a change.
     functions: BTreeSet<(ShortId, Check)>,
+    suite: (String, Check),
     steps: BTreeSet<(ShortId, Check)>,
     common: Check,
 }
@@ -42,8 +44,10 @@ pub struct Selector {
     salts: FxHashMap<u32, Hash>,
     /// The sections that have functions, and the watched arrays.
     by_short_id: FxHashMap<ShortId, Vec<u32>>,
-    /// The sections whose function makes a case.
+    /// The sections whose function makes a case without a parameter.
     factories: Vec<u32>,
+    /// What [`Self::hash_of_suite`] has given so far.
+    suites: Mutex<FxHashMap<String, Hash>>,
     /// A hash of the code that every process runs, without the start-up's steps and with them.
     unsalted_common: Hash,
     common: Hash,
@@ -89,7 +93,7 @@ impl Selector {
                 namesakes.push(section);
             }
         }
-        let factories = functions.iter().filter(|function| symbols::creates_a_case(names.text(function.name)));
+        let factories = functions.iter().filter(|function| symbols::creates_a_plain_case(names.text(function.name)));
         let factories = factories.map(|function| function.section).collect();
         let first_names = start_up.steps.iter().map(|step| names.text(functions[step.function as usize].name));
         let table = program.table(first_names.filter(|name| symbols::registers_cases(name)).count(), 0);
@@ -101,6 +105,7 @@ impl Selector {
             salts,
             by_short_id,
             factories,
+            suites: Mutex::default(),
             unsalted_common,
             common,
             common_clusters,
@@ -113,8 +118,8 @@ impl Selector {
         &self.table
     }
 
-    /// GoogleTest fails a case whose fixture is not that of its suite's first case, so that case's registration counts too.
-    pub fn question(&self, record: &Record, suite: &str, first_case: &str) -> String {
+    /// `record` is of some cases of the `suite`.
+    pub fn question(&self, record: &Record, suite: &str) -> String {
         let Self { program, start_up, .. } = self;
         // What the listing has run too is covered by the steps of the start-up.
         let mut ran = program.sections_of(&record.main);
@@ -124,15 +129,11 @@ impl Selector {
         // A case may have left a destructor for the end which an initialiser has too.
         ran.extend(program.closure(&ran, &at_exit).intersection(&at_exit));
         ran.extend(record.arrays.iter().map(|array| program.arrays[*array as usize].section));
-        for class in symbols::classes_of_a_case(suite, first_case) {
-            let finder = Finder::new(&class);
-            let name_of = |section: u32| program.names.text(program.sections[section as usize].name);
-            ran.extend(self.factories.iter().filter(|section| finder.find(name_of(**section)).is_some()));
-        }
 
         let ids = ran.iter().map(|section| start_of(program.sections[*section as usize].id));
         let question = Question {
             functions: ids.map(|id| (id, start_of(self.hash_of(id, &self.unsalted)))).collect(),
+            suite: (suite.into(), start_of(self.hash_of_suite(suite))),
             steps: self.steps_for(&ran).map(|step| self.mark_of(step)).collect(),
             common: start_of(self.unsalted_common),
         };
@@ -141,9 +142,10 @@ impl Selector {
 
     /// `None` if the question is damaged.
     pub fn answer(&self, question: &[u8]) -> Option<Hash> {
+        let Question { functions, suite: (suite, _), .. } = Question::parse(question)?;
         let mut hasher = Hasher::default();
-        hasher.hash(self.common);
-        for (id, _) in Question::parse(question)?.functions {
+        hasher.hash(self.common).hash(self.hash_of_suite(&suite));
+        for (id, _) in functions {
             hasher.hash(self.hash_of(id, &self.hashes));
         }
         Some(hasher.finish())
@@ -204,6 +206,10 @@ impl Selector {
             let has_lost_a_step = BTreeSet::from_iter(steps.iter().map(|step| self.mark_of(step))) != question.steps;
             changes.extend(has_lost_a_function.then(|| "a function that it ran is gone".to_owned()));
             changes.extend(has_lost_a_step.then(|| "an initialiser that it depended on is gone".to_owned()));
+            let has_other_suite = question.suite.1 != start_of(self.hash_of_suite(&question.suite.0));
+            changes.extend(
+                has_other_suite.then(|| "an initialiser that registers a case of its suite changed".to_owned()),
+            );
             let has_other_common = question.common != start_of(self.unsalted_common);
             changes.extend(has_other_common.then(|| "code that every case runs changed".to_owned()));
         }
@@ -227,6 +233,17 @@ impl Selector {
             }
             None => format!("the initialiser in {file} changed"),
         }
+    }
+
+    /// A hash of the steps that register the cases of a suite. GoogleTest fails a case whose fixture is not that of the suite's
+    /// first case, even if that one is disabled or filtered out.
+    fn hash_of_suite(&self, suite: &str) -> Hash {
+        let Program { sections, names, .. } = &self.program;
+        let is_of_it =
+            |section: &&u32| symbols::may_be_of_the_suite(names.text(sections[**section as usize].name), suite);
+        let hash =
+            || sum(self.factories.iter().filter(is_of_it).filter_map(|section| self.salts.get(section).copied()));
+        *self.suites.lock().entry(suite.into()).or_insert_with(hash)
     }
 
     fn hash_of(&self, id: ShortId, hashes: &[Hash]) -> Hash {

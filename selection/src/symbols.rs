@@ -7,6 +7,7 @@ use bstr::ByteSlice;
 const PURE: &[&str] = &[
     "_GLOBAL_OFFSET_TABLE_",
     "_Unwind_Resume",
+    "_ZNSt6thread20hardware_concurrencyEv",
     "__assert_fail",
     "__dso_handle",
     "__dynamic_cast",
@@ -33,6 +34,8 @@ const PURE: &[&str] = &[
     "fprintf",
     "free",
     "fwrite",
+    "getenv",
+    "getpagesize",
     "isalnum",
     "isalpha",
     "isdigit",
@@ -58,6 +61,7 @@ const PURE: &[&str] = &[
     "sqrt",
     "sqrtf",
     "stderr",
+    "sysconf",
     "tolower",
     "toupper",
     "vsnprintf",
@@ -152,8 +156,10 @@ pub(crate) fn is_of_googletest(name: &[u8]) -> bool {
 /// variable with it.
 pub(crate) fn is_pure(name: &[u8]) -> bool {
     let unchecked = name.strip_prefix(b"__").and_then(|name| name.strip_suffix(b"_chk")).unwrap_or(name);
-    let is_known = PURE.iter().any(|pure| name == pure.as_bytes())
-        || PURE_ON_STRINGS.split(' ').any(|pure| unchecked == pure.as_bytes())
+    if PURE.iter().any(|pure| name == pure.as_bytes()) {
+        return true;
+    }
+    let is_known = PURE_ON_STRINGS.split(' ').any(|pure| unchecked == pure.as_bytes())
         || STARTS_OF_PURE.iter().any(|start| name.starts_with_str(start))
         || is_of_the_standard_library(name)
         || is_of_googletest(name);
@@ -192,12 +198,23 @@ pub(crate) fn creates_a_case(name: &[u8]) -> bool {
     name.ends_with(b"10CreateTestEv")
 }
 
-/// The texts by which a mangled name may name the class of a case without a value for a parameter.
-pub(crate) fn classes_of_a_case(suite: &str, case: &str) -> [String; 2] {
-    // A typed suite is listed as `SUITE/TYPE`, or as `PREFIX/SUITE/TYPE` if its cases are in a namespace of their own.
+/// Whether the function that [makes a case](creates_a_case) has no value for a parameter. GoogleTest checks the fixture of
+/// any other case when it registers that.
+pub(crate) fn creates_a_plain_case(name: &[u8]) -> bool {
+    creates_a_case(name) && !name.starts_with(b"_ZN7testing8internal24ParameterizedTestFactory")
+}
+
+/// Whether the case that the function `name` makes may be in the `suite`.
+pub(crate) fn may_be_of_the_suite(name: &[u8], suite: &str) -> bool {
+    // A typed suite is listed as `SUITE/TYPE` or as `PREFIX/SUITE/TYPE`.
     let suite = suite.rsplit('/').nth(1).unwrap_or(suite);
-    let class = format!("{suite}_{case}_Test");
-    [format!("{}{class}", class.len()), format!("gtest_suite_{suite}_{}{case}", case.len())]
+    // The class of a case is `SUITE_CASE_Test`, after its length, or is in the namespace `gtest_suite_SUITE_`.
+    let starts_a_class = |at: usize| {
+        let (before, rest) = name.split_at(at);
+        rest.get(suite.len()) == Some(&b'_') && before.last().is_some_and(|it| it.is_ascii_digit() || *it == b'_')
+    };
+    // `RegisterTest` takes the suite's name as an argument.
+    name.find_iter(suite).any(starts_a_class) || name.starts_with(b"_ZZN7testing12RegisterTestI")
 }
 
 fn is_of_a_parameterised_suite(name: &[u8]) -> bool {

@@ -24,11 +24,11 @@ const REBINDS: &str = r#"(?-u)-icf|[-,]wrap\b|defsym|[ ,"']-T|--script\b|[ ,"']@
 static OWN_PAGES: OutputEdit =
     OutputEdit { name: "its arrays get pages of their own", apply: forge_selection::give_arrays_their_own_pages };
 
-/// The change to the object of `source`. A project embeds its kernels in sources that it generates. Those that CMake
-/// generates, for a unity build or a precompiled header, are under `CMakeFiles`.
+/// The change to the object of `source`. A project embeds its kernels in sources that it generates. CMake's own, for a
+/// unity build or a precompiled header, are under `CMakeFiles`, and what FetchContent unpacks is under `_deps`.
 pub(super) fn edit_for_the_object_of(source: &ViewPath) -> Option<&'static OutputEdit> {
-    let is_generated = source.under(ViewPath::build()).is_some_and(|path| !path.contains_str("CMakeFiles/"));
-    is_generated.then_some(&OWN_PAGES)
+    let path = source.under(ViewPath::build())?;
+    (!path.contains_str("CMakeFiles/") && !path.starts_with(b"_deps/")).then_some(&OWN_PAGES)
 }
 
 /// Where the link of `module` writes its map. The folder is CMake's own, so no install and no test takes the file along.

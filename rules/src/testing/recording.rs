@@ -123,12 +123,11 @@ impl<'a> Recording<'a> {
     /// Adds what has been recorded to the `outcome` of the shard.
     pub fn finish(self, outcome: &mut TestOutcome, processes: &dyn ProcessLauncher) {
         outcome.spent_files.push(path_of_the_record());
-        let Group { program, first_of_suite } = self.group;
+        let Group { program, suite } = self.group;
         match self.record {
             _ if outcome.failure_reason.is_some() => {}
             Ok(record) => {
-                outcome.code_run =
-                    Some(program.selector.question(&record, &first_of_suite.suite, &first_of_suite.case));
+                outcome.code_run = Some(program.selector.question(&record, suite));
             }
             Err(why) => {
                 if program.noted.lock().insert(why.to_string()) {

@@ -10,8 +10,6 @@ use forge_selection::Selector;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::Name;
-
 pub(super) struct SelectedProgram {
     pub selector: Selector,
     modules: Vec<ViewPath>,
@@ -25,8 +23,7 @@ pub(super) struct SelectedProgram {
 #[derive(Clone)]
 pub(super) struct Group {
     pub program: Arc<SelectedProgram>,
-    /// GoogleTest fails a case whose fixture is not that of its suite's first case, so that case's name is in the key.
-    pub first_of_suite: Name,
+    pub suite: String,
 }
 
 impl SelectedProgram {

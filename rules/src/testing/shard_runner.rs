@@ -44,7 +44,7 @@ pub(super) struct ShardRunner {
 impl TestRunner for ShardRunner {
     fn key(&self) -> Key {
         let key = Key::of(&(VERSION, self.framework.key(), &self.disabled, self.retries, self.options.coverage));
-        self.group.as_ref().map_or(key, |group| Key::of(&(key, forge_selection::VERSION, &group.first_of_suite)))
+        if self.group.is_some() { Key::of(&(key, forge_selection::VERSION)) } else { key }
     }
 
     fn test_identity(&self) -> Option<Key> {

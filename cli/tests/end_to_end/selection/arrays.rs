@@ -106,6 +106,32 @@ fn no_way_to_read_one_is_missed() {
 }
 
 #[test]
+fn the_padding_hides_no_end_of_an_array_and_leaves_a_table_of_sections_alone() {
+    let text = r#"extern const int table[256] = {1, 2, 3};
+        extern const char text[] = {'a', 'b', 'c', 'd', 'e', 'f', 'g', 'h', 'i', 'j', 'k', 'l', 'm', 'n', 'o', 'p', 0};
+        extern const char after[16] = "more";
+        __attribute__((section(".rodata.commands"), aligned(16))) extern const char command[16] = "one";"#;
+    let cases = r#"extern const int table[];
+        extern const char text[];
+        TEST(End, OfATable) { volatile int last = 255; EXPECT_EQ(table[last], 0); }
+        TEST(End, OfAText) { EXPECT_EQ(strlen(text), 16u); }"#;
+    let lists =
+        "configure_file(kernels.in kernels.cpp COPYONLY)\ntarget_sources(tests PRIVATE ${CMAKE_BINARY_DIR}/kernels.cpp)
+        add_library(commands STATIC ${CMAKE_BINARY_DIR}/kernels.cpp)";
+    let workspace = small_project(lists, cases);
+    workspace.append("BUILD.forge", "cmake_target(name = 'commands', project = ':p')");
+    workspace.write("kernels.in", text);
+    workspace.forge("test :t").exits(0);
+    workspace.forge("build :commands").exits(0);
+    let size = workspace.shell("size -A forge-out/commands/libcommands.a | awk '/.rodata.commands/ { print $2 }'");
+    assert_eq!(size.trim(), "16");
+
+    workspace.write("kernels.in", &text.replace("[256]", "[252]").replace(", 0}", "}"));
+    let verdicts = [("End.OfATable", "failed"), ("End.OfAText", "failed"), ("Plain.Passes", "passed")];
+    workspace.forge("test :t").exits(3).judges(&verdicts);
+}
+
+#[test]
 fn without_locked_memory_every_kernel_counts_as_read() {
     let workspace = small_project(LISTS, CASES);
     add_kernels(&workspace);

@@ -221,3 +221,16 @@ fn a_group_size_needs_selection() {
     workspace.replace("BUILD.forge", "group_size = 1", "select = 'function'");
     workspace.forge("test :t").exits(2).says("functions");
 }
+
+#[test]
+fn namesakes_that_change_places_rerun_their_users() {
+    let lists = "add_library(twins STATIC a/twin.cpp b/twin.cpp)\ntarget_link_libraries(tests twins)";
+    let workspace = small_project(lists, "int a(), b();\nTEST(Twin, Differ) { EXPECT_LT(a(), b()); }");
+    for (values, status) in [([1, 2], 0), ([2, 1], 3)] {
+        for (name, value) in ["a", "b"].into_iter().zip(values) {
+            let text = format!("static int own() {{ return {value}; }}\nint {name}() {{ return own(); }}");
+            workspace.write(&format!("{name}/twin.cpp"), &text);
+        }
+        workspace.forge("test :t").exits(status);
+    }
+}

@@ -61,27 +61,44 @@ fn each_breaks_the_same_case_as_without_selection() {
 
 #[test]
 fn another_fixture_for_the_first_case_of_a_suite_breaks_the_others() {
-    let later = "struct Suite : testing::Test {};\nTEST_F(Suite, Later) {}";
-    for workspace in
-        with_each_compiler("set_property(TARGET tests PROPERTY SOURCES first.cpp early.cpp tests.cpp)", later)
+    let start = "#include <gtest/gtest.h>\nstruct Suite : testing::Test {};\n";
+    let lists = "set_property(TARGET tests PROPERTY SOURCES first.cpp early.cpp tests.cpp)
+        enable_testing()\ninclude(GoogleTest)\ngtest_discover_tests(tests)";
+    let by_a_call = r#"struct Derived : Suite { void TestBody() override {} };
+        auto *first = testing::RegisterTest("Suite", "DISABLED_First", 0, 0, "", 1, []() -> Suite * { return new Derived; });"#;
+    let edits = [("TEST_F(Suite, DISABLED_First) {}", "TEST_F", "TEST"), (by_a_call, "-> Suite", "-> Derived")];
+    for (workspace, (first, old, new)) in
+        with_each_compiler(lists, &format!("{start}TEST_F(Suite, Later) {{}}")).zip(edits)
     {
         // The first object supplies the templates that the others use too.
-        let templates =
-            "struct Suite : testing::Test {};\nusing Alias = Suite;\nTEST_F(Alias, A) {}\nTEST(Other, B) {}";
-        workspace.write("first.cpp", &format!("#include <gtest/gtest.h>\n{templates}"));
         workspace
-            .write("early.cpp", "#include <gtest/gtest.h>\nstruct Suite : testing::Test {};\nTEST_F(Suite, First) {}");
-        workspace.forge("test :t").exits(0);
-        workspace.replace("early.cpp", "TEST_F", "TEST");
+            .write("first.cpp", &format!("{start}using Alias = Suite;\nTEST_F(Alias, A) {{}}\nTEST(Other, B) {{}}"));
+        workspace.write("early.cpp", &format!("{start}{first}"));
+        workspace.replace("BUILD.forge", "binary = ':tests'", "binary = ':tests', filter = '-*First'");
+        workspace.forge("test :t :c").exits(0);
+        workspace.replace("early.cpp", old, new);
         workspace.build_plainly();
         workspace.shell("! ../plain/tests --gtest_filter=Suite.Later");
-        let outcome = workspace.forge("test :t");
-        assert_eq!(outcome.exits(3).verdicts()["Suite.Later"], "failed");
-        assert_eq!(
-            groups_run(&outcome),
-            ["Suite.First", "Suite.Later"].into(),
-            "{}",
-            workspace.forge("explain :t").stdout
-        );
+        for target in [":t", ":c"] {
+            let outcome = workspace.forge(&format!("test {target}"));
+            outcome.exits(3).says("test Suite.Later");
+            assert!(first == by_a_call || groups_run(&outcome) == ["Suite.Later"].into(), "{}", outcome.stderr);
+        }
     }
+}
+
+#[test]
+fn parameterised_suites_may_share_a_fixture() {
+    let cases = "int unused();
+        struct Fixture : testing::TestWithParam<int> {};
+        using First = Fixture;
+        using Second = Fixture;
+        TEST_P(First, Runs) {}
+        TEST_P(Second, Runs) { EXPECT_EQ(unused(), 2); }
+        INSTANTIATE_TEST_SUITE_P(All, First, testing::Values(1));
+        INSTANTIATE_TEST_SUITE_P(All, Second, testing::Values(1));";
+    let workspace = small_project("", cases);
+    workspace.forge("test :t").exits(0).cases([3, 0, 0, 0]);
+    workspace.replace("parts.cpp", "return 2", "return 20");
+    assert_eq!(groups_run(workspace.forge("test :t").exits(3)), ["All/Second.Runs/0"].into());
 }

@@ -151,7 +151,7 @@ pub(super) fn split(
             let size = settings.select.and_then(|select| select.group_size).unwrap_or(USUAL_GROUP_SIZE);
             let name_of = |test: usize| shared_process::case_and_command(&tests[test]).map(|(name, _)| name);
             for suite in cases.chunk_by(|a, b| name_of(*a).map(|it| it.suite) == name_of(*b).map(|it| it.suite)) {
-                let group = name_of(suite[0]).map(|first_of_suite| Group { program: program.clone(), first_of_suite });
+                let group = name_of(suite[0]).map(|name| Group { program: program.clone(), suite: name.suite });
                 for members in suite.chunks(size) {
                     units.push(Unit { is_a_batch: true, group: group.clone(), ..Unit::of(members.to_vec(), tests) });
                 }

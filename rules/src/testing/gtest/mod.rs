@@ -44,7 +44,7 @@ pub(crate) fn run(
         let names = listed_cases(&tester, context, list_node)?;
         let program = pending.and_then(|pending| pending.program());
         let group_size = select.and_then(|select| select.group_size);
-        let sharding = Sharding { tester: &tester, program, group_size, first_cases: Default::default() };
+        let sharding = Sharding { tester: &tester, program, group_size };
         let (layout, shards) = sharding.split(names, tester.shard_count(shards), list_node, context)?;
         let runs = tester.start_all(context, node, shards);
         Ok(Expanded::Then(Work::expand(move |context, _| {

@@ -16,8 +16,6 @@ pub(super) struct Sharding<'a> {
     pub tester: &'a Tester,
     pub program: Option<Arc<SelectedProgram>>,
     pub group_size: Option<usize>,
-    /// The first listed case of each suite. [`Self::split`] fills it.
-    pub first_cases: FxHashMap<String, Name>,
 }
 
 impl Sharding<'_> {
@@ -30,9 +28,6 @@ impl Sharding<'_> {
         context: &GraphContext<'_>,
     ) -> Result<(Layout, Vec<Shard>), Problem> {
         let tester = self.tester;
-        for name in names.chunk_by(|a, b| a.suite == b.suite).map(|suite| &suite[0]) {
-            self.first_cases.entry(name.suite.clone()).or_insert_with(|| name.clone());
-        }
         let runs_disabled = runs_disabled(&tester.template);
         let (mut runnable, mut disabled): (Vec<_>, Vec<_>) =
             names.into_iter().partition(|name| runs_disabled || !is_disabled(name));
@@ -79,7 +74,7 @@ impl Sharding<'_> {
                 action.info.name = name_of_set(&expected[0].to_string(), expected.len());
                 let suite = &expected[0].suite;
                 first_group_of_suite.entry(suite.clone()).or_insert(index);
-                group = Some(Group { program: program.clone(), first_of_suite: self.first_cases[suite].clone() });
+                group = Some(Group { program: program.clone(), suite: suite.clone() });
             } else if total > 1 {
                 action.info.name = shard_name(index, total);
                 set_shard(&mut action, "GTEST", index, total);

@@ -62,6 +62,29 @@ fn clangs_precompiled_header_follows_an_edit_and_serves_from_the_cache() {
 }
 
 #[test]
+fn clangs_precompiled_header_outlasts_a_configure_that_changes_only_times() {
+    let lists = "include(a.cmake)\nadd_executable(app main.c)\ntarget_precompile_headers(app PRIVATE all.h)";
+    let workspace = Workspace::c_project(lists, &[("main.c", MAIN), ("all.h", "#define VALUE 1"), ("a.cmake", "\n")]);
+    workspace.replace("BUILD.forge", "name = 'p'", "name = 'p', env = {'CC': 'clang'}");
+    workspace.shell("touch -d 2020-01-01 all.h a.cmake");
+    workspace.forge("run :app").prints("1");
+    // CMake dates its own header like `all.h`, which then no longer shares its time with another file.
+    workspace.shell("echo >> a.cmake; echo 'int more;' >> main.c");
+    workspace.forge("run :app").prints("1").ran(&["compile main.c", "configure .", "link app"]);
+}
+
+#[test]
+fn a_compile_follows_the_time_that_an_archive_gives_its_source() {
+    let lists = "file(ARCHIVE_EXTRACT INPUT ${CMAKE_SOURCE_DIR}/main.tar)\nadd_executable(app ${CMAKE_BINARY_DIR}/main.c)";
+    let main = "int printf(const char *, ...); int main() { printf(\"%s\", __TIMESTAMP__ + 20); }";
+    let workspace = Workspace::c_project(lists, &[("../main.c", main)]);
+    for year in ["2021", "2022"] {
+        workspace.shell(&format!("tar -cf main.tar -C .. --mtime={year}-06-01 main.c"));
+        workspace.forge("run :app").prints(year);
+    }
+}
+
+#[test]
 fn an_empty_folder_is_an_output_like_any_other() {
     let rules = "genrule(name = 'empty', out_dirs = ['d'], cmd = 'mkdir -p $(OUTS)')
 genrule(name = 'g', srcs = [':empty', 'in'], outs = ['out'], cmd = 'find $(location :empty) -type d -empty > $@')";

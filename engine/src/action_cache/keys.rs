@@ -17,7 +17,7 @@ use crate::view::{ActionView, Answer};
 
 /// Raise it whenever an action could behave differently under the same recipe and answers: a change to the sandbox,
 /// to the fixed environment, or to what a stored result means.
-const BEHAVIOUR_VERSION: u32 = 9;
+const BEHAVIOUR_VERSION: u32 = 10;
 
 /// Marks a resource limit among the variables of a [`Recipe`]. No variable's name holds a `=`.
 pub(crate) const LIMIT_PREFIX: &str = "limit=";
@@ -119,7 +119,8 @@ pub(crate) struct AnswerHash {
 
 impl AnswerHash {
     pub fn of(answer: &Answer) -> Self {
-        let content = match answer {
+        let file = if let Answer::FileWithTime(file, _) = answer { file } else { answer };
+        let content = match file {
             Answer::File { content: Some(digest), .. } => Some(short_hash(&digest.hash)),
             _ => None,
         };

@@ -37,6 +37,8 @@ pub(crate) enum Answer {
     Interface(Option<Key>),
     /// See `selection.rs`.
     Selection(Option<Key>),
+    /// See [`ActionView::borrowed_time`].
+    FileWithTime(Box<Answer>, i64),
 }
 
 /// Whether `path` is a Python source of the toolchain. Python only examines one whose `.pyc` names its time, and no key holds
@@ -96,7 +98,14 @@ impl ActionView {
                 self.check_source_link(path, &target)?;
                 Answer::Link(target)
             }
-            ViewEntry::Blob { digest, mode, .. } => file(mode, digest.size, wants_content.then_some(digest)),
+            ViewEntry::Blob { digest, mode, .. } => {
+                let answer = file(mode, digest.size, wants_content.then_some(digest));
+                let time = if wants_size && path.under_forge().is_some() { self.borrowed_time(path)? } else { None };
+                match time {
+                    Some(time) => Answer::FileWithTime(Box::new(answer), time),
+                    None => answer,
+                }
+            }
             ViewEntry::MadeUp(bytes, mode) => {
                 let content = wants_content.then(|| self.world.store.function.digest(&bytes));
                 file(mode, bytes.len() as u64, content)

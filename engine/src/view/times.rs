@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering;
 
 use bstr::ByteSlice;
 use forge_cache::{FIXED_NANOS, Key, NANOS};
-use forge_sandbox::{Ask, Error, Question, ViewPath};
+use forge_sandbox::{Ask, Error, Item, Question, View, ViewPath};
 
 use super::clock::time_from_path;
 use super::layers::Moment;
@@ -41,16 +41,30 @@ impl ActionView {
             return self.time_in_toolchain(file);
         }
         if !self.compares_times {
-            let layers = self.layers.read();
-            return Ok(match layers.time_of(file, &self.visible) {
-                Some((Moment::Set(time), _)) => time,
-                Some((_, original)) => time_from_path(&original),
-                None => time_from_path(file),
-            });
+            return Ok(self.borrowed_time(file)?.unwrap_or_else(|| time_from_path(file)));
         }
         let Some(time) = self.time_of(file)? else { return Ok(FIXED_NANOS) };
         let shows_real_times = self.adjustments.shows_real_times.load(Ordering::Relaxed);
         Ok(self.world.clock.shown(time.as_compared(shows_real_times)))
+    }
+
+    /// The time that an action which compares no times sees on `file`, if that does not follow from its path. Such a time is
+    /// in the key, since Clang writes it into a precompiled header.
+    pub(super) fn borrowed_time(&self, file: &ViewPath) -> Result<Option<i64>, Error> {
+        if self.compares_times {
+            return Ok(None);
+        }
+        let in_a_layer = self.layers.read().time_of(file, &self.visible);
+        let original = match in_a_layer {
+            Some((Moment::Set(time), _)) => return Ok(Some(time)),
+            Some((_, original)) if original != *file => original,
+            _ => return Ok(None),
+        };
+        // CMake gives `cmake_pch.hxx` the time of a header. Which file of that second is taken for its original is chance.
+        Ok(match (self.look_up(file)?, self.look_up(&original)?) {
+            (Some(Item::File { size, .. }), Some(Item::File { size: other, .. })) if size != other => None,
+            _ => Some(time_from_path(&original)),
+        })
     }
 
     /// See [`forge_sandbox::View::folder_modified`].

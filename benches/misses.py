@@ -1,6 +1,6 @@
 """Looks for failures that `select = "functions"` misses. Each reused case is also run, in a process of its own.
 
-`mutants FOLDER` makes seeded edits to Debian's yaml-cpp.
+`mutants FOLDER PACKAGE` makes seeded edits to one of Debian's libraries.
 `commits CHECKOUT CACHE COMMIT...` replays the history of a checkout of your own,
 whose BUILD file has a `gtest` called `t` with `group_size = 1`, on a `cmake_target` called `tests`.
 """
@@ -22,16 +22,40 @@ from typing import Any
 
 from measure import FORGE, JOBS, Checkout, git
 
-DOWNLOAD = 'debian_source(name = "source", suite = "trixie", package = "yaml-cpp", version = "0.8.0+dfsg")\n'
-BUILD = """cmake_project(name = "p", defines = {"YAML_CPP_BUILD_TESTS": True, "YAML_BUILD_SHARED_LIBS": True})
-cmake_target(name = "tests", project = ":p", target = "yaml-cpp-tests")
-gtest(name = "t", binary = ":tests", select = "functions", group_size = 1, timeout = 20)
+DOWNLOAD = 'debian_source(name = "source", suite = "trixie", package = "{}", version = "{}")\n'
+BUILD = """cmake_project(name = "p", defines = {})
+cmake_target(name = "tests", project = ":p", target = "{}")
+gtest(name = "t", binary = ":tests", select = "functions", group_size = 1, timeout = 5)
 """
 MUTATIONS = {" == ": " != ", " != ": " == ", " && ": " || ", " || ": " && ", "true;": "false;", "false;": "true;"}
 MUTATIONS |= {" + 1": " + 2", " - 1": " - 2", " < ": " <= ", " > ": " >= ", "if (!": "if (", '("': '("x'}
 CLONE_NEWNET = 0x40000000
 # In seconds, and in kilobytes. A mutant that exceeds one is left out, since each of its cases would.
 LONGEST_RUN, MOST_MEMORY = 5, 2_000_000
+
+
+@dataclass
+class Package:
+    version: str
+    defines: dict[str, str | bool]
+    test_program: str
+    sources: str
+    # Where its source expects a copy of GoogleTest, which Debian's lacks.
+    googletest: str | None = None
+
+
+PACKAGES = {
+    "uriparser": Package(
+        "0.9.8+dfsg", {"CMAKE_C_FLAGS": "-O2", "URIPARSER_BUILD_DOCS": False}, "testrunner", "src/*.c"
+    ),
+    "yaml-cpp": Package(
+        "0.8.0+dfsg",
+        {"YAML_CPP_BUILD_TESTS": True, "YAML_BUILD_SHARED_LIBS": True},
+        "yaml-cpp-tests",
+        "src/*.cpp",
+        googletest="test/gtest-1.11.0",
+    ),
+}
 
 
 @dataclass
@@ -97,22 +121,23 @@ def check(checkout: Checkout, name: str, totals: Totals) -> None:
     print(f"{name}: exit {status}, {summary['cases_executed']} of {len(cases)} rerun", *differing, flush=True)
 
 
-def mutants(folder: Path, count: int, seed: int, totals: Totals) -> None:
+def mutants(folder: Path, name: str, count: int, seed: int, totals: Totals) -> None:
+    package = PACKAGES[name]
     download = Checkout(folder / "download", folder / "cache")
     download.root.mkdir(parents=True)
     (download.root / "forge.toml").touch()
-    (download.root / "BUILD.forge").write_text(DOWNLOAD)
+    (download.root / "BUILD.forge").write_text(DOWNLOAD.format(name, package.version))
     download.forge("build", ":source")
     checkout = Checkout(Path(shutil.copytree(download.root / "forge-out/source", folder / "source")), download.cache)
-    # Debian's source has no copy of GoogleTest.
-    shutil.copytree("/usr/src/googletest", checkout.root / "test/gtest-1.11.0", dirs_exist_ok=True)
+    if package.googletest:
+        shutil.copytree("/usr/src/googletest", checkout.root / package.googletest, dirs_exist_ok=True)
     (checkout.root / "forge.toml").touch()
-    (checkout.root / "BUILD.forge").write_text(BUILD)
+    (checkout.root / "BUILD.forge").write_text(BUILD.format(package.defines, package.test_program))
     checkout.forge("test", ":t")
     close_the_network()
 
     places = []
-    for path in sorted(checkout.root.glob("src/*.cpp")):
+    for path in sorted(checkout.root.glob(package.sources)):
         for old in MUTATIONS:
             places += [(path, found.start(), old) for found in re.finditer(re.escape(old), path.read_text())]
     random.Random(seed).shuffle(places)
@@ -121,7 +146,13 @@ def mutants(folder: Path, count: int, seed: int, totals: Totals) -> None:
             break
         original = path.read_text()
         path.write_text(original[:start] + MUTATIONS[old] + original[start + len(old) :])
-        if forge(checkout, "build", ":tests") == 0 and status_of(program_of(checkout), "*") != 124:
+        # An edit to a comment gives the same object, and so no link.
+        is_built = forge(checkout, "build", ":tests") == 0
+        if (
+            is_built
+            and any(it["kind"] == "link" for it in checkout.summary()["ran"])
+            and status_of(program_of(checkout), "*") != 124
+        ):
             check(checkout, f"{path.name} at {start}, `{old.strip()}`", totals)
         path.write_text(original)
 
@@ -139,6 +170,7 @@ def main() -> None:
     modes = parser.add_subparsers(dest="mode", required=True)
     of_mutants = modes.add_parser("mutants")
     of_mutants.add_argument("folder", type=Path)
+    of_mutants.add_argument("package", choices=PACKAGES)
     of_mutants.add_argument("--count", type=int, default=300)
     of_mutants.add_argument("--seed", type=int, default=1)
     of_commits = modes.add_parser("commits")
@@ -147,7 +179,7 @@ def main() -> None:
     of_commits.add_argument("commits", nargs="+", help="the oldest first, which only fills the cache")
     arguments, totals = parser.parse_args(), Totals()
     if arguments.mode == "mutants":
-        mutants(arguments.folder.resolve(), arguments.count, arguments.seed, totals)
+        mutants(arguments.folder.resolve(), arguments.package, arguments.count, arguments.seed, totals)
     else:
         commits(Checkout(arguments.checkout.resolve(), arguments.cache.resolve()), arguments.commits, totals)
     print(totals)

@@ -354,6 +354,15 @@ static bool open_record(void) {
     return record != NULL;
 }
 
+static void set_breakpoints(const struct module *module, unsigned char *base) {
+    uint32_t end = module->first_function + module->functions;
+    for (uint32_t function = module->first_function; function < end; function++) {
+        unsigned char *entry = base + addresses[function];
+        first_bytes[function] = *entry;
+        *entry = BREAKPOINT;
+    }
+}
+
 /* In any other program, such as CTest, the recorder does nothing. */
 __attribute__((constructor)) static void start_recording(int count, char **arguments) {
     if (count < 1 || !open_table() || !is_loaded_as(&table->module[0], _r_debug.r_map) || !open_record()) {
@@ -378,9 +387,7 @@ __attribute__((constructor)) static void start_recording(int count, char **argum
         watch_arrays((struct watched_arrays){arrays, table->arrays, bases, &record->words[PHASES * words_in_a_set()]});
     }
     set_handler(handle_trap);
-    for (uint32_t function = 0; function < table->functions; function++) {
-        unsigned char *entry = entry_of(function);
-        first_bytes[function] = *entry;
-        *entry = BREAKPOINT;
+    for (uint32_t module = 0; module < table->modules; module++) {
+        set_breakpoints(&table->module[module], (unsigned char *)bases[module]);
     }
 }

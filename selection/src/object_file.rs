@@ -131,6 +131,8 @@ impl InputSymbol<'_> {
 
     /// Whether it names a function or a variable, and not a place that the compiler has made up.
     pub fn is_named(&self) -> bool {
-        !self.name.is_empty() && !self.name.starts_with(b".L") && !matches!(self.kind, elf::STT_SECTION | elf::STT_FILE)
+        // Clang numbers the exception tables throughout a file.
+        let is_made_up = self.name.starts_with(b".L") || self.name.starts_with(b"GCC_except_table");
+        !self.name.is_empty() && !is_made_up && !matches!(self.kind, elf::STT_SECTION | elf::STT_FILE)
     }
 }

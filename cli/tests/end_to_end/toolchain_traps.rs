@@ -75,7 +75,8 @@ fn clangs_precompiled_header_outlasts_a_configure_that_changes_only_times() {
 
 #[test]
 fn a_compile_follows_the_time_that_an_archive_gives_its_source() {
-    let lists = "file(ARCHIVE_EXTRACT INPUT ${CMAKE_SOURCE_DIR}/main.tar)\nadd_executable(app ${CMAKE_BINARY_DIR}/main.c)";
+    let lists =
+        "file(ARCHIVE_EXTRACT INPUT ${CMAKE_SOURCE_DIR}/main.tar)\nadd_executable(app ${CMAKE_BINARY_DIR}/main.c)";
     let main = "int printf(const char *, ...); int main() { printf(\"%s\", __TIMESTAMP__ + 20); }";
     let workspace = Workspace::c_project(lists, &[("../main.c", main)]);
     for year in ["2021", "2022"] {

@@ -234,3 +234,13 @@ fn namesakes_that_change_places_rerun_their_users() {
         workspace.forge("test :t").exits(status);
     }
 }
+
+#[test]
+fn a_new_function_leaves_the_exception_tables_after_it_alone() {
+    for workspace in with_each_compiler("", "int guarded();\nTEST(Guarded, Passes) { EXPECT_EQ(guarded(), 1); }") {
+        workspace.append("parts.cpp", "int guarded() { try { throw 1; } catch (int value) { return value; } }\n");
+        workspace.forge("test :t").exits(0);
+        workspace.replace("parts.cpp", "int unused", "int added() { return 3; }\nint unused");
+        assert_eq!(workspace.forge("test :t").exits(0).summary["cases_executed"], 0);
+    }
+}

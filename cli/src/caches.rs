@@ -140,9 +140,12 @@ impl<'a> Caches<'a> {
         }
     }
 
+    pub fn has_a_server(&self) -> bool {
+        self.remote.is_some() || self.farm.is_some()
+    }
+
     fn servers(&self) -> Option<Arc<Servers>> {
-        let has_any = self.remote.is_some() || self.farm.is_some();
-        has_any.then(|| Arc::new(Servers::new(self.remote.clone(), self.farm.clone())))
+        self.has_a_server().then(|| Arc::new(Servers::new(self.remote.clone(), self.farm.clone())))
     }
 
     fn open_with(&self, servers: Option<Arc<Servers>>, verification: Verification) -> Result<Arc<Store>, Problem> {

@@ -1,11 +1,12 @@
 /* Notes which arrays a process reads. Each has pages of its own, and Linux maps a page only when it is first read.
  *
- * Whenever that may not tell, an array counts as read. */
+ * Where the page map may be wrong, an array counts as read. */
 
 #include "recorder.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <signal.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -27,18 +28,34 @@ void count_all_arrays_as_read(void) {
     }
 }
 
+/* A launcher may have left SIGCHLD ignored, and a child then leaves no trace. */
+static bool is_ignoring_children(void) {
+    struct { void *handler; unsigned long flags; void *restorer; uint64_t mask; } action = {0};
+    system_call(SYS_rt_sigaction, SIGCHLD, 0, (long)&action, sizeof action.mask, 0);
+    return action.handler == SIG_IGN;
+}
+
 void watch_arrays(struct watched_arrays arrays) {
     watched = arrays;
+    /* Half of the memory that may be locked is left to the program. */
+    struct rlimit limit = {0};
+    system_call(SYS_getrlimit, RLIMIT_MEMLOCK, (long)&limit, 0, 0, 0);
+    rlim_t room = limit.rlim_cur / 2;
     for (uint32_t number = 0; number < watched.count; number++) {
         long start = start_of(&watched.arrays[number]);
         long size = watched.arrays[number].size;
-        /* A fault maps the pages around it too, as far as its mapping goes. Neighbours with other flags are other mappings. */
+        /* A fault also maps the nearby pages of its mapping. Advice that alternates keeps each array in a mapping of its own. */
         system_call(SYS_madvise, start, size, number % 2 ? MADV_RANDOM : MADV_NORMAL, 0, 0);
         system_call(SYS_madvise, start, size, MADV_DONTNEED, 0, 0);
         /* A page that the kernel has taken back would look unread. */
-        if (system_call(SYS_mlock2, start, size, MLOCK_ONFAULT, 0, 0) != 0) {
+        if ((rlim_t)size <= room && system_call(SYS_mlock2, start, size, MLOCK_ONFAULT, 0, 0) == 0) {
+            room -= size;
+        } else {
             count_as_read(number);
         }
+    }
+    if (watched.count > 0 && is_ignoring_children()) {
+        count_all_arrays_as_read();
     }
 }
 

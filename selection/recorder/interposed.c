@@ -53,7 +53,7 @@ EXPORTED int __libc_start_main(void *main, long b, long c, long d, long e, long 
     return REAL(__libc_start_main)((long)(is_recording ? recorded_main : main), b, c, d, e, f, g);
 }
 
-/* What a library registers in this way may run later still. */
+/* A handler that a library registers may run after `note_end_of_process`, so its reads would be missed. */
 EXPORTED int on_exit(long function, long argument) {
     if (is_recording) {
         count_all_arrays_as_read();

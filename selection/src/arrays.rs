@@ -49,6 +49,8 @@ impl Array {
 
 /// The object `file` with each constant array aligned to a page, and filled up to the end of one. `None` if there is nothing
 /// to change. No flag of a compiler or of a linker does this.
+///
+/// Compiles are cached with this change, so another result needs a new [`crate::VERSION`].
 pub fn give_arrays_their_own_pages(file: &[u8]) -> Option<Vec<u8>> {
     let object = ObjectFile::parse(file).ok()?;
     let mut arrays = BTreeMap::new();

@@ -309,11 +309,14 @@ impl Program {
             *counts.entry(section.id).or_default() += 1;
         }
         let has_a_namesake = Vec::from_iter(self.sections.iter().map(|section| counts[&section.id] > 1));
-        for reference in self.sections.iter_mut().flat_map(|section| &mut section.references) {
-            if let Target::Entry(target) = reference.target
-                && has_a_namesake[target as usize]
-            {
-                reference.target = Target::Content(target);
+        for (number, section) in self.sections.iter_mut().enumerate() {
+            section.has_a_namesake = has_a_namesake[number];
+            for reference in &mut section.references {
+                if let Target::Entry(target) = reference.target
+                    && has_a_namesake[target as usize]
+                {
+                    reference.target = Target::Content(target);
+                }
             }
         }
     }

@@ -117,9 +117,11 @@ struct Body {
 fn body_of(record: &[u8]) -> Result<Body> {
     let words = Vec::from_iter(record.as_chunks().0.iter().copied().map(u32::from_le_bytes));
     match words[..] {
-        [0, begun, started, ended, floating_point_mode, log_length, ref rest @ ..] if begun > 0 && begun == started => {
+        [0, begun, start_ups_ended, processes_ended, floating_point_mode, log_length, ref rest @ ..]
+            if begun > 0 && begun == start_ups_ended =>
+        {
             let log_length = log_length as usize;
-            Ok(Body { have_all_ended: ended == begun, floating_point_mode, log_length, words: rest.to_vec() })
+            Ok(Body { have_all_ended: processes_ended == begun, floating_point_mode, log_length, words: rest.to_vec() })
         }
         [trouble, ..] if trouble > 0 => {
             Err(TROUBLES.get(trouble as usize - 1).map_or_else(damaged, |it| NotUnderstood::new(*it)))

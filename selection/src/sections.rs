@@ -55,6 +55,8 @@ pub(crate) struct Section {
     /// Whether it is GoogleTest's own.
     pub is_framework: bool,
     pub is_comdat: bool,
+    /// Whether another section has its id.
+    pub has_a_namesake: bool,
     /// Whether an initialiser that refers to it affects whoever else does. That holds for a variable, for the function that
     /// makes a case, and for what stands for a kernel.
     pub is_shared: bool,
@@ -280,7 +282,7 @@ impl Reader<'_> {
         }
         let flags = section.flags & !u64::from(elf::SHF_GROUP);
         self.hasher.number(flags).number(section.size).number(section.alignment).bytes(section.data);
-        // A section may be longer than its array, if that has pages of its own.
+        // AddressSanitizer checks the size of an array, which its section does not show, since that is padded.
         for symbol in symbols {
             self.hasher.number(symbol.size);
         }
@@ -303,6 +305,7 @@ impl Reader<'_> {
             is_framework,
             is_comdat: section.group.is_some(),
             is_shared: is_watched && ((is_variable && !is_googletests_variable) || (creates_a_case && !is_framework)),
+            has_a_namesake: false,
             impurity: None,
         })
     }

@@ -26,7 +26,7 @@ type Check = [u8; 2];
 
 #[derive(Serialize, Deserialize)]
 struct Question {
-    /// The answer is about these two. The rest only explains a change.
+    /// The functions that have run, and the arrays read. The answer covers them and `suite`; the rest explains a change.
     functions: BTreeSet<(ShortId, Check)>,
     suite: (String, Check),
     steps: BTreeSet<(ShortId, Check)>,
@@ -80,7 +80,7 @@ impl Selector {
         let hash_of_all = |hashes: &[Hash]| sum(always_run.iter().map(|section| hashes[*section as usize]));
         let settings = Hasher::default().hash(program.settings).number(listing.floating_point_mode).finish();
         let unsalted_common = Hasher::default().hash(settings).hash(hash_of_all(&unsalted)).finish();
-        let impure = start_up.hash_of_the_impure();
+        let impure = start_up.hash_of_steps_in(&start_up.impure_clusters());
         let common = Hasher::default().hash(settings).hash(hash_of_all(&hashes)).hash(impure).finish();
         let mut common_clusters = start_up.impure_clusters();
         common_clusters.extend(clusters_of(&always_run, &program, &start_up));
@@ -168,7 +168,7 @@ impl Selector {
                     if is_a_copy && (is_defined || symbols::is_of_the_standard_library(text)) {
                         continue;
                     }
-                    definition.reference(symbol, true)
+                    definition.reference(symbol, !section.has_a_namesake)
                 }
                 None => continue,
             };
@@ -238,12 +238,17 @@ impl Selector {
     /// A hash of the steps that register the cases of a suite. GoogleTest fails a case whose fixture is not that of the suite's
     /// first case, even if that one is disabled or filtered out.
     fn hash_of_suite(&self, suite: &str) -> Hash {
-        let Program { sections, names, .. } = &self.program;
-        let is_of_it =
-            |section: &&u32| symbols::may_be_of_the_suite(names.text(sections[**section as usize].name), suite);
-        let hash =
-            || sum(self.factories.iter().filter(is_of_it).filter_map(|section| self.salts.get(section).copied()));
-        *self.suites.lock().entry(suite.into()).or_insert_with(hash)
+        let Self { program, start_up, .. } = self;
+        let hash_in_order = || {
+            let mut clusters = FxHashSet::default();
+            for factory in &self.factories {
+                if symbols::may_be_of_the_suite(program.names.text(program.sections[*factory as usize].name), suite) {
+                    clusters.extend(start_up.cluster_of.get(factory).copied());
+                }
+            }
+            start_up.hash_of_steps_in(&clusters)
+        };
+        *self.suites.lock().entry(suite.into()).or_insert_with(hash_in_order)
     }
 
     fn hash_of(&self, id: ShortId, hashes: &[Hash]) -> Hash {

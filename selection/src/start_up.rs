@@ -156,11 +156,10 @@ impl StartUp {
         self.steps.iter().filter(|step| step.impurity.is_some()).map(|step| step.cluster).collect()
     }
 
-    /// A hash of the steps that count for every case, in their order.
-    pub fn hash_of_the_impure(&self) -> Hash {
-        let impure = self.impure_clusters();
+    /// A hash of the steps of some `clusters`, in their order.
+    pub fn hash_of_steps_in(&self, clusters: &FxHashSet<usize>) -> Hash {
         let mut hasher = Hasher::default();
-        for step in self.steps.iter().filter(|step| impure.contains(&step.cluster)) {
+        for step in self.steps.iter().filter(|step| clusters.contains(&step.cluster)) {
             hasher.hash(step.hash);
         }
         hasher.finish()

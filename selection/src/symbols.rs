@@ -2,7 +2,7 @@
 
 use bstr::ByteSlice;
 
-/// Functions and variables of the C library through which one initialiser cannot affect a case, but by the memory that it
+/// Functions and variables of the C and C++ libraries through which one initialiser cannot affect a case, but by the memory that it
 /// passes to them. Those that print are here since GoogleTest's own templates print before they abort.
 const PURE: &[&str] = &[
     "_GLOBAL_OFFSET_TABLE_",
@@ -34,7 +34,6 @@ const PURE: &[&str] = &[
     "fprintf",
     "free",
     "fwrite",
-    "getenv",
     "getpagesize",
     "isalnum",
     "isalpha",
@@ -156,6 +155,7 @@ pub(crate) fn is_of_googletest(name: &[u8]) -> bool {
 /// variable with it.
 pub(crate) fn is_pure(name: &[u8]) -> bool {
     let unchecked = name.strip_prefix(b"__").and_then(|name| name.strip_suffix(b"_chk")).unwrap_or(name);
+    // An exact name is pure even if it has one of the `SIGNS_OF_AN_EFFECT`.
     if PURE.iter().any(|pure| name == pure.as_bytes()) {
         return true;
     }
@@ -213,8 +213,9 @@ pub(crate) fn may_be_of_the_suite(name: &[u8], suite: &str) -> bool {
         let (before, rest) = name.split_at(at);
         rest.get(suite.len()) == Some(&b'_') && before.last().is_some_and(|it| it.is_ascii_digit() || *it == b'_')
     };
-    // `RegisterTest` takes the suite's name as an argument.
-    name.find_iter(suite).any(starts_a_class) || name.starts_with(b"_ZZN7testing12RegisterTestI")
+    // `RegisterTest` takes the suite's name as an argument, and a project's own macro may do so too.
+    let is_from_a_macro = name.contains_str("_Test") || name.contains_str("gtest_suite_");
+    name.find_iter(suite).any(starts_a_class) || name.starts_with(b"_ZZN7testing12RegisterTestI") || !is_from_a_macro
 }
 
 fn is_of_a_parameterised_suite(name: &[u8]) -> bool {

@@ -72,10 +72,9 @@ impl GitHub {
                 if failure.problem.blame == Blame::Test =>
             {
                 for case in cases.iter().filter(|case| case.verdict == Verdict::Failed) {
-                    let name = format!("{}.{}", case.suite, case.name);
                     self.annotate(
                         Some(*id),
-                        &format!("{} {}", info.target, name.trim_start_matches('.')),
+                        &format!("{} {}", info.target, case.shown_name()),
                         place_in(&case.message),
                         &case.message,
                     );

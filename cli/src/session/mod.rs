@@ -44,7 +44,7 @@ pub struct Session<'a> {
     pub watcher: Option<&'a dyn Watcher>,
 }
 
-/// What `forge watch` learns of a build before that returns.
+/// Lets `forge watch` follow a build while [`Session::run`] is still going.
 pub trait Watcher {
     /// Gets the world of each attempt at the build, which knows the files that the build depends on.
     fn take_world(&self, world: Arc<World>);

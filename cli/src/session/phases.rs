@@ -100,7 +100,7 @@ impl Session<'_> {
             let product = self.write_outputs(&mut plan, &world, &mut outputs, report)?;
             let replay = self.replay_of(&product, report);
             // With a server, the report has yet to count the uploads.
-            if let Some(watcher) = self.watcher.filter(|_| self.caches.remote.is_none() && self.caches.farm.is_none()) {
+            if let Some(watcher) = self.watcher.filter(|_| !self.caches.has_a_server()) {
                 watcher.show_result(report);
             }
             let mut kept = std::mem::take(&mut plan.graph.kept);

@@ -103,7 +103,7 @@ fn hashed_environment(action: &Action) -> BTreeMap<Cow<'_, str>, Key> {
         }
     }
     if let Some(edit) = action.output_edit {
-        hashes.insert(format!("{TRAIT_PREFIX}{}", edit.name).into(), Key::of(&true));
+        hashes.insert(format!("{TRAIT_PREFIX}{}", edit.name).into(), Key::of(&edit.version));
     }
     hashes
 }

@@ -15,7 +15,7 @@ use crate::view::ActionView;
 
 /// In bytes. A toolchain's larger files are programs and libraries.
 const LARGEST_SCRIPT_OF_A_TOOLCHAIN: u64 = 512 << 10;
-/// In bytes. A file with a NUL in so many of its first is data, such as an unpacked database.
+/// In bytes. A file with a NUL in this many leading bytes is no script, but data such as an unpacked database.
 const START_OF_A_FILE: u64 = 4096;
 
 pub(super) fn narrow(execution: &mut Execution, action: &Action, view: &ActionView) -> Result<(), Error> {

@@ -207,8 +207,10 @@ impl Action {
 
 /// A change that forge makes to an action's first output, once the command has succeeded.
 pub struct OutputEdit {
-    /// It is in the recipe key, so it must change whenever `apply` does.
+    /// What `forge explain` says of an action that has it.
     pub name: &'static str,
+    /// It stands for `apply` in the recipe key.
+    pub version: u32,
     /// Gives the new content, or `None` to leave the file alone.
     pub apply: fn(&[u8]) -> Option<Vec<u8>>,
 }

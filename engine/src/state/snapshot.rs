@@ -5,7 +5,8 @@
 //! which sources have changed, and so which of the [kept results](super::kept) still hold.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -239,8 +240,15 @@ fn observations_per_thread(total: usize) -> usize {
     total.div_ceil(threads).max(MIN_OBSERVATIONS_PER_THREAD)
 }
 
+/// `None` if its path leads elsewhere, as when something has been mounted over it.
+fn working_folder() -> Option<RealPath> {
+    let path = std::env::current_dir().ok()?;
+    let identity = |path: &Path| path.metadata().ok().map(|folder| (folder.dev(), folder.ino()));
+    (identity(&path)? == identity(Path::new("."))?).then(|| RealPath::from(path.as_path()))
+}
+
 fn stat_chunk(observations: &[Observation], signatures: &mut [Option<Signature>]) {
-    let working_folder = std::env::current_dir().ok().map(|folder| RealPath::from(folder.as_path()));
+    let working_folder = working_folder();
     for (observation, signature) in observations.iter().zip(signatures) {
         *signature = observation.current_signature(working_folder.as_ref());
     }

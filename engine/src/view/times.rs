@@ -1,6 +1,6 @@
 //! The time of each file of a view, and the part of those times that goes into a key.
 //!
-//! No key holds a time, or no two checkouts would share a result. A key holds the order of times, where an action can
+//! No key holds the time of a source, or no two checkouts would share a result. A key holds the order of times, where an action can
 //! have acted on that. A tool that compares two times either skips a file or overwrites one, so it leaves a file that it
 //! has examined and not read. The key says how each such file's time compares with the others that the action saw.
 
@@ -60,7 +60,8 @@ impl ActionView {
             Some((_, original)) if original != *file => original,
             _ => return Ok(None),
         };
-        // CMake gives `cmake_pch.hxx` the time of a header. Which file of that second is taken for its original is chance.
+        // The sandbox may have guessed the original from its time alone, as for CMake's `cmake_pch.hxx`. A file of another
+        // size is no copy, and keeps a time of its own.
         Ok(match (self.look_up(file)?, self.look_up(&original)?) {
             (Some(Item::File { size, .. }), Some(Item::File { size: other, .. })) if size != other => None,
             _ => Some(time_from_path(&original)),

@@ -48,7 +48,8 @@ impl IndexedFile {
         (written_by == this_forge().ok()?).then_some(earlier)
     }
 
-    /// That of the build folder of `view`, which belongs to the project `label`. It may be the `earlier` one.
+    /// That of the build folder of `view`, which belongs to the project `label`. That is `earlier` if its files
+    /// are unchanged. Otherwise they are parsed, and the result is saved.
     pub fn of(view: &ActionView, label: &str, earlier: Option<Self>) -> Result<Self, Problem> {
         let world = view.world();
         let is_there = |(name, blob): &(BString, Digest)| blob_of(name, view).is_ok_and(|found| found == Some(*blob));

@@ -21,8 +21,11 @@ const LANGUAGES: [&str; 3] = ["C", "CXX", "HIP"];
 /// With these, a symbol may stand for other code than the objects say.
 const REBINDS: &str = r#"(?-u)-icf|[-,]wrap\b|defsym|[ ,"']-T|--script\b|[ ,"']@"#;
 
-static OWN_PAGES: OutputEdit =
-    OutputEdit { name: "its arrays get pages of their own", apply: forge_selection::give_arrays_their_own_pages };
+static OWN_PAGES: OutputEdit = OutputEdit {
+    name: "its arrays get pages of their own",
+    version: forge_selection::VERSION,
+    apply: forge_selection::give_arrays_their_own_pages,
+};
 
 /// The change to the object of `source`. A project embeds its kernels in sources that it generates. CMake's own, for a
 /// unity build or a precompiled header, are under `CMakeFiles`, and what FetchContent unpacks is under `_deps`.

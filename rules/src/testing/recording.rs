@@ -7,8 +7,8 @@ use forge_selection::{FOLDER, NotUnderstood, RECORDER, Record, VERSION};
 
 use super::selected_program::Group;
 
-/// A process that fails with the recorder and passes without it must do both so often, before the recorder is blamed. A flaky
-/// case would otherwise get a try that its target does not allow. The chance of that is now at most one in a thousand.
+/// The recorder is blamed only if a process fails with it and passes without it this many times in a row. A flaky case must not
+/// get a try that its target does not allow, and does that at most once in 1,024 runs.
 const ROUNDS_TO_BLAME_THE_RECORDER: usize = 5;
 
 fn path_of_the_record() -> ViewPath {

@@ -141,7 +141,8 @@ struct WatchedBuild<'a> {
 
 impl WatchedBuild<'_> {
     fn show(&self, report: Report, outcome: Result<(), Problem>) {
-        let status = report.close(Some(self.reports), outcome);
+        // A fault after the result must not replace the files that hold that result.
+        let status = report.close((!self.is_shown.get()).then_some(self.reports), outcome);
         Report::new(None).show_watching(status == 0);
         self.is_shown.set(true);
     }

@@ -109,7 +109,6 @@ fn no_way_to_read_one_is_missed() {
 fn the_padding_hides_no_end_of_an_array_and_leaves_a_table_of_sections_alone() {
     let text = r#"extern const int table[256] = {1, 2, 3};
         extern const char text[] = {'a', 'b', 'c', 'd', 'e', 'f', 'g', 'h', 'i', 'j', 'k', 'l', 'm', 'n', 'o', 'p', 0};
-        extern const char after[16] = "more";
         __attribute__((section(".rodata.commands"), aligned(16))) extern const char command[16] = "one";"#;
     let cases = r#"extern const int table[];
         extern const char text[];
@@ -129,6 +128,41 @@ fn the_padding_hides_no_end_of_an_array_and_leaves_a_table_of_sections_alone() {
     workspace.write("kernels.in", &text.replace("[256]", "[252]").replace(", 0}", "}"));
     let verdicts = [("End.OfATable", "failed"), ("End.OfAText", "failed"), ("Plain.Passes", "passed")];
     workspace.forge("test :t").exits(3).judges(&verdicts);
+}
+
+#[test]
+fn a_read_by_a_late_handler_or_from_the_file_by_the_hip_runtime_counts() {
+    let runtime = r#"#include <fcntl.h>
+        #include <link.h>
+        #include <stdlib.h>
+        #include <string.h>
+        #include <unistd.h>
+        char from_the_file(const char *text) {
+            link_map *library = _r_debug.r_map;
+            while (!strstr(library->l_name, "libparts")) library = library->l_next;
+            char first = 0;
+            pread(open(library->l_name, O_RDONLY), &first, 1, text - (char *)library->l_addr);
+            return first;
+        }
+        const char *read_last;
+        static int registered = getenv("LATE") && on_exit([](int, void *) { if (read_last && *read_last != '2') _exit(1); }, 0);"#;
+    let cases = r#"const char *kernel(int number);
+        char from_the_file(const char *text);
+        extern const char *read_last;
+        TEST(Read, FromTheFile) { EXPECT_EQ(from_the_file(kernel(2)), '2'); }
+        TEST(Read, Last) { read_last = kernel(2); }"#;
+    let lists = format!("{LISTS}\nadd_library(amdhip64 SHARED runtime.cpp)\ntarget_link_libraries(tests amdhip64)");
+    let workspace = small_project(&lists, cases);
+    add_kernels(&workspace);
+    workspace.write("runtime.cpp", runtime);
+    workspace.append(
+        "BUILD.forge",
+        "gtest(name = 'late', binary = ':tests', select = 'functions', filter = '*Last', env = {'LATE': '1'})",
+    );
+    assert!(!workspace.forge("test :t :late").exits(0).stderr.contains("whole"));
+    workspace.replace("kernels.in", "2 is", "0 is");
+    assert_eq!(groups_run(workspace.forge("test :t").exits(3)), ["Read.FromTheFile"].into());
+    workspace.forge("test :late").exits(3);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Ways in which an initialiser of one file reaches a case of another.
 
-use super::fallbacks::{small_project, with_each_compiler};
+use super::fallbacks::small_project;
 use super::groups_run;
 
 const CASES: &str = r#"extern int (*router)();
@@ -62,29 +62,37 @@ fn each_breaks_the_same_case_as_without_selection() {
 #[test]
 fn another_fixture_for_the_first_case_of_a_suite_breaks_the_others() {
     let start = "#include <gtest/gtest.h>\nstruct Suite : testing::Test {};\n";
-    let lists = "set_property(TARGET tests PROPERTY SOURCES first.cpp early.cpp tests.cpp)
+    let lists = "set_property(TARGET tests PROPERTY SOURCES templates.cpp other.cpp tests.cpp)
         enable_testing()\ninclude(GoogleTest)\ngtest_discover_tests(tests)";
-    let by_a_call = r#"struct Derived : Suite { void TestBody() override {} };
-        auto *first = testing::RegisterTest("Suite", "DISABLED_First", 0, 0, "", 1, []() -> Suite * { return new Derived; });"#;
-    let edits = [("TEST_F(Suite, DISABLED_First) {}", "TEST_F", "TEST"), (by_a_call, "-> Suite", "-> Derived")];
-    for (workspace, (first, old, new)) in
-        with_each_compiler(lists, &format!("{start}TEST_F(Suite, Later) {{}}")).zip(edits)
-    {
-        // The first object supplies the templates that the others use too.
-        workspace
-            .write("first.cpp", &format!("{start}using Alias = Suite;\nTEST_F(Alias, A) {{}}\nTEST(Other, B) {{}}"));
-        workspace.write("early.cpp", &format!("{start}{first}"));
-        workspace.replace("BUILD.forge", "binary = ':tests'", "binary = ':tests', filter = '-*First'");
+    let workspace = small_project(lists, &format!("{start}TEST_F(Suite, Later) {{}}"));
+    // The first object supplies the templates that the others use too.
+    workspace
+        .write("templates.cpp", &format!("{start}using Alias = Suite;\nTEST_F(Alias, A) {{}}\nTEST(Other, B) {{}}"));
+    workspace.replace("BUILD.forge", "binary = ':tests'", "binary = ':tests', filter = '-*First'");
+    let passes_until = |file: &str, old: &str, new: &str| {
         workspace.forge("test :t :c").exits(0);
-        workspace.replace("early.cpp", old, new);
+        workspace.replace(file, old, new);
         workspace.build_plainly();
         workspace.shell("! ../plain/tests --gtest_filter=Suite.Later");
-        for target in [":t", ":c"] {
-            let outcome = workspace.forge(&format!("test {target}"));
-            outcome.exits(3).says("test Suite.Later");
-            assert!(first == by_a_call || groups_run(&outcome) == ["Suite.Later"].into(), "{}", outcome.stderr);
-        }
-    }
+        let outcome = workspace.forge("test :t :c --keep-going");
+        outcome
+            .exits(3)
+            .says("//:t test Suite.Later")
+            .says("//:c test Suite.Later")
+            .says("FAILED  //:t")
+            .says("FAILED  //:c");
+        outcome
+    };
+    workspace.write("other.cpp", &format!("{start}TEST_F(Suite, DISABLED_First) {{}}"));
+    assert_eq!(groups_run(&passes_until("other.cpp", "TEST_F", "TEST")), ["Suite.Later"].into());
+
+    workspace.replace("CMakeLists.txt", "other.cpp tests.cpp", "tests.cpp other.cpp");
+    passes_until("CMakeLists.txt", "tests.cpp other.cpp", "other.cpp tests.cpp");
+
+    let by_a_call = r#"struct Derived : Suite { void TestBody() override {} };
+        auto *first = testing::RegisterTest("Suite", "DISABLED_First", 0, 0, "", 1, []() -> Suite * { return new Derived; });"#;
+    workspace.write("other.cpp", &format!("{start}{by_a_call}"));
+    passes_until("other.cpp", "-> Suite", "-> Derived");
 }
 
 #[test]

@@ -63,6 +63,8 @@ class Totals:
     changes: int = 0
     breaking: int = 0
     misses: int = 0
+    # The changes after which a case that forge has run gets another verdict without it, as when it reads uninitialised memory.
+    unsteady: int = 0
     cases: int = 0
     cases_rerun: int = 0
     # That of all cases run plainly in a process each, and that of `forge test` once the program is built.
@@ -72,6 +74,7 @@ class Totals:
     def __str__(self) -> str:
         return (
             f"{self.changes} changes, {self.breaking} of which break a case; {self.misses} misses; "
+            f"{self.unsteady} with another verdict for a case that has run; "
             f"{self.cases_rerun / self.cases:.0%} of the cases rerun, "
             f"in {self.forge_seconds:.0f} s against {self.plain_seconds:.0f} s for all of them without forge"
         )
@@ -105,20 +108,26 @@ def check(checkout: Checkout, name: str, totals: Totals) -> None:
     status = forge(checkout, "test", ":t")
     totals.forge_seconds += time.perf_counter() - started
     summary: dict[str, Any] = json.loads((checkout.cache / "summary.json").read_text())
-    cases = [case for case in summary["test_targets"][0]["cases"] if case["message"] != "disabled"]
+    # A case without a suite stands for a process that has crashed after its cases.
+    cases = [case for case in summary["test_targets"][0]["cases"] if case["suite"] and case["message"] != "disabled"]
+    names = [f"{case['suite']}.{case['name']}" for case in cases]
     program = program_of(checkout)
     started = time.perf_counter()
     with ThreadPoolExecutor(int(JOBS)) as pool:
-        statuses = list(pool.map(lambda case: status_of(program, f"{case['suite']}.{case['name']}"), cases))
+        statuses = list(pool.map(lambda case: status_of(program, case), names))
     totals.plain_seconds += time.perf_counter() - started
-    wrong = [case for case, plain in zip(cases, statuses, strict=True) if (plain != 0) != (case["verdict"] == "failed")]
+    failed = {name for name, case in zip(names, cases, strict=True) if case["verdict"] == "failed"}
+    differing = failed ^ {name for name, plain in zip(names, statuses, strict=True) if plain != 0}
+    missed = differing - {action["name"] for action in summary["ran"]}
     totals.changes += 1
     totals.breaking += any(statuses)
-    totals.misses += len(wrong)
+    totals.misses += len(missed)
+    totals.unsteady += differing != missed
     totals.cases += len(cases)
     totals.cases_rerun += summary["cases_executed"]
-    differing = [f"{case['suite']}.{case['name']}" for case in wrong[:5]]
-    print(f"{name}: exit {status}, {summary['cases_executed']} of {len(cases)} rerun", *differing, flush=True)
+    print(
+        f"{name}: exit {status}, {summary['cases_executed']} of {len(cases)} rerun", *sorted(differing)[:5], flush=True
+    )
 
 
 def mutants(folder: Path, name: str, count: int, seed: int, totals: Totals) -> None:
@@ -145,6 +154,9 @@ def mutants(folder: Path, name: str, count: int, seed: int, totals: Totals) -> N
         if totals.changes == count:
             break
         original = path.read_text()
+        # With another guard a file may include itself without end.
+        if original[:start].rpartition("\n")[2].lstrip().startswith("#"):
+            continue
         path.write_text(original[:start] + MUTATIONS[old] + original[start + len(old) :])
         # An edit to a comment gives the same object, and so no link.
         is_built = forge(checkout, "build", ":tests") == 0

@@ -3,7 +3,7 @@
 //! Format 1 is a [`CaseHistory`] in JSON, beside the checkout's history. One that cannot be read is started anew.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::path::PathBuf;
 
 use forge_cache::Store;
@@ -67,6 +67,9 @@ impl CasesOfABuild {
             Vec::from_iter(quicker.into_iter().filter(|(_, it)| it.verdict.is_worse_than(Verdict::Passed)));
         troubled.sort_by_key(|(_, case)| case.verdict != Verdict::Flaky);
         cases.extend(troubled.into_iter().take(MOST_CASES));
+        // Several cases may have one name, and a build must count once for it.
+        let mut names = HashSet::new();
+        cases.retain(|(target, case)| names.insert((*target, &case.suite, &case.name, case.verdict as u8)));
         let notable = cases.into_iter().map(|(target, case)| (target.clone(), case.clone())).collect();
         (reuse.executed + reuse.reused > 0).then_some(Self { time, reuse, notable })
     }

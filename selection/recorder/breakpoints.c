@@ -14,6 +14,7 @@
 #include <ucontext.h>
 
 #define BREAKPOINT 0xcc
+#define SIGNAL_STACK_SIZE (8 << 20)
 #define MOST_MODULES 256
 #define POPULATE_FOR_WRITING 23
 /* The bit of MXCSR that nearly any arithmetic sets. */
@@ -70,13 +71,22 @@ __asm__(".text\n.hidden return_from_handler\nreturn_from_handler: mov $15, %eax\
 
 static void set_handler(void *handler) {
     struct { void *handler; unsigned long flags; void *restorer; uint64_t mask; } action = {
-        handler, SA_SIGINFO | SA_RESTORER, return_from_handler, ~0ul};
+        handler, SA_SIGINFO | SA_ONSTACK | SA_RESTORER, return_from_handler, ~0ul};
     system_call(SYS_rt_sigaction, SIGTRAP, (long)&action, 0, sizeof action.mask, 0);
 }
 
 static void *map(size_t size, int protection, int flags, long descriptor) {
     long address = system_call(SYS_mmap, 0, size, protection, flags, descriptor);
     return address < 0 ? NULL : (void *)address;
+}
+
+/* A signal's frame would overwrite what the program has left on its stack, and so hide a read of an uninitialised variable. */
+static void use_another_stack_for_signals(void) {
+    stack_t stack = {.ss_size = SIGNAL_STACK_SIZE};
+    stack.ss_sp = map(stack.ss_size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+    if (stack.ss_sp) {
+        system_call(SYS_sigaltstack, (long)&stack, 0, 0, 0, 0);
+    }
 }
 
 static bool make_writable(uintptr_t start, size_t size) {
@@ -386,6 +396,7 @@ __attribute__((constructor)) static void start_recording(int count, char **argum
     if (!is_listing()) {
         watch_arrays((struct watched_arrays){arrays, table->arrays, bases, &record->words[PHASES * words_in_a_set()]});
     }
+    use_another_stack_for_signals();
     set_handler(handle_trap);
     for (uint32_t module = 0; module < table->modules; module++) {
         set_breakpoints(&table->module[module], (unsigned char *)bases[module]);

@@ -30,6 +30,19 @@ fn the_page_shows_a_failure_and_its_log_as_text() {
 }
 
 #[test]
+fn cases_of_one_name_count_as_one_failure_of_a_build() {
+    let cases = "#include <gtest/gtest.h>\nnamespace a { TEST(Twin, Fails) { FAIL(); } }\nnamespace b { TEST(Twin, Fails) { FAIL(); } }";
+    let workspace =
+        Workspace::new(&[("BUILD.forge", "gtest(name = 't', binary = 'tests', shards = 1)"), ("tests.cpp", cases)]);
+    workspace.shell("c++ tests.cpp -lgtest -lgtest_main -o tests");
+    workspace.forge("test :t").exits(3).cases([0, 2, 0, 0]);
+    workspace.forge("report").exits(0);
+    let page = rendered(&workspace);
+    let row = page.split("<h2>Flakiest cases").nth(1).unwrap().split("</tr>").nth(1).unwrap();
+    assert!(row.ends_with(">1</td>"), "{row}");
+}
+
+#[test]
 fn the_page_shows_the_slowest_and_the_flakiest_cases_of_recent_builds() {
     let rules = "sh_test(name = 'slow', src = 'slow.sh')
 sh_test(name = 'flaky', src = 'flaky.sh', retries = 1, caches = {'marks': '/tmp/marks'})";

@@ -132,11 +132,14 @@ fn a_case_that_the_recorder_cannot_follow_passes_and_depends_on_the_whole_progra
 #[test]
 fn the_recorder_turns_no_failure_into_a_pass() {
     let cases = r#"static void survives() { long all = -1; syscall(14, SIG_BLOCK, &all, 0, 8); used(); }
-        TEST(Death, DoesNotCome) { EXPECT_DEATH(survives(), ""); }"#;
+        TEST(Death, DoesNotCome) { EXPECT_DEATH(survives(), ""); }
+        static void spoil_the_stack() { volatile int values[1000]; for (auto &value : values) value = 7; }
+        static int sum_of_the_stack() { volatile int values[1000]; int sum = 0; for (int at = 100; at < 900; at++) sum += values[at]; return sum; }
+        TEST(Stack, IsUninitialised) { spoil_the_stack(); int sum = sum_of_the_stack(); EXPECT_NE(sum, 7 * 800); }"#;
     let workspace = small_project("", cases);
     workspace.build_plainly();
-    workspace.shell("! ../plain/tests");
-    workspace.forge("test :t").exits(3).says("failed to die");
+    workspace.shell("! ../plain/tests --gtest_filter='Death.*' && ! ../plain/tests --gtest_filter='Stack.*'");
+    workspace.forge("test :t").exits(3).says("failed to die").cases([1, 2, 0, 0]);
 
     // This case fails on its first try and on its third. It counts its tries through the machine's own network.
     let counter = std::net::TcpListener::bind("127.0.0.1:0").unwrap();

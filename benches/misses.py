@@ -92,7 +92,7 @@ def forge(checkout: Checkout, *arguments: str) -> int:
 
 
 def program_of(checkout: Checkout) -> Path:
-    files = (path for path in (checkout.root / "forge-out/tests").rglob("*test*") if path.is_file())
+    files = (path for path in (checkout.root / "forge-out/tests").rglob("*test*") if path.is_file() and not path.suffix)
     return next(path for path in files if os.access(path, os.X_OK))
 
 

@@ -63,7 +63,7 @@ class Totals:
     changes: int = 0
     breaking: int = 0
     misses: int = 0
-    # The changes after which a case that forge has run gets another verdict without it, as when it reads uninitialised memory.
+    # The changes after which a case that forge has run has another verdict without it, as with uninitialised memory.
     unsteady: int = 0
     cases: int = 0
     cases_rerun: int = 0

@@ -46,8 +46,8 @@ pub struct Selector {
     by_short_id: FxHashMap<ShortId, Vec<u32>>,
     /// The sections whose function makes a case without a parameter.
     factories: Vec<u32>,
-    /// What [`Self::hash_of_suite`] has given so far.
-    suites: Mutex<FxHashMap<String, Hash>>,
+    /// What [`Self::steps_of_suite`] has given so far.
+    suites: Mutex<FxHashMap<String, Vec<usize>>>,
     /// A hash of the code that every process runs, without the start-up's steps and with them.
     unsalted_common: Hash,
     common: Hash,
@@ -131,9 +131,10 @@ impl Selector {
         ran.extend(record.arrays.iter().map(|array| program.arrays[*array as usize].section));
 
         let ids = ran.iter().map(|section| start_of(program.sections[*section as usize].id));
+        let functions = ids.map(|id| (id, start_of(self.hash_of(id, &self.unsalted)))).collect();
         let question = Question {
-            functions: ids.map(|id| (id, start_of(self.hash_of(id, &self.unsalted)))).collect(),
-            suite: (suite.into(), start_of(self.hash_of_suite(suite))),
+            suite: (suite.into(), start_of(self.hash_of_suite(suite, &functions))),
+            functions,
             steps: self.steps_for(&ran).map(|step| self.mark_of(step)).collect(),
             common: start_of(self.unsalted_common),
         };
@@ -144,7 +145,7 @@ impl Selector {
     pub fn answer(&self, question: &[u8]) -> Option<Hash> {
         let Question { functions, suite: (suite, _), .. } = Question::parse(question)?;
         let mut hasher = Hasher::default();
-        hasher.hash(self.common).hash(self.hash_of_suite(&suite));
+        hasher.hash(self.common).hash(self.hash_of_suite(&suite, &functions));
         for (id, _) in functions {
             hasher.hash(self.hash_of(id, &self.hashes));
         }
@@ -206,7 +207,8 @@ impl Selector {
             let has_lost_a_step = BTreeSet::from_iter(steps.iter().map(|step| self.mark_of(step))) != question.steps;
             changes.extend(has_lost_a_function.then(|| "a function that it ran is gone".to_owned()));
             changes.extend(has_lost_a_step.then(|| "an initialiser that it depended on is gone".to_owned()));
-            let has_other_suite = question.suite.1 != start_of(self.hash_of_suite(&question.suite.0));
+            let has_other_suite =
+                question.suite.1 != start_of(self.hash_of_suite(&question.suite.0, &question.functions));
             changes.extend(
                 has_other_suite.then(|| "an initialiser that registers a case of its suite changed".to_owned()),
             );
@@ -235,20 +237,32 @@ impl Selector {
         }
     }
 
-    /// A hash of the steps that register the cases of a suite. GoogleTest fails a case whose fixture is not that of the suite's
-    /// first case, even if that one is disabled or filtered out.
-    fn hash_of_suite(&self, suite: &str) -> Hash {
+    /// A hash of the steps that may register the first case of a suite. GoogleTest fails a case whose fixture is not that
+    /// one's, even if it is disabled or filtered out. `functions` have run some cases of the suite.
+    fn hash_of_suite(&self, suite: &str, functions: &BTreeSet<(ShortId, Check)>) -> Hash {
+        let StartUp { steps, cluster_of, .. } = &self.start_up;
+        let positions = self.suites.lock().entry(suite.into()).or_insert_with(|| self.steps_of_suite(suite)).clone();
+        let ran = functions.iter().filter_map(|(id, _)| self.by_short_id.get(id)).flatten();
+        let own_clusters = FxHashSet::from_iter(ran.filter_map(|section| cluster_of.get(section)));
+        // A case that is registered after those cannot be the first.
+        let last_own = positions.iter().rposition(|position| own_clusters.contains(&steps[*position].cluster));
+        let mut hasher = Hasher::default();
+        for position in &positions[..last_own.map_or(positions.len(), |last| last + 1)] {
+            hasher.hash(steps[*position].hash);
+        }
+        hasher.finish()
+    }
+
+    /// The positions of the steps whose clusters may register a case of the suite.
+    fn steps_of_suite(&self, suite: &str) -> Vec<usize> {
         let Self { program, start_up, .. } = self;
-        let hash_in_order = || {
-            let mut clusters = FxHashSet::default();
-            for factory in &self.factories {
-                if symbols::may_be_of_the_suite(program.names.text(program.sections[*factory as usize].name), suite) {
-                    clusters.extend(start_up.cluster_of.get(factory).copied());
-                }
+        let mut clusters = FxHashSet::default();
+        for factory in &self.factories {
+            if symbols::may_be_of_the_suite(program.names.text(program.sections[*factory as usize].name), suite) {
+                clusters.extend(start_up.cluster_of.get(factory).copied());
             }
-            start_up.hash_of_steps_in(&clusters)
-        };
-        *self.suites.lock().entry(suite.into()).or_insert_with(hash_in_order)
+        }
+        (0..start_up.steps.len()).filter(|position| clusters.contains(&start_up.steps[*position].cluster)).collect()
     }
 
     fn hash_of(&self, id: ShortId, hashes: &[Hash]) -> Hash {

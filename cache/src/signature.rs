@@ -48,6 +48,11 @@ impl Signature {
         }
     }
 
+    /// That of forge's own program, which tells one build of forge from another.
+    pub fn of_this_program() -> std::io::Result<Self> {
+        Ok(Self::of(&fs_err::metadata("/proc/self/exe")?))
+    }
+
     /// Waits until any further change must give another signature, and says whether that moment has come.
     ///
     /// The kernel stamps files from a clock that ticks every few milliseconds, so two changes within one tick can

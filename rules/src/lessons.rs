@@ -4,7 +4,7 @@
 
 use std::collections::BTreeSet;
 
-use forge_cache::{Key, References, Store};
+use forge_cache::{Key, References, Store, Tier};
 use forge_engine::Problem;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -13,14 +13,17 @@ use serde::de::DeserializeOwned;
 pub(crate) fn load<T: Ord + DeserializeOwned>(store: &Store, list: &Key) -> Result<BTreeSet<T>, Problem> {
     let mut lessons = BTreeSet::new();
     for tier in store.tiers() {
-        if let Some(latest) = store.list::<Key>(tier, list)?.first()
-            && let Some((entry, stored)) = store.find::<BTreeSet<T>>(tier, latest)?
-        {
-            store.note_use(entry)?;
-            lessons.extend(stored);
-        }
+        lessons.extend(latest::<BTreeSet<T>>(store, tier, list)?.unwrap_or_default());
     }
     Ok(lessons)
+}
+
+/// What was stored last under `list` in one tier of the cache.
+pub(crate) fn latest<T: DeserializeOwned>(store: &Store, tier: Tier, list: &Key) -> Result<Option<T>, Problem> {
+    let Some(key) = store.list::<Key>(tier, list)?.first().copied() else { return Ok(None) };
+    let Some((entry, stored)) = store.find(tier, &key)? else { return Ok(None) };
+    store.note_use(entry)?;
+    Ok(Some(stored))
 }
 
 pub(crate) fn save<T: Serialize>(

@@ -30,7 +30,7 @@ void count_all_arrays_as_read(void) {
 
 /* A launcher may have left SIGCHLD ignored, and a child then leaves no trace. */
 static bool is_ignoring_children(void) {
-    struct { void *handler; unsigned long flags; void *restorer; uint64_t mask; } action = {0};
+    struct kernel_sigaction action = {0};
     system_call(SYS_rt_sigaction, SIGCHLD, 0, (long)&action, sizeof action.mask, 0);
     return action.handler == SIG_IGN;
 }

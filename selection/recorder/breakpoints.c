@@ -70,8 +70,7 @@ void return_from_handler(void);
 __asm__(".text\n.hidden return_from_handler\nreturn_from_handler: mov $15, %eax\nsyscall");
 
 static void set_handler(void *handler) {
-    struct { void *handler; unsigned long flags; void *restorer; uint64_t mask; } action = {
-        handler, SA_SIGINFO | SA_ONSTACK | SA_RESTORER, return_from_handler, ~0ul};
+    struct kernel_sigaction action = {handler, SA_SIGINFO | SA_ONSTACK | SA_RESTORER, return_from_handler, ~0ul};
     system_call(SYS_rt_sigaction, SIGTRAP, (long)&action, 0, sizeof action.mask, 0);
 }
 

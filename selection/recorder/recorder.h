@@ -20,6 +20,14 @@ enum trouble {
     CHILD_DIED_OF_SIGTRAP,
 };
 
+/* Linux's own form of `struct sigaction`, which differs from the C library's. */
+struct kernel_sigaction {
+    void *handler;
+    unsigned long flags;
+    void *restorer;
+    uint64_t mask;
+};
+
 struct array {
     uint32_t module, address, size;
 };

@@ -12,6 +12,7 @@
 //! | `sections.rs`     | Hashes each section's own content, and lists its references                 |
 //! | `program.rs`      | Resolves those references as the linker and the loader do                   |
 //! | `arrays.rs`       | Finds the embedded kernels, whose reads are recorded too                    |
+//! | `padding.rs`      | Gives each of them pages of its own, after its compile                      |
 //! | `hashing.rs`      | Hashes each section with all the data that it refers to                     |
 //! | `record.rs`       | The files of the recorder, which is the C in `recorder/`                    |
 //! | `start_up.rs`     | Finds which initialisers a function depends on                              |
@@ -23,6 +24,7 @@ mod hashing;
 mod link_map;
 mod linked;
 mod object_file;
+mod padding;
 mod placement;
 mod program;
 mod record;
@@ -31,7 +33,7 @@ mod selector;
 mod start_up;
 mod symbols;
 
-pub use arrays::give_arrays_their_own_pages;
+pub use padding::give_arrays_their_own_pages;
 pub use program::{Files, Program, ProgramBuilder};
 pub use record::{FOLDER, RECORDER, Record, VERSION};
 pub use selector::Selector;

@@ -14,7 +14,7 @@ use crate::sections::Function;
 use crate::{NotUnderstood, Program, Result, symbols};
 
 /// Raise it when the recorder or the analysis changes. It is in the key of each result that rests on them.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 /// Where the recorder has its files in a sandbox.
 pub const FOLDER: &str = "/forge/test/functions";
 /// The shared library to preload.

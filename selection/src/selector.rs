@@ -80,9 +80,9 @@ impl Selector {
         let hash_of_all = |hashes: &[Hash]| sum(always_run.iter().map(|section| hashes[*section as usize]));
         let settings = Hasher::default().hash(program.settings).number(listing.floating_point_mode).finish();
         let unsalted_common = Hasher::default().hash(settings).hash(hash_of_all(&unsalted)).finish();
-        let impure = start_up.hash_of_steps_in(&start_up.impure_clusters());
-        let common = Hasher::default().hash(settings).hash(hash_of_all(&hashes)).hash(impure).finish();
         let mut common_clusters = start_up.impure_clusters();
+        let impure = hash_of_steps(start_up.steps.iter().filter(|step| common_clusters.contains(&step.cluster)));
+        let common = Hasher::default().hash(settings).hash(hash_of_all(&hashes)).hash(impure).finish();
         common_clusters.extend(clusters_of(&always_run, &program, &start_up));
 
         let mut by_short_id: FxHashMap<ShortId, Vec<u32>> = FxHashMap::default();
@@ -246,11 +246,8 @@ impl Selector {
         let own_clusters = FxHashSet::from_iter(ran.filter_map(|section| cluster_of.get(section)));
         // A case that is registered after those cannot be the first.
         let last_own = positions.iter().rposition(|position| own_clusters.contains(&steps[*position].cluster));
-        let mut hasher = Hasher::default();
-        for position in &positions[..last_own.map_or(positions.len(), |last| last + 1)] {
-            hasher.hash(steps[*position].hash);
-        }
-        hasher.finish()
+        let count = last_own.map_or(positions.len(), |last| last + 1);
+        hash_of_steps(positions[..count].iter().map(|position| &steps[*position]))
     }
 
     /// The positions of the steps whose clusters may register a case of the suite.
@@ -280,6 +277,15 @@ impl Selector {
         let section = self.program.functions[step.function as usize].section;
         (start_of(self.program.sections[section as usize].id), start_of(step.hash))
     }
+}
+
+/// A hash of some steps, in their order.
+fn hash_of_steps<'a>(steps: impl Iterator<Item = &'a Step>) -> Hash {
+    let mut hasher = Hasher::default();
+    for step in steps {
+        hasher.hash(step.hash);
+    }
+    hasher.finish()
 }
 
 /// The clusters of steps with which the `running` sections share anything.

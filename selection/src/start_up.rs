@@ -155,13 +155,4 @@ impl StartUp {
     pub fn impure_clusters(&self) -> FxHashSet<usize> {
         self.steps.iter().filter(|step| step.impurity.is_some()).map(|step| step.cluster).collect()
     }
-
-    /// A hash of the steps of some `clusters`, in their order.
-    pub fn hash_of_steps_in(&self, clusters: &FxHashSet<usize>) -> Hash {
-        let mut hasher = Hasher::default();
-        for step in self.steps.iter().filter(|step| clusters.contains(&step.cluster)) {
-            hasher.hash(step.hash);
-        }
-        hasher.finish()
-    }
 }

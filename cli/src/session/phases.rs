@@ -124,7 +124,7 @@ impl Session<'_> {
     fn snapshot_key(&self, request: &Request, store: &Store) -> Result<Key, Problem> {
         let Settings { root, folder, outputs, excluded, .. } = self.settings;
         let Request { parameters, tags, tests, .. } = request;
-        let forge = Signature::of(&fs_err::metadata("/proc/self/exe")?);
+        let forge = Signature::of_this_program()?;
         // Machines may share a home folder and differ in what no file shows, such as their processor.
         let boot = fs_err::read("/proc/sys/kernel/random/boot_id")?;
         let caches = (self.options.common.cache_namespace.clone().unwrap_or_default(), store.may_lack_blobs());

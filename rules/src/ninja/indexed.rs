@@ -44,8 +44,9 @@ pub(super) struct Summary {
 impl IndexedFile {
     /// The one that the last build has left for the project `label`. It may be out of date.
     pub fn load(world: &World, label: &str) -> Option<Self> {
-        let (written_by, earlier) = read_state::<(Key, Self)>(&path_of(world, label))?;
-        (written_by == this_forge().ok()?).then_some(earlier)
+        let (written_by, earlier) = read_state::<(Signature, Self)>(&path_of(world, label))?;
+        // Another build of forge may lay these types out in another way.
+        (written_by == Signature::of_this_program().ok()?).then_some(earlier)
     }
 
     /// That of the build folder of `view`, which belongs to the project `label`. That is `earlier` if its files
@@ -59,7 +60,7 @@ impl IndexedFile {
             return Ok(earlier);
         }
         let parsed = Self::parse(view)?;
-        write_state(&world.store, &path_of(world, label), &(this_forge()?, &parsed))?;
+        write_state(&world.store, &path_of(world, label), &(Signature::of_this_program()?, &parsed))?;
         Ok(parsed)
     }
 
@@ -92,11 +93,6 @@ impl IndexedFile {
 
 fn path_of(world: &World, label: &str) -> PathBuf {
     world.store.snapshot_path(&Key::of(&(&world.workspace.root, label))).with_extension("ninja")
-}
-
-/// Another build of forge may lay these types out in another way.
-fn this_forge() -> Result<Key, Problem> {
-    Ok(Key::of(&Signature::of(&fs_err::metadata("/proc/self/exe")?)))
 }
 
 fn blob_of(name: &[u8], view: &ActionView) -> Result<Option<Digest>, Problem> {

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::timings::{self, LEAST_TIME};
 use super::{Name, Tester};
+use crate::lessons;
 
 /// The number of cases in a group while their times are unknown.
 const USUAL_GROUP_SIZE: usize = 64;
@@ -302,10 +303,7 @@ fn load(store: &Store, list: &Key, shared_comes_first: bool) -> Result<Option<St
         tiers.rotate_left(1);
     }
     for tier in tiers {
-        if let Some(latest) = store.list::<Key>(tier, list)?.first()
-            && let Some((entry, stored)) = store.find(tier, latest)?
-        {
-            store.note_use(entry)?;
+        if let Some(stored) = lessons::latest(store, tier, list)? {
             return Ok(Some(stored));
         }
     }

@@ -131,6 +131,39 @@ fn the_padding_hides_no_end_of_an_array_and_leaves_a_table_of_sections_alone() {
 }
 
 #[test]
+fn the_padding_hides_no_lost_alignment() {
+    // One of two small neighbours is sure to lose its alignment in a plain build. The cases read neither.
+    let kernels = r#"alignas(ALIGNMENT) extern const char first[24] = "first";
+        alignas(ALIGNMENT) extern const char second[24] = "second";
+        alignas(ALIGNMENT) static const char third[24] = "third";
+        alignas(ALIGNMENT) static const char fourth[24] = "fourth";
+        const char *exported(int number) { return number ? first : second; }
+        const char *hidden(int number) { return number ? third : fourth; }"#;
+    let cases = r#"const char *exported(int number), *hidden(int number);
+        static bool is_aligned(const char *text) { return (uintptr_t)text % 256 == 0; }
+        TEST(Aligned, Exported) { EXPECT_TRUE(is_aligned(exported(0)) && is_aligned(exported(1))); }
+        TEST(Aligned, Hidden) { EXPECT_TRUE(is_aligned(hidden(0)) && is_aligned(hidden(1))); }
+        TEST(Reads, Both) { EXPECT_STREQ(exported(1), "first"); EXPECT_STREQ(hidden(0), "fourth"); }"#;
+    let lists = "configure_file(kernels.in kernels.cpp COPYONLY)\ntarget_sources(parts PRIVATE ${CMAKE_BINARY_DIR}/kernels.cpp)";
+    for workspace in with_each_compiler(lists, cases) {
+        for alignment in ["8192", "256"] {
+            workspace.write("kernels.in", &kernels.replace("ALIGNMENT", alignment));
+            workspace.forge("test :t").exits(0);
+        }
+        workspace.write("kernels.in", &kernels.replace("ALIGNMENT", "16"));
+        workspace.build_plainly();
+        let plain = workspace.shell("../plain/tests --gtest_brief=1 || true");
+        assert!(plain.contains("FAILED  ] Aligned.Exported") && plain.contains("FAILED  ] Aligned.Hidden"), "{plain}");
+        workspace.forge("test :t").exits(3).judges(&[
+            ("Aligned.Exported", "failed"),
+            ("Aligned.Hidden", "failed"),
+            ("Reads.Both", "passed"),
+            ("Plain.Passes", "passed"),
+        ]);
+    }
+}
+
+#[test]
 fn a_read_by_a_late_handler_or_from_the_file_by_the_hip_runtime_counts() {
     let runtime = r#"#include <fcntl.h>
         #include <link.h>

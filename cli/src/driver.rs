@@ -43,6 +43,12 @@ impl<'a> Driver<'a> {
         }
     }
 
+    /// Replaces the driver's own sandbox by one that has been got ready.
+    pub fn use_sandbox(&mut self, sandbox: Arc<dyn Sandbox>) {
+        self.world.use_sandbox(&sandbox);
+        self.sandbox = sandbox;
+    }
+
     /// See [`Build::run`].
     pub fn run(&self, graph: &mut Graph, roots: &[NodeId], events: &mut dyn FnMut(Event)) -> Result<(), Problem> {
         let Self { world, watches_memory, debugging, .. } = *self;

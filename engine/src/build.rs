@@ -57,14 +57,10 @@ impl Build<'_> {
         };
         let runner = DeviceCheckingRunner { inner: debugged };
 
-        let store = &self.world.store;
         std::thread::scope(|scope| {
-            // Both take some milliseconds, which the first action to run would otherwise wait for.
+            // It takes some milliseconds, which the first action to run would otherwise wait for.
             if self.policy.builds == BuildPolicy::Run {
-                scope.spawn(|| {
-                    local.get_ready(store);
-                    LazyLock::force(&origin);
-                });
+                scope.spawn(|| LazyLock::force(&origin));
             }
             let context = GraphContext { graph, world: self.world, events };
             schedule(context, roots, &runner, &self.limits, self.interrupted)

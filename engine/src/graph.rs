@@ -1,5 +1,6 @@
 //! The graph of a build. It only ever grows, and only the scheduler's thread touches it.
 
+use std::cell::OnceCell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -107,7 +108,8 @@ pub(crate) struct Node {
     pub is_kept: bool,
     /// See [`GraphContext::discard`].
     pub is_discarded: bool,
-    pub result: Option<Arc<ActionResult>>,
+    /// A kept result is decoded anew if anything asks for it, which is rare. See [`Graph::result_of`].
+    pub result: OnceCell<Arc<ActionResult>>,
     /// That of its action, once that has succeeded or failed.
     pub footprint: Vec<Arc<Chunk>>,
     /// What its action wrote, if that has failed.
@@ -147,7 +149,7 @@ impl Graph {
             kept_name: None,
             is_kept: false,
             is_discarded: false,
-            result: None,
+            result: OnceCell::new(),
             footprint: Vec::new(),
             layer_of_failure: None,
             last_run: None,
@@ -221,14 +223,30 @@ impl Graph {
             if !self.is_done(node) {
                 return None;
             }
-            if let Some(result) = &self.nodes[node].result
-                && let Some(record) = result.record
-            {
-                records.push(record);
-            }
+            records.extend(self.result_of(node).and_then(|result| result.record));
             to_visit.extend(self.nodes.neighbors(node));
         }
         Some(records)
+    }
+
+    /// The result of a finished node, if it has one.
+    fn result_of(&self, node: NodeId) -> Option<&ActionResult> {
+        let result = &self.nodes[node].result;
+        if result.get().is_none() {
+            let details = self.kept_result(node)?.details().ok()?;
+            result.get_or_init(|| Arc::new(details.result));
+        }
+        result.get().map(Arc::as_ref)
+    }
+
+    pub(crate) fn kept_result(&self, node: NodeId) -> Option<KeptResult<'_>> {
+        let node = &self.nodes[node];
+        if node.is_kept { self.kept.get(node.kept_name?) } else { None }
+    }
+
+    /// Makes room for so many more nodes.
+    pub fn reserve(&mut self, nodes: usize) {
+        self.nodes.reserve_nodes(nodes);
     }
 
     pub fn check_size(&self) -> Result<(), Problem> {
@@ -275,14 +293,9 @@ impl GraphContext<'_> {
         Ok(KeptGroup(Key::of(&(of_the_template, of_the_view, details))))
     }
 
-    pub(crate) fn kept_result(&self, node: NodeId) -> Option<KeptResult<'_>> {
-        let node = &self.graph.nodes[node];
-        if node.is_kept { self.graph.kept.get(node.kept_name?) } else { None }
-    }
-
     /// The footprint of an action that has ended. That of a kept result is read from the cache.
     pub(crate) fn chunks_of(&self, node: NodeId) -> Result<Vec<Arc<Chunk>>, Problem> {
-        let Some(kept) = self.kept_result(node) else { return Ok(self.graph.nodes[node].footprint.clone()) };
+        let Some(kept) = self.graph.kept_result(node) else { return Ok(self.graph.nodes[node].footprint.clone()) };
         let digests = self.graph.kept.footprint_of(&kept);
         Ok(digests.iter().map(|digest| Chunk::load(&self.world.store, digest)).collect::<Result<_, _>>()?)
     }
@@ -303,7 +316,7 @@ impl GraphContext<'_> {
 
     /// What a finished node wrote itself.
     pub fn layer(&self, node: NodeId) -> Option<&Layer> {
-        self.graph.nodes[node].result.as_ref().map(|result| &result.layer)
+        self.graph.result_of(node).map(|result| &result.layer)
     }
 
     /// What an action wrote, whether it has succeeded or failed. The files of a failure may not be in the store.
@@ -333,12 +346,12 @@ impl GraphContext<'_> {
 
     /// The [`ExecutionRecord`] of a finished action. It stands for all that the action was given and has read.
     pub fn record_of(&self, node: NodeId) -> Option<Digest> {
-        self.graph.nodes[node].result.as_ref()?.record
+        self.graph.result_of(node)?.record
     }
 
     /// How long the longest command of a finished action took, wherever it ran.
     pub fn seconds_of(&self, node: NodeId) -> Option<f64> {
-        Some(self.graph.nodes[node].result.as_ref()?.seconds)
+        Some(self.graph.result_of(node)?.seconds)
     }
 
     /// For each action, whether the cache would have its result if it depended on the finished node `after`.
@@ -357,18 +370,20 @@ impl GraphContext<'_> {
     pub fn name_of(&self, node: NodeId) -> String {
         match self.action_of(node) {
             Some(action) => action.info.name.clone(),
-            None => self.kept_result(node).and_then(|kept| Some(kept.details().ok()?.info.name)).unwrap_or_default(),
+            None => {
+                self.graph.kept_result(node).and_then(|kept| Some(kept.details().ok()?.info.name)).unwrap_or_default()
+            }
         }
     }
 
     /// The verdicts of a test that has passed.
     pub fn cases(&self, node: NodeId) -> &[Case] {
-        self.graph.nodes[node].result.as_ref().map_or(&[], |result| &result.cases)
+        self.graph.result_of(node).map_or(&[], |result| &result.cases)
     }
 
     /// What a finished action printed.
     pub fn output(&self, node: NodeId) -> Result<Vec<u8>, Problem> {
-        let digest = self.graph.nodes[node].result.as_ref().and_then(|result| result.output);
+        let digest = self.graph.result_of(node).and_then(|result| result.output);
         match digest {
             Some(digest) => Ok(self.world.store.read_blob(&digest)?),
             None => Ok(Vec::new()),

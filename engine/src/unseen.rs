@@ -57,7 +57,7 @@ impl GraphContext<'_> {
         written: &WrittenPaths,
         may_matter: impl Fn(NodeId) -> bool,
     ) -> bool {
-        let Some(kept) = self.kept_result(reader) else { return false };
+        let Some(kept) = self.graph.kept_result(reader) else { return false };
         let mut writers = self.graph.kept.paths_of(&kept).filter_map(|path| written.0.get(&path)).flatten();
         writers.all(|&writer| self.sees(reader, writer) || !may_matter(writer))
     }

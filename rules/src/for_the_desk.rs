@@ -3,8 +3,8 @@
 //! Other targets get the files as they were built, so none of this is in any key.
 
 use std::collections::BTreeSet;
-use std::io::Read;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 
 use bstr::{BString, ByteSlice};
 use forge_cache::{Digest, Entry, References, Store, Tree, Whole};
@@ -171,21 +171,24 @@ fn for_debuggers(file: Digest, store: &Store) -> Result<ForDebuggers, Problem> {
         if sections.is_empty() {
             return Ok(ForDebuggers { file, split_files });
         }
-        let mut bytes = Vec::new();
-        store.open_blob(&file)?.read_to_end(&mut bytes)?;
-        for (range, has_names_too) in sections {
-            let Some(section) = bytes.get_mut(range) else { continue };
-            make_paths_relative(section, has_names_too);
+        // A library with debug information may have gigabytes, so only the sections that change are held in memory.
+        let mut copy = store.temporary_file()?;
+        std::io::copy(&mut store.open_blob(&file)?, copy.as_file_mut())?;
+        for (range, has_names_too) in sections.into_iter().filter(|(range, _)| range.end <= file.size) {
+            let mut section = vec![0; (range.end - range.start) as usize];
+            copy.as_file().read_exact_at(&mut section, range.start)?;
+            make_paths_relative(&mut section, has_names_too);
+            copy.as_file().write_all_at(&section, range.start)?;
             let names = section.split_str("\0").filter(|text| text.ends_with(b".dwo") && !text.starts_with(b"/"));
             split_files.extend(names.map(BString::from));
         }
-        Ok(ForDebuggers { file: store.add_bytes(&bytes)?, split_files })
+        Ok(ForDebuggers { file: store.add_file(copy.path())?, split_files })
     })
 }
 
 /// Where each of the [`SECTIONS_WITH_PATHS`] is in `file`, and whether it holds the names of variables too. `None` if the
 /// file is to stay as it is.
-fn sections_with_paths<'a>(file: impl ReadRef<'a>) -> Option<Vec<(Range<usize>, bool)>> {
+fn sections_with_paths<'a>(file: impl ReadRef<'a>) -> Option<Vec<(Range<u64>, bool)>> {
     let header = elf::FileHeader64::<Endianness>::parse(file).ok()?;
     let endian = header.endian().ok()?;
     let sections = header.sections(endian, file).ok()?;
@@ -199,7 +202,7 @@ fn sections_with_paths<'a>(file: impl ReadRef<'a>) -> Option<Vec<(Range<usize>, 
         let is_plain = section.sh_flags(endian) & u64::from(elf::SHF_COMPRESSED | elf::SHF_ALLOC) == 0;
         if is_plain && SECTIONS_WITH_PATHS.iter().any(|start| name.starts_with_str(start)) {
             let (start, size) = section.file_range(endian)?;
-            found.push((start as usize..start.checked_add(size)? as usize, name.starts_with(b".debug_str")));
+            found.push((start..start.checked_add(size)?, name.starts_with(b".debug_str")));
         }
     }
     Some(found)

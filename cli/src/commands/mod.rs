@@ -45,15 +45,16 @@ pub fn dispatch() -> u8 {
     if let Command::Cache(CacheCommand::Serve(options)) = &typed {
         return Report::new(None).close(None, serve::serve(options));
     }
-    let (settings, command) = match configure(&typed) {
+    let (settings, with_configs) = match configure(&typed) {
         Ok(configured) => configured,
         Err(problem) => return Report::new(None).close(typed.options().map(|options| &options.reports), Err(problem)),
     };
+    let command = with_configs.as_ref().unwrap_or(&typed);
     let refuse = |problem| Report::new(None).close(command.options().map(|options| &options.reports), Err(problem));
     std::thread::scope(|scope| {
         let ((tell, told), mut watchdog) = (mpsc::channel(), Watchdog::default());
         // Starlark and the walk over targets both recurse as deep as their input.
-        let (worker, work) = (std::thread::Builder::new().stack_size(STACK_SIZE), (&command, &settings));
+        let (worker, work) = (std::thread::Builder::new().stack_size(STACK_SIZE), (command, &settings));
         if let Err(error) = worker.spawn_scoped(scope, move || tell.send(execute(work.0, work.1))) {
             return refuse(Problem::from(error).about("cannot start a thread"));
         }
@@ -109,7 +110,8 @@ fn answer(text: impl std::fmt::Display) {
     writeln!(std::io::stdout(), "{text}").ok();
 }
 
-fn configure(typed: &Command) -> Result<(Settings, Command), Problem> {
+/// Gives the settings, and the command with the flags that those add to it, if there are any.
+fn configure(typed: &Command) -> Result<(Settings, Option<Command>), Problem> {
     interrupt::watch()?;
     let mut settings = Settings::load(typed.needs_workspace())?;
     let configs_of = |command: &Command| command.common().map(|common| common.configs.clone()).unwrap_or_default();
@@ -123,9 +125,14 @@ fn configure(typed: &Command) -> Result<(Settings, Command), Problem> {
                 .hint("`forge help build` lists the flags")
         })
     };
-    let (command, users_alone) = (with(&configs)?, (!configs.is_empty()).then(|| with(&settings.own_among(&configs))));
-    let users_alone = users_alone.transpose()?;
-    if configs_of(&command).len() != configs.len() {
+    let mut with_configs = None;
+    let mut users_alone = None;
+    if !configs.is_empty() {
+        with_configs = Some(with(&configs)?);
+        users_alone = Some(with(&settings.own_among(&configs))?);
+    }
+    let command = with_configs.as_ref().unwrap_or(typed);
+    if configs_of(command).len() != configs.len() {
         return Err(in_settings("`--config` cannot be nested").hint("pass both on the command line"));
     }
     let named = [typed].into_iter().chain(&users_alone).filter_map(Command::common);
@@ -142,5 +149,5 @@ fn configure(typed: &Command) -> Result<(Settings, Command), Problem> {
     }
     settings.sandbox = command.sandbox().or(settings.sandbox);
     command.cache_folder().map(|cache_folder| settings.place_outputs(cache_folder)).transpose()?;
-    Ok((settings, command))
+    Ok((settings, with_configs))
 }

@@ -6,10 +6,11 @@ use std::thread::ScopedJoinHandle;
 use bstr::BString;
 use forge_cache::{Key, Signature, Store, Tree, Verification};
 use forge_engine::{
-    Debugging, DeterminismCheck, Event, GraphContext, OutputFolder, Problem, Replay, SavedResults, Snapshot,
-    TestPolicy, World,
+    Debugging, DeterminismCheck, Event, GraphContext, KeptResults, OutputFolder, Problem, Replay, Snapshot, TestPolicy,
+    World,
 };
 use forge_rules::{Plan, Request};
+use forge_sandbox::Sandbox;
 use tracing::debug_span;
 
 use super::{Goal, Product, Session, affected, objects};
@@ -49,26 +50,14 @@ impl Session<'_> {
             return Ok(Product { program, ..Product::default() });
         }
 
-        let (world, saved_results) = match snapshot {
-            Some(snapshot) => std::thread::scope(|scope| {
-                let workspace = self.settings.workspace();
-                let may_use_kept_results = self.may_use_kept_results();
-                let resumed = scope.spawn(move || snapshot.resume(store.clone(), workspace, may_use_kept_results));
-                forge_rules::get_ready_to_load().and(join(resumed))
-            })?,
-            None => (World::new(store.clone(), self.settings.workspace()), None),
-        };
-        if let Some(watcher) = self.watcher {
-            watcher.take_world(world.clone());
-        }
-        let mut outputs = OutputFolder::create(&world)?;
-        let (plan, kept) = std::thread::scope(|scope| {
-            let kept = scope.spawn(move || saved_results.map(SavedResults::load).unwrap_or_default());
-            let plan = debug_span!("load and analyse").in_scope(|| Plan::new(&world, &request));
-            (plan, join(kept))
-        });
-        let mut plan = plan?;
-        plan.graph.kept = kept;
+        let sandbox: Arc<dyn Sandbox> = self.settings.sandbox_choice().sandbox().into();
+        let (world, mut outputs, mut plan) = std::thread::scope(|scope| {
+            // A sandbox takes some milliseconds to start, which the first action to run would otherwise wait for.
+            if !self.options.no_build {
+                scope.spawn(|| sandbox.get_ready(store));
+            }
+            self.plan(&request, snapshot, store)
+        })?;
         self.keep_only_the_affected(&mut plan, store, report)?;
         if !self.options.files.is_empty() {
             objects::compile_alone(self, &mut plan, &world, &mut outputs, report)?;
@@ -80,6 +69,7 @@ impl Session<'_> {
 
         let determinism_check = self.options.check_determinism.clone().map(DeterminismCheck::new);
         let mut driver = self.driver(&world);
+        driver.use_sandbox(sandbox);
         driver.debugging = determinism_check.as_ref().map_or(Debugging::None, Debugging::Determinism);
         let mut record = BuildRecord::begin();
         let executed = self.execute(&mut plan, &driver, &mut outputs, &mut record, report);
@@ -95,12 +85,14 @@ impl Session<'_> {
         std::thread::scope(|scope| {
             // The kernel takes some milliseconds to remove a sandbox's namespaces.
             scope.spawn(move || drop(sandbox));
-            let history = scope.spawn(|| History::add(record, store, settings));
+            let mut history = Some(scope.spawn(|| History::add(record, store, settings)));
             executed?;
             let product = self.write_outputs(&mut plan, &world, &mut outputs, report)?;
             let replay = self.replay_of(&product, report);
             // With a server, the report has yet to count the uploads.
             if let Some(watcher) = self.watcher.filter(|_| !self.caches.has_a_server()) {
+                // `forge explain` may follow as soon as the result is shown.
+                history.take().map_or(Ok(()), join)?;
                 watcher.show_result(report);
             }
             let mut kept = std::mem::take(&mut plan.graph.kept);
@@ -116,8 +108,33 @@ impl Session<'_> {
                 }
             });
             debug_span!("free the graph").in_scope(|| drop((plan, layers)));
-            join(saved).and(join(history)).map(|()| product)
+            join(saved).and(history.map_or(Ok(()), join)).map(|()| product)
         })
+    }
+
+    /// Loads and analyses the BUILD files, in a world that starts from the `snapshot`.
+    fn plan(
+        &self,
+        request: &Request,
+        snapshot: Option<Snapshot>,
+        store: &Arc<Store>,
+    ) -> Result<(Arc<World>, OutputFolder, Plan), Problem> {
+        let workspace = self.settings.workspace();
+        let (world, kept) = match snapshot {
+            Some(snapshot) => std::thread::scope(|scope| {
+                let may_use_kept_results = self.may_use_kept_results();
+                let resumed = scope.spawn(move || snapshot.resume(store.clone(), workspace, may_use_kept_results));
+                forge_rules::get_ready_to_load().and(join(resumed))
+            })?,
+            None => (World::new(store.clone(), workspace), KeptResults::default()),
+        };
+        if let Some(watcher) = self.watcher {
+            watcher.take_world(world.clone());
+        }
+        let outputs = OutputFolder::create(&world)?;
+        let mut plan = debug_span!("load and analyse").in_scope(|| Plan::new(&world, request))?;
+        plan.graph.kept = kept;
+        Ok((world, outputs, plan))
     }
 
     /// A hash of all that decides the build and is not a file.

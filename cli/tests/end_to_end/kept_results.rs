@@ -90,6 +90,22 @@ fn an_edit_still_counts_after_a_build_that_failed_before_it_came_to_the_readers(
 }
 
 #[test]
+fn each_kept_result_counts_once_when_edits_hurry_some_of_them() {
+    let others =
+        "file(GLOB others others/*.c)\nadd_library(others STATIC ${others})\ntarget_link_libraries(app others)";
+    let workspace = project(others);
+    workspace.shell("mkdir others; for n in $(seq 300); do echo \"int other$n;\" > others/$n.c; done");
+    looked_up(&workspace, "1 2 3");
+    workspace.write("a.c", "int a() { return 5; }");
+    workspace.write("others/150.c", "int edited;");
+    let expected =
+        ["compile a.c", "compile others/150.c", "configure .", "link app", "link libone.a", "link libothers.a"];
+    assert_eq!(looked_up(&workspace, "5 2 3"), expected);
+    workspace.write("others/7.c", "int edited_too;");
+    build(&workspace).exits(0).says("3 ran (1 compile, 2 link), 306 cached");
+}
+
+#[test]
 fn a_kept_compile_repeats_its_warning() {
     let workspace = project("");
     workspace.append("c.c", "\n#warning take care\n");

@@ -58,6 +58,7 @@ fn each_save_builds_and_tests_again_and_nothing_else_does() {
     assert!(watch.next("OK").contains("PASSED"));
     workspace.shell("echo 'echo bad' > ../saved; mv ../saved in/a");
     watch.next("FAILED");
+    workspace.forge("explain :g").shows("in/a");
     wait_until(|| {
         let before = watch.wakings();
         std::thread::sleep(Duration::from_millis(300));

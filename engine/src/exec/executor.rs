@@ -3,17 +3,14 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use forge_cache::Store;
 use forge_sandbox::{Error, Sandbox, Unconfined, ViewPath};
 
+use super::checking_ahead::checking_inputs_ahead;
 use super::{Destination, Execution, RunContext, command_for, count_memory_kills, run_commands};
 use crate::model::{Action, grant_in_pinned_toolchain};
 use crate::view::ActionView;
 
 pub trait Executor: Sync {
-    /// Does slow set-up ahead of the first action, on a thread of its own.
-    fn get_ready(&self, _: &Store) {}
-
     /// Runs the action's commands on `view`. A success is cached under the action's real key, so an executor that only
     /// pretends to run them must set [`Execution::is_uncacheable`].
     fn execute(&self, action: &Action, view: &Arc<ActionView>, context: &RunContext<'_>) -> Result<Execution, Error>;
@@ -36,10 +33,6 @@ pub struct LocalExecutor<'a> {
 }
 
 impl Executor for LocalExecutor<'_> {
-    fn get_ready(&self, store: &Store) {
-        self.sandbox.get_ready(store);
-    }
-
     fn execute(&self, action: &Action, view: &Arc<ActionView>, context: &RunContext<'_>) -> Result<Execution, Error> {
         let started = Instant::now();
         let mut command = command_for(action, view, context.grant.cores);
@@ -56,7 +49,8 @@ impl Executor for LocalExecutor<'_> {
         }
         let kills_before = count_memory_kills();
         let sandbox = if action.is_unconfined { &Unconfined } else { self.sandbox };
-        let mut execution = run_commands(action, command, view, sandbox, context)?;
+        let mut execution =
+            checking_inputs_ahead(action, view, || run_commands(action, command, view, sandbox, context))?;
         execution.add_questions(&asked_for_the_device);
         execution.memory_ran_out = count_memory_kills() != kills_before;
         execution.device = lease.map(|lease| lease.identity());

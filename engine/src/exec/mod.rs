@@ -11,6 +11,7 @@
 //! ```
 
 mod cached;
+mod checking_ahead;
 mod commands;
 mod conclusion;
 mod debug;

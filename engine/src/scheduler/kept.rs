@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use forge_cache::EntryId;
+use petgraph::Direction::Incoming;
 
 use super::Scheduler;
 use crate::exec::Success;
-use crate::graph::{Node, Work};
+use crate::graph::{Node, State, Work};
 use crate::model::{ActionMetadata, Event, Finished, NodeId, Problem};
 use crate::state::{Fingerprint, NewResult};
 
@@ -29,6 +30,31 @@ impl Unchanged {
 }
 
 impl Scheduler<'_, '_> {
+    /// Puts first the likely kept nodes that the dependents of `node` wait for too, such as the other objects of its library.
+    /// That library can then be linked while the rest of the project's kept results are still being finished.
+    pub(super) fn hurry_the_siblings_of(&mut self, node: NodeId) {
+        if self.likely_kept.is_empty() {
+            return;
+        }
+        let nodes = &self.context.graph.nodes;
+        for dependent in nodes.neighbors_directed(node, Incoming) {
+            if self.hurried.insert(dependent) {
+                let is_ready = |sibling: &NodeId| nodes[*sibling].state == State::Waiting(0);
+                self.likely_kept.extend(nodes.neighbors(dependent).filter(is_ready));
+            }
+        }
+    }
+
+    /// Call it only when no other node is ready. A node that was hurried is listed twice, and counts only the first time.
+    pub(super) fn next_likely_kept(&mut self) -> Option<NodeId> {
+        loop {
+            let node = self.likely_kept.pop()?;
+            if self.context.graph.nodes[node].state == State::Waiting(0) {
+                return Some(node);
+            }
+        }
+    }
+
     /// Finishes a ready node if it has a kept result that holds for its view, and says whether it had.
     pub(super) fn finish_if_kept(&mut self, node: NodeId, unchanged: &mut Unchanged) -> Result<bool, Problem> {
         let graph = &mut *self.context.graph;

@@ -66,7 +66,7 @@ impl Scheduler<'_, '_> {
         let mut unchanged = Unchanged::default();
         while !self.is_winding_down {
             let next = match self.ready.pop_front() {
-                None if unchanged.has_room() => self.likely_kept.pop(),
+                None if unchanged.has_room() => self.next_likely_kept(),
                 next => next,
             };
             let Some(node) = next else { break };
@@ -111,6 +111,7 @@ impl Scheduler<'_, '_> {
         let follows_a_run = self.context.graph.nodes[node].last_run.is_some();
         let is_urgent = follows_a_run && self.ready.is_empty();
         self.lookups.push(node, job, is_urgent);
+        self.hurry_the_siblings_of(node);
     }
 
     fn expand(&mut self, node: NodeId, expander: Expander) -> Result<(), Problem> {
@@ -151,10 +152,13 @@ impl Scheduler<'_, '_> {
         result: Arc<ActionResult>,
         fingerprint: Fingerprint,
     ) {
+        let Node { visible, is_kept, .. } = &self.context.graph.nodes[node];
+        self.context.world.layers.write().add(node.index(), layer_name, visible.clone(), &result.layer);
+        // Holding thousands of kept results would cost more time than decoding them has.
+        if !is_kept {
+            self.context.graph.nodes[node].result = result.into();
+        }
         self.context.graph.nodes[node].fingerprint = fingerprint;
-        let visible = self.context.graph.nodes[node].visible.clone();
-        self.context.world.layers.write().add(node.index(), layer_name, visible, &result.layer);
-        self.context.graph.nodes[node].result = Some(result);
         self.finish(node);
     }
 

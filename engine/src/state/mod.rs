@@ -8,5 +8,5 @@ mod usage;
 pub use self::file::{read_state, write_state};
 pub(crate) use self::kept::{Fingerprint, KeptResult, NewResult, PathHash};
 pub use self::kept::{KeptGroup, KeptName, KeptResults};
-pub use self::snapshot::{Program, Push, Replay, SavedResults, Script, SideEffect, Snapshot, fuzz as fuzz_snapshot};
+pub use self::snapshot::{Program, Push, Replay, Script, SideEffect, Snapshot, fuzz as fuzz_snapshot};
 pub(crate) use self::usage::Usage;

@@ -91,20 +91,6 @@ pub struct Snapshot {
     path: PathBuf,
 }
 
-/// The kept results of the last run, which have yet to be read.
-pub struct SavedResults {
-    path: PathBuf,
-    digest: Digest,
-    /// The sources whose content has changed since.
-    edited: Vec<ViewPath>,
-}
-
-impl SavedResults {
-    pub fn load(self) -> KeptResults {
-        KeptResults::load(&self.path, self.digest, &self.edited).unwrap_or_default()
-    }
-}
-
 impl Snapshot {
     /// `command` must cover all that decides the build and is not read through the [`crate::Disk`].
     pub fn load(store: &Store, command: &Key) -> Option<Self> {
@@ -164,7 +150,7 @@ impl Snapshot {
         store: Arc<Store>,
         workspace: Workspace,
         may_use: bool,
-    ) -> Result<(Arc<World>, Option<SavedResults>), Problem> {
+    ) -> Result<(Arc<World>, KeptResults), Problem> {
         let Saved { observations, first_output, results, .. } = self.saved;
         // The loop ignores changes under a `.git`, which would be all of them if the workspace were under one.
         let mut results = results.filter(|_| may_use && !is_in_a_repository(&workspace.root));
@@ -194,9 +180,13 @@ impl Snapshot {
             known.extend(inherited.drain(..).map(Observation::into_known_file));
         }
         let world = World::after(PreviousBuild { known, checked_at: self.loaded_at }, store, workspace);
-        world.disk().inherit(inherited)?;
         let path = self.path.with_extension(RESULTS_EXTENSION);
-        Ok((world, results.map(|digest| SavedResults { path, digest, edited })))
+        let mut kept = None;
+        std::thread::scope(|scope| {
+            scope.spawn(|| kept = results.and_then(|digest| KeptResults::load(&path, digest, &edited)));
+            world.disk().inherit(inherited)
+        })?;
+        Ok((world, kept.unwrap_or_default()))
     }
 
     /// The world that the last run has ended with, for a build that has been replayed.

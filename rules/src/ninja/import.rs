@@ -199,6 +199,7 @@ impl Project {
         let mut new_edges = imported.closure(wanted, |edge| !imported.nodes.contains_key(&edge));
         // Without timings the scheduler follows the nodes' order. Sorting makes that the file's order, as in Ninja.
         new_edges.sort_unstable();
+        context.graph.reserve(new_edges.len());
         imported.nodes.reserve(new_edges.len());
         imported.order.edges.reserve(new_edges.len());
         for &index in &new_edges {

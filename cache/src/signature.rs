@@ -48,7 +48,7 @@ impl Signature {
         }
     }
 
-    /// That of forge's own program, which tells one build of forge from another.
+    /// The signature of the running forge executable. It differs between builds of forge.
     pub fn of_this_program() -> std::io::Result<Self> {
         Ok(Self::of(&fs_err::metadata("/proc/self/exe")?))
     }

@@ -58,7 +58,7 @@ impl Build<'_> {
         let runner = DeviceCheckingRunner { inner: debugged };
 
         std::thread::scope(|scope| {
-            // It takes some milliseconds, which the first action to run would otherwise wait for.
+            // Finding the build's origin takes some milliseconds, which the first action would otherwise wait for.
             if self.policy.builds == BuildPolicy::Run {
                 scope.spawn(|| LazyLock::force(&origin));
             }

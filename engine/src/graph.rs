@@ -108,7 +108,7 @@ pub(crate) struct Node {
     pub is_kept: bool,
     /// See [`GraphContext::discard`].
     pub is_discarded: bool,
-    /// A kept result is decoded anew if anything asks for it, which is rare. See [`Graph::result_of`].
+    /// What the node has produced. Read it through [`Graph::result_of`], since a kept result is decoded only then.
     pub result: OnceCell<Arc<ActionResult>>,
     /// That of its action, once that has succeeded or failed.
     pub footprint: Vec<Arc<Chunk>>,
@@ -233,6 +233,7 @@ impl Graph {
     fn result_of(&self, node: NodeId) -> Option<&ActionResult> {
         let result = &self.nodes[node].result;
         if result.get().is_none() {
+            // The scheduler has decoded these bytes once, so that cannot fail.
             let details = self.kept_result(node)?.details().ok()?;
             result.get_or_init(|| Arc::new(details.result));
         }

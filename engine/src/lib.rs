@@ -50,8 +50,8 @@ pub use model::{
 pub use outputs::{Gatherer, Manifest, OutputFolder};
 pub use scheduler::Limits;
 pub use state::{
-    KeptGroup, KeptName, KeptResults, Program, Push, Replay, Script, SideEffect, Snapshot, fuzz_snapshot, read_state,
-    write_state,
+    KeptGroup, KeptName, KeptResults, Program, Push, Replay, Script, SideEffect, Snapshot, State, fuzz_snapshot,
+    load_state, preload_state, read_state, write_state,
 };
 pub use unseen::{UnseenWrite, WrittenPaths};
 pub use view::libraries::{is_library_name, loaded_libraries};

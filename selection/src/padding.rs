@@ -1,6 +1,6 @@
 //! Rewrites an object file so that each constant array has pages of its own. No flag of a compiler or of a linker does this.
 //!
-//! Compiles are cached with this change, so another result needs a new [`crate::VERSION`].
+//! The cache holds the rewritten objects, so raise [`crate::VERSION`] whenever this file's output changes.
 
 use std::collections::BTreeMap;
 
@@ -14,11 +14,14 @@ use crate::object_file::{InputSection, InputSymbol, ObjectFile};
 const FILLER: u8 = 0xa5;
 /// An object with more constants than this holds no kernels, and would only grow.
 const MOST_IN_AN_OBJECT: usize = 1024;
+/// In bytes. An array grows by its alignment, so one with more than this is left alone.
+const LARGEST_ALIGNMENT: u64 = 64 << 10;
 
 /// The object `file` with each constant array on pages of its own. `None` if there is nothing to change.
 pub fn give_arrays_their_own_pages(file: &[u8]) -> Option<Vec<u8>> {
     let object = ObjectFile::parse(file).ok()?;
     let arrays = arrays_in(&object);
+    // `move_references` can adjust only relocations of the usual form, RELA.
     let has_other_relocations = object.sections.iter().any(|it| matches!(it.kind, elf::SHT_REL | elf::SHT_CREL));
     if arrays.is_empty() || arrays.len() > MOST_IN_AN_OBJECT || has_other_relocations {
         return None;
@@ -27,14 +30,17 @@ pub fn give_arrays_their_own_pages(file: &[u8]) -> Option<Vec<u8>> {
     for (position, array) in &arrays {
         // The longer section goes to the end of the file, so that no other has to move.
         let offset = changed.len().next_multiple_of(size_of::<u64>());
-        let size = (margin_of(array) + array.size).next_multiple_of(PAGE_SIZE);
-        changed.resize(offset + margin_of(array) as usize, FILLER);
+        let margin = margin_of(array);
+        // At least one byte of filler follows the array.
+        let size = (margin + array.size + 1).next_multiple_of(PAGE_SIZE);
+        changed.resize(offset + margin as usize, FILLER);
         changed.extend_from_slice(array.data);
         changed.resize(offset + size as usize, FILLER);
         let header = &mut section_headers(&mut changed, &object)?[*position];
         header.sh_offset.set(LE, offset as u64);
         header.sh_size.set(LE, size);
-        header.sh_addralign.set(LE, (2 * margin_of(array)).max(PAGE_SIZE));
+        // The section starts at a multiple of twice the margin, so the array is aligned to the margin and no more.
+        header.sh_addralign.set(LE, (2 * margin).max(PAGE_SIZE));
     }
     move_references(&mut changed, &object, &arrays)?;
     Some(changed)
@@ -47,7 +53,8 @@ fn arrays_in<'a>(object: &'a ObjectFile<'a>) -> BTreeMap<usize, &'a InputSection
         let Some(position) = symbol.section else { continue };
         let section = &object.sections[position];
         // A section whose name the project has chosen may be a part of a table that a linker script gathers.
-        if is_a_constant_array(section) && section.name.strip_prefix(b".rodata.") == Some(symbol.name) {
+        let has_its_usual_name = section.name.strip_prefix(b".rodata.") == Some(symbol.name);
+        if is_a_constant_array(section) && has_its_usual_name && section.alignment <= LARGEST_ALIGNMENT {
             arrays.insert(position, section);
         }
     }

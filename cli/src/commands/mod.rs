@@ -110,7 +110,7 @@ fn answer(text: impl std::fmt::Display) {
     writeln!(std::io::stdout(), "{text}").ok();
 }
 
-/// Gives the settings, and the command with the flags that those add to it, if there are any.
+/// Loads the settings. With `--config`, also gives the command as parsed again with those configs' flags.
 fn configure(typed: &Command) -> Result<(Settings, Option<Command>), Problem> {
     interrupt::watch()?;
     let mut settings = Settings::load(typed.needs_workspace())?;

@@ -53,7 +53,7 @@ impl Session<'_> {
         let sandbox: Arc<dyn Sandbox> = self.settings.sandbox_choice().sandbox().into();
         let (world, mut outputs, mut plan) = std::thread::scope(|scope| {
             // A sandbox takes some milliseconds to start, which the first action to run would otherwise wait for.
-            if !self.options.no_build {
+            if !self.options.no_build && self.options.files.is_empty() {
                 scope.spawn(|| sandbox.get_ready(store));
             }
             self.plan(&request, snapshot, store)
@@ -91,7 +91,7 @@ impl Session<'_> {
             let replay = self.replay_of(&product, report);
             // With a server, the report has yet to count the uploads.
             if let Some(watcher) = self.watcher.filter(|_| !self.caches.has_a_server()) {
-                // `forge explain` may follow as soon as the result is shown.
+                // The user may run `forge explain` as soon as the result is shown, and that reads the history.
                 history.take().map_or(Ok(()), join)?;
                 watcher.show_result(report);
             }

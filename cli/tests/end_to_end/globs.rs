@@ -48,7 +48,7 @@ fn whatever_uses_a_size_or_a_time_configures_again() {
         "set(start \"file(\")\nset(script ${CMAKE_BINARY_DIR}/script)
         file(WRITE ${script} \"${start}SIZE [[${kernel}]] value)\")\ninclude(${script})\nfile(REMOVE ${script})",
         "file(ARCHIVE_EXTRACT INPUT ${CMAKE_SOURCE_DIR}/large.tar)\ninclude(${CMAKE_BINARY_DIR}/large)",
-        "file(ARCHIVE_EXTRACT INPUT ${CMAKE_SOURCE_DIR}/helper.tar)\ninclude(${CMAKE_BINARY_DIR}/with_a_nul)",
+        "file(ARCHIVE_EXTRACT INPUT ${CMAKE_SOURCE_DIR}/nul.tar)\ninclude(${CMAKE_BINARY_DIR}/nul)",
         "include(own/cmake_install.cmake)",
         "if(NOT ${CMAKE_SOURCE_DIR}/main.c IS_NEWER_THAN ${kernel})\nset(value 1)\nendif()",
         "execute_process(COMMAND stat --printf %s ${kernel} OUTPUT_VARIABLE value)",
@@ -64,9 +64,11 @@ fn whatever_uses_a_size_or_a_time_configures_again() {
             }
             if lists.contains("helper.tar") {
                 workspace.write("../helper.cmake", "file(SIZE ${kernel} value)");
-                workspace.write("../with_a_nul", "#[[\0]]\nfile(SIZE ${kernel} value)");
-                let scripts = if lists.contains("with_a_nul") { "with_a_nul" } else { "helper.cmake size" };
-                workspace.shell(&format!("cp ../helper.cmake ../size; tar -czf helper.tar -C .. {scripts}"));
+                workspace.shell("cp ../helper.cmake ../size; tar -czf helper.tar -C .. helper.cmake size");
+            }
+            if lists.contains("nul.tar") {
+                workspace.write("../nul", "#[[\0]]\nfile(SIZE ${kernel} value)");
+                workspace.shell("tar -czf nul.tar -C .. nul");
             }
             if lists.contains("large.tar") {
                 workspace.write("../large", &format!("{}file(SIZE ${{kernel}} value)", "# padding\n".repeat(2 << 20)));

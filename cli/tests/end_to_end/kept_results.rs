@@ -90,7 +90,7 @@ fn an_edit_still_counts_after_a_build_that_failed_before_it_came_to_the_readers(
 }
 
 #[test]
-fn each_kept_result_counts_once_when_edits_hurry_some_of_them() {
+fn each_kept_result_counts_once_after_an_edit_in_a_large_library() {
     let others =
         "file(GLOB others others/*.c)\nadd_library(others STATIC ${others})\ntarget_link_libraries(app others)";
     let workspace = project(others);

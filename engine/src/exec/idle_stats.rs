@@ -15,8 +15,9 @@ use crate::view::ActionView;
 
 /// In bytes. A toolchain's larger files are programs and libraries.
 const LARGEST_SCRIPT_OF_A_TOOLCHAIN: u64 = 512 << 10;
-/// In bytes. A larger file with a NUL in this many leading bytes is no script, but data such as an unpacked database.
-const START_OF_A_FILE: u64 = 1 << 20;
+/// In bytes. A larger file that has a NUL in its [`START_OF_A_FILE`] is no script, but data such as an unpacked database.
+const LARGEST_FILE_ALWAYS_SEARCHED: u64 = 1 << 20;
+const START_OF_A_FILE: u64 = 4096;
 
 pub(super) fn narrow(execution: &mut Execution, action: &Action, view: &ActionView) -> Result<(), Error> {
     let Some(runner) = action.conventions.script_runner else { return Ok(()) };
@@ -75,9 +76,7 @@ fn for_each_script(
         let Some(blob) = entry.blob().filter(|_| !own_scripts.is_match(path)) else { continue };
         let mut start = Vec::new();
         view.world.store.open_blob(blob)?.take(START_OF_A_FILE).read_to_end(&mut start)?;
-        if blob.size <= START_OF_A_FILE {
-            visit(&start);
-        } else if !start.contains(&0) {
+        if blob.size <= LARGEST_FILE_ALWAYS_SEARCHED || !start.contains(&0) {
             visit(&view.world.store.read_blob(blob)?);
         }
     }

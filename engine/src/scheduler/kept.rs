@@ -30,22 +30,23 @@ impl Unchanged {
 }
 
 impl Scheduler<'_, '_> {
-    /// Puts first the likely kept nodes that the dependents of `node` wait for too, such as the other objects of its library.
-    /// That library can then be linked while the rest of the project's kept results are still being finished.
+    /// `node` has no kept result, so its dependents may have to run. Moves their other ready dependencies, such as a library's
+    /// other objects, to the top of `likely_kept`, so that the library's link need not wait for every kept result.
     pub(super) fn hurry_the_siblings_of(&mut self, node: NodeId) {
         if self.likely_kept.is_empty() {
             return;
         }
         let nodes = &self.context.graph.nodes;
         for dependent in nodes.neighbors_directed(node, Incoming) {
-            if self.hurried.insert(dependent) {
+            if self.dependents_served.insert(dependent) {
                 let is_ready = |sibling: &NodeId| nodes[*sibling].state == State::Waiting(0);
                 self.likely_kept.extend(nodes.neighbors(dependent).filter(is_ready));
             }
         }
     }
 
-    /// Call it only when no other node is ready. A node that was hurried is listed twice, and counts only the first time.
+    /// Skips the nodes that no longer wait, since a hurried one is listed twice. Call it only when `ready` is empty, since a
+    /// hurried node may be listed there too.
     pub(super) fn next_likely_kept(&mut self) -> Option<NodeId> {
         loop {
             let node = self.likely_kept.pop()?;

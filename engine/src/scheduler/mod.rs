@@ -119,8 +119,8 @@ struct Scheduler<'a, 'b> {
     ready: VecDeque<NodeId>,
     /// The same, for those that are likely to have a kept result. They come after all the others.
     likely_kept: Vec<NodeId>,
-    /// The nodes whose dependencies have been put first in `likely_kept`.
-    hurried: FxHashSet<NodeId>,
+    /// The nodes whose ready dependencies have been moved to the top of `likely_kept`, which is done once for each.
+    dependents_served: FxHashSet<NodeId>,
     lookups: &'b LookupQueue,
     /// How many lookups are queued or under way.
     lookups_in_flight: usize,
@@ -159,7 +159,7 @@ impl<'a, 'b> Scheduler<'a, 'b> {
             is_ended_early: false,
             ready: VecDeque::new(),
             likely_kept: Vec::new(),
-            hurried: FxHashSet::default(),
+            dependents_served: FxHashSet::default(),
             lookups,
             lookups_in_flight: 0,
             tasks_to_start: Vec::new(),

@@ -63,6 +63,10 @@ impl Scheduler<'_, '_> {
     /// Takes each ready node as far as the scheduler's thread can. Of those that are likely to have a kept result it takes
     /// only some, so that the actions which follow from an edit do not wait for them all.
     pub(super) fn advance_ready_nodes(&mut self) -> Result<(), Problem> {
+        // Finishing kept results keeps this thread busy, which must not slow a command down.
+        if !self.likely_kept.is_empty() {
+            forge_sandbox::step_aside();
+        }
         let mut unchanged = Unchanged::default();
         while !self.is_winding_down {
             let next = match self.ready.pop_front() {
@@ -154,7 +158,7 @@ impl Scheduler<'_, '_> {
     ) {
         let Node { visible, is_kept, .. } = &self.context.graph.nodes[node];
         self.context.world.layers.write().add(node.index(), layer_name, visible.clone(), &result.layer);
-        // Holding thousands of kept results would cost more time than decoding them has.
+        // Few kept results are asked for again. Decoding those anew is quicker than holding and freeing thousands.
         if !is_kept {
             self.context.graph.nodes[node].result = result.into();
         }

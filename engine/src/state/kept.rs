@@ -20,6 +20,7 @@ use forge_sandbox::{Ask, Layer, ViewPath};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
+use super::{State, load_state};
 use crate::action_cache::{ActionResult, Chunk, short_hash};
 use crate::model::{Action, Info, Problem, Show};
 
@@ -151,53 +152,60 @@ pub struct KeptResults {
     outdated: usize,
 }
 
-impl KeptResults {
-    /// Reads the log at `path` if it starts with the bytes of `digest`, and forgets the readers of the `edited` sources.
-    pub(super) fn load(path: &Path, digest: Digest, edited: &[ViewPath]) -> Option<Self> {
-        let mut log = std::fs::read(path).ok()?;
-        log.truncate(usize::try_from(digest.size).ok()?);
+impl State for KeptResults {
+    fn read(path: &Path) -> Option<Self> {
+        let log = std::fs::read(path).ok()?;
         let mut hasher = DigestFunction::Blake3.hasher();
         hasher.update(&log);
-        if hasher.finish() != digest.hash {
-            return None;
-        }
         let saved = Some((hasher, log.len()));
-        Some(Self { saved, ..Self::parse(log, edited)? })
+        Some(Self { saved, ..Self::parse(log)? })
+    }
+}
+
+impl KeptResults {
+    /// Reads the log at `path` if it has that `digest`, and forgets the readers of the `edited` sources.
+    pub(super) fn load(path: &Path, digest: Digest, edited: &[ViewPath]) -> Option<Self> {
+        let kept: Self = load_state(path)?;
+        let (hasher, _) = kept.saved.as_ref()?;
+        if hasher.finish() == digest.hash { kept.without_readers_of(edited) } else { None }
     }
 
-    pub(super) fn parse(log: Vec<u8>, edited: &[ViewPath]) -> Option<Self> {
-        let edited = FxHashSet::from_iter(edited.iter().map(|path| PathHash::of(path, Ask::Content)));
-        let has_an_edit = |hashes: &[u8]| PathHash::all_in(hashes).any(|hash| edited.contains(&hash));
+    pub(super) fn parse(log: Vec<u8>) -> Option<Self> {
         let mut kept = Self::default();
-        let mut is_chunk_edited = Vec::new();
-        let mut affected = Vec::new();
         let mut rest = &log[..];
         while !rest.is_empty() {
             let start = log.len() - rest.len();
             let record;
             (record, rest) = postcard::take_from_bytes(rest).ok()?;
-            match &record {
-                Record::Chunk(_, hashes) => is_chunk_edited.push(has_an_edit(hashes)),
-                Record::Result(result) => {
-                    let mut is_affected = has_an_edit(result.own_paths);
-                    for number in result.chunk_numbers() {
-                        is_affected |= *is_chunk_edited.get(number)?;
-                    }
-                    if is_affected {
-                        affected.push((result.name, start));
-                    }
-                }
-                Record::Forget(_) => {}
-            }
             kept.index(&record, start, false);
         }
-        kept.log = log;
-        for (name, start) in affected {
-            if kept.slots.get(&name).is_some_and(|slot| slot.start == start) {
-                kept.append(&Record::Forget(name));
+        Some(Self { log, ..kept })
+    }
+
+    /// `None` if a result names a chunk that the log lacks.
+    pub(super) fn without_readers_of(mut self, edited: &[ViewPath]) -> Option<Self> {
+        let edited = FxHashSet::from_iter(edited.iter().map(|path| PathHash::of(path, Ask::Content)));
+        let has_an_edit = |hashes: &[u8]| PathHash::all_in(hashes).any(|hash| edited.contains(&hash));
+        let mut is_chunk_edited = Vec::with_capacity(self.chunks.len());
+        for start in &self.chunks {
+            let (_, hashes) = self.chunk_at(*start)?;
+            is_chunk_edited.push(has_an_edit(hashes));
+        }
+        let mut affected = Vec::new();
+        for slot in self.slots.values() {
+            let result = self.result_at(slot.start)?;
+            let mut is_affected = has_an_edit(result.own_paths);
+            for number in result.chunk_numbers() {
+                is_affected |= *is_chunk_edited.get(number)?;
+            }
+            if is_affected {
+                affected.push(result.name);
             }
         }
-        Some(kept)
+        for name in affected {
+            self.append(&Record::Forget(name));
+        }
+        Some(self)
     }
 
     /// Applies the record that is at `start` in the log.
@@ -223,12 +231,16 @@ impl KeptResults {
         if let Ok(Record::Result(result)) = postcard::from_bytes(&self.log[start..]) { Some(result) } else { None }
     }
 
-    /// The digest and the path hashes of each chunk of a result's footprint.
-    fn chunks_of<'a>(&'a self, result: &'a KeptResult<'_>) -> impl Iterator<Item = (Digest, &'a BStr)> {
-        result.chunk_numbers().filter_map(|number| match postcard::from_bytes(&self.log[self.chunks[number]..]) {
+    fn chunk_at(&self, start: usize) -> Option<(Digest, &BStr)> {
+        match postcard::from_bytes(&self.log[start..]) {
             Ok(Record::Chunk(digest, hashes)) => Some((digest, hashes)),
             _ => None,
-        })
+        }
+    }
+
+    /// The digest and the path hashes of each chunk of a result's footprint.
+    fn chunks_of<'a>(&'a self, result: &'a KeptResult<'_>) -> impl Iterator<Item = (Digest, &'a BStr)> {
+        result.chunk_numbers().filter_map(|number| self.chunk_at(self.chunks[number]))
     }
 
     pub(crate) fn count(&self) -> usize {

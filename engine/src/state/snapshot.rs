@@ -16,7 +16,7 @@ use forge_sandbox::{Secrets, ViewPath};
 use serde::{Deserialize, Serialize};
 
 use super::file::HEADER_LENGTH;
-use super::{KeptResults, read_state, write_state};
+use super::{KeptResults, State, load_state, read_state, write_state};
 use crate::model::{Event, Problem, RealPath, Toolchain};
 use crate::outputs::OutputFolder;
 use crate::view::{KnownFiles, Observation, PathChange, PreviousBuild, THIS_PROCESSOR, Workspace, World};
@@ -82,6 +82,12 @@ struct Saved {
     results: Option<Digest>,
 }
 
+impl State for Saved {
+    fn read(path: &Path) -> Option<Self> {
+        read_state(path)
+    }
+}
+
 /// What the last run of a command saw, together with the state of those paths now.
 pub struct Snapshot {
     saved: Saved,
@@ -95,7 +101,7 @@ impl Snapshot {
     /// `command` must cover all that decides the build and is not read through the [`crate::Disk`].
     pub fn load(store: &Store, command: &Key) -> Option<Self> {
         let path = store.snapshot_path(command);
-        let saved: Saved = read_state(&path)?;
+        let saved: Saved = load_state(&path)?;
         let loaded_at = FileTime::now();
         let current_signatures = stat_all(&saved.observations);
         Some(Self { saved, current_signatures, loaded_at, path })
@@ -181,12 +187,12 @@ impl Snapshot {
         }
         let world = World::after(PreviousBuild { known, checked_at: self.loaded_at }, store, workspace);
         let path = self.path.with_extension(RESULTS_EXTENSION);
-        let mut kept = None;
         std::thread::scope(|scope| {
-            scope.spawn(|| kept = results.and_then(|digest| KeptResults::load(&path, digest, &edited)));
-            world.disk().inherit(inherited)
-        })?;
-        Ok((world, kept.unwrap_or_default()))
+            let kept = scope.spawn(|| KeptResults::load(&path, results?, &edited));
+            world.disk().inherit(inherited)?;
+            let kept = kept.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            Ok((world, kept.unwrap_or_default()))
+        })
     }
 
     /// The world that the last run has ended with, for a build that has been replayed.
@@ -249,5 +255,5 @@ fn stat_chunk(observations: &[Observation], signatures: &mut [Option<Signature>]
 #[doc(hidden)]
 pub fn fuzz(bytes: &[u8]) {
     drop(postcard::from_bytes::<Saved>(bytes.get(HEADER_LENGTH..).unwrap_or_default()));
-    drop(KeptResults::parse(bytes.to_vec(), &[]));
+    drop(KeptResults::parse(bytes.to_vec()).and_then(|kept| kept.without_readers_of(&[])));
 }

@@ -71,7 +71,7 @@ impl Project {
             Some(source) if kind == "compile" => self.compile_name(source),
             _ => reader.first_output.clone(),
         };
-        if kind == "compile" && self.has_link_maps.get() {
+        if kind == "compile" && self.pads_arrays.get() {
             action.output_edit = action.inputs.first().and_then(link_maps::edit_for_the_object_of);
         }
 

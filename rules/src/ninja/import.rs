@@ -32,6 +32,8 @@ pub(crate) struct Project {
     has_coverage: bool,
     /// Whether it is built for a test with `select = "functions"`. Analysis sets it.
     pub has_link_maps: Cell<bool>,
+    /// Whether its embedded kernels get pages of their own. The import sets it.
+    pub(super) pads_arrays: Cell<bool>,
     /// The variables that the project's programs need in order to run.
     pub run_variables: BTreeMap<String, String>,
     /// `None` until [`Self::node`] is done.
@@ -103,6 +105,7 @@ impl Project {
                 source_folder,
                 has_coverage,
                 has_link_maps: Cell::new(false),
+                pads_arrays: Cell::new(false),
                 run_variables,
                 imported: RefCell::default(),
             }
@@ -170,6 +173,7 @@ impl Project {
         }
         if self.has_link_maps.get() {
             super::link_maps::add_flags(&mut file.manifest, view)?;
+            self.pads_arrays.set(!super::link_maps::has_a_linker_script(&file.manifest));
         }
         Imported::new(file, Order::load(&view.world().store, &self.key_of_lessons())?, view)
     }

@@ -2,11 +2,11 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use bstr::BString;
 use forge_cache::{Digest, Key, Signature};
-use forge_engine::{ActionView, Problem, ViewPath, World, read_state, write_state};
+use forge_engine::{ActionView, Problem, State, ViewPath, World, load_state, read_state, write_state};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
@@ -41,12 +41,18 @@ pub(super) struct Summary {
     pub has_validations: bool,
 }
 
+impl State for IndexedFile {
+    fn read(path: &Path) -> Option<Self> {
+        let (written_by, earlier) = read_state::<(Signature, Self)>(path)?;
+        // Another build of forge may lay these types out in another way.
+        (written_by == Signature::of_this_program().ok()?).then_some(earlier)
+    }
+}
+
 impl IndexedFile {
     /// The one that the last build has left for the project `label`. It may be out of date.
     pub fn load(world: &World, label: &str) -> Option<Self> {
-        let (written_by, earlier) = read_state::<(Signature, Self)>(&path_of(world, label))?;
-        // Another build of forge may lay these types out in another way.
-        (written_by == Signature::of_this_program().ok()?).then_some(earlier)
+        load_state(&path_of(world, label))
     }
 
     /// That of the build folder of `view`, which belongs to the project `label`. That is `earlier` if its files

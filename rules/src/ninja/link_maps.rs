@@ -19,7 +19,9 @@ use super::manifest::Manifest;
 /// The compiles of other languages are left alone. Each of their objects then counts as one function.
 const LANGUAGES: [&str; 3] = ["C", "CXX", "HIP"];
 /// With these, a symbol may stand for other code than the objects say.
-const REBINDS: &str = r#"(?-u)-icf|[-,]wrap\b|defsym|[ ,"']-T|--script\b|[ ,"']@"#;
+const REBINDS: &str = r#"(?-u)-icf|[-,]wrap\b|defsym|[ ,"']@"#;
+/// A linker script can do the same.
+const SCRIPT: &str = r#"(?-u)[ ,"']-T|--script\b"#;
 
 static OWN_PAGES: OutputEdit = OutputEdit {
     name: "its arrays get pages of their own",
@@ -32,6 +34,17 @@ static OWN_PAGES: OutputEdit = OutputEdit {
 pub(super) fn edit_for_the_object_of(source: &ViewPath) -> Option<&'static OutputEdit> {
     let path = source.under(ViewPath::build())?;
     (!path.contains_str("CMakeFiles/") && !path.starts_with(b"_deps/")).then_some(&OWN_PAGES)
+}
+
+/// Whether any link names a linker script. That may gather arrays into one table, which padding would tear apart.
+pub(super) fn has_a_linker_script(manifest: &Manifest) -> bool {
+    static NAMES_A_SCRIPT: LazyLock<Regex> = LazyLock::new(|| Regex::new(SCRIPT).expect("the pattern is valid"));
+    let mut links = manifest.edges.iter().filter(|edge| is_a_link(rule_of(manifest, edge)));
+    links.any(|link| has_in_its_flags(link, &NAMES_A_SCRIPT))
+}
+
+fn has_in_its_flags(link: &Edge, pattern: &Regex) -> bool {
+    ["FLAGS", "LINK_FLAGS", "LINK_LIBRARIES"].iter().any(|name| pattern.is_match(&[b" ", own(link, name)].concat()))
 }
 
 /// Where the link of `module` writes its map. The folder is CMake's own, so no install and no test takes the file along.
@@ -83,10 +96,10 @@ fn own<'a>(edge: &'a Edge, variable: &str) -> &'a [u8] {
 
 /// The text to put before each variable of a link.
 fn additions_to_a_link(edge: &Edge) -> Vec<(&'static str, Vec<u8>)> {
-    static MAY_REBIND: LazyLock<Regex> = LazyLock::new(|| Regex::new(REBINDS).expect("the pattern is valid"));
-    let may_rebind = |name: &str| MAY_REBIND.is_match(&[b" ", own(edge, name)].concat());
+    static MAY_REBIND: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(&[REBINDS, SCRIPT].join("|")).expect("the pattern is valid"));
     let Some(module) = edge.all_outputs().next().map(|output| in_build_folder(output)) else { return Vec::new() };
-    if ["FLAGS", "LINK_FLAGS", "LINK_LIBRARIES"].into_iter().any(may_rebind) {
+    if has_in_its_flags(edge, &MAY_REBIND) {
         return Vec::new();
     }
     let mut additions = vec![("LINK_FLAGS", format!("-Wl,-Map={} ", map_of(&module)).into_bytes())];

@@ -130,6 +130,7 @@ fn build(selected: &Selected, settings: &Settings, latest: &LatestWorld) -> bool
         outcome => watched.show(report, outcome.map(drop)),
     }
     drop(earlier);
+    forge_engine::preload_state();
     true
 }
 

@@ -131,6 +131,24 @@ fn the_padding_hides_no_end_of_an_array_and_leaves_a_table_of_sections_alone() {
 }
 
 #[test]
+fn a_table_that_a_linker_script_gathers_stays_whole() {
+    let lists = "configure_file(kernels.in kernels.cpp COPYONLY)
+        target_sources(tests PRIVATE ${CMAKE_BINARY_DIR}/kernels.cpp)
+        target_link_options(tests PRIVATE -T${CMAKE_SOURCE_DIR}/table.ld)";
+    let cases = "extern const int table_start[], table_end[];
+        TEST(Table, IsWhole) { EXPECT_EQ(table_end - table_start, 4); EXPECT_EQ(table_start[0], 1); }";
+    let workspace = small_project(lists, cases);
+    workspace
+        .write("kernels.in", "__attribute__((section(\".rodata.table\"))) extern const int table[4] = {1, 2, 3, 4};");
+    let script =
+        "SECTIONS { .table : ALIGN(16) { table_start = .; *(.rodata.table) table_end = .; } } INSERT AFTER .rodata;";
+    workspace.write("table.ld", script);
+    workspace.build_plainly();
+    workspace.shell("../plain/tests");
+    workspace.forge("test :t").exits(0).cases([2, 0, 0, 0]);
+}
+
+#[test]
 fn the_padding_hides_no_lost_alignment() {
     // One of two small neighbours is sure to lose its alignment in a plain build. The cases read neither.
     let kernels = r#"alignas(ALIGNMENT) extern const char first[24] = "first";

@@ -9,6 +9,7 @@ use std::os::unix::process::CommandExt;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 
+use forge_cache::Signature;
 use forge_engine::{Blame, Problem, RealPath, Workspace, World};
 use parking_lot::Mutex;
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -63,8 +64,12 @@ fn keep_building(selected: &Selected, settings: &Settings) -> Result<(), Problem
                 Some(Message::Changed(_)) if has_broken_settings => {}
                 Some(Message::Changed(paths)) => {
                     let world = latest.lock().clone();
-                    let matters = |path| world.as_ref().is_none_or(|world| world.disk().has_asked_about(path));
-                    is_due |= paths.iter().any(matters);
+                    for path in &paths {
+                        if world.as_ref().is_none_or(|world| world.disk().has_asked_about(path)) {
+                            is_due = true;
+                            wait_for_the_tick_after(path);
+                        }
+                    }
                 }
                 Some(Message::Failed(problem)) => return Err(problem),
                 Some(Message::Signal) => return Ok(()),
@@ -72,6 +77,14 @@ fn keep_building(selected: &Selected, settings: &Settings) -> Result<(), Problem
             }
         }
         INTERRUPTED.store(false, Ordering::Relaxed);
+    }
+}
+
+/// The clock of files ticks every few milliseconds. A build that starts in the tick of a save cannot tell that the save came
+/// first, and so has to check every file once more at its end.
+fn wait_for_the_tick_after(saved: &RealPath) {
+    if let Ok(metadata) = saved.as_path().symlink_metadata() {
+        Signature::of(&metadata).settle();
     }
 }
 

@@ -245,9 +245,10 @@ impl Graph {
         if node.is_kept { self.kept.get(node.kept_name?) } else { None }
     }
 
-    /// Makes room for so many more nodes.
+    /// Makes room for so many more nodes, with a few dependencies each.
     pub fn reserve(&mut self, nodes: usize) {
         self.nodes.reserve_nodes(nodes);
+        self.nodes.reserve_edges(3 * nodes);
     }
 
     pub fn check_size(&self) -> Result<(), Problem> {

@@ -7,7 +7,7 @@ use bstr::ByteSlice;
 use crate::model::Action;
 use crate::view::{ActionView, ViewEntry};
 
-/// Checking fewer inputs than this is not worth a thread.
+/// A command that names fewer files than this is not worth a thread.
 const FEWEST_INPUTS: usize = 16;
 
 /// Calls `run`, and meanwhile checks the inputs of `action` on another thread, if it is a compile or a link with many.
@@ -20,6 +20,7 @@ pub(super) fn checking_inputs_ahead<T>(action: &Action, view: &ActionView, run: 
     std::thread::scope(|scope| {
         scope.spawn(|| {
             for input in inputs.iter().take_while(|_| !has_ended.load(Ordering::Relaxed)) {
+                // The linker may be pinned to this thread's core.
                 forge_sandbox::step_aside();
                 // The store remembers each good blob. An error is ignored, since the linker gets it too when it opens the file.
                 if let Ok(Some(ViewEntry::Blob { digest, .. })) = view.find(&action.working_folder.join(input)) {

@@ -163,7 +163,7 @@ impl State for KeptResults {
 }
 
 impl KeptResults {
-    /// Reads the log at `path` if it has that `digest`, and forgets the readers of the `edited` sources.
+    /// Reads the log at `path` if it has that `digest`, and forgets the results that have read an `edited` source.
     pub(super) fn load(path: &Path, digest: Digest, edited: &[ViewPath]) -> Option<Self> {
         let kept: Self = load_state(path)?;
         let (hasher, _) = kept.saved.as_ref()?;

@@ -1,6 +1,7 @@
 //! Lets a process that builds again and again, as `forge watch` does, decode its state files while it is idle.
 //!
-//! A build takes each value for itself, and only if its file is still the same. So it gets what it would have read.
+//! A preloaded value serves one build, and only if its file has the same signature. A change that a signature misses costs
+//! only time, since a build checks each of these values against the disk.
 
 use std::any::Any;
 use std::collections::BTreeMap;
@@ -29,6 +30,7 @@ pub trait State: Sized + Send + 'static {
 /// As [`State::read`], unless [`preload_state`] has done that already.
 pub fn load_state<T: State>(path: &Path) -> Option<T> {
     let file = StateFile { read: |path| Some(Box::new(T::read(path)?)), preloaded: None };
+    // This both lists the path for the next preload, and takes out the value of the last.
     let earlier = FILES.lock().insert(path.to_owned(), file);
     if let Some(StateFile { preloaded: Some((signature, value)), .. }) = earlier
         && signature_of(path) == Some(signature)

@@ -5,6 +5,7 @@
 mod events;
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::os::unix::process::CommandExt;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
@@ -23,7 +24,7 @@ use crate::report::Report;
 use crate::session::{Goal, Session, Watcher};
 use crate::settings::Settings;
 
-/// It is locked while `forge watch` has nothing to do, so that no other thread need wake up either.
+/// It is locked while `forge watch` has nothing to do, so that the main thread's watchdog sleeps too.
 pub(super) static IDLE: Mutex<()> = Mutex::new(());
 
 /// The world of the latest build.
@@ -51,6 +52,7 @@ fn keep_building(selected: &Selected, settings: &Settings) -> Result<(), Problem
     loop {
         let mut is_due = !build(selected, settings, &latest);
         let _idle = IDLE.lock();
+        let mut saved = BTreeSet::new();
         loop {
             let message = if is_due { messages.try_recv().ok() } else { messages.recv().ok() };
             match message {
@@ -64,10 +66,10 @@ fn keep_building(selected: &Selected, settings: &Settings) -> Result<(), Problem
                 Some(Message::Changed(_)) if has_broken_settings => {}
                 Some(Message::Changed(paths)) => {
                     let world = latest.lock().clone();
-                    for path in &paths {
-                        if world.as_ref().is_none_or(|world| world.disk().has_asked_about(path)) {
+                    for path in paths {
+                        if world.as_ref().is_none_or(|world| world.disk().has_asked_about(&path)) {
                             is_due = true;
-                            wait_for_the_tick_after(path);
+                            saved.insert(path);
                         }
                     }
                 }
@@ -76,6 +78,7 @@ fn keep_building(selected: &Selected, settings: &Settings) -> Result<(), Problem
                 None => break,
             }
         }
+        saved.iter().for_each(wait_for_the_tick_after);
         INTERRUPTED.store(false, Ordering::Relaxed);
     }
 }
@@ -133,7 +136,7 @@ fn build(selected: &Selected, settings: &Settings, latest: &LatestWorld) -> bool
     let Selected { patterns, options } = selected;
     let mut report = Report::of_build(&settings.root, options);
     report.clear_the_screen();
-    // Freeing the last world would delay the build.
+    // The last world is kept until the result is shown, since freeing it would delay the build.
     let earlier = latest.lock().take();
     let watched = WatchedBuild { latest, reports: &options.reports, is_shown: Cell::new(false) };
     let session = Session::new(Goal::Watch, patterns, options, settings);

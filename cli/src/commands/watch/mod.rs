@@ -78,8 +78,10 @@ fn keep_building(selected: &Selected, settings: &Settings) -> Result<(), Problem
                 None => break,
             }
         }
-        saved.iter().for_each(wait_for_the_tick_after);
         INTERRUPTED.store(false, Ordering::Relaxed);
+        for path in &saved {
+            wait_for_the_tick_after(path);
+        }
     }
 }
 

@@ -50,7 +50,7 @@ pub use model::{
 pub use outputs::{Gatherer, Manifest, OutputFolder};
 pub use scheduler::Limits;
 pub use state::{
-    KeptGroup, KeptName, KeptResults, Program, Push, Replay, Script, SideEffect, Snapshot, State, fuzz_snapshot,
+    KeptGroup, KeptName, KeptResults, Program, Push, Replay, Script, SideEffect, Snapshot, StateValue, fuzz_snapshot,
     load_state, preload_state, read_state, write_state,
 };
 pub use unseen::{UnseenWrite, WrittenPaths};

@@ -20,7 +20,7 @@ use forge_sandbox::{Ask, Layer, ViewPath};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
-use super::{State, load_state};
+use super::{StateValue, load_state};
 use crate::action_cache::{ActionResult, Chunk, short_hash};
 use crate::model::{Action, Info, Problem, Show};
 
@@ -152,7 +152,7 @@ pub struct KeptResults {
     outdated: usize,
 }
 
-impl State for KeptResults {
+impl StateValue for KeptResults {
     fn read(path: &Path) -> Option<Self> {
         let log = std::fs::read(path).ok()?;
         let mut hasher = DigestFunction::Blake3.hasher();

@@ -22,13 +22,13 @@ struct StateFile {
 static FILES: Mutex<BTreeMap<PathBuf, StateFile>> = Mutex::new(BTreeMap::new());
 
 /// What a build decodes from one file that an earlier build has left.
-pub trait State: Sized + Send + 'static {
+pub trait StateValue: Sized + Send + 'static {
     /// `None` if the file is missing or damaged.
     fn read(path: &Path) -> Option<Self>;
 }
 
-/// As [`State::read`], unless [`preload_state`] has done that already.
-pub fn load_state<T: State>(path: &Path) -> Option<T> {
+/// As [`StateValue::read`], unless [`preload_state`] has done that already.
+pub fn load_state<T: StateValue>(path: &Path) -> Option<T> {
     let file = StateFile { read: |path| Some(Box::new(T::read(path)?)), preloaded: None };
     // This both lists the path for the next preload, and takes out the value of the last.
     let earlier = FILES.lock().insert(path.to_owned(), file);
@@ -60,7 +60,7 @@ mod tests {
     /// A file's text, and the thread that has read it.
     struct Text(String, std::thread::ThreadId);
 
-    impl State for Text {
+    impl StateValue for Text {
         fn read(path: &Path) -> Option<Self> {
             Some(Self(std::fs::read_to_string(path).ok()?, std::thread::current().id()))
         }

@@ -16,7 +16,7 @@ use forge_sandbox::{Secrets, ViewPath};
 use serde::{Deserialize, Serialize};
 
 use super::file::HEADER_LENGTH;
-use super::{KeptResults, State, load_state, read_state, write_state};
+use super::{KeptResults, StateValue, load_state, read_state, write_state};
 use crate::model::{Event, Problem, RealPath, Toolchain};
 use crate::outputs::OutputFolder;
 use crate::view::{KnownFiles, Observation, PathChange, PreviousBuild, THIS_PROCESSOR, Workspace, World};
@@ -82,7 +82,7 @@ struct Saved {
     results: Option<Digest>,
 }
 
-impl State for Saved {
+impl StateValue for Saved {
     fn read(path: &Path) -> Option<Self> {
         read_state(path)
     }

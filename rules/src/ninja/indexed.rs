@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use bstr::BString;
 use forge_cache::{Digest, Key, Signature};
-use forge_engine::{ActionView, Problem, State, ViewPath, World, load_state, read_state, write_state};
+use forge_engine::{ActionView, Problem, StateValue, ViewPath, World, load_state, read_state, write_state};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
@@ -41,7 +41,7 @@ pub(super) struct Summary {
     pub has_validations: bool,
 }
 
-impl State for IndexedFile {
+impl StateValue for IndexedFile {
     fn read(path: &Path) -> Option<Self> {
         let (written_by, earlier) = read_state::<(Signature, Self)>(path)?;
         // Another build of forge may lay these types out in another way.

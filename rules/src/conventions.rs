@@ -16,6 +16,8 @@ pub const TOOL_CONVENTIONS: ToolConventions = ToolConventions {
         program: "cmake",
         own_scripts: r"(?x) /share/cmake(-[0-9.]+)?/Modules/ | /cmake_install\.cmake$ | \]_include\.cmake$
             | -populate-gitclone\.cmake$ | /extract-[^/]*-populate\.cmake$ | /build\.ninja$",
+        // After a BOM and white space comes a comment or a command.
+        start_of_a_script: r"(?-u)\A(\xEF\xBB\xBF)?\s*(#|\w+\s*\()",
         // A variable may stand for the mode of `file`, or for any part of what `cmake_language` runs. A string that ends in
         // `file(` is a piece of a script.
         asks_for_sizes: r#"(?x-u) IS_NEWER_THAN

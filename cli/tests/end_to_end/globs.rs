@@ -49,6 +49,7 @@ fn whatever_uses_a_size_or_a_time_configures_again() {
         file(WRITE ${script} \"${start}SIZE [[${kernel}]] value)\")\ninclude(${script})\nfile(REMOVE ${script})",
         "file(ARCHIVE_EXTRACT INPUT ${CMAKE_SOURCE_DIR}/large.tar)\ninclude(${CMAKE_BINARY_DIR}/large)",
         "file(ARCHIVE_EXTRACT INPUT ${CMAKE_SOURCE_DIR}/nul.tar)\ninclude(${CMAKE_BINARY_DIR}/nul)",
+        "file(ARCHIVE_EXTRACT INPUT ${CMAKE_SOURCE_DIR}/nul.tar)\ninclude(${CMAKE_BINARY_DIR}/long_nul)",
         "include(own/cmake_install.cmake)",
         "if(NOT ${CMAKE_SOURCE_DIR}/main.c IS_NEWER_THAN ${kernel})\nset(value 1)\nendif()",
         "execute_process(COMMAND stat --printf %s ${kernel} OUTPUT_VARIABLE value)",
@@ -67,8 +68,11 @@ fn whatever_uses_a_size_or_a_time_configures_again() {
                 workspace.shell("cp ../helper.cmake ../size; tar -czf helper.tar -C .. helper.cmake size");
             }
             if lists.contains("nul.tar") {
-                workspace.write("../nul", "#[[\0]]\nfile(SIZE ${kernel} value)");
-                workspace.shell("tar -czf nul.tar -C .. nul");
+                let is_long = lists.contains("long_nul");
+                let name = if is_long { "long_nul" } else { "nul" };
+                let padding = "# padding\n".repeat(if is_long { 200_000 } else { 0 });
+                workspace.write(&format!("../{name}"), &format!("#[[\0]]\n{padding}file(SIZE ${{kernel}} value)"));
+                workspace.shell(&format!("tar -czf nul.tar -C .. {name}"));
             }
             if lists.contains("large.tar") {
                 workspace.write("../large", &format!("{}file(SIZE ${{kernel}} value)", "# padding\n".repeat(2 << 20)));

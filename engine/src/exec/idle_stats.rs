@@ -15,8 +15,7 @@ use crate::view::ActionView;
 
 /// In bytes. A toolchain's larger files are programs and libraries.
 const LARGEST_SCRIPT_OF_A_TOOLCHAIN: u64 = 512 << 10;
-/// In bytes. A larger file that has a NUL in its [`START_OF_A_FILE`] is no script, but data such as an unpacked database.
-const LARGEST_FILE_ALWAYS_SEARCHED: u64 = 1 << 20;
+/// In bytes. So much of a file tells whether it is data, such as an unpacked database.
 const START_OF_A_FILE: u64 = 4096;
 
 pub(super) fn narrow(execution: &mut Execution, action: &Action, view: &ActionView) -> Result<(), Error> {
@@ -64,6 +63,7 @@ fn for_each_script(
     mut visit: impl FnMut(&[u8]),
 ) -> Result<(), Error> {
     let own_scripts = Regex::new(runner.own_scripts).map_err(io::Error::other)?;
+    let start_of_a_script = Regex::new(runner.start_of_a_script).map_err(io::Error::other)?;
     for (path, _) in execution.footprint.iter().filter(|(_, ask)| **ask == Ask::Content) {
         let Ok(Some(Item::File { size, .. })) = view.look_up(path) else { continue };
         let is_a_tool_or_its_own = size > LARGEST_SCRIPT_OF_A_TOOLCHAIN || own_scripts.is_match(path.as_bytes());
@@ -76,7 +76,8 @@ fn for_each_script(
         let Some(blob) = entry.blob().filter(|_| !own_scripts.is_match(path)) else { continue };
         let mut start = Vec::new();
         view.world.store.open_blob(blob)?.take(START_OF_A_FILE).read_to_end(&mut start)?;
-        if blob.size <= LARGEST_FILE_ALWAYS_SEARCHED || !start.contains(&0) {
+        // A script may have a NUL in a comment.
+        if !start.contains(&0) || start_of_a_script.is_match(&start) {
             visit(&view.world.store.read_blob(blob)?);
         }
     }

@@ -28,6 +28,8 @@ pub struct ScriptRunner {
     /// A script of the toolchain's, or one that the run writes, is the program's own if its path matches this. It uses no size
     /// or time of a source.
     pub own_scripts: &'static str,
+    /// A regular expression that matches the start of every script, up to a NUL in it.
+    pub start_of_a_script: &'static str,
     /// A regular expression for all text by which a script may get the size or the time of a file.
     pub asks_for_sizes: &'static str,
     /// The same for a copy that is skipped if its destination has the name and the time of the file.
